@@ -1,0 +1,1 @@
+"""The `outsize` command: parse arguments, call one function, print."""

@@ -1,0 +1,1 @@
+"""Big arrays in memory and in files; atomic, checksummed commits."""
