@@ -1,0 +1,3 @@
+"""Record files, feature encoding and sample order."""
+
+__all__: list[str] = []
