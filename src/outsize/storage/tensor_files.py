@@ -1,0 +1,99 @@
+"""Safetensors files, written in bounded chunks and mapped rather than read.
+
+The library's own writer gives no checksum and needs every tensor whole and contiguous, and its
+reader's mapping is refused when the file is larger than memory.
+"""
+
+import json
+import math
+import mmap
+import struct
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from outsize.storage.checksums import Checksum, DamagedError, write_file
+
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+_CHUNK_BYTES = 8 << 20
+# Data starts on a page boundary, so that mapped rows are aligned as they were in memory.
+_ALIGNMENT = 4096
+_LENGTH = struct.Struct("<Q")
+# Python names this flag only from 3.13.
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Checksum:
+    """Create and sync `path`. No more than a chunk, or one row if that is more, is ever copied."""
+    return write_file(path, _chunks(tensors))
+
+
+def map_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """Tensors whose pages are read on first use, and shared with other processes.
+
+    Writing to one changes a private copy of the page, never the file. They outlive the file's
+    deletion, but not its truncation.
+    """
+    dtypes = {name: dtype for dtype, name in DTYPES.items()}
+    tensors = {}
+    try:
+        data = _map(path)
+        start = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        for name, entry in json.loads(data[_LENGTH.size : start]).items():
+            if name == "__metadata__":
+                continue
+            dtype, shape = dtypes[entry["dtype"]], entry["shape"]
+            if count := math.prod(shape):
+                offset = start + entry["data_offsets"][0]
+                flat = torch.frombuffer(data, dtype=dtype, count=count, offset=offset)
+                tensors[name] = flat.view(shape)
+            else:
+                tensors[name] = torch.empty(shape, dtype=dtype)
+    except (KeyError, TypeError, ValueError, struct.error) as error:
+        raise DamagedError(f"{path} is not a whole safetensors file: {error!r}.") from None
+    return tensors
+
+
+def _map(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        if sys.platform != "linux":
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        # Without NORESERVE the kernel wants room to copy every page.
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+
+
+def _chunks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+    # The format allows no gaps, so only this order leaves every tensor aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
+    entries, end = {}, 0
+    for name, tensor in ordered:
+        entries[name] = {
+            "dtype": DTYPES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [end, end := end + tensor.nbytes],
+        }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
+    yield _LENGTH.pack(len(header)) + header
+    for _, tensor in ordered:
+        if not tensor.numel():
+            continue
+        rows = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()
+        step = max(_CHUNK_BYTES // rows[0].nbytes, 1)
+        for first in range(0, len(rows), step):
+            chunk = rows[first : first + step].cpu().contiguous()
+            yield chunk.as_strided([chunk.numel()], [1]).view(torch.uint8).numpy().data
