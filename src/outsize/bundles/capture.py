@@ -1,0 +1,119 @@
+"""Export a model with a free batch size, whatever the size of its example."""
+
+import inspect
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import nn
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental import _config as shape_config
+from torch.utils import _pytree as pytree
+
+from outsize.bundles.original import call_untouched
+from outsize.bundles.resizing import Axes, closing_offsets, declared_axes, leading_axes, traceable
+from outsize.errors import ArgumentError, BundleError, OutsizeError
+
+TRACING = threading.RLock()
+"""Held to export or to read a graph: torch keeps the state of both in globals."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """Flattened arguments that the model accepts, and what it answers."""
+
+    leaves: list[Any]
+    structure: pytree.TreeSpec
+    expected: Any
+
+    @classmethod
+    def of(cls, model: nn.Module, args: tuple[Any, ...]) -> Self:
+        # Copies, because the graph file keeps its example: a slice would bring its whole data set
+        # along. And one tensor given for two arguments would be traced as one argument.
+        leaves, structure = pytree.tree_flatten(pytree.tree_map_only(torch.Tensor, _copy, args))
+        try:
+            return cls(leaves, structure, call_untouched(model, structure.unflatten(leaves)))
+        except Exception as error:
+            raise BundleError(f"the model fails on example_args: {explain(error)}") from error
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return tuple(self.structure.unflatten(self.leaves))
+
+    def first_accepted(self, model: nn.Module, guesses: Iterable[list[Any]]) -> "Example | None":
+        for leaves in guesses:
+            if all(new is old for new, old in zip(leaves, self.leaves, strict=True)):
+                return self
+            try:
+                expected = call_untouched(model, self.structure.unflatten(leaves))
+            except Exception:
+                continue  # Whatever the model raises, the guess was wrong.
+            return Example(leaves, self.structure, expected)
+        return None
+
+
+def free_sizes(model: nn.Module, args: tuple[Any, ...], dynamic_shapes: Any) -> tuple[Any, Axes]:
+    """`dynamic_shapes` as torch is to get it, and the axes that it sets free."""
+    if dynamic_shapes is None:
+        # AUTO lets the trace find which lengths are equal. Those of ids and offsets are not.
+        shapes = torch.export.ShapesCollection()
+        args = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        for position in leading_axes(leaves := pytree.tree_leaves(args)):
+            shapes[leaves[position]] = {0: Dim.AUTO}
+        dynamic_shapes = shapes
+    if hasattr(dynamic_shapes, "dynamic_shapes"):  # ShapesCollection or AdditionalInputs
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args)
+    if not dynamic_shapes:
+        return None, {}
+    bound = inspect.signature(model.forward).bind(*args)
+    if isinstance(dynamic_shapes, Mapping):
+        if unknown := dynamic_shapes.keys() - bound.arguments.keys():
+            raise ArgumentError(
+                f"dynamic_shapes names {', '.join(sorted(map(str, unknown)))}, "
+                f"but the example's arguments are {', '.join(bound.arguments)}."
+            )
+        dynamic_shapes = [dynamic_shapes.get(name) for name in bound.arguments]
+    # To torch, `*args` is one argument.
+    grouped = tuple(bound.arguments.values())
+    return tuple(dynamic_shapes), declared_axes(grouped, dynamic_shapes)
+
+
+def traceable_example(model: nn.Module, example: Example, axes: Axes) -> Example:
+    grown = example.first_accepted(model, traceable(example.leaves, axes))
+    if grown is None:
+        raise BundleError(
+            "the model fails when the example's single row is repeated, so its batch size cannot "
+            "be left free. Give an example of two rows, or say with dynamic_shapes= which sizes "
+            "are free; dynamic_shapes={} fixes all of them."
+        )
+    return grown
+
+
+def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
+    def trace() -> ExportedProgram:
+        return torch.export.export(model, example.args, dynamic_shapes=shapes, strict=False)
+
+    try:
+        program = trace()
+        bounds = program.range_constraints.values()
+        if closing_offsets(example.leaves) and any(bound.lower == 3 for bound in bounds):
+            # Torch assumes that no size is 1. It lets a plain batch of 1 through all the same,
+            # but not the 2 offsets of one closed bag. Without the assumption, though, attention
+            # and recurrent layers rule out a batch of 1, so this is not the first choice.
+            with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+                program = trace()
+        return program
+    except OutsizeError:
+        raise
+    except Exception as error:
+        raise BundleError(f"torch.export cannot capture the model: {explain(error)}") from error
+
+
+def explain(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

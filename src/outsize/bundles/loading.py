@@ -1,0 +1,71 @@
+"""Read a bundle."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outsize.bundles.capture import TRACING, explain
+from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_version, read_manifest
+from outsize.bundles.program import Program
+from outsize.bundles.state import move_in
+from outsize.errors import ArgumentError, BundleError
+from outsize.feed.cells import Column
+from outsize.feed.encoding import Encoding
+from outsize.storage.commits import folder_number
+
+
+class Bundle:
+    """A saved model, called as the original was. It is in eval mode and keeps no gradients."""
+
+    def __init__(self, path: Path, manifest: Manifest, program: Program) -> None:
+        self.path = path
+        self.version = folder_number(path.absolute().name)
+        """None if the folder has been given a name that is not a number."""
+        self.encoding = Encoding.from_json(manifest.encoding) if manifest.encoding else None
+        self.metadata = manifest.metadata
+        self.independent_rows = manifest.independent_rows
+        self.program = program
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.program(*args, **kwargs)
+
+    def predict(self, columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
+        """Encode raw columns as in training, and return the model's outputs by name."""
+        if self.encoding is None:
+            raise ArgumentError(
+                f"{self.path} was saved without an encoding, so it takes tensors, not raw "
+                "columns. Call it as you would the model."
+            )
+        encoded = self.encoding.encode(columns).values()
+        names = (spec.name for spec in self.program.inputs)
+        return self.program.run(dict(zip(names, encoded, strict=True)))
+
+    def __repr__(self) -> str:
+        return f"<Bundle {self.path}>"
+
+
+def load(path: str | os.PathLike[str]) -> Bundle:
+    """Load a version folder, or the newest version in a model's folder.
+
+    Tables are mapped, and large ones are checked only by size and sample; `outsize inspect` reads
+    every byte. A bundle is code: load only what you would run.
+    """
+    folder = find_version(Path(path))
+    manifest = read_manifest(folder)
+    for damage in find_damage(folder, manifest, every_byte=False):
+        raise BundleError(damage)
+    with TRACING:
+        try:
+            exported = torch.export.load(io.BytesIO((folder / GRAPH).read_bytes()))
+        except Exception as error:
+            raise BundleError(
+                f"{folder / GRAPH} was written by torch {manifest.torch_version}, and torch "
+                f"{torch.__version__} cannot read it. If the model has operators or input types "
+                f"of its own, import them first. {explain(error)}"
+            ) from error
+        move_in(exported, manifest.tensors, folder)
+        return Bundle(folder, manifest, Program(exported))

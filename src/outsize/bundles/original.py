@@ -1,0 +1,60 @@
+"""Use the caller's model for a while, and hand it back as it was."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+# Counters and statistics are small. A larger buffer is a table or a constant.
+_STATE_BYTES = 1 << 20
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put `model` in eval mode, then give each submodule its own mode back."""
+    training = model.training
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        # A module may override `train` to do more than set the flag.
+        model.train(training)
+        for module, mode in modes:
+            module.training = mode
+
+
+def call_repeatably(function: Any, args: tuple[Any, ...]) -> Any:
+    """Call on copies of `args`, with the same random numbers each time and no gradients."""
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return function(*pytree.tree_map_only(torch.Tensor, torch.clone, args))
+
+
+def call_untouched(model: nn.Module, args: tuple[Any, ...]) -> Any:
+    """Call `model`, and undo what even eval mode writes: buffers, and rows under `max_norm`."""
+    with torch.no_grad(), contextlib.ExitStack() as undo:
+
+        def keep_rows(table: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            ids = (args[0] if args else kwargs["input"]).flatten().long()
+            undo.callback(table.weight.data.index_put_, (ids,), table.weight.data[ids])
+
+        for module in model.modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                undo.enter_context(module.register_forward_pre_hook(keep_rows, with_kwargs=True))
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.layout == torch.strided and buffer.nbytes <= _STATE_BYTES:
+                    undo.callback(_restore, module, name, buffer, buffer.clone())
+        # An output may be a view of a buffer that is about to be restored.
+        return pytree.tree_map_only(torch.Tensor, torch.clone, call_repeatably(model, args))
+
+
+def _restore(module: nn.Module, name: str, buffer: torch.Tensor, values: torch.Tensor) -> None:
+    if getattr(module, name) is not buffer:
+        setattr(module, name, buffer)
+    if not torch.equal(buffer, values):
+        # Through `data`, or a backward pass that is still to come would see a newer version.
+        buffer.data.copy_(values)

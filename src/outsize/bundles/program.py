@@ -1,0 +1,102 @@
+"""Run an exported program, after checking that the arguments are ones it was exported for."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from outsize.bundles.signature import (
+    TensorSpec,
+    argument_names,
+    dtype_name,
+    input_specs,
+    output_specs,
+)
+from outsize.errors import ArgumentError
+
+_ID_DTYPES = ("int32", "int64")
+
+
+class Program:
+    """Takes the original `forward`'s arguments, or flat tensors by name. Keeps no gradients."""
+
+    def __init__(self, exported: ExportedProgram) -> None:
+        self._inputs = input_specs(exported)
+        self._outputs = output_specs(exported)
+        self.inputs = tuple(self._inputs.values())
+        self.outputs = tuple(self._outputs.values())
+        self._example, self._structure = pytree.tree_flatten(tuple(exported.example_inputs[0]))
+        self._parameters = inspect.Signature(
+            [
+                inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+                for name in argument_names(exported)
+            ]
+        )
+        # `forward` holds torch's guards on sizes. The hooks around it only repeat our own checks.
+        self._forward = exported.module().forward
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            leaves = self._structure.flatten_up_to(self._parameters.bind(*args, **kwargs).args)
+        except (TypeError, ValueError) as error:
+            raise ArgumentError(
+                f"the arguments are not laid out as the example's were ({error}). {self._usage()}"
+            ) from None
+        return self._run(leaves)
+
+    def run(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Named inputs to named outputs. Arguments that are not tensors are the example's."""
+        leaves = list(self._example)
+        for position, spec in self._inputs.items():
+            if spec.name not in tensors:
+                raise ArgumentError(f'input "{spec.name}" is missing. {self._usage()}')
+            leaves[position] = tensors[spec.name]
+        results = pytree.tree_leaves(self._run(leaves))
+        return {spec.name: results[position] for position, spec in self._outputs.items()}
+
+    def example(self) -> dict[str, torch.Tensor]:
+        """Inputs that `run` accepts."""
+        return {spec.name: self._example[at].clone() for at, spec in self._inputs.items()}
+
+    def _run(self, leaves: list[Any]) -> Any:
+        for position, example in enumerate(self._example):
+            if spec := self._inputs.get(position):
+                leaves[position] = _conform(leaves[position], spec)
+            elif type(leaves[position]) is not type(example):
+                raise ArgumentError(
+                    f"an argument that was {example!r} in the example is now "
+                    f"a {type(leaves[position]).__name__}. The graph was exported for the former."
+                )
+        try:
+            with torch.no_grad():
+                return self._forward(*self._structure.unflatten(leaves))
+        except AssertionError as error:
+            shapes = ", ".join(f"{s.name} {list(leaves[i].shape)}" for i, s in self._inputs.items())
+            raise ArgumentError(f"the model was not exported for {shapes}. {error}") from None
+
+    def _usage(self) -> str:
+        return f"The model takes {', '.join(f'{spec.name}: {spec}' for spec in self.inputs)}."
+
+
+def _conform(value: object, spec: TensorSpec) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentError(f'input "{spec.name}" must be a tensor, not a {type(value).__name__}.')
+    dtype = dtype_name(value.dtype)
+    if dtype != spec.dtype and dtype in _ID_DTYPES and spec.dtype in _ID_DTYPES:
+        # Tables take either width, but a graph is exported for one.
+        cast = value.to(getattr(torch, spec.dtype))
+        if bool((cast == value).all()):
+            value, dtype = cast, spec.dtype
+    if (
+        dtype != spec.dtype
+        or value.ndim != len(spec.shape)
+        or any(size not in (None, got) for size, got in zip(spec.shape, value.shape, strict=True))
+    ):
+        raise ArgumentError(
+            f'input "{spec.name}" is {dtype} {list(value.shape)}, but the model takes {spec}.'
+        )
+    # The graph was traced on contiguous tensors, and may view them without asking.
+    return value.contiguous()
