@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from outsize.bundles.capture import TRACING, explain
-from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_version, read_manifest
+from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program
 from outsize.bundles.state import move_in
 from outsize.errors import ArgumentError, BundleError
@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str]) -> Bundle:
     Tables are mapped, and large ones are checked only by size and sample; `outsize inspect` reads
     every byte. A bundle is code: load only what you would run.
     """
-    folder = find_version(Path(path))
+    folder = find_versions(Path(path))[-1]
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=False):
         raise BundleError(damage)

@@ -68,15 +68,15 @@ def is_bundle(folder: Path) -> bool:
     return any((folder / name).exists() for name in (MANIFEST, GRAPH))
 
 
-def find_version(path: Path) -> Path:
-    """`path` itself if it is a version folder, else the newest version in it."""
+def find_versions(path: Path) -> list[Path]:
+    """`path` itself if it is a version folder, else the versions in it, oldest first."""
     if not path.is_dir():
         fault = "is not a folder" if path.exists() else "does not exist"
         raise BundleError(f"{path} {fault}. Name a model's folder, or one version in it.")
     if is_bundle(path):
-        return path
+        return [path]
     if versions := numbered_folders(path):
-        return versions[max(versions)]
+        return list(versions.values())
     raise BundleError(f"{path} holds neither {MANIFEST} nor a numbered version folder.")
 
 

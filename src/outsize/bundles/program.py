@@ -8,6 +8,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from outsize.bundles.offsets import guard_offsets
 from outsize.bundles.signature import (
     TensorSpec,
     argument_names,
@@ -35,8 +36,10 @@ class Program:
                 for name in argument_names(exported)
             ]
         )
+        module = exported.module()
+        guard_offsets(module)
         # `forward` holds torch's guards on sizes. The hooks around it only repeat our own checks.
-        self._forward = exported.module().forward
+        self._forward = module.forward
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:

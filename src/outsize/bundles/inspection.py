@@ -1,0 +1,63 @@
+"""Describe and verify bundles from their manifests, without running anything in them."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from outsize.bundles.manifest import Manifest, find_damage, find_versions, read_manifest
+from outsize.errors import BundleError
+from outsize.units import format_size
+
+
+@dataclass(frozen=True)
+class Report:
+    folder: Path
+    facts: list[tuple[str, str]]
+    damage: list[str]
+
+    def __str__(self) -> str:
+        lines, previous = [str(self.folder)], ""
+        for label, text in self.facts:
+            lines.append(f"  {'' if label == previous else label:<12} {text}")
+            previous = label
+        return "\n".join(lines)
+
+
+def inspect(path: Path) -> Iterator[Report]:
+    """A report on `path` if it is a version folder, else on each version in it, oldest first."""
+    for folder in find_versions(path):
+        try:
+            manifest = read_manifest(folder)
+        except BundleError as error:
+            yield Report(folder, [("verified", "NO: its manifest cannot be read")], [str(error)])
+            continue
+        damage = list(find_damage(folder, manifest, every_byte=True))
+        size = format_size(sum(file.size for file in manifest.files.values()))
+        verdict = f"{len(manifest.files)} files, {size}"
+        verdict = f"NO: {len(damage)} of {verdict}, failed" if damage else f"yes: {verdict}"
+        yield Report(folder, [*_facts(manifest), ("verified", verdict)], damage)
+
+
+def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    writers = f"outsize {manifest.outsize_version}, torch {manifest.torch_version}"
+    yield "saved", f"{manifest.created} by {writers}"
+    encoding = manifest.encoding or {}
+    for kind in ("categorical", "numeric"):
+        if encoding.get(kind):
+            yield kind, ", ".join(encoding[kind])
+    if encoding.get("label"):
+        task = f" ({encoding['task']})" if encoding.get("task") else ""
+        yield "label", encoding["label"] + task
+    yield from (("inputs", f"{spec.name}: {spec}") for spec in manifest.inputs)
+    yield from (("outputs", f"{spec.name}: {spec}") for spec in manifest.outputs)
+    if manifest.independent_rows:
+        yield "rows", "independent"
+    for table in (tensor for tensor in manifest.tensors if tensor.is_table):
+        where = f"{format_size(manifest.files[table.file].size)} in {table.file}"
+        yield "tables", f"{' = '.join(table.names)}: {table.dtype} {list(table.shape)}, {where}"
+    if dense := [math.prod(tensor.shape) for tensor in manifest.tensors if not tensor.is_table]:
+        yield "weights", f"{sum(dense):,} values in {len(dense)} tensors"
+    for key, value in manifest.metadata.items():
+        yield "metadata", f"{key}: {json.dumps(value, ensure_ascii=False)}"

@@ -1,0 +1,60 @@
+import shutil
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from outsize import bundles
+from outsize.cli.main import main
+
+
+@pytest.fixture
+def inspect(monkeypatch, capsys):
+    def run(path):
+        monkeypatch.setattr(sys, "argv", ["outsize", "inspect", str(path)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, capsys.readouterr().out
+
+    return run
+
+
+@pytest.fixture
+def first(tmp_path):
+    model = nn.Sequential(nn.Embedding(1000, 8), nn.Linear(8, 1))
+    return bundles.save(model, (torch.tensor([1]),), tmp_path, metadata={"epochs": 3})
+
+
+def test_a_bundle_is_described(inspect, first):
+    code, out = inspect(first)
+    assert code == 0
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert lines[0] == str(first)
+    assert lines[2:-1] == [
+        "inputs input: int64 [?]",
+        "outputs output_0: float32 [?, 1]",
+        "tables 0.weight: float32 [1000, 8], 35.2 KiB in tables/0.safetensors",
+        "weights 9 values in 2 tensors",
+        "metadata epochs: 3",
+    ]
+    assert lines[-1].startswith("verified yes: 3 files")
+
+
+def test_every_version_is_verified_and_every_bad_file_is_named(inspect, first, tmp_path):
+    for name in "23":
+        shutil.copytree(first, tmp_path / name)
+    table = first / "tables/0.safetensors"
+    table.write_bytes(table.read_bytes()[:-4] + b"oops")
+    (first / "graph.pt2").unlink()
+    (tmp_path / "2/bundle.json").write_text("{")
+    error, out = inspect(tmp_path)
+    assert f"{table} is damaged" in error
+    assert f"{first / 'graph.pt2'} is missing" in error
+    assert f"{tmp_path / '2/bundle.json'} is damaged" in error
+    verdicts = [line.split()[1] for line in out.splitlines() if line.startswith("  verified")]
+    assert verdicts == ["NO:", "NO:", "yes:"]
+
+
+def test_a_folder_without_a_bundle_is_an_error(inspect, tmp_path):
+    assert "holds neither bundle.json nor a numbered version" in inspect(tmp_path)[0]
