@@ -1,0 +1,3 @@
+"""TensorFlow Serving's REST API."""
+
+__all__: list[str] = []
