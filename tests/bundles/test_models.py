@@ -1,5 +1,6 @@
 """Kinds of model that must come back from a bundle answering as they did."""
 
+import collections
 from dataclasses import dataclass
 
 import pytest
@@ -90,6 +91,35 @@ def test_nested_inputs_and_outputs_keep_their_layout_and_get_names(tmp_path):
         bundle(batch, 3.0)
 
 
+def test_named_tuples_come_back_with_their_fields(tmp_path):
+    Result = collections.namedtuple("Result", "total best")
+    model, x = Function(lambda x: Result(x.sum(1), x.topk(2))), torch.rand(5, 3)
+    bundle = round_trip(model, (x,), tmp_path)
+    assert_close(bundle(x).total, model(x).total)
+    assert_close(bundle(x).best.indices, model(x).best.indices)
+    assert [spec.name for spec in bundle.program.outputs] == [
+        "total",
+        "best.values",
+        "best.indices",
+    ]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: torch.compile(model, backend="eager"),
+        lambda model: torch.export.export(
+            model, (torch.rand(2, 3),), dynamic_shapes=({0: Dim.AUTO},)
+        ).module(),
+    ],
+    ids=["compiled", "exported"],
+)
+def test_a_wrapped_model_keeps_its_argument_names(tmp_path, wrap):
+    model, x = nn.Linear(3, 2), torch.rand(5, 3)
+    bundles.save(wrap(model), (x[:1],), tmp_path)
+    assert_close(bundles.load(tmp_path)(input=x), model(x))
+
+
 @dataclass
 class Pair:
     left: torch.Tensor
@@ -138,6 +168,7 @@ def test_tied_weights_are_stored_once(tmp_path):
     assert stored < 1.1 * model[0].weight.nbytes
 
 
+@pytest.mark.filterwarnings("ignore:No complete tensor")  # Torch's, about the transposed one.
 def test_constants_and_unusual_tensors_survive(tmp_path):
     class Odd(nn.Module):
         def __init__(self):
@@ -156,6 +187,7 @@ def test_constants_and_unusual_tensors_survive(tmp_path):
     assert_close(round_trip(model, (torch.rand(2, 3),), tmp_path)(x), model(x))
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes self._flat_weights")
 @pytest.mark.parametrize(
     ("build", "row"),
     [

@@ -104,6 +104,7 @@ def test_raw_columns_are_encoded_as_in_training(tmp_path):
     [
         ({"example_args": IDS}, ArgumentError, r"write \(example,\)"),
         ({"example_args": (IDS + 9,)}, BundleError, "fails on example_args: IndexError"),
+        ({"example_args": (IDS[:0],)}, ArgumentError, "must be at least 1 in the example"),
         ({"model": len}, ArgumentError, "must be a torch.nn.Module"),
         ({"model": nn.Linear(1, 1, device="meta")}, UnsupportedError, '"weight" is on meta'),
         ({"metadata": {"when": object()}}, ArgumentError, "that JSON can hold"),

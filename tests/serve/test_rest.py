@@ -175,7 +175,7 @@ def mixed(**changes):
         ("mixed", mixed(count=[1.5]), "must be an integer"),
         ("mixed", mixed(count=[2**31]), "that int32 cannot hold"),
         ("mixed", mixed(flag=[1]), "must be true or false"),
-        ("bags", {"inputs": {"ids": [4], "offsets": [0]}}, "4"),
+        ("bags", {"inputs": {"ids": [4], "offsets": [0]}}, "the model refuses these inputs"),
         ("bags", {"inputs": {"ids": [1], "offsets": [0, -(10**9), 1]}}, "offsets must ascend"),
         ("bags", {"instances": [{"ids": 1, "offsets": 0}]}, "do not share a first dimension"),
         ("raw", {"instances": [{"user": 1, "item": 2}]}, 'instance 0 lacks "price"'),

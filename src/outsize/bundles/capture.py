@@ -81,6 +81,12 @@ def free_sizes(model: nn.Module, args: tuple[Any, ...], dynamic_shapes: Any) -> 
 
 
 def traceable_example(model: nn.Module, example: Example, axes: Axes) -> Example:
+    for position, free in axes.items():
+        if not all(example.leaves[position].shape[axis] for axis in free):
+            raise ArgumentError(
+                f"a tensor in example_args has shape {list(example.leaves[position].shape)}. "
+                "A size that is to be free must be at least 1 in the example."
+            )
     grown = example.first_accepted(model, traceable(example.leaves, axes))
     if grown is None:
         raise BundleError(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+import outsize.bundles.named_tuples  # noqa: F401 (graphs name what it registers)
 from outsize.bundles.capture import TRACING, explain
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program
@@ -68,4 +69,8 @@ def load(path: str | os.PathLike[str]) -> Bundle:
                 f"of its own, import them first. {explain(error)}"
             ) from error
         move_in(exported, manifest.tensors, folder)
-        return Bundle(folder, manifest, Program(exported))
+        try:
+            program = Program(exported)
+        except Exception as error:
+            raise BundleError(f"torch cannot run {folder / GRAPH}: {explain(error)}") from error
+    return Bundle(folder, manifest, program)

@@ -12,17 +12,24 @@ from torch.utils import _pytree as pytree
 _STATE_BYTES = 1 << 20
 
 
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and data parallelism, which hide its arguments' names."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrapped(model.module)
+    compiled = dict(model.named_children()).get("_orig_mod")
+    return model if compiled is None else unwrapped(compiled)
+
+
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Put `model` in eval mode, then give each submodule its own mode back."""
     training = model.training
     modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval()
+        _set_mode(model, training=False)
         yield
     finally:
-        # A module may override `train` to do more than set the flag.
-        model.train(training)
+        _set_mode(model, training=training)
         for module, mode in modes:
             module.training = mode
 
@@ -58,3 +65,11 @@ def _restore(module: nn.Module, name: str, buffer: torch.Tensor, values: torch.T
     if not torch.equal(buffer, values):
         # Through `data`, or a backward pass that is still to come would see a newer version.
         buffer.data.copy_(values)
+
+
+def _set_mode(model: nn.Module, *, training: bool) -> None:
+    try:
+        model.train(training)  # A module may override this to do more than set the flag.
+    except NotImplementedError:  # A part is an exported graph already, whose mode is fixed.
+        for module in model.modules():
+            module.training = training

@@ -16,7 +16,8 @@ from outsize import __version__
 from outsize.bundles.capture import TRACING, Example, explain, export, free_sizes, traceable_example
 from outsize.bundles.loading import load
 from outsize.bundles.manifest import GRAPH, Manifest, is_bundle, write_manifest
-from outsize.bundles.original import evaluating
+from outsize.bundles.named_tuples import replace_named_tuples
+from outsize.bundles.original import evaluating, unwrapped
 from outsize.bundles.rehearsal import rehearse
 from outsize.bundles.signature import input_specs, output_specs
 from outsize.bundles.state import move_out
@@ -57,7 +58,8 @@ def save(
     base = Path(base_path)
     _check_arguments(model, example_args, base, encoding)
     metadata = _as_json(metadata or {})
-    with TRACING, evaluating(model):
+    model = unwrapped(model)
+    with TRACING, evaluating(model), torch.autocast("cpu", enabled=False):
         example = Example.of(model, example_args)
         shapes, axes = free_sizes(model, example_args, dynamic_shapes)
         grown = traceable_example(model, example, axes)
@@ -67,6 +69,7 @@ def save(
                 tensors, files = move_out(
                     exported, [*tables.values(), *_torch_tables(model)], draft
                 )
+            replace_named_tuples(exported)
             files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
             manifest = Manifest(
                 created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -7,7 +7,7 @@ import torch
 
 from outsize import bundles
 from outsize.bundles.signature import TensorSpec
-from outsize.errors import BundleError
+from outsize.errors import BundleError, OutsizeError
 from outsize.serve.codes import Code, ServingError, invalid
 from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Port, Signature
 
@@ -48,7 +48,8 @@ class BundleServable:
             # The graph has run on its example, so it is these inputs that it cannot take.
             if "can't allocate memory" in str(error):
                 raise ServingError(Code.RESOURCE_EXHAUSTED, str(error)) from None
-            raise invalid(str(error)) from None
+            preface = "" if isinstance(error, OutsizeError) else "the model refuses these inputs: "
+            raise invalid(f"{preface}{error}") from None
         return {name: tensor.numpy(force=True) for name, tensor in outputs.items()}
 
 
