@@ -7,10 +7,13 @@ import datetime
 import decimal
 import math
 import re
+import unicodedata
 import uuid
 
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 
 from outsize.feed.cells import BLANKS, Column, is_arrow, plain_array, read_each, shown
@@ -19,6 +22,11 @@ HASH = "xxh64"
 
 _WHOLE_NUMBER = re.compile(r"(?:\+|(-))?0*([1-9][0-9]*|0)(?:\.0+)?")
 _TRUTH = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+# Matches every text that `canonical_text` changes, and few others.
+_NOT_CANONICAL = (
+    r"^[ \t\r\n+]|[ \t\r\n]$|[^\x00-\x7f]|^(?:-?0[0-9]+|-?[0-9]+\.0+|True|TRUE|False|FALSE)$"
+)
+_BULK = 4096  # shorter columns are hashed value by value
 
 
 def canonical_text(value: object) -> str:
@@ -28,6 +36,8 @@ def canonical_text(value: object) -> str:
     is the empty text, which is a category like any other.
     """
     if isinstance(value, str):
+        if not value.isascii():
+            value = unicodedata.normalize("NFC", value).replace("\N{NO-BREAK SPACE}", " ")
         text = value.strip(BLANKS)
         if number := _WHOLE_NUMBER.fullmatch(text):
             return (number[1] or "") + number[2]
@@ -70,5 +80,36 @@ def _unsigned_key(value: object) -> int:
 
 def read_keys(name: str, column: Column) -> npt.NDArray[np.int64]:
     if is_arrow(column):
-        column = plain_array(column).to_pylist()
+        array = plain_array(column)
+        if len(array) >= _BULK and (texts := _canonical_texts(array)) is not None:
+            return _hash_in_bulk(texts)
+        # NumPy's floats keep their width, which decides how large an id they can hold.
+        floats = pa.types.is_floating(array.type)
+        column = array.to_numpy(zero_copy_only=False) if floats else array.to_pylist()
     return np.array(read_each(_unsigned_key, name, column), np.uint64).view(np.int64)
+
+
+def _canonical_texts(array: pa.Array) -> pa.Array | None:
+    """`canonical_text` of a whole column of integers or text. None for any other type."""
+    if pa.types.is_integer(array.type):
+        return array.cast(pa.large_string()).fill_null("")
+    if not pa.types.is_large_string(array.type):
+        return None
+    array = array.fill_null("")
+    odd = pc.match_substring_regex(array, _NOT_CANONICAL)
+    if not odd.true_count:
+        return array
+    distinct = array.filter(odd).dictionary_encode()
+    texts = pa.array([canonical_text(text) for text in distinct.dictionary.to_pylist()], array.type)
+    return pc.replace_with_mask(array, odd, texts.take(distinct.indices))
+
+
+def _hash_in_bulk(texts: pa.Array) -> npt.NDArray[np.int64]:
+    # Imported late: a server that only sees small requests need not wait for the compiler.
+    from outsize.kernels.text import hash_texts
+
+    _, offsets, data = texts.buffers()
+    return hash_texts(
+        np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8),
+        np.frombuffer(data or b"", np.uint8),
+    )

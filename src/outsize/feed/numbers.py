@@ -23,7 +23,7 @@ def read_number(value: object) -> float:
     if value is None:
         return math.nan
     if isinstance(value, str):
-        text = value.strip(BLANKS).lower()
+        text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
         if text in MISSING:
             return math.nan
         if text in _TRUTH:
@@ -45,13 +45,13 @@ def read_number(value: object) -> float:
 def read_numbers(name: str, column: Column) -> npt.NDArray[np.float32]:
     if is_arrow(column):
         array = plain_array(column)
-        if (numbers := _cast_whole(array)) is not None:
+        if (numbers := cast_numbers(array)) is not None:
             return numbers
         column = array.to_pylist()
     return np.array(read_each(read_number, name, column), np.float32)
 
 
-def _cast_whole(array: pa.Array) -> npt.NDArray[np.float32] | None:
+def cast_numbers(array: pa.Array) -> npt.NDArray[np.float32] | None:
     """Arrow's answer if every value is plainly good, else None, for `read_number` to judge."""
     if pa.types.is_large_string(array.type):
         array = pc.utf8_trim(array, BLANKS)

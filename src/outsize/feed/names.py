@@ -1,0 +1,62 @@
+"""Column names as users type them: in lists with ranges, and in any letter case."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from outsize.errors import ArgumentError, DataError
+
+MAX_COLUMNS = 10_000
+
+_RANGE = re.compile(r"(.*?)([0-9]{1,9})\.\.\1([0-9]{1,9})")
+
+
+def parse_names(text: str) -> tuple[str, ...]:
+    """Split at commas and spell out ranges: "y,I1..I3" is y, I1, I2, I3."""
+    names: list[str] = []
+    for part in map(str.strip, text.split(",") if text.strip() else []):
+        if not part:
+            raise ArgumentError(f'the column list "{text}" has an empty name.')
+        if found := _RANGE.fullmatch(part):
+            stem, first, last = found.groups()
+            numbers = range(int(first), int(last) + 1)
+            if not 0 < len(numbers) <= MAX_COLUMNS:
+                raise ArgumentError(
+                    f'the range "{part}" must count upwards over at most {MAX_COLUMNS:,} columns.'
+                )
+            names += [f"{stem}{number:0{len(first)}}" for number in numbers]
+        else:
+            names.append(part)
+    return tuple(names)
+
+
+def fold(name: str) -> str:
+    """What is left of a name once letter case and stray spaces are disregarded."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def find_column(name: str, columns: Sequence[str]) -> int:
+    """The position of `name`. An exact spelling wins over one that differs in case or spaces."""
+    found = [at for at, column in enumerate(columns) if column == name]
+    found = found or [at for at, column in enumerate(columns) if fold(column) == fold(name)]
+    if len(found) > 1:
+        raise DataError(f'{len(found)} columns are called "{name}". Rename all but one.')
+    if not found:
+        raise DataError(no_such_column(name, columns))
+    return found[0]
+
+
+def no_such_column(name: str, columns: Sequence[str]) -> str:
+    spelled = {fold(column): column for column in columns}
+    close = difflib.get_close_matches(fold(name), spelled, n=1)
+    hint = f' Did you mean "{spelled[close[0]]}"?' if close else ""
+    return f'there is no column "{name}" among {listed(columns)}.{hint}'
+
+
+def listed(names: Sequence[str]) -> str:
+    """A long list of names, cut to fit in a message."""
+    short = [" ".join(name.split())[:40] for name in names]
+    if len(short) > 8:
+        short[5:-1] = [f"({len(short) - 6} more)"]
+    return ", ".join(short)

@@ -1,0 +1,1 @@
+"""Stream a record file (delimited text, JSON Lines or Parquet) in blocks of rows."""

@@ -1,0 +1,130 @@
+"""Delimited text. Every cell stays text, so no id passes through a float.
+
+Arrow splits plain blocks, where each line is one row. A block with quotes, blank rows or a fault
+goes to Python's `csv`, which is slower but strict about quotes and exact about lines.
+"""
+
+import csv
+import io
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from outsize.errors import DataError
+from outsize.feed.records.layout import STAND_IN, Layout, is_blank, split_records
+from outsize.feed.records.rows import Rows
+from outsize.feed.records.text import Text
+
+
+class DelimitedRecords:
+    def __init__(self, text: Text, first_block: str, layout: Layout) -> None:
+        self.columns = layout.columns
+        self.skipped = max(layout.header_line - 1, 0)
+        self._text = text
+        self._delimiter = layout.delimiter
+        self._first_block = first_block.split("\n", layout.header_line)[-1]
+        self._first_line = layout.header_line + 1
+
+    def read(self, positions: Mapping[str, int]) -> Iterator[Rows]:
+        line = self._first_line
+        block = self._first_block or self._text.block()
+        while block:
+            places: Sequence[int] = range(line, self._text.next_line)
+            columns = self._split_plain(block, positions, len(places))
+            if columns is None:
+                columns, places = self._split_strictly(block, positions, line)
+            if places:
+                yield Rows(columns, self._text.path, places, delimiter=self._delimiter)
+            line = self._text.next_line
+            block = self._text.block()
+
+    def _split_plain(
+        self, block: str, positions: Mapping[str, int], lines: int
+    ) -> dict[str, pa.Array] | None:
+        delimiter = self._delimiter
+        if '"' in block or (delimiter == " " and "  " in block):
+            return None
+        if len(delimiter) > 1:
+            block, delimiter = block.replace(delimiter, STAND_IN), STAND_IN
+        data = block.encode()
+        wanted = sorted({str(at) for at in positions.values()})
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(data) + 1,
+                    column_names=[str(at) for at in range(len(self.columns))],
+                ),
+                pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=False),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(wanted, pa.large_string()),
+                    include_columns=wanted,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if table.num_rows != lines or _may_have_blank_row(table):
+            return None
+        return {name: table[str(at)].combine_chunks() for name, at in positions.items()}
+
+    def _split_strictly(
+        self, block: str, positions: Mapping[str, int], line: int
+    ) -> tuple[dict[str, pa.Array], list[int]]:
+        def lines() -> Iterator[str]:
+            nonlocal line
+            # A quoted line break may carry the block's last record past its end.
+            for source in (io.StringIO(block), iter(self._text.line, "")):
+                for text in source:
+                    line += 1
+                    yield text
+
+        columns: dict[str, list[str]] = {name: [] for name in positions}
+        targets = [(columns[name].append, at) for name, at in positions.items()]
+        places = []
+        records = split_records(lines(), self._delimiter)
+        while (start := line) < self._text.next_line:
+            try:
+                cells = next(records)
+            except csv.Error as error:
+                raise self._error(start, _explain(error)) from None
+            if is_blank(cells):
+                self.skipped += 1
+                continue
+            self._check_width(cells, start)
+            places.append(start)
+            for append, at in targets:
+                append(cells[at])
+        return {name: pa.array(cells, pa.large_string()) for name, cells in columns.items()}, places
+
+    def _check_width(self, cells: Sequence[str], line: int) -> None:
+        width = len(self.columns)
+        if len(cells) > width and not is_blank(cells[width:]):
+            cause = f"Put a cell that contains {self._delimiter!r} in double quotes."
+        elif len(cells) < width and not is_blank(self.columns[len(cells) :]):
+            cause = f'The row ends before column "{self.columns[len(cells)]}".'
+        else:
+            return
+        raise self._error(line, f"expected {width} cells, found {len(cells)}. {cause}")
+
+    def _error(self, line: int, cause: str) -> DataError:
+        return DataError(f"{self._text.path}, line {line}: {cause}")
+
+
+def _may_have_blank_row(table: pa.Table) -> bool:
+    blank = None
+    for column in table.columns:
+        empty = pc.equal(pc.utf8_trim_whitespace(column), "")
+        blank = empty if blank is None else pc.and_(blank, empty)
+        if not pc.any(blank).as_py():
+            return False
+    return True
+
+
+def _explain(error: csv.Error) -> str:
+    if "limit" in str(error):
+        return f"a quote is not closed, or a cell is over {csv.field_size_limit():,} characters."
+    return 'a quoted cell is not closed where it ends. Inside one, write a quote as "".'

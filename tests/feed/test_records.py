@@ -1,0 +1,194 @@
+import bz2
+import gzip
+import json
+import lzma
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+import torch
+
+from outsize.errors import DataError
+from outsize.feed.encoding import Encoding
+from outsize.feed.records import text
+from outsize.feed.records.file import RecordFile
+from outsize.feed.records.layout import Expected
+
+ENCODING = Encoding(("user", "item"), ("price",))
+NAMES = ("user", "item", "price", "rating")
+VALUES = {
+    "user": [2**63 - 1, 2**63 - 2, 3],
+    "item": ["café", "0104257", None],
+    "price": [1.5, None, -20.0],
+    "rating": [4.5, 1.0, 3.0],
+}
+HEADER = "user,item,price,rating\n"
+BODY = f"{2**63 - 1},café,1.5,4.5\n{2**63 - 2},0104257,,1\n3,,-20,3\n"
+CLEAN = HEADER + BODY
+OBJECTS = [dict(zip(VALUES, row, strict=True)) for row in zip(*VALUES.values(), strict=True)]
+
+
+def parquet(values, **options):
+    sink = pa.BufferOutputStream()
+    pyarrow.parquet.write_table(pa.table(values), sink, **options)
+    return sink.getvalue().to_pybytes()
+
+
+def quoted(lines):
+    return "".join('"' + line.replace(",", '","') + '"\n' for line in lines.splitlines())
+
+
+SAME_FILE = {
+    "clean": CLEAN,
+    "tabs": CLEAN.replace(",", "\t"),
+    "pipes": CLEAN.replace(",", "|"),
+    "double colons": CLEAN.replace(",", "::"),
+    "spaces": CLEAN.replace(",,", ',"",').replace(",", " "),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "quoted decimal commas": quoted(CLEAN).replace(".", ","),
+    "padded cells": CLEAN.replace(",", " , "),
+    "all quoted": quoted(CLEAN),
+    "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "no final newline": CLEAN.rstrip(),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n"),
+    "title": "Ratings by user, item, price and rating\n\n" + CLEAN,
+    "padded title": "Ratings,,,\n" + CLEAN,
+    "delimiter hint": "sep=;\n" + CLEAN.replace(",", ";"),
+    "last delimiter": CLEAN.replace("\n", ",\n"),
+    "last delimiter below the header": HEADER + BODY.replace("\n", ",\n"),
+    "letter case": " User ,ITEM,Price,Rating\n" + BODY,
+    "other order": "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.split()),
+    "missing as NA": CLEAN.replace(",,1", ",N/A,1"),
+    "UTF-16": CLEAN.encode("utf-16"),
+    "UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
+    "Windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "JSON Lines": "".join(json.dumps(row) + "\n\n" for row in OBJECTS),
+    "JSON Lines without nulls": "\n".join(
+        json.dumps({key: value for key, value in row.items() if value}) for row in OBJECTS
+    ),
+    "Parquet": parquet(VALUES, row_group_size=2),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content):
+        path = tmp_path / "data"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write
+
+
+def read(path, **expected):
+    with RecordFile(path, Expected(NAMES, **expected)) as file:
+        blocks = [
+            {**rows.inputs(ENCODING), "rating": torch.tensor(rows.labels("rating", None))}
+            for rows in file.read(NAMES)
+        ]
+    return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
+
+
+def assert_values(found):
+    expected = {**ENCODING.encode(VALUES), "rating": torch.tensor(VALUES["rating"])}
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("variant", SAME_FILE)
+def test_a_file_reads_the_same_however_it_was_saved(write, variant):
+    assert_values(read(write(SAME_FILE[variant])))
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t", "::", ";"])
+@pytest.mark.parametrize("expected", [{"names": NAMES}, {"guesses": [NAMES[:2], NAMES]}])
+def test_a_file_without_a_header(write, delimiter, expected):
+    assert_values(read(write(BODY.replace(",", delimiter)), **expected))
+
+
+def test_a_header_is_not_data_even_when_names_are_given(write):
+    assert_values(read(write(CLEAN), names=NAMES))
+
+
+@pytest.mark.parametrize("header", ["usr,item,price,rating\n", "a,b,c,d\n"])
+def test_a_header_with_other_names_is_not_guessed_to_be_data(write, header):
+    with pytest.raises(DataError, match='no column "user"'):
+        read(write(header + BODY), guesses=[NAMES])
+
+
+def test_a_pipe_is_read_in_one_pass():
+    source, sink = os.pipe()
+    os.write(sink, SAME_FILE["gzip"])
+    os.close(sink)
+    assert_values(read(Path(f"/dev/fd/{source}")))
+    os.close(source)
+
+
+@pytest.mark.parametrize("block", [20, 33, 64, 1000])
+def test_rows_and_their_lines_survive_any_block_boundary(write, monkeypatch, block):
+    monkeypatch.setattr(text, "BLOCK", block)
+    content, expected = "id,note\n", []
+    for row in range(60):
+        note = 'a "b",\n\nc::d' if row % 7 == 0 else f"plain {row}"
+        expected.append((content.count("\n") + 1, str(row), note))
+        cell = '"' + note.replace('"', '""') + '"' if row % 7 == 0 else note
+        content += f"{row},{cell}\n" + "\n" * (row % 11 == 0)
+    with RecordFile(write(content), Expected(["id"])) as file:
+        found = [
+            row
+            for rows in file.read(["id", "note"])
+            for row in zip(
+                rows.places, *(c.to_pylist() for c in rows.columns.values()), strict=True
+            )
+        ]
+        assert (found, file.skipped) == (expected, 6)
+
+
+WRONG_FILE = {
+    'line 5, column "rating": "four" is not a number': CLEAN + "1,a,2,four\n",
+    'line 7, column "price": "x" is not a number': CLEAN + '1,"a\nb",2,3\n1,a,x,3\n',
+    'line 5, column "rating": the label is missing': CLEAN + "1,a,2,\n",
+    'line 5: expected 4 cells, found 2. The row ends before column "price"': CLEAN + "1,a\n",
+    "line 5: expected 4 cells, found 5. Put a cell that contains ','": CLEAN + "1,a,b,2,3\n",
+    "line 5: a quoted cell is not closed": CLEAN + '1,"a,2,3\n' + BODY,
+    "line 2: a quote is not closed": HEADER + '1,"a,2,3\n' + BODY * 5000,
+    'line 5, column "price": in "1,234", "," may mark': CLEAN + '1,a,"1,234",3\n',
+    'line 5, column "price": in "1.234", "." may mark': SAME_FILE["decimal commas"] + "1;a;1.234;3",
+    "line 5: the line is over 1,048,576 characters": CLEAN + "x" * 2**21,
+    "10,005 columns. The limit is 10,000": HEADER.strip() + ",x" * 10_001,
+    'no column "rating" among .* Did you mean "ratings"': CLEAN.replace("rating", "ratings"),
+    "If the file has no header, name its columns with --columns": BODY,
+    '2 columns are called "user"': "user," + HEADER + "1,2,a,3,4\n",
+    "line 1 looks like data, but the header is below it, on line 4": BODY + CLEAN,
+    "is empty": " \n",
+    "line 1: this is binary data": b"PK\x03\x04\x14\0\0\0",
+    "is damaged or cut short": SAME_FILE["gzip"][:-12],
+    "line 7: JSON Lines has one whole object": SAME_FILE["JSON Lines"] + '{"user": \n',
+    'line 7, column "user": .* is not a category': SAME_FILE["JSON Lines"] + '{"user": [1]}\n',
+    "cannot be read as Parquet": SAME_FILE["Parquet"][:-9],
+    'row 2, column "user": .* too large': parquet({**VALUES, "user": [1.0, 2.0**60, 3.0]}),
+}
+
+
+@pytest.mark.parametrize("message", WRONG_FILE)
+def test_a_wrong_file_is_refused_with_place_and_cause(write, message):
+    path = write(WRONG_FILE[message])
+    with pytest.raises(DataError, match=message) as caught:
+        read(path)
+    assert str(caught.value).startswith(str(path))
+    assert "\n" not in str(caught.value)
+
+
+def test_the_wrong_number_of_names_is_refused(write):
+    with pytest.raises(DataError, match="5 column names were given, but the rows have 4 cells"):
+        read(write(BODY), names=[*NAMES, "time"])
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(DataError, match="absent cannot be opened: No such file"):
+        read(tmp_path / "absent")
