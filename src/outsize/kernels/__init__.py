@@ -1,0 +1,7 @@
+"""Compiled loops: addresses in, results written in place. Nothing here imports torch.
+
+`jobs` defines each kernel's arguments, `loops` its source, and `launch` runs it. Numba is imported
+only when a kernel is missing from the cache.
+"""
+
+__all__: list[str] = []

@@ -1,0 +1,68 @@
+"""Which kernels exist, and where their source is."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from outsize.errors import ArgumentError
+from outsize.kernels import jobs
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+DEFAULT_WIDTHS = (1, 16, 32, 64, 128)
+
+
+class Operation(NamedTuple):
+    module: str  # in `loops`; its function of the operation's name builds the kernel
+    job: type
+    dtypes: tuple[str, ...] = ()  # none if one kernel serves every dtype and width
+
+
+_ALL = tuple(ITEM_BYTES)
+OPERATIONS = {
+    "resolve": Operation("ids", jobs.Resolve),
+    "insert": Operation("ids", jobs.Insert),
+    "scatter": Operation("grouping", jobs.Scatter),
+    "group": Operation("grouping", jobs.Group),
+    "xxh64": Operation("hashing", jobs.Hash),
+    "fill": Operation("filling", jobs.Fill, _ALL),
+    "pool": Operation("pooling", jobs.Pool, _ALL),
+    "pool_max": Operation("pooling", jobs.Pool, _ALL),
+    "weight_gradient": Operation("pooling", jobs.Pool, _ALL),
+    "coalesce": Operation("rules", jobs.Update, ("float32",)),
+    "sgd": Operation("rules", jobs.Update, _ALL),
+    "momentum": Operation("rules", jobs.Update, _ALL),
+    "adagrad": Operation("rules", jobs.Update, _ALL),
+    "rowwise_adagrad": Operation("rules", jobs.Update, _ALL),
+    "adam": Operation("rules", jobs.Update, _ALL),
+}
+
+
+class Kernel(NamedTuple):
+    """The unit of compiling and of caching."""
+
+    operation: str
+    dtype: str = ""
+    width: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.operation}-{self.dtype}-{self.width}" if self.dtype else self.operation
+
+
+def kernels_for(widths: Iterable[int], dtypes: Iterable[str]) -> list[Kernel]:
+    """List every kernel that tables of these widths and dtypes can need."""
+    widths, dtypes = list(widths), list(dtypes)
+    for dtype in dtypes:
+        if dtype not in ITEM_BYTES:
+            raise ArgumentError(f'"{dtype}" is not a row dtype. Use {", ".join(ITEM_BYTES)}.')
+    for width in widths:
+        if width < 1:
+            raise ArgumentError(f"a width must be at least 1, not {width}.")
+    found = [Kernel(name) for name, operation in OPERATIONS.items() if not operation.dtypes]
+    found += [
+        Kernel(name, dtype if dtype in operation.dtypes else operation.dtypes[0], width)
+        for dtype in dtypes
+        for width in widths
+        for name, operation in OPERATIONS.items()
+        if operation.dtypes
+    ]
+    return list(dict.fromkeys(found))

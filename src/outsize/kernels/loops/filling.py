@@ -1,0 +1,25 @@
+"""Initial values."""
+
+from typing import Any
+
+from outsize.kernels.jobs import Fill
+from outsize.kernels.loops.intrinsics import Layout, address_of, jit, store
+from outsize.kernels.loops.noise import mix, mix_lanes, normal, random_bits, uniform
+from outsize.kernels.loops.shares import share
+
+
+def fill(layout: Layout) -> Any:
+    width, block = layout.width, layout.block
+
+    @jit
+    def task(job: Fill, part: int, parts: int) -> int:
+        start, stop = share(job.count, part, parts)
+        for row in range(job.first + start, job.first + stop):
+            state = mix(job.seed ^ mix(job.keys[row] if address_of(job.keys) else row))
+            for column in range(0, width, block):
+                bits = random_bits(layout, state, column)
+                draw = normal(bits, mix_lanes(bits + state)) if job.normal else uniform(bits)
+                store(layout, job.table, row, column, draw * job.scale + job.shift)
+        return 0
+
+    return task

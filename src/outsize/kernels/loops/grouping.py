@@ -1,0 +1,144 @@
+"""Group the pending ids of a table by row. `kernels.workspace` describes the scheme."""
+
+from typing import Any, NamedTuple
+
+from numpy import float32, int32, int64
+
+from outsize.kernels.jobs import Floats, Group, Int64s, Scatter
+from outsize.kernels.loops.intrinsics import address_of, jit, pointer_to
+from outsize.kernels.loops.shares import bag_start, share
+from outsize.kernels.workspace import HEADER_WORDS
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+class Space(NamedTuple):
+    partitions: int
+    chunks: int
+    # For each partition: its number of groups, its first group, and a row of float32 for sums.
+    counts: Int64s
+    firsts: Int64s
+    sums: int
+    # For each chunk, where each partition's entries start, and where the last one's end.
+    cuts: Int64s
+    # For each entry.
+    rows: Int64s
+    sources: Int64s
+    links: Int64s  # the next entry of the same row, or -1
+    scales: Floats
+    # For each group.
+    group_rows: Int64s
+    heads: Int64s
+    tails: Int64s
+    # Four int32 per entry, for the partitions' hash tables.
+    slots: Any
+
+
+@jit
+def open_space(words: Int64s) -> Space:
+    entries, partitions, chunks, width = words[0], words[1], words[2], words[3]
+    counts = address_of(words) + 8 * HEADER_WORDS
+    cuts = counts + 8 * partitions * (2 + width)
+    rows = cuts + 8 * chunks * (partitions + 1)
+    return Space(
+        partitions,
+        chunks,
+        pointer_to(int64, counts),
+        pointer_to(int64, counts + 8 * partitions),
+        counts + 16 * partitions,
+        pointer_to(int64, cuts),
+        pointer_to(int64, rows),
+        pointer_to(int64, rows + 8 * entries),
+        pointer_to(int64, rows + 16 * entries),
+        pointer_to(float32, rows + 24 * entries),
+        pointer_to(int64, rows + 32 * entries),
+        pointer_to(int64, rows + 40 * entries),
+        pointer_to(int64, rows + 48 * entries),
+        pointer_to(int32, rows + 56 * entries),
+    )
+
+
+@jit
+def _partition(row: int, partitions: int) -> int:
+    """Use the hash's top 16 bits; a partition's hash table uses those below them."""
+    return (((row * _GOLDEN >> 48) & 0xFFFF) * partitions) >> 16
+
+
+@jit
+def scatter(job: Scatter, part: int, parts: int) -> int:
+    space = open_space(job.space)
+    partitions = space.partitions
+    first, last = share(job.bags, part, parts)
+    cuts = pointer_to(
+        int64, address_of(space.cuts) + 8 * (job.first_chunk + part) * (partitions + 1)
+    )
+
+    # A counting sort: `cuts[p + 1]` is p's size, then its start, and ends as its end.
+    for partition in range(partitions + 1):
+        cuts[partition] = 0
+    for position in range(bag_start(job, first), bag_start(job, last)):
+        if job.rows[position] >= 0:
+            cuts[_partition(job.rows[position], partitions) + 1] += 1
+    entry = job.first_entry + bag_start(job, first)
+    for partition in range(partitions + 1):
+        cuts[partition], entry = entry, entry + cuts[partition]
+
+    for bag in range(first, last):
+        start, stop = bag_start(job, bag), bag_start(job, bag + 1)
+        scale: Any = job.factor
+        if job.mean:
+            members = 0
+            for position in range(start, stop):
+                members += job.rows[position] >= 0
+            scale = scale / float32(members)
+        for position in range(start, stop):
+            row = job.rows[position]
+            if row >= 0:
+                cursor = _partition(row, partitions) + 1
+                entry = cuts[cursor]
+                cuts[cursor] = entry + 1
+                space.rows[entry] = row
+                space.sources[entry] = job.gradients + bag * job.row_bytes
+                space.scales[entry] = (
+                    scale * job.weights[position] if address_of(job.weights) else scale
+                )
+    return 0
+
+
+@jit
+def group(job: Group, part: int, parts: int) -> int:
+    space = open_space(job.space)
+    stride = space.partitions + 1
+    first = size = 0
+    for chunk in range(space.chunks):
+        cut = chunk * stride
+        first += space.cuts[cut + part] - space.cuts[cut]
+        size += space.cuts[cut + part + 1] - space.cuts[cut + part]
+
+    bits = 0
+    while 2 << bits <= 4 * size and bits < 31:
+        bits += 1
+    mask = (1 << bits) - 1
+    slots = pointer_to(int32, address_of(space.slots) + 16 * first)
+    for slot in range(mask + 1 if size else 0):
+        slots[slot] = -1
+
+    count = 0
+    for chunk in range(space.chunks):
+        cut = chunk * stride + part
+        for entry in range(space.cuts[cut], space.cuts[cut + 1]):
+            row = space.rows[entry]
+            space.links[entry] = -1
+            slot = (row * _GOLDEN >> (48 - bits)) & mask
+            while slots[slot] >= 0 and space.group_rows[first + slots[slot]] != row:
+                slot = (slot + 1) & mask
+            if slots[slot] < 0:
+                slots[slot] = count
+                space.group_rows[first + count] = row
+                space.heads[first + count] = entry
+                count += 1
+            else:
+                space.links[space.tails[first + slots[slot]]] = entry
+            space.tails[first + slots[slot]] = entry
+    space.firsts[part], space.counts[part] = first, count
+    return 0

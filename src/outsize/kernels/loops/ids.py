@@ -1,0 +1,91 @@
+"""From a user's ids and offsets to rows and bounds that the other kernels can trust.
+
+A keyed table's index is an open-addressed array of (key, row + 1) pairs, probed linearly from
+`mix(key)`. A zero in place of the row marks a free pair, so no key is reserved.
+"""
+
+from typing import Any
+
+from numpy import int32, int64
+
+from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, PADDING, SOME_ABSENT, Insert, Resolve
+from outsize.kernels.loops.intrinsics import address_of, jit, prefetch, read_unaligned
+from outsize.kernels.loops.noise import mix
+from outsize.kernels.loops.shares import AHEAD, share
+
+_PROBES_AHEAD = 2 * AHEAD  # A probe is shorter work than a row.
+
+
+@jit
+def _integer(address: int, size: int) -> Any:
+    return read_unaligned(int64, address) if size == 8 else int64(read_unaligned(int32, address))
+
+
+@jit
+def _prefetch_home(job: Any, key: int) -> None:
+    prefetch(address_of(job.index) + 16 * (mix(key) & (job.capacity - 1)))
+
+
+@jit
+def _probe(job: Any, key: int) -> Any:
+    """Return the place of the key's pair, or of the free pair where it belongs."""
+    place = mix(key) & (job.capacity - 1)
+    for _ in range(job.capacity):  # Bounded, since a damaged file may hold a full index.
+        if job.index[2 * place] == key or job.index[2 * place + 1] == 0:
+            break
+        place = (place + 1) & (job.capacity - 1)
+    return 2 * place
+
+
+@jit
+def _copy_bounds(job: Resolve) -> int:
+    previous = 0
+    for bag in range(job.offset_count):
+        bound = _integer(job.offsets + bag * job.offset_stride, job.offset_size)
+        if bound < previous or bound > job.count or (bag == 0 and bound != 0):
+            return BAD_OFFSETS
+        job.bounds[bag] = previous = bound
+    if job.offset_count == job.bags:
+        job.bounds[job.bags] = job.count if job.bags else 0
+    return 0
+
+
+@jit
+def resolve(job: Resolve, part: int, parts: int) -> int:
+    flags: int = _copy_bounds(job) if part == 0 and address_of(job.bounds) else 0
+    start, stop = share(job.count, part, parts)
+    for position in range(start, stop):
+        job.rows[position] = _integer(job.ids + position * job.id_stride, job.id_size)
+    keyed = address_of(job.index) != 0
+    for position in range(start, stop):
+        row = key = job.rows[position]
+        if keyed:
+            _prefetch_home(job, job.rows[min(position + _PROBES_AHEAD, stop - 1)])
+            place = _probe(job, key)
+            row = job.index[place + 1] - 1 if job.index[place] == key else ABSENT
+        if job.padded and key == job.padding:
+            row = PADDING
+        elif row < 0 or row >= job.limit:
+            flags |= SOME_ABSENT if keyed else BAD_ID
+            row = ABSENT
+        job.rows[position] = row
+    return flags
+
+
+@jit
+def insert(job: Insert, part: int, parts: int) -> int:
+    used = job.used[0]
+    every = address_of(job.rows) == 0
+    for position in range(job.count):
+        if every or job.rows[position] == ABSENT:
+            _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.count - 1)])
+            key = job.ids[position]
+            place = _probe(job, key)
+            if job.index[place + 1] == 0:
+                job.keys[used] = job.index[place] = key
+                used += 1
+                job.index[place + 1] = used
+            if not every:
+                job.rows[position] = job.index[place + 1] - 1
+    job.used[0] = used
+    return 0

@@ -1,0 +1,20 @@
+"""Cut a job into parts, and its ids into bags."""
+
+from typing import Any
+
+from outsize.kernels.loops.intrinsics import address_of, jit
+
+# How many rows ahead of the one being read a loop prefetches.
+AHEAD = 16
+
+
+@jit
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """Return the range of `count` items that belongs to one part."""
+    size = (count + parts - 1) // parts
+    return min(part * size, count), min(part * size + size, count)
+
+
+@jit
+def bag_start(job: Any, bag: int) -> Any:
+    return job.bounds[bag] if address_of(job.bounds) else bag * job.length

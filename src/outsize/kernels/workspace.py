@@ -1,0 +1,55 @@
+"""The scratch memory in which one table's pending ids are grouped by row.
+
+An entry is one id of one lookup: its row, the address of its gradient, and a scale. `scatter`
+cuts the entries into chunks and sorts each chunk by partition, a hash of the row. `group` then
+gathers one partition from all chunks, in order, and an update rule walks its groups. No thread
+reads another's share, and a row's gradients are summed in batch order, however many threads run.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+HEADER_WORDS = 4
+WORDS_PER_ENTRY = 9
+_PARTITION_ENTRIES = 1024  # so that a partition's hash table stays in the first-level cache
+_MOST_PARTITIONS = 256
+
+
+class Shape(NamedTuple):
+    """A workspace starts with these words, then each partition's number of groups."""
+
+    entries: int
+    partitions: int
+    chunks: int
+    width: int
+
+    @property
+    def words(self) -> int:
+        """The size of the arrays that `loops.grouping.open_space` lays out."""
+        per_partition = 2 + self.chunks + self.width
+        per_entry = WORDS_PER_ENTRY * self.entries
+        return HEADER_WORDS + self.partitions * per_partition + self.chunks + per_entry
+
+
+def partitions_for(entries: int) -> int:
+    return min(entries // _PARTITION_ENTRIES + 1, _MOST_PARTITIONS)
+
+
+def allocate(shapes: Sequence[Shape]) -> tuple[NDArray[np.int64], list[int]]:
+    """Return one array that holds a workspace of each shape, and their addresses."""
+    sizes = [shape.words for shape in shapes]
+    memory = np.empty(sum(sizes), np.int64)
+    base, start, addresses = memory.ctypes.data, 0, []
+    for shape, size in zip(shapes, sizes, strict=True):
+        memory[start : start + HEADER_WORDS] = shape
+        addresses.append(base + 8 * start)
+        start += size
+    return memory, addresses
+
+
+def count_groups(memory: NDArray[np.int64]) -> int:
+    """Count the distinct rows in the first workspace of `memory`, once it is grouped."""
+    return int(memory[HEADER_WORDS : HEADER_WORDS + memory[1]].sum())

@@ -1,0 +1,173 @@
+"""What all our optimizers share: sort the parameters, and step every table in one launch."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsize.errors import ArgumentError, UnsupportedError
+from outsize.optim.state import RowState, Slot, needs
+from outsize.tables import ownership
+from outsize.tables.gradient import RowGradient
+from outsize.tables.handle import Handle, rows_of
+from outsize.tables.updating import Change, Piece, update
+
+Group = dict[str, Any]
+Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+_STATE_FIELDS = ("first_state", "second_state")
+_NOT_HONOURED = ("amsgrad", "capturable", "dampening", "differentiable")
+
+
+class Rule(NamedTuple):
+    """A row-update kernel, and the state that it keeps."""
+
+    name: str
+    slots: tuple[Slot, ...] = ()
+
+
+class TableOptimizer(torch.optim.Optimizer):
+    """A subclass says how to step rows (`_rule`, `_arguments`) and all else (`_step_dense`)."""
+
+    def __init__(self, params: Parameters, defaults: Group) -> None:
+        self._row_state = RowState()
+        super().__init__(params, defaults)
+
+    def _rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    def _arguments(self, group: Group, step: int) -> dict[str, float]:
+        """The numbers in `kernels.jobs.Update` for a table's `step`, which counts from 1."""
+        raise NotImplementedError
+
+    def _step_dense(self, group: Group, params: list[Tensor], gradients: list[Tensor]) -> None:
+        raise NotImplementedError
+
+    def add_param_group(self, param_group: Group) -> None:
+        _check({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        ownership.claim(self, self.param_groups[-1]["params"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._row_state = RowState()
+        for group in self.param_groups:
+            ownership.claim(self, group["params"])
+            for name, value in self.defaults.items():
+                group.setdefault(name, value)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but a table's state stays float32 whatever the dtype of its rows."""
+        for group in state_dict["param_groups"]:
+            _check(group)
+        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
+        params = [param for group in self.param_groups for param in group["params"]]
+        others = dict(state_dict["state"])
+        tables = [
+            (param, others.pop(number))
+            for number, param in zip(numbers, params, strict=False)
+            if number in others and ownership.is_table(param)
+        ]
+        super().load_state_dict({**state_dict, "state": others})
+        for param, state in tables:
+            self.state[param] = dict(state)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.no_grad():
+            tables, dense = [], []
+            place = 0
+            for group in self.param_groups:
+                params = []
+                for param in group["params"]:
+                    place += 1
+                    if param.grad is None:
+                        continue
+                    if type(param.grad) is RowGradient or ownership.is_table(param):
+                        tables.append((group, param, place))
+                    else:
+                        params.append(param)
+                self._check_dense(params)
+                dense.append((group, params))
+            if tables:
+                self._step_tables(tables)
+            for group, params in dense:
+                if params:
+                    self._step_dense(group, params, [param.grad for param in params])
+        return loss
+
+    def _check_dense(self, params: list[Tensor]) -> None:
+        """Raise if `_step_dense` would, while no table has been changed yet."""
+
+    def _step_tables(self, tables: list[tuple[Group, Tensor, int]]) -> None:
+        plans, wanted = [], []
+        for group, param, place in tables:
+            rule, rows, state = self._rule(group), rows_of(param), self.state[param]
+            wanted += needs(state, rule.slots, rows.matrix, type(param) is Handle)
+            plans.append((group, place, rule, rows, state, _pieces(param, group["maximize"])))
+        if wanted:
+            self._row_state.provide(wanted)
+
+        changes, steps = [], []
+        for group, place, rule, rows, state, pieces in plans:
+            steps.append(step := int(state.get("step", 0)) + 1)
+            arguments: dict[str, Any] = self._arguments(group, step)
+            arguments["seed"] = (
+                step << 20 ^ place
+            )  # State alone decides it, so a resume repeats it.
+            for field, slot in zip(_STATE_FIELDS, rule.slots, strict=False):
+                arguments[field] = state[slot.name].data_ptr()
+            changes.append(Change(rule.name, rows, pieces, arguments))
+        update(changes)
+        for (*_, state, _), step in zip(plans, steps, strict=True):
+            state["step"] = step
+        torch.autograd.graph.increment_version([param for _, param, _ in tables])
+
+    def _dense_state(
+        self, params: list[Tensor], name: str, make: Callable[[Tensor], Tensor]
+    ) -> list[Tensor]:
+        for param in params:
+            if name not in self.state[param]:
+                self.state[param][name] = make(param)
+        return [self.state[param][name] for param in params]
+
+    def _dense_steps(self, params: list[Tensor]) -> list[Tensor]:
+        return self._dense_state(params, "step", lambda param: torch.zeros((), dtype=torch.float32))
+
+
+def _pieces(param: Tensor, maximize: bool) -> list[Piece]:
+    """A table's gradient is compact, unless DDP reduced it or its weight was also used directly."""
+    gradient: Any = param.grad
+    if type(gradient) is RowGradient:
+        pending = gradient.pending
+        if pending.dense is None:
+            return pending.scaled(-1.0) if maximize else pending.pieces
+        gradient = pending.dense
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        rows, values = gradient.indices()[0], gradient.values()
+    else:
+        gradient = gradient.to_dense()
+        rows = gradient.any(dim=1).nonzero()[:, 0]
+        values = gradient[rows]
+    limit = int(rows.max()) + 1 if len(rows) else 0
+    piece = Piece.of_rows(rows.contiguous(), values.float().contiguous(), limit)
+    return [piece._replace(factor=-1.0 if maximize else 1.0)]
+
+
+def _check(group: Group) -> None:
+    for name in _NOT_HONOURED:
+        if group.get(name):
+            raise UnsupportedError(f"{name}={group[name]!r} is not supported by outsize.optim.")
+    for name in ("lr", "lr_decay", "momentum", "weight_decay", "eps", "initial_accumulator_value"):
+        if not group.get(name, 0) >= 0:
+            raise ArgumentError(f"{name} must be at least 0, not {group[name]}.")
+    if not all(0 <= beta < 1 for beta in group.get("betas", ())):
+        raise ArgumentError(f"betas must lie in [0, 1), not {group['betas']}.")
+    if group.get("nesterov") and not group.get("momentum"):
+        raise ArgumentError("nesterov=True needs a momentum above 0.")

@@ -1,0 +1,87 @@
+"""Optimizer state that has one entry for each row of a table."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsize.errors import ArgumentError
+from outsize.storage.memory import GrowingTensor, require
+
+_PURPOSE = "the optimizer's state"
+
+
+class Slot(NamedTuple):
+    """One float32 tensor of state, under the name that torch's optimizer gives it."""
+
+    name: str
+    per_element: bool = True  # or else one number per row
+    initial: float = 0.0
+
+
+class Need(NamedTuple):
+    state: dict[str, Any]
+    slot: Slot
+    shape: tuple[int, ...]
+    grows: bool
+
+
+def needs(state: dict[str, Any], slots: Sequence[Slot], matrix: Tensor, grows: bool) -> list[Need]:
+    """List the slots that `state` does not yet hold in the form that a kernel can use."""
+    found = []
+    for slot in slots:
+        shape = matrix.shape if slot.per_element else matrix.shape[:1]
+        held = state.get(slot.name)
+        if held is None or held.shape != shape or not _is_usable(held):
+            found.append(Need(state, slot, tuple(shape), grows))
+    return found
+
+
+def _is_usable(held: Tensor) -> bool:
+    return (
+        held.dtype == torch.float32 and held.is_cpu and not held.is_sparse and held.is_contiguous()
+    )
+
+
+class RowState:
+    """Allocates state, and extends it as keyed tables grow."""
+
+    def __init__(self) -> None:
+        self._memory: dict[tuple[int, str], GrowingTensor] = {}
+
+    def provide(self, wanted: Sequence[Need]) -> None:
+        """Pages are free until touched, so the total is checked before any is allocated."""
+        new = [need for need in wanted if need.state.get(need.slot.name) is None]
+        require(4 * sum(torch.Size(need.shape).numel() for need in new), _PURPOSE)
+        for need in wanted:
+            self._provide(*need)
+
+    def _provide(
+        self, state: dict[str, Any], slot: Slot, shape: tuple[int, ...], grows: bool
+    ) -> None:
+        held = state.get(slot.name)
+        if held is not None and (
+            held.shape[1:] != shape[1:] or not (grows or len(held) == shape[0])
+        ):
+            raise ArgumentError(
+                f'the optimizer\'s state "{slot.name}" has shape {tuple(held.shape)}, but its table '
+                f"needs {shape}. Was it loaded from another model or another kind of optimizer?"
+            )
+        kept = 0 if held is None else min(len(held), shape[0])
+        memory = self._memory.get((id(state), slot.name))
+        if memory is not None and memory.tensor is held:
+            del held, state[slot.name]  # With no view left, the pages move without a copy.
+            try:
+                memory.resize(shape[0])
+            finally:
+                state[slot.name] = memory.tensor
+        else:
+            memory = self._memory[id(state), slot.name] = GrowingTensor(
+                shape, torch.float32, _PURPOSE
+            )
+            if held is not None:
+                memory.tensor[:kept] = held.to_dense()[:kept]
+            state[slot.name] = memory.tensor
+        if slot.initial:
+            memory.tensor[kept:] = slot.initial

@@ -1,0 +1,147 @@
+"""Big tensors in anonymous memory: on huge pages, free until touched, and able to grow."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from outsize.errors import OutOfMemoryError
+from outsize.units import format_size
+
+_HUGE_PAGE = 2 << 20
+_WORTH_CHECKING = 16 << 20
+_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
+_CGROUP_FILES = {  # by controller: the folder, the limit, the usage, and reclaimable statistics
+    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def available_bytes(root: Path = Path("/")) -> int | None:
+    """What this process can still take, within its container's limit. None if unknown."""
+    try:
+        system = _read_numbers(root / "proc/meminfo")
+        free = 1024 * (system["MemAvailable:"] + system["SwapFree:"])
+    except (OSError, KeyError):
+        return None
+    return min([free, *_cgroup_room(root)])
+
+
+def _read_numbers(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for _, controller, name in (line.split(":", 2) for line in lines):
+        if controller not in _CGROUP_FILES:
+            continue
+        mount, limit, usage, reclaimable = _CGROUP_FILES[controller]
+        own = Path(name.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / group for group in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError, KeyError):  # No limit reads as "max".
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                statistics = _read_numbers(folder / "memory.stat")
+                yield room + sum(statistics[kind] for kind in reclaimable)
+
+
+def require(nbytes: int, purpose: str) -> None:
+    """Refuse now what Linux would grant, and later kill the process for touching."""
+    if nbytes >= _WORTH_CHECKING and (free := available_bytes()) is not None and nbytes > free:
+        raise OutOfMemoryError(
+            f"{purpose} needs {format_size(nbytes)} of memory, but {format_size(max(free, 0))} is "
+            "available. Use fewer or narrower rows, a 16-bit dtype, or an optimizer with less state."
+        )
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, purpose: str) -> torch.Tensor:
+    return GrowingTensor(shape, dtype, purpose).tensor
+
+
+class GrowingTensor:
+    """A tensor of zeros whose first dimension can change, without a copy where possible.
+
+    `resize` moves the pages by remapping them. Python refuses that while any view of them is
+    alive, so no tensor ever dangles: the rows are then copied, and the old view keeps the old ones.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, purpose: str) -> None:
+        self._row_shape, self._dtype, self._purpose = shape[1:], dtype, purpose
+        self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        require(shape[0] * self._row_bytes, purpose)
+        self._pages = self._map(shape[0] * self._row_bytes)
+        self._checked = len(self._pages)
+        self.tensor = self._view(shape[0])
+
+    def resize(self, rows: int) -> None:
+        """Keep the rows that remain; new rows are zero."""
+        kept, needed = len(self.tensor), rows * self._row_bytes
+        if rows < kept:
+            self.tensor[rows:] = 0
+        if needed > self._checked:
+            checked = needed + min(needed // 8, 4 * _WORTH_CHECKING)
+            require(checked - kept * self._row_bytes, f"growing {self._purpose}")
+            self._checked = checked
+        del self.tensor
+        try:
+            if needed > len(self._pages):
+                self._enlarge(max(needed, len(self._pages) * 3 // 2), kept * self._row_bytes)
+            kept = rows
+        finally:
+            self.tensor = self._view(kept)
+
+    def _enlarge(self, nbytes: int, used: int) -> None:
+        try:
+            self._pages.resize(_whole_pages(nbytes))
+            _prefer_huge_pages(self._pages)
+        except (BufferError, OSError, SystemError):  # A view is alive, or there is no mremap.
+            require(used, f"growing {self._purpose}")
+            pages = self._map(nbytes)
+            pages[:used] = memoryview(self._pages)[:used]
+            self._pages = pages
+
+    def _map(self, nbytes: int) -> mmap.mmap:
+        try:
+            pages = mmap.mmap(-1, _whole_pages(nbytes), **_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemoryError(
+                f"{self._purpose} needs {format_size(nbytes)}, which the system refused: {error}."
+            ) from error
+        _prefer_huge_pages(pages)
+        return pages
+
+    def _view(self, rows: int) -> torch.Tensor:
+        if not rows:
+            return torch.empty((0, *self._row_shape), dtype=self._dtype, device="cpu")
+        # Unlike torch.frombuffer, NumPy holds the export that stops the pages from moving.
+        raw = np.frombuffer(self._pages, np.uint8, rows * self._row_bytes)
+        with torch.inference_mode(False):  # Rows outlive the mode that they were made in.
+            storage = torch.from_numpy(raw).untyped_storage()
+            empty = torch.empty(0, dtype=self._dtype, device="cpu")
+            return empty.set_(storage, 0, (rows, *self._row_shape))
+
+
+def _whole_pages(nbytes: int) -> int:
+    """Round up; Linux aligns a mapping for huge pages only if its size is a multiple of theirs."""
+    page = _HUGE_PAGE if nbytes >= _HUGE_PAGE else mmap.PAGESIZE
+    return max(-(-nbytes // page), 1) * page
+
+
+def _prefer_huge_pages(pages: mmap.mmap) -> None:
+    """Random rows of a big table miss the TLB on every access with ordinary pages."""
+    if len(pages) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)

@@ -1,0 +1,58 @@
+"""Read and write rows directly, outside autograd."""
+
+import torch
+from torch import Tensor
+
+from outsize.kernels.jobs import ABSENT
+from outsize.tables.handle import Handle, rows_of
+from outsize.tables.pooling import pool
+from outsize.tables.request import Request
+from outsize.tables.resolving import resolve
+from outsize.tables.rows import Rows
+from outsize.tables.updating import Change, Piece, update
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def take(request: Request) -> Tensor:
+    resolve([request])
+    [result] = pool([request])
+    if isinstance(request.weight, Handle):
+        absent = (request.row_tensor() == ABSENT).view(request.shape)
+        keys = request.ids[absent].long()
+        fresh = result.new_empty(len(keys), result.shape[-1])
+        request.weight.store.initial.fill(Rows(fresh, None, keys))
+        result[absent] = fresh
+    return result
+
+
+def put(request: Request, values: Tensor) -> None:
+    values = _one_per_id(request, values).to(request.weight.dtype)
+    resolve([request])
+    distinct, places = request.row_tensor().unique(return_inverse=True)
+    last = torch.zeros_like(distinct).scatter_reduce_(0, places, torch.arange(len(places)), "amax")
+    rows_of(request.weight).matrix.data[distinct] = values[last]
+    torch.autograd.graph.increment_version(request.weight)
+
+
+def add(request: Request, values: Tensor) -> None:
+    # A copy, because the values may be rows of this very table.
+    values = _one_per_id(request, values).to(
+        torch.float32, copy=True, memory_format=torch.contiguous_format
+    )
+    resolve([request])
+    rows = rows_of(request.weight)
+    piece = Piece.of_rows(request.row_tensor(), values, len(rows.matrix))
+    seed = 0 if rows.matrix.dtype == torch.float32 else draw_seed()
+    update([Change("sgd", rows, [piece], {"seed": seed, "rate": -1.0})])
+    torch.autograd.graph.increment_version(request.weight)
+
+
+def _one_per_id(request: Request, values: Tensor) -> Tensor:
+    shape = (*request.shape, request.weight.shape[1])
+    if not isinstance(values, Tensor) or values.shape != shape:
+        found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+        raise request.error(f"rows must be a tensor of shape {shape}, one row per id, not {found}.")
+    return values.detach().cpu().reshape(-1, shape[-1])

@@ -1,0 +1,89 @@
+"""Many bag tables, looked up together."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from outsize.errors import ArgumentError
+from outsize.storage.memory import require
+from outsize.tables.modules import EmbeddingBag
+from outsize.tables.table import Call, run
+
+
+class EmbeddingBagCollection(nn.Module):
+    """Named `EmbeddingBag`s that run in one launch and form one autograd node.
+
+    `tables` maps each name to `(num_embeddings, embedding_dim)`. The other arguments are
+    `EmbeddingBag`'s, and apply to every table. A table's seed comes from `seed` and its name.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, tuple[int | None, int]],
+        mode: str = "mean",
+        *,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        _check_sizes(tables, options)
+        self.embedding_bags = nn.ModuleDict()  # as in TorchRec, so that state_dict keys match
+        self._attributes: dict[str, str] = {}
+        for name, size in tables.items():
+            own_seed = None if seed is None else xxhash.xxh64_intdigest(name.encode(), seed % 2**64)
+            table = EmbeddingBag(*size, mode=mode, seed=own_seed, **options)
+            table.name = name
+            # A column may be called "items" or "user.id", which torch refuses for a submodule.
+            attribute = re.sub(r"\W", "_", name, flags=re.ASCII)
+            while not attribute or hasattr(self.embedding_bags, attribute):
+                attribute += "_"
+            self.embedding_bags[attribute] = table
+            self._attributes[name] = attribute
+
+    def __getitem__(self, name: str) -> EmbeddingBag:
+        return self.embedding_bags[self._attributes[name]]  # type: ignore[return-value]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._attributes)
+
+    def __len__(self) -> int:
+        return len(self._attributes)
+
+    def forward(self, inputs: Mapping[str, Tensor | tuple[Tensor, ...]]) -> dict[str, Tensor]:
+        """Look up the tables that `inputs` names.
+
+        Each input is `ids`, `(ids, offsets)` or `(ids, offsets, per_sample_weights)`. Without
+        offsets, 1-D ids are one per bag and 2-D ids are one row per bag.
+        """
+        if not isinstance(inputs, Mapping):
+            raise ArgumentError(f"inputs must map table names to ids, not be a {type(inputs)}.")
+        calls: list[Call] = []
+        bags = self.embedding_bags
+        for name, given in inputs.items():
+            if name not in self._attributes:
+                raise ArgumentError(f"there is no table {name!r}. The tables are {list(self)}.")
+            parts: Any = given if isinstance(given, tuple | list) else (given,)
+            if not 1 <= len(parts) <= 3:
+                raise ArgumentError(
+                    f'table "{name}": expected ids, (ids, offsets) or (ids, offsets, '
+                    f"per_sample_weights), but got a sequence of {len(parts)}."
+                )
+            calls.append((bags[self._attributes[name]], *parts, None, None)[:4])
+        return dict(zip(inputs, run(calls), strict=True))
+
+
+def _check_sizes(tables: Mapping[str, tuple[int | None, int]], options: dict[str, Any]) -> None:
+    """Refuse a collection that cannot fit before any of its tables is filled."""
+    for name, size in tables.items():
+        if not isinstance(name, str) or not isinstance(size, tuple | list) or len(size) != 2:
+            raise ArgumentError(
+                f"tables must map names to (num_embeddings, embedding_dim), not {name!r} to {size!r}."
+            )
+    if torch.device(options.get("device") or torch.get_default_device()).type == "cpu":
+        sizes = [size for size in tables.values() if all(isinstance(n, int) for n in size)]
+        item = (options.get("dtype") or torch.get_default_dtype()).itemsize
+        require(sum((count or 0) * width for count, width in sizes) * item, "the collection")

@@ -1,0 +1,183 @@
+"""The tensor in a table's `weight.grad`, which holds only what was looked up.
+
+It lives in `.grad` so that whatever handles gradients finds it. What `zero_grad`, accumulation,
+clipping and `GradScaler` do is carried out on the compact form. Any other operation sees the dense
+gradient that it stands for, so it is right, at the cost that it has in torch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from outsize.tables.pending import Pending
+from outsize.tables.updating import Piece
+
+aten = torch.ops.aten
+
+
+class RowGradient(Tensor):
+    pending: Pending  # shared with every detached alias
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, pending: Pending) -> "RowGradient":
+        self = Tensor._make_wrapper_subclass(cls, pending.shape, dtype=pending.dtype, device="cpu")
+        self.pending = pending
+        return self
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is _DETACH:
+            return RowGradient(args[0].pending)
+        return _dispatch(func, args, kwargs or {})
+
+    def to_dense(self, *_: Any, **__: Any) -> Tensor:
+        return self.pending.to_dense("to_dense()")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.pending.to_dense("pickling").__reduce_ex__(protocol)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.to_dense().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.to_dense().tolist()
+
+    def __repr__(self, **_: Any) -> str:
+        if self.pending.dense is not None:
+            return repr(self.pending.dense)
+        count = sum(piece.count for piece in self.pending.pieces)
+        return f"<gradient of a table, from {count} ids, {self.dtype}>"
+
+
+_DETACH = aten.detach.default
+
+
+def is_compact(value: object) -> bool:
+    return type(value) is RowGradient and value.pending.dense is None
+
+
+def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = func.overloadpacket.__name__
+    if name == "_amp_foreach_non_finite_check_and_unscale_":
+        return _unscale(func, *args)
+    if name.removeprefix("_foreach_") in _ONE_BY_ONE and name.startswith("_foreach_"):
+        return _one_by_one(name.removeprefix("_foreach_"), args, kwargs)
+    if name == "add_" and is_compact(args[1]) and _is_dense_twin(args[0], args[1]):
+        rows, values = args[1].pending.summed()
+        return args[0].index_add_(0, rows, values.to(args[0].dtype), **kwargs)
+    if is_compact(args[0]) and "out" not in kwargs:
+        pending = args[0].pending
+        if name in _TOTALS and (total := _TOTALS[name](pending, *args[1:], **kwargs)) is not None:
+            return total.to(kwargs.get("dtype") or pending.dtype)
+        if (
+            pieces := _compact_result(name.removesuffix("_"), pending, args[1:], kwargs)
+        ) is not None:
+            if not name.endswith("_"):
+                return RowGradient(pending.holding(pieces))
+            pending.assign(pieces)
+            return args[0]
+    return _run_dense(func, args, kwargs)
+
+
+def _is_dense_twin(tensor: Tensor, gradient: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    return is_plain and tensor.shape == gradient.shape and not gradient.pending.keyed  # type: ignore[attr-defined]
+
+
+def _compact_result(
+    name: str, pending: Pending, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> list[Piece] | None:
+    """Compute an operation whose result is zero in every row that was not looked up."""
+    other = args[0] if args else None
+    is_twin = is_compact(other) and other.shape == pending.shape  # type: ignore[union-attr]
+    if name == "zero" or (name == "new_empty_strided" and tuple(args[0]) == pending.shape):
+        return []
+    if name == "clone":
+        return pending.pieces
+    if name == "copy" and is_twin:
+        return list(args[0].pending.pieces)
+    if name in ("add", "sub") and is_twin:
+        sign = 1 if name == "add" else -1
+        return [*pending.pieces, *args[0].pending.scaled(sign * kwargs.get("alpha", 1))]
+    if name in ("mul", "div") and _is_scalar(other) and not kwargs.get("rounding_mode"):
+        factor = torch.tensor(float(args[0]), dtype=torch.float64)  # Dividing by 0 gives inf.
+        return pending.scaled(float(factor if name == "mul" else 1 / factor))
+    if name in _ELEMENTWISE and all(value is None or _is_scalar(value) for value in args):
+        function = getattr(torch, name)
+        if function(torch.zeros(()), *args, **kwargs) == 0:
+            return pending.mapped(lambda values: function(values, *args, **kwargs))
+    return None
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, int | float) or (isinstance(value, Tensor) and value.dim() == 0)
+
+
+def _norm(
+    pending: Pending, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any
+) -> Tensor | None:
+    if dim is not None or keepdim or order < 0:
+        return None
+    values = pending.summed()[1]
+    return torch.linalg.vector_norm(values if len(values) else values.new_zeros(1), order)  # type: ignore[no-any-return]
+
+
+def _sum(pending: Pending, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor | None:
+    return None if dim or keepdim else pending.summed()[1].sum()
+
+
+_TOTALS: dict[str, Callable[..., Tensor | None]] = {"linalg_vector_norm": _norm, "sum": _sum}
+_ELEMENTWISE = {"abs", "clamp", "clamp_max", "clamp_min", "nan_to_num", "neg", "pow", "sign"}
+_ONE_BY_ONE = {"norm", "zero_", "mul_", "div_", "clamp_max_", "clamp_min_"}
+
+
+def _one_by_one(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Split a `_foreach_` operation, so that each compact gradient stays compact."""
+    function = aten.linalg_vector_norm if name == "norm" else getattr(aten, name)
+    results = [
+        function(*(value[i] if isinstance(value, list) else value for value in args), **kwargs)
+        for i in range(len(args[0]))
+    ]
+    return None if name.endswith("_") else results
+
+
+def _unscale(func: Any, gradients: list[Any], found_inf: Tensor, inverse: Tensor) -> None:
+    def unscaled(values: Tensor) -> Tensor:
+        func([values := values.clone()], found_inf, inverse)
+        return values
+
+    for gradient in gradients:
+        if is_compact(gradient):
+            gradient.pending.assign(gradient.pending.mapped(unscaled))
+        else:
+            dense = gradient.pending.dense if type(gradient) is RowGradient else gradient
+            func([dense], found_inf, inverse)
+
+
+def _run_dense(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A gradient that the operation may write to, or give a view of, stays dense afterwards."""
+
+    def dense(gradient: RowGradient) -> Tensor:
+        return gradient.pending.to_dense(func)
+
+    def dense_for_good(gradient: RowGradient) -> Tensor:
+        gradient.pending.dense, gradient.pending.pieces = dense(gradient), []
+        return gradient.pending.dense
+
+    def unwrap(value: Any, parameter: Any) -> Any:
+        return tree_map_only(RowGradient, dense_for_good if parameter.alias_info else dense, value)
+
+    parameters = func._schema.arguments
+    by_name = {parameter.name: parameter for parameter in parameters}
+    return func(
+        *map(unwrap, args, parameters),
+        **{name: unwrap(value, by_name[name]) for name, value in kwargs.items()},
+    )

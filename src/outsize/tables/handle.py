@@ -1,0 +1,79 @@
+"""The `.weight` of a table whose rows are not one fixed tensor."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from outsize.errors import UnsupportedError
+from outsize.tables.keyed import KeyedStore
+from outsize.tables.rows import Initial, Rows, check_matrix
+
+aten = torch.ops.aten
+
+
+class Handle(Tensor):
+    """A parameter of shape (0, width), with no storage, that leads optimizers to its store.
+
+    It takes part in autograd and accepts initialisers. Anything else is refused: an operation that
+    succeeded on no elements would leave the table silently untouched.
+    """
+
+    store: KeyedStore
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, store: KeyedStore) -> "Handle":
+        matrix = store.rows().matrix
+        shape = (0, matrix.shape[1])
+        handle = Tensor._make_wrapper_subclass(cls, shape, dtype=matrix.dtype, device="cpu")
+        handle.store = store
+        return handle
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in (aten.detach.default, aten.alias.default):
+            return Handle(args[0].store)
+        if isinstance(args[0], Handle) and (drawn := _distribution(func, *args[1:])):
+            args[0].store.restart(Initial(args[0].store.initial.seed, *drawn))
+            return args[0]
+        raise UnsupportedError(
+            f"the weight of a keyed table holds no values, so {func} cannot run on it. Train it "
+            "with an optimizer from outsize.optim, without DistributedDataParallel; reach its "
+            "rows with take, put and add; export it with outsize.bundles.save."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return parameter(self.store.copy(self.dtype), self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise UnsupportedError(
+            "a keyed table cannot be pickled. Save model.state_dict(), or use outsize.bundles.save."
+        )
+
+    def __repr__(self, **_: Any) -> str:
+        count, width = self.store.rows().matrix.shape
+        return f"<weight of a keyed table: {count} rows of {width}, {self.dtype}>"
+
+
+def _distribution(func: Any, *given: float) -> tuple[bool, float, float] | None:
+    """Translate an initialiser into `Initial`'s (normal, shift, scale)."""
+    if func in (aten.zero_.default, aten.fill_.Scalar, aten.uniform_.default, aten.normal_.default):
+        first, second = (*given, *(0.0, 1.0)[len(given) :])
+        if func is aten.normal_.default:
+            return True, first, second
+        return False, first, second - first if func is aten.uniform_.default else 0.0
+    return None
+
+
+def parameter(store: KeyedStore, requires_grad: bool = True) -> torch.nn.Parameter:
+    return torch.nn.Parameter(Handle(store), requires_grad)
+
+
+def rows_of(weight: Tensor) -> Rows:
+    """The rows behind any table's weight."""
+    if type(weight) is Handle:
+        return weight.store.rows()
+    check_matrix(weight)
+    return Rows(weight)

@@ -1,0 +1,116 @@
+"""`Embedding` and `EmbeddingBag`, with the arguments, defaults and results of torch's.
+
+They derive from torch's classes, so code that finds embeddings with `isinstance` finds these, and
+`from_pretrained` is torch's own.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from outsize.errors import ArgumentError, UnsupportedError
+from outsize.tables.table import Table, run
+
+
+class Embedding(Table, nn.Embedding):  # type: ignore[misc]
+    """One row for each id.
+
+    With `num_embeddings=None` the table is keyed: any int64 is an id, and its row appears when a
+    lookup in training mode first meets it. `seed` fixes the initial values; without one, a seed is
+    drawn from torch's generator.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+            weight=_weight,
+            device=device,
+            dtype=dtype,
+            seed=seed,
+        )
+        self.weight.requires_grad_(not _freeze)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return run([(self, input, None, None)])[0]
+
+
+class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
+    """The sum, mean or maximum of the rows of each bag of ids. See `Embedding` for keys and seeds."""
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        _check_mode(mode)
+        super().__init__(
+            num_embeddings,
+            embedding_dim,
+            padding_idx=padding_idx,
+            max_norm=max_norm,
+            norm_type=norm_type,
+            scale_grad_by_freq=scale_grad_by_freq,
+            sparse=sparse,
+            weight=_weight,
+            device=device,
+            dtype=dtype,
+            seed=seed,
+        )
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        if offsets is None and isinstance(input, Tensor):
+            if input.is_nested:
+                raise UnsupportedError(
+                    f"{self._label()}: nested input is not supported. Pass its values and offsets."
+                )
+            if input.dim() == 1:
+                raise ArgumentError(
+                    f"{self._label()}: 1-D ids need offsets, where each bag starts."
+                )
+        return run([(self, input, offsets, per_sample_weights)])[0]
+
+    def _pooling(self) -> tuple[str | None, bool]:
+        _check_mode(self.mode)
+        return self.mode, bool(self.include_last_offset)
+
+
+def _check_mode(mode: str) -> None:
+    if mode not in ("sum", "mean", "max"):
+        raise ArgumentError(f'mode must be "sum", "mean" or "max", not {mode!r}.')

@@ -1,0 +1,70 @@
+"""`outsize::lookup`, the operator that stands for table lookups in an exported graph.
+
+Bundles store it by name, so its schema and its `layout` are a file format. `layout` is JSON: for
+each table, its settings and the roles of the tensors that it takes, in order, from `tensors`.
+"""
+
+import functools
+import json
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.errors import BundleError
+from outsize.tables.pooling import limit_norms, pool
+from outsize.tables.request import Request, Settings
+from outsize.tables.resolving import resolve
+
+_ROLES = ("weight", "pairs", "ids", "offsets", "scales")
+
+
+def record(requests: Sequence[Request]) -> list[Tensor]:
+    """Perform the requests through the operator, so that an export sees them."""
+    tensors, layout = [], []
+    for request in requests:
+        roles = [role for role in _ROLES if getattr(request, role) is not None]
+        tensors += [getattr(request, role) for role in roles]
+        layout.append({"settings": request.settings._asdict(), "tensors": roles})
+    results: list[Tensor] = torch.ops.outsize.lookup(tensors, json.dumps(layout))
+    return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse(layout: str) -> list[tuple[Settings, list[str]]]:
+    return [(Settings(**table["settings"]), table["tensors"]) for table in json.loads(layout)]
+
+
+def _requests(tensors: list[Tensor], layout: str) -> list[Request]:
+    remaining = iter(tensors)
+    return [
+        Request(settings, **dict(zip(roles, remaining, strict=False)))  # type: ignore[arg-type]
+        for settings, roles in _parse(layout)
+    ]
+
+
+def _check_index(request: Request, pairs: Tensor) -> None:
+    size = pairs.shape[0] if pairs.dim() == 2 and pairs.shape[1] == 2 else 0
+    if size.bit_count() != 1 or pairs.dtype != torch.int64 or not pairs.is_contiguous():
+        raise BundleError(
+            f"{request.settings.label}: its index must hold a power of two of int64 pairs, "
+            f"but has shape {tuple(pairs.shape)} and dtype {pairs.dtype}."
+        )
+
+
+@torch.library.custom_op("outsize::lookup", mutates_args=(), device_types="cpu")
+def _lookup(tensors: list[Tensor], layout: str) -> list[Tensor]:
+    requests = _requests(tensors, layout)
+    for request in requests:
+        if request.pairs is not None:
+            _check_index(request, request.pairs)
+    resolve(requests)
+    for request in requests:
+        if request.settings.max_norm is not None:
+            limit_norms(request, in_place=False)
+    return pool(requests)
+
+
+@_lookup.register_fake
+def _lookup_shapes(tensors: list[Tensor], layout: str) -> list[Tensor]:
+    return [r.weight.new_empty(*r.shape, r.weight.shape[1]) for r in _requests(tensors, layout)]

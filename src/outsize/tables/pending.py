@@ -1,0 +1,71 @@
+"""The value of a table's gradient, between `backward()` and `step()`."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from outsize.errors import UnsupportedError
+from outsize.storage.memory import require
+from outsize.tables.updating import Piece, coalesce
+
+_MOST_PIECES = 64  # More are summed, so that accumulating for ever takes bounded memory.
+
+
+class Pending:
+    """A sum of pieces, or a dense tensor once something has needed one."""
+
+    __slots__ = ("_summed", "dense", "dtype", "keyed", "pieces", "shape")
+
+    def __init__(
+        self, shape: torch.Size, dtype: torch.dtype, keyed: bool, pieces: Iterable[Piece]
+    ) -> None:
+        self.shape, self.dtype, self.keyed = shape, dtype, keyed
+        self.assign(pieces)
+
+    def assign(self, pieces: Iterable[Piece]) -> None:
+        self.pieces = list(pieces)
+        self.dense: Tensor | None = None
+        self._summed = False
+        if len(self.pieces) > _MOST_PIECES:
+            self.summed()
+
+    def holding(self, pieces: Iterable[Piece]) -> "Pending":
+        return Pending(self.shape, self.dtype, self.keyed, pieces)
+
+    def scaled(self, factor: float) -> list[Piece]:
+        return [piece._replace(factor=piece.factor * factor) for piece in self.pieces]
+
+    def summed(self) -> tuple[Tensor, Tensor]:
+        """The distinct rows and their float32 gradients, which must not be modified."""
+        if not self._summed:
+            limit = max((piece.limit for piece in self.pieces), default=0)
+            self.pieces = [Piece.of_rows(*coalesce(self.pieces, self.shape[1]), limit)]
+            self._summed = True
+        return self.pieces[0].memory, self.pieces[0].values
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> list[Piece]:
+        """Apply an element-wise function that maps zero to zero."""
+        values = function(self.summed()[1])
+        return [self.pieces[0]._replace(values=values)]
+
+    def to_dense(self, reason: object) -> Tensor:
+        if self.dense is not None:
+            return self.dense
+        if self.keyed:
+            raise UnsupportedError(
+                f"{reason} needs a dense gradient, which a keyed table does not have. Its gradient "
+                "supports norms, clipping, scaling, and the optimizers in outsize.optim."
+            )
+        require(
+            self.shape.numel() * self.dtype.itemsize, f"a table's dense gradient, for {reason},"
+        )
+        rows, values = self.summed()
+        dense = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
+        return dense.index_copy_(0, rows, values.to(self.dtype))
+
+    def to_sparse(self) -> Tensor:
+        rows, values = self.summed()
+        return torch.sparse_coo_tensor(
+            rows[None], values.to(self.dtype), self.shape, check_invariants=False
+        )

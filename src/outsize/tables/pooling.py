@@ -1,0 +1,85 @@
+"""Compute the results of resolved requests, outside autograd."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import Pool
+from outsize.kernels.launch import Work, launch
+from outsize.tables.handle import rows_of
+from outsize.tables.request import Request
+from outsize.tables.rows import Rows, address
+
+_ELEMENTS_PER_PART = 1 << 16
+
+
+def pool(requests: Sequence[Request], *, for_backward: bool = False) -> list[Tensor]:
+    """Run all the requests that share a kernel in one launch."""
+    launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
+    results, alive, elements = [], [], 0
+    for request in requests:
+        rows = rows_of(request.weight)
+        width, is_max = rows.matrix.shape[1], request.settings.mode == "max"
+        result = torch.empty(*request.shape, width, dtype=rows.matrix.dtype, device="cpu")
+        request.winners = None
+        if is_max and for_backward:
+            request.winners = torch.empty_like(result, dtype=torch.int32)
+        if request.scales is not None:
+            request.scales = private_floats(request.scales)
+        work = _work(request, rows, request.scales, result)
+        launches[rows.kernel("pool_max" if is_max else "pool")].append(work)
+        elements += request.ids.numel() * width
+        results.append(result)
+        alive.append(rows)
+    for kernel, batch in launches.items():
+        launch(kernel, batch, parallel=elements > _ELEMENTS_PER_PART)
+    return results
+
+
+def scale_gradient(request: Request, gradient: Tensor) -> Tensor:
+    """The gradient of the per-sample weights, from the float32 gradient of the result."""
+    rows = rows_of(request.weight)
+    result = torch.zeros(request.ids.shape, dtype=torch.float32, device="cpu")
+    launch(rows.kernel("weight_gradient"), [_work(request, rows, result, gradient)])
+    return result
+
+
+def private_floats(tensor: Tensor) -> Tensor:
+    return tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _work(request: Request, rows: Rows, scales: Tensor | None, pooled: Tensor) -> Work:
+    bags = math.prod(request.shape)
+    job = Pool(
+        rows.matrix.data_ptr(),
+        request.rows,
+        request.bounds,
+        request.length,
+        bags,
+        address(scales),
+        request.settings.mode == "mean",
+        pooled.data_ptr(),
+        address(request.winners),
+    )
+    return job, min(request.ids.numel() * rows.matrix.shape[1] // _ELEMENTS_PER_PART + 1, bags)
+
+
+@torch.no_grad()
+def limit_norms(request: Request, *, in_place: bool) -> None:
+    """Apply `max_norm` to the rows looked up: in the table as torch does, or in a copy of them."""
+    limit, order = request.settings.max_norm, request.settings.norm_type
+    assert limit is not None
+    matrix, rows = rows_of(request.weight).matrix, request.row_tensor()
+    present = rows >= 0
+    distinct, places = rows[present].unique(return_inverse=True)
+    values = matrix[distinct].float()
+    norms = torch.linalg.vector_norm(values, order, dim=1, keepdim=True)
+    values = torch.where(norms > limit, values * (limit / (norms + 1e-7)), values).to(matrix.dtype)
+    if in_place:
+        matrix.data[distinct] = values
+    else:
+        request.weight, rows[present] = values, places

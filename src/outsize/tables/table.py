@@ -1,0 +1,224 @@
+"""What `Embedding` and `EmbeddingBag` share: their rows, and the way to a lookup."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from outsize.errors import ArgumentError, UnsupportedError
+from outsize.storage.memory import zeros
+from outsize.tables import access, keyed_state, ownership
+from outsize.tables.handle import Handle, parameter, rows_of
+from outsize.tables.keyed import KeyedStore
+from outsize.tables.lookup import look_up
+from outsize.tables.operator import record
+from outsize.tables.request import Request, Settings
+from outsize.tables.rows import Initial, check_dtype
+
+# A table, then its ids, offsets and per-sample weights.
+Call = tuple["Table", Tensor, Tensor | None, Tensor | None]
+
+
+def run(calls: Sequence[Call]) -> Sequence[Tensor]:
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # A traced lookup would lose the compact gradient, so it runs between compiled graphs.
+        return torch.compiler.disable(_run)(calls)  # type: ignore[no-any-return]
+    return _run(calls)
+
+
+def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
+    requests = [table._request(*inputs) for table, *inputs in calls]  # type: ignore[arg-type]
+    if torch.compiler.is_exporting() or any(request.pairs is not None for request in requests):
+        return record(requests)
+    return look_up(requests)
+
+
+class Table(nn.Module):
+    weight: Tensor
+    num_embeddings: Any  # None for a keyed table
+    name: str | None = None  # for errors; a collection sets it
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        *,
+        padding_idx: int | None,
+        max_norm: float | None,
+        norm_type: float,
+        scale_grad_by_freq: bool,
+        sparse: bool,
+        weight: Tensor | None,
+        device: Any,
+        dtype: torch.dtype | None,
+        seed: int | None,
+    ) -> None:
+        nn.Module.__init__(self)  # Not torch's embedding constructor, which would allocate.
+        if scale_grad_by_freq:
+            raise UnsupportedError("scale_grad_by_freq=True is not supported.")
+        count = None if num_embeddings is None else _integer("num_embeddings", num_embeddings, 0)
+        self.num_embeddings = count
+        self.embedding_dim = _integer("embedding_dim", embedding_dim, 1)
+        self.padding_idx = _padding(padding_idx, count)
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = False, sparse
+        self.seed = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
+        if weight is None:
+            self._create(torch.device(device or torch.get_default_device()), dtype)
+        elif tuple(weight.shape) != (count, embedding_dim):
+            raise ArgumentError(
+                f"_weight has shape {tuple(weight.shape)}, not ({count}, {embedding_dim})."
+            )
+        else:
+            _check_placement(weight.device, weight.dtype)
+            self.weight = nn.Parameter(weight.detach().contiguous())
+
+    def _create(self, device: torch.device, dtype: torch.dtype | None) -> None:
+        dtype = dtype or torch.get_default_dtype()
+        _check_placement(device, dtype)
+        shape = (self.num_embeddings, self.embedding_dim)
+        if self.num_embeddings is None:
+            self.weight = parameter(KeyedStore(self.embedding_dim, dtype, self._initial()))
+        elif device.type == "meta":
+            self.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
+        else:
+            self.weight = nn.Parameter(zeros(shape, dtype, f"a table of {shape[0]} × {shape[1]}"))
+            self.reset_parameters()
+
+    def _initial(self) -> Initial:
+        return Initial(access.draw_seed() if self.seed is None else signed(self.seed))
+
+    def reset_parameters(self) -> None:
+        """Set every row to standard normal values that depend only on the seed and the row."""
+        if isinstance(self.weight, Handle):
+            self.weight.store.restart(self._initial())
+        elif not self.weight.is_meta:
+            self._initial().fill(rows_of(self.weight))
+            torch.autograd.graph.increment_version(self.weight)
+            if self.padding_idx is not None:
+                self.weight.data[self.padding_idx] = 0
+
+    @property
+    def row_count(self) -> int:
+        """The number of rows; for a keyed table, of the keys that it has seen."""
+        return len(rows_of(self.weight).matrix)
+
+    def keys(self) -> Tensor:
+        """The id of every row; for a keyed table, in order of arrival."""
+        keys = rows_of(self.weight).keys
+        return torch.arange(self.row_count) if keys is None else keys.clone()
+
+    def take(self, ids: Tensor) -> Tensor:
+        """Copy rows out. A key not seen yet gives its initial value, and is not inserted."""
+        return access.take(self._bare_request(ids, inserts=False))
+
+    def put(self, ids: Tensor, rows: Tensor) -> None:
+        """Overwrite rows. Of an id's duplicates, the last wins."""
+        access.put(self._bare_request(ids, inserts=True), rows)
+
+    def add(self, ids: Tensor, rows: Tensor) -> None:
+        """Add to rows. An id's duplicates are summed."""
+        access.add(self._bare_request(ids, inserts=True), rows)
+
+    def _label(self) -> str:
+        if self.name is not None:
+            return f'table "{self.name}"'
+        return f"{type(self).__name__}({self.num_embeddings}, {self.embedding_dim})"
+
+    def _pooling(self) -> tuple[str | None, bool]:
+        """The mode, and `include_last_offset`."""
+        return None, False
+
+    def _bare_request(self, ids: Tensor, *, inserts: bool) -> Request:
+        return Request(Settings(self._label()), self.weight, ids, inserts=inserts)
+
+    def _request(self, ids: Tensor, offsets: Tensor | None, scales: Tensor | None) -> Request:
+        limits = (self.padding_idx, self.max_norm, self.norm_type, self.sparse)
+        settings = Settings(self._label(), *self._pooling(), *limits)
+        pairs = self._buffers.get("index")
+        return Request(
+            settings, self.weight, ids, offsets, scales, inserts=self.training, pairs=pairs
+        )
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        super().register_parameter(name, param)
+        if name == "weight" and param is not None:
+            ownership.mark_table(param)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._mark()
+
+    def _mark(self) -> None:
+        if (weight := self._parameters.get("weight")) is not None:
+            ownership.mark_table(weight)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Carry out `.to()` and its relatives."""
+        handle = self._parameters.get("weight")
+        if not isinstance(handle, Handle):
+            super()._apply(fn, recurse)
+            self._mark()
+            return self
+        moved = fn(torch.empty(0, dtype=handle.dtype, device="cpu"))
+        if not moved.is_cpu or moved.is_shared():
+            raise UnsupportedError(
+                f"{self._label()}: a keyed table stays in this process's memory."
+            )
+        if moved.dtype != handle.dtype:
+            check_dtype(moved.dtype)
+            # The same object is kept, since an optimizer or a tied table may already hold it.
+            handle.store, handle.grad = handle.store.copy(moved.dtype), None
+            handle.data = Handle(handle.store)
+        self._parameters["weight"] = None
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+        finally:
+            self._parameters["weight"] = handle
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if isinstance(self.weight, Handle):
+            destination.update(keyed_state.save(self.weight, prefix))
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        handle = self._parameters.get("weight")
+        if not isinstance(handle, Handle):
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            return
+        *_, missing, _, errors = args
+        keyed_state.load(handle, state_dict, prefix, missing, errors)
+        self._parameters["weight"] = None
+        try:
+            super()._load_from_state_dict(state_dict, prefix, *args)
+        finally:
+            self._parameters["weight"] = handle
+
+
+def signed(seed: int) -> int:
+    return (seed + 2**63) % 2**64 - 2**63
+
+
+def _integer(name: str, value: Any, low: int, high: int = 2**63) -> int:
+    if not hasattr(value, "__index__") or not low <= operator.index(value) < high:
+        raise ArgumentError(f"{name} must be a 64-bit integer of at least {low}, not {value!r}.")
+    return operator.index(value)
+
+
+def _padding(padding_idx: int | None, count: int | None) -> int | None:
+    if padding_idx is None:
+        return None
+    padding_idx = _integer("padding_idx", padding_idx, -(2**63))
+    if count is None:
+        return padding_idx
+    if not -count <= padding_idx < count:
+        raise ArgumentError(f"padding_idx={padding_idx} is outside a table of {count} rows.")
+    return padding_idx % count
+
+
+def _check_placement(device: torch.device, dtype: torch.dtype) -> None:
+    check_dtype(dtype)
+    if device.type not in ("cpu", "meta"):
+        raise UnsupportedError(f'device="{device}" is not supported for a table. Use the CPU.')

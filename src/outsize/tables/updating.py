@@ -1,0 +1,122 @@
+"""Apply pending gradients to rows, each distinct row once."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsize.errors import ArgumentError
+from outsize.kernels import workspace
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import Group, Scatter, Update
+from outsize.kernels.launch import Work, launch
+from outsize.tables.rows import Rows, address
+
+_SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
+_IDS_PER_CHUNK = 4096
+_MOST_CHUNKS = 128
+_WORTH_THREADS = 1024  # ids
+
+
+class Piece(NamedTuple):
+    """The gradient of one lookup: its ids and the gradient of its result. Never modified."""
+
+    memory: Tensor  # holds what `rows` and `bounds` point to
+    rows: int
+    count: int  # type: ignore[assignment]
+    limit: int  # no row reaches it
+    values: Tensor  # float32, one row per bag
+    bounds: int = 0
+    length: int = 1
+    scales: Tensor | None = None
+    mean: bool = False
+    factor: float = 1.0
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, values: Tensor, limit: int) -> "Piece":
+        """From contiguous int64 rows, and float32 values with one row for each."""
+        return cls(rows, rows.data_ptr(), len(rows), limit, values)
+
+
+class Change(NamedTuple):
+    """One table's update. `arguments` are the fields of `jobs.Update` from `seed` on."""
+
+    rule: str
+    rows: Rows
+    pieces: Sequence[Piece]
+    arguments: dict[str, Any]
+
+
+def update(changes: Sequence[Change]) -> None:
+    """Carry out the changes, with one launch for all tables that share a kernel."""
+    tables = []
+    for change in changes:
+        count, width = change.rows.matrix.shape
+        if any(piece.limit > count or piece.values.shape[1] != width for piece in change.pieces):
+            raise ArgumentError(
+                "a table changed shape between its lookup and its update. Call zero_grad() after "
+                "replacing a table's rows."
+            )
+        tables.append((change.pieces, width))
+    _memory, spaces, parallel = _group(tables)
+    launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
+    for (rule, rows, _, arguments), (space, partitions) in zip(changes, spaces, strict=True):
+        job = Update(space, rows.matrix.data_ptr(), address(rows.keys), **arguments)
+        launches[rows.kernel(rule)].append((job, partitions))
+    for kernel, work in launches.items():
+        launch(kernel, work, parallel=parallel)
+
+
+def coalesce(pieces: Sequence[Piece], width: int) -> tuple[Tensor, Tensor]:
+    """Return the distinct rows and their summed gradients, in an order set by the ids alone."""
+    memory, [(space, partitions)], parallel = _group([(pieces, width)])
+    rows = torch.empty(workspace.count_groups(memory), dtype=torch.int64, device="cpu")
+    values = torch.empty(len(rows), width, dtype=torch.float32, device="cpu")
+    job = Update(space, values.data_ptr(), rows.data_ptr(), 0)
+    launch(Kernel("coalesce", "float32", width), [(job, partitions)], parallel=parallel)
+    return rows, values
+
+
+def _chunks(piece: Piece) -> int:
+    return min(piece.count // _IDS_PER_CHUNK + 1, _MOST_CHUNKS)
+
+
+def _group(
+    tables: Sequence[tuple[Sequence[Piece], int]],
+) -> tuple[Any, list[tuple[int, int]], bool]:
+    """Return the workspaces' memory, each one's address and partitions, and whether it is big."""
+    shapes = []
+    for pieces, width in tables:
+        entries = sum([piece.count for piece in pieces])
+        chunks = sum(map(_chunks, pieces))
+        shapes.append(workspace.Shape(entries, workspace.partitions_for(entries), chunks, width))
+    memory, addresses = workspace.allocate(shapes)
+
+    work: list[Work] = []
+    for (pieces, width), space in zip(tables, addresses, strict=True):
+        entry = chunk = 0
+        for piece in pieces:
+            job = Scatter(
+                space,
+                piece.rows,
+                piece.bounds,
+                piece.length,
+                piece.values.shape[0],
+                address(piece.scales),
+                piece.mean,
+                piece.values.data_ptr(),
+                4 * width,
+                piece.factor,
+                entry,
+                chunk,
+            )
+            chunks = _chunks(piece)
+            work.append((job, chunks))
+            entry, chunk = entry + piece.count, chunk + chunks
+    parallel = sum([shape.entries for shape in shapes]) >= _WORTH_THREADS
+    spaces = [(space, shape.partitions) for space, shape in zip(addresses, shapes, strict=True)]
+    launch(_SCATTER, work, parallel=parallel)
+    launch(_GROUP, [(Group(space), partitions) for space, partitions in spaces], parallel=parallel)
+    return memory, spaces, parallel
