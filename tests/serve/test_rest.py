@@ -12,6 +12,7 @@ from torch import nn
 
 from outsize import bundles
 from outsize.feed.encoding import Encoding
+from outsize.tables import EmbeddingBag
 
 LIMIT = 200_000
 ENCODING = Encoding(("user", "item"), ("price",))
@@ -50,6 +51,8 @@ def server(tmp_path_factory, start_shared_server):
     bundles.save(Mixed(), mixed, base / "mixed")
     bundles.save(Bags(), (torch.tensor([1, 2]), torch.tensor([0])), base / "bags")
     bundles.save(Half(), (torch.ones(1).bfloat16(),), base / "narrow")
+    table = EmbeddingBag.from_pretrained(torch.arange(32.0).view(4, 8), mode="sum")
+    bundles.save(table, (torch.tensor([1, 2]), torch.tensor([0])), base / "table")
     raw = ENCODING.encode({"user": [1], "item": [2], "price": [3]})
     bundles.save(Keys(), tuple(raw.values()), base / "raw", encoding=ENCODING)
     models = {path.name: path for path in base.iterdir()} | {"a b/é": base / "half"}
@@ -177,6 +180,8 @@ def mixed(**changes):
         ("mixed", mixed(flag=[1]), "must be true or false"),
         ("bags", {"inputs": {"ids": [4], "offsets": [0]}}, "the model refuses these inputs"),
         ("bags", {"inputs": {"ids": [1], "offsets": [0, -(10**9), 1]}}, "offsets must ascend"),
+        ("table", {"inputs": {"input": [1, 4], "offsets": [0]}}, "id 4 at position 1 is outside"),
+        ("table", {"inputs": {"input": [1], "offsets": [0, 5]}}, "offset"),
         ("bags", {"instances": [{"ids": 1, "offsets": 0}]}, "do not share a first dimension"),
         ("raw", {"instances": [{"user": 1, "item": 2}]}, 'instance 0 lacks "price"'),
         ("raw", {"instances": [{"user": 1, "item": 2, "price": "low"}]}, '"low" is not a number'),
@@ -241,6 +246,7 @@ def test_no_json_makes_the_server_fail(server, form, a, b, c):
         ("half", a),
         ("mixed", {"pair": a, "count": b, "flag": c}),
         ("bags", {"ids": a, "offsets": b}),
+        ("table", {"input": a, "offsets": b}),
         ("raw", {"user": a, "item": b, "price": c}),
     ):
         body = {form: [named] if form == "instances" else named}

@@ -103,8 +103,7 @@ def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
 
     try:
         program = trace()
-        bounds = program.range_constraints.values()
-        if closing_offsets(example.leaves) and any(bound.lower == 3 for bound in bounds):
+        if closing_offsets(example.leaves) and _rules_out_one(program):
             # Torch assumes that no size is 1. It lets a plain batch of 1 through all the same,
             # but not the 2 offsets of one closed bag. Without the assumption, though, attention
             # and recurrent layers rule out a batch of 1, so this is not the first choice.
@@ -119,6 +118,11 @@ def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
 
 def explain(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _rules_out_one(program: ExportedProgram) -> bool:
+    # Torch has no public list of guards. Should this one go, the rehearsal still finds the fault.
+    return any(guard.endswith("!= 1") for guard in getattr(program, "_guards_code", ()))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

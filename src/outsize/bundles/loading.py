@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-import outsize.bundles.named_tuples  # noqa: F401 (graphs name what it registers)
+# Graphs refer by name to what these two register.
+import outsize.bundles.named_tuples
+import outsize.tables.export  # noqa: F401
 from outsize.bundles.capture import TRACING, explain
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program

@@ -1,6 +1,5 @@
 """Write a bundle."""
 
-import contextlib
 import io
 import json
 import os
@@ -25,10 +24,7 @@ from outsize.errors import ArgumentError, BundleError, UnsupportedError
 from outsize.feed.encoding import Encoding
 from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
-
-
-def exportable(model: nn.Module) -> contextlib.AbstractContextManager[dict[str, torch.Tensor]]:
-    return contextlib.nullcontext({})
+from outsize.tables.export import exportable
 
 
 def save(
