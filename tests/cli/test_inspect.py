@@ -35,7 +35,7 @@ def test_a_bundle_is_described(inspect, first):
         "inputs input: int64 [?]",
         "outputs output_0: float32 [?, 1]",
         "tables 0.weight: float32 [1000, 8], 35.2 KiB in tables/0.safetensors",
-        "weights 9 values in 2 tensors",
+        "weights 9 outside the tables",
         "metadata epochs: 3",
     ]
     assert lines[-1].startswith("verified yes: 3 files")

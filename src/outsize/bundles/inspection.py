@@ -57,7 +57,7 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     for table in (tensor for tensor in manifest.tensors if tensor.is_table):
         where = f"{format_size(manifest.files[table.file].size)} in {table.file}"
         yield "tables", f"{' = '.join(table.names)}: {table.dtype} {list(table.shape)}, {where}"
-    if dense := [math.prod(tensor.shape) for tensor in manifest.tensors if not tensor.is_table]:
-        yield "weights", f"{sum(dense):,} values in {len(dense)} tensors"
+    if dense := sum(math.prod(tensor.shape) for tensor in manifest.tensors if not tensor.is_table):
+        yield "weights", f"{dense:,} outside the tables"
     for key, value in manifest.metadata.items():
         yield "metadata", f"{key}: {json.dumps(value, ensure_ascii=False)}"
