@@ -115,6 +115,11 @@ def test_a_header_is_not_data_even_when_names_are_given(write):
     assert_values(read(write(CLEAN), names=NAMES))
 
 
+def test_a_cell_that_spells_a_name_does_not_make_a_header(write):
+    with RecordFile(write("1,y,a\n0,n,b\n"), Expected(["y"], ["y", "flag", "id"])) as file:
+        assert [list(rows.places) for rows in file.read(["y"])] == [[1, 2]]
+
+
 @pytest.mark.parametrize("header", ["usr,item,price,rating\n", "a,b,c,d\n"])
 def test_a_header_with_other_names_is_not_guessed_to_be_data(write, header):
     with pytest.raises(DataError, match='no column "user"'):

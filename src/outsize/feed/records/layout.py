@@ -26,7 +26,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Expected:
-    """What the caller knows of a file's columns. A header with all of `needed` always wins.
+    """What the caller knows of a file's columns. A header has all of `needed`.
 
     Without one, `names` are the columns. Without those, `guesses` are tried by their length.
     """
@@ -34,6 +34,13 @@ class Expected:
     needed: Sequence[str]
     names: Sequence[str] = ()
     guesses: Sequence[Sequence[str]] = ()
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        found = set(map(fold, cells))
+        # Given names say that there is no header, and a stray cell such as "y" must not undo that.
+        repeated = sum(fold(name) in found for name in self.names)
+        convincing = not self.names or 2 * repeated > len(self.names)
+        return convincing and found.issuperset(map(fold, self.needed))
 
 
 def split_records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -56,12 +63,11 @@ def find_layout(lines: Sequence[str], expected: Expected) -> Layout:
     # Any text splits at spaces, so they come last. Ties keep the order of DELIMITERS.
     ranked = sorted(samples, key=lambda mark: (mark == " ", -_usual_width(samples[mark])))
 
-    needed = {fold(name) for name in expected.needed}
     for delimiter in ranked:
         sample = samples[delimiter]
         for line, cells in sample:
             # A title may happen to name the columns, but it is narrower than the rows below.
-            if needed <= set(map(fold, cells)) and 2 * len(cells) > _usual_width(sample):
+            if expected.is_header(cells) and 2 * len(cells) > _usual_width(sample):
                 _refuse_data_above(line, len(cells), sample)
                 return Layout(delimiter, tuple(cell.strip() for cell in cells), line)
 
