@@ -1,0 +1,1 @@
+"""The built-in models. Each is `RecordModel` around its own way of combining a row's features."""

@@ -1,0 +1,79 @@
+"""How the built-in models are trained, so that they need no tuning for a new file.
+
+Each table row has a Gaussian prior, which is charged once per epoch however often the row occurs.
+Rare categories thus stay near zero, the value of an unseen one, while common ones go free. The
+prior on the factors starts strong and relaxes with every epoch, so early stopping chooses its
+strength: noisy data stops soon, and clean data goes on.
+"""
+
+import math
+
+import torch
+
+from outsize import optim
+from outsize.feed.spool import Batch
+from outsize.tables import Embedding
+from outsize.train.loop import Learner
+from outsize.train.models.record_model import RecordModel
+
+# Precisions of the priors, for standardised labels and two categorical columns.
+_BIAS_PRIOR = 3.0
+_FACTOR_PRIOR = 12.0
+_PERCEPTRON_PRIOR = 10.0
+_RELAXATION = 0.85  # of the factors' prior, per epoch
+
+_ADAGRAD_RATE = 0.1
+_ADAM_RATE = 3e-3
+
+
+class KeyCounts:
+    """How often each category occurs, in one keyed table for all columns."""
+
+    def __init__(self, columns: int) -> None:
+        self._table = Embedding(None, 1, seed=0)
+        torch.nn.init.zeros_(self._table.weight)
+        self._column = torch.arange(columns)  # keys are hashes, so a small offset parts columns
+
+    def add(self, categorical: torch.Tensor) -> None:
+        keys = (categorical ^ self._column).flatten()
+        self._table.add(keys, torch.ones(len(keys), 1))
+
+    def of(self, categorical: torch.Tensor) -> torch.Tensor:
+        return self._table.take((categorical ^ self._column).flatten()).view(categorical.shape)
+
+
+def choose_batch_size(rows: int) -> int:
+    """About a hundred steps an epoch, until batches are large enough to be efficient."""
+    return min(max(2 ** round(math.log2(rows / 100)), 32), 4096)
+
+
+def make_learner(model: RecordModel, counts: KeyCounts, steps: int) -> Learner:
+    """`steps` is the number of batches in an epoch."""
+    # The more columns add up to one score, the less each should contribute, and the slower move.
+    others = max(len(model.columns) - 1, 1)
+    bias_prior = _BIAS_PRIOR * others
+    factor_prior = _FACTOR_PRIOR * others**0.5
+    table_rate = _ADAGRAD_RATE / others**0.25
+
+    def loss(batch: Batch, epoch: int) -> torch.Tensor:
+        biases, factors = model.look_up(batch["categorical"])
+        scores = model.score(biases, factors, batch.get("numeric"))
+        relaxed = factor_prior * _RELAXATION ** (epoch - 1)
+        penalty = bias_prior * biases.square() + relaxed * factors.square().sum(2)
+        share = 0.5 / counts.of(batch["categorical"])
+        total: torch.Tensor = model.head.loss(scores, batch["label"]) + (penalty * share).sum()
+        return total
+
+    # Factors start with tiny gradients, which any initial accumulator would drown.
+    groups = [
+        {"params": model.factors.parameters(), "lr": table_rate},
+        {"params": model.biases.parameters(), "lr": table_rate, "initial_accumulator_value": 0.01},
+    ]
+    optimizers: list[torch.optim.Optimizer] = [
+        optim.RowwiseAdagrad(groups),
+        torch.optim.Adagrad([model.slopes, model.intercept], _ADAGRAD_RATE),
+    ]
+    if weights := list(model.interaction.parameters()):
+        decay = _PERCEPTRON_PRIOR / steps
+        optimizers.append(torch.optim.Adam(weights, _ADAM_RATE, weight_decay=decay))
+    return Learner(model, loss, optimizers)

@@ -1,0 +1,60 @@
+"""What the built-in models share: tables at one end and a prediction at the other."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from outsize.tables import EmbeddingBagCollection
+from outsize.train.models.interactions import INTERACTIONS
+from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead
+from outsize.train.settings import ModelName
+
+_INITIAL_SPREAD = 0.02
+
+
+class RecordModel(nn.Module):
+    """A linear model plus an interaction.
+
+    Every category has a bias and `dim` factors. For an unseen one they are all zero.
+    """
+
+    def __init__(
+        self,
+        name: ModelName,
+        columns: Sequence[str],
+        dim: int,
+        scaling: NumericScaling,
+        head: RegressionHead | BinaryHead,
+    ) -> None:
+        super().__init__()
+        self.columns = tuple(columns)
+        self.biases = EmbeddingBagCollection(dict.fromkeys(columns, (None, 1)), mode="sum")
+        self.factors = EmbeddingBagCollection(dict.fromkeys(columns, (None, dim)), mode="sum")
+        for column in columns:
+            nn.init.zeros_(self.biases[column].weight)
+            nn.init.normal_(self.factors[column].weight, std=_INITIAL_SPREAD)
+        self.scaling = scaling
+        self.slopes = nn.Parameter(torch.zeros(scaling.width))
+        self.intercept = nn.Parameter(torch.zeros(()))
+        self.interaction = INTERACTIONS[name](len(columns), dim, scaling.width)
+        self.head = head
+
+    def forward(
+        self, categorical: torch.Tensor, numeric: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        return {"prediction": self.head(self.score(*self.look_up(categorical), numeric))}
+
+    def look_up(self, categorical: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Biases [rows, columns] and factors [rows, columns, dim]."""
+        keys = dict(zip(self.columns, categorical.T.contiguous().unbind(), strict=True))
+        biases = torch.cat(list(self.biases(keys).values()), dim=1)
+        return biases, torch.stack(list(self.factors(keys).values()), dim=1)
+
+    def score(
+        self, biases: torch.Tensor, factors: torch.Tensor, numeric: torch.Tensor | None
+    ) -> torch.Tensor:
+        dense = biases.new_zeros(biases.shape[0], 0) if numeric is None else self.scaling(numeric)
+        linear = self.intercept + biases.sum(1) + (dense * self.slopes).sum(1)
+        scores: torch.Tensor = linear + self.interaction(factors, dense)
+        return scores

@@ -1,0 +1,70 @@
+"""Bring numeric inputs and labels to a common scale, so that one set of defaults suits any file."""
+
+import math
+
+import torch
+from torch import nn
+
+from outsize.train.statistics import Moments
+
+_OUTLIER = 6.0  # standard deviations
+
+
+def compress(numeric: torch.Tensor) -> torch.Tensor:
+    """Counts and prices have long tails. This is nearly linear below 1 and logarithmic above."""
+    return numeric.sign() * numeric.abs().log1p()
+
+
+class NumericScaling(nn.Module):
+    """Each column becomes its standard score, 0 if missing, and a flag for being missing."""
+
+    mean: torch.Tensor
+    scale: torch.Tensor
+    flag: torch.Tensor
+
+    def __init__(self, compressed: Moments) -> None:
+        super().__init__()
+        deviation = compressed.deviation
+        self.width = 2 * len(deviation)
+        self.register_buffer("mean", compressed.mean.float())
+        # What never varied in training meets untrained weights, so it is held at 0.
+        self.register_buffer("scale", (1 / deviation).where(deviation > 1e-30, 0).float())
+        varies = (compressed.count > 0) & (compressed.count < compressed.rows)
+        self.register_buffer("flag", varies.float())
+
+    def forward(self, numeric: torch.Tensor) -> torch.Tensor:
+        scores = ((compress(numeric) - self.mean) * self.scale).clamp(-_OUTLIER, _OUTLIER)
+        return torch.cat([scores.nan_to_num(), numeric.isnan() * self.flag], dim=1)
+
+
+class RegressionHead(nn.Module):
+    """Scores are standardised labels. Predictions stay within the range of the training labels."""
+
+    def __init__(self, labels: Moments) -> None:
+        super().__init__()
+        self.mean, self.deviation = float(labels.mean), float(labels.deviation) or 1.0
+        self.low, self.high = float(labels.low), float(labels.high)
+
+    def forward(self, scores: torch.Tensor) -> torch.Tensor:
+        return (scores * self.deviation + self.mean).clamp(self.low, self.high)
+
+    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return (scores - (labels - self.mean) / self.deviation).square().sum() / 2
+
+
+class BinaryHead(nn.Module):
+    """Scores are log odds relative to the training rows' own."""
+
+    def __init__(self, positive: Moments) -> None:
+        super().__init__()
+        least = 0.5 / positive.rows
+        rate = min(max(float(positive.mean), least), 1 - least)
+        self.offset = math.log(rate / (1 - rate))
+
+    def forward(self, scores: torch.Tensor) -> torch.Tensor:
+        return (scores + self.offset).sigmoid()
+
+    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return nn.functional.binary_cross_entropy_with_logits(
+            scores + self.offset, (labels > 0).float(), reduction="sum"
+        )

@@ -1,0 +1,27 @@
+"""When to stop training, and which epoch to keep, from the validation losses alone."""
+
+from collections.abc import Sequence
+
+_GAIN = 5e-4  # a smaller relative improvement does not earn more epochs
+_SETBACK = 2e-3
+_SETBACK_EPOCHS = 2
+_FLAT_EPOCHS = 8
+
+
+def best_epoch(losses: Sequence[float]) -> int:
+    """Counted from 1. The earliest wins a tie."""
+    return losses.index(min(losses)) + 1
+
+
+def should_stop(losses: Sequence[float]) -> bool:
+    """Stop soon when the loss is climbing, which is overfitting, and late when it is flat.
+
+    A factor model is flat for some epochs after it has learnt its biases and before its factors
+    have grown.
+    """
+    best = min(losses)
+    recent = losses[-_SETBACK_EPOCHS:]
+    if min(recent) > best * (1 + _SETBACK) and list(recent) == sorted(recent):
+        return True
+    earlier = losses[:-_FLAT_EPOCHS]
+    return bool(earlier) and best >= min(earlier) * (1 - _GAIN)
