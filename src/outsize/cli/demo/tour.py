@@ -1,0 +1,73 @@
+"""The demo's steps, in order."""
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from outsize.cli.demo.click_log import CATEGORICAL, LABEL, NUMERIC, write_click_log
+from outsize.cli.demo.server import Server, serving
+from outsize.cli.display import Display, summary
+from outsize.train.job import run_job
+from outsize.train.metrics import BinaryMetrics
+from outsize.train.settings import ModelName, Settings
+
+_REQUESTS = 200
+
+
+def run_demo(rows: int) -> None:
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory(prefix="outsize-demo-") as folder:
+        file, out = Path(folder, "clicks.csv"), Path(folder, "clicks")
+        log = write_click_log(file, rows)
+        oracle = BinaryMetrics()
+        oracle.add(*(torch.tensor(log[name].to_numpy()) for name in ("chance", LABEL)))
+        _say(
+            f"Wrote {rows:,} rows to {file}. They are generated, not real clicks.\n"
+            f"The true probabilities would score an AUC of {oracle.result()['auc']:.4f}."
+        )
+        instances = log.select([*CATEGORICAL, *NUMERIC]).slice(0, _REQUESTS).to_pylist()
+
+        _train(file, out, "mf", epochs=1)
+        _say(f"\n$ outsize serve --model_name=clicks --model_base_path={out}")
+        with serving("clicks", out) as server:
+            _query(server, 1, instances)
+            _train(file, out, "deepfm", epochs=10)
+            _say("\nThe running server picks up the new version.")
+            _query(server, 2, instances)
+    _say(f"\nDone in {time.perf_counter() - start:.0f} s. The server and the files are gone.")
+
+
+def _train(file: Path, out: Path, model: ModelName, epochs: int) -> None:
+    _say(
+        f"\n$ outsize train {file.name} --label {LABEL} --numeric {','.join(NUMERIC)} "
+        f"--model {model} --epochs {epochs} --out {out.name}"
+    )
+    settings = Settings(
+        file=file, out=out, label=LABEL, numeric=NUMERIC, model=model, epochs=epochs
+    )
+    start = time.perf_counter()
+    with Display() as display:
+        version, report = run_job(settings, display)
+    _say(f"{summary(version, report)}\nThat took {time.perf_counter() - start:.1f} s in all.")
+
+
+def _query(server: Server, version: int, instances: Sequence[Mapping[str, object]]) -> None:
+    server.wait_for(version)
+    _say(f"Version {version} answers POST {server.url}:predict")
+    for instance in (instances[0], {**instances[0], "user": "never seen"}):
+        _say(f"  {json.dumps(instance)} -> {server.predict([instance])[0]:.4f}")
+    seconds = []
+    for instance in instances:
+        start = time.perf_counter()
+        server.predict([instance])
+        seconds.append(time.perf_counter() - start)
+    _say(f"  median of {len(seconds)} requests in turn: {statistics.median(seconds) * 1e3:.2f} ms")
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)
