@@ -8,7 +8,14 @@ import numba
 
 from outsize.errors import UnsupportedError
 from outsize.kernels.catalog import OPERATIONS, Kernel
-from outsize.kernels.loops.intrinsics import Layout, atomic_add, atomic_or, job_reader
+from outsize.kernels.jobs import LINE_WORDS
+from outsize.kernels.loops.intrinsics import (
+    Layout,
+    atomic_add,
+    atomic_or,
+    call_for_integer,
+    job_reader,
+)
 from outsize.kernels.target import Target, host
 
 # LLVM turns the square root into an instruction.
@@ -58,24 +65,27 @@ def lower(kernel: Kernel, target: Target, machine: Any) -> Any:
 def _claim_tasks(task: Any, job: Any) -> Any:
     """Wrap `task(job, part, parts) -> flags` in the loop that every thread of a launch runs.
 
-    The argument is the block that `launch` packs. Threads claim parts through one counter, so any
-    number of them, from one up, finishes the work.
+    The argument is the block that `launch` packs. Parts are dealt into one run per thread. A thread
+    works through its own run, whose data its cache is likely to hold from the previous launch, and
+    then helps with the others. So any number of threads, from one up, finishes the work.
     """
     read_job = job_reader(job)
     stride = 2 + len(job._fields)
 
     def run(block: Any) -> None:
-        place, first = 2, 0
-        while True:
-            claimed = atomic_add(block, 0, 1)
-            if claimed >= block[1]:
-                return
-            while claimed >= first + block[place]:
-                first += block[place]
-                place += stride
-            flags = task(read_job(block, place + 2), claimed - first, block[place])
-            if flags:
-                atomic_or(block, place + 1, flags)
+        total, runs = block[0], block[1]
+        own = call_for_integer(block[2]) if block[2] else atomic_add(block, 3, 1)
+        for turn in range(runs):
+            current = (own + turn) % runs
+            start, stop = total * current // runs, total * (current + 1) // runs
+            place, first = LINE_WORDS * (1 + runs), 0
+            while (part := start + atomic_add(block, LINE_WORDS * (1 + current), 1)) < stop:
+                while part >= first + block[place]:
+                    first += block[place]
+                    place += stride
+                flags = task(read_job(block, place + 2), part - first, block[place])
+                if flags:
+                    atomic_or(block, place + 1, flags)
 
     signature = numba.void(numba.types.CPointer(numba.int64))
     return numba.cfunc(signature, error_model="numpy", boundscheck=False)(run)

@@ -11,6 +11,8 @@ Bytes = Annotated[Any, "uint8"]
 Int64s = Annotated[Any, "int64"]
 Floats = Annotated[Any, "float32"]
 
+LINE_WORDS = 8  # in a cache line
+
 # What `resolve` writes in place of a row. Every other kernel skips negative rows.
 PADDING = -1
 ABSENT = -2
@@ -25,30 +27,30 @@ class Resolve(NamedTuple):
     """Check ids and offsets, and copy them out as int64 rows and bag bounds."""
 
     ids: int
-    id_size: int  # 4 or 8 bytes
+    id_bytes: int  # 4 or 8 bytes
     id_stride: int  # in bytes
-    count: int
+    size: int
     limit: int  # the table's number of rows
     padded: int  # whether `padding` applies
     padding: int
-    index: Int64s  # for a keyed table, its (key, row + 1) pairs
+    pairs: Int64s  # for a keyed table, its (key, row + 1) pairs
     capacity: int  # pairs in the index, a power of two
     rows: Int64s
-    offsets: int
-    offset_size: int
-    offset_stride: int
-    offset_count: int  # `bags`, or one more if the last bag's end is given
-    bags: int
-    bounds: Int64s
+    offsets: int = 0
+    offset_bytes: int = 0
+    offset_stride: int = 0
+    offset_count: int = 0  # `bags`, or one more if the last bag's end is given
+    bags: int = 0
+    bounds: Int64s = 0
 
 
 class Insert(NamedTuple):
     """Give each `ABSENT` id (every id, without `rows`) the next free row, in order."""
 
     ids: Int64s
-    count: int
+    size: int
     rows: Int64s
-    index: Int64s
+    pairs: Int64s
     capacity: int
     keys: Int64s  # each row's key
     used: Int64s  # one word: the number of rows, read and updated
@@ -59,7 +61,7 @@ class Fill(NamedTuple):
 
     table: int
     first: int
-    count: int
+    size: int
     keys: Int64s  # without them, a row's key is its number
     seed: int
     normal: int  # draws are standard normal, or else uniform in [0, 1)
@@ -126,5 +128,5 @@ class Hash(NamedTuple):
 
     data: Bytes
     offsets: Int64s
-    count: int
+    size: int
     hashes: Int64s

@@ -7,34 +7,35 @@ from collections.abc import Sequence
 from typing import Any
 
 from outsize.kernels.catalog import OPERATIONS, Kernel
+from outsize.kernels.jobs import LINE_WORDS
 from outsize.kernels.loader import load
-from outsize.kernels.threads import run_everywhere
+from outsize.kernels.threads import ALONE, current_team
 
 # A job, and the number of parts into which it is cut.
 Work = tuple[tuple[Any, ...], int]
 
-_HEADER = struct.Struct("qq")
+_HEADER = struct.Struct("qqq")
 
 
 def launch(kernel: Kernel, work: Sequence[Work], *, parallel: bool = True) -> list[int]:
     """Run every part of every job, in any order, and return each job's flags.
 
-    The kernel's one argument is a block of words: the next unclaimed part, the number of parts,
-    then for each job its number of parts, its flags and its fields.
+    The kernel's one argument is a block of words. Its first cache line holds the number of parts,
+    the number of threads, the address of a function that numbers them, and a counter that does so
+    without one. Each thread's cursor follows in a line of its own, and then, for each job, its
+    number of parts, its flags and its fields.
     """
     record = _record(kernel.operation)
-    block = bytearray(_HEADER.size)
-    total = 0
+    total = sum([parts for _, parts in work])
+    team = current_team() if parallel and total > 1 else ALONE
+    header_words = LINE_WORDS * (1 + team.size)
+    block = bytearray(8 * header_words)
+    _HEADER.pack_into(block, 0, total, team.size, team.numbering)
     for job, parts in work:
         block += record.pack(parts, 0, *job)
-        total += parts
-    _HEADER.pack_into(block, 0, 0, total)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(block))
-    if total > 1 and parallel:
-        run_everywhere(load(kernel), address)
-    elif total:
-        load(kernel)(address)
-    return memoryview(block).cast("q")[3 :: record.size // 8].tolist()
+    if total:
+        team.run(load(kernel), ctypes.addressof(ctypes.c_char.from_buffer(block)))
+    return memoryview(block).cast("q")[header_words + 1 :: record.size // 8].tolist()
 
 
 @functools.cache

@@ -8,54 +8,67 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _FORKED_WITHOUT_EXEC = 0x40  # in the flags field of /proc/self/stat
+_IMPORTED_BY = os.getpid()
 
 
-def thread_count() -> int:
+class Team(NamedTuple):
+    size: int
+    # Calls `function(argument)` on up to `size` threads, and returns when all have finished.
+    run: Callable[[Any, int], None]
+    numbering: int = 0  # the address of a C function that gives the calling thread's number
+
+
+ALONE = Team(1, lambda function, argument: function(argument))
+
+
+def current_team() -> Team:
     """Follow `torch.set_num_threads` if torch is loaded."""
     torch = sys.modules.get("torch")
-    return int(torch.get_num_threads()) if torch else os.cpu_count() or 1
+    size = torch.get_num_threads() if torch else os.cpu_count() or 1
+    return ALONE if size == 1 else _team(size, torch is not None, os.getpid())
 
 
-def run_everywhere(function: Any, argument: int) -> None:
-    """Call `function(argument)` on every thread, and return when all have finished."""
-    threads = thread_count()
-    if threads == 1:
-        function(argument)
-    elif "torch" in sys.modules and (parallel := _openmp(os.getpid())):
+@functools.lru_cache(maxsize=4)
+def _team(size: int, with_torch: bool, pid: int) -> Team:
+    return (_openmp_team(size) if with_torch and pid == _IMPORTED_BY else None) or _pool_team(size)
+
+
+def _openmp_team(size: int) -> Team | None:
+    """Use `GOMP_parallel`, except in a forked child, where it awaits the parent's threads."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        process = ctypes.CDLL(None)
+        parallel, numbering = process.GOMP_parallel, process.omp_get_thread_num
+    except (OSError, AttributeError):
+        return None
+    if flags & _FORKED_WITHOUT_EXEC:
+        return None
+    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+    parallel.restype = None
+
+    def run(function: Any, argument: int) -> None:
         # Always the whole team: libgomp ends the threads that a smaller one leaves out.
-        parallel(function, argument, threads, 0)
-    else:
-        pool = _pool(os.getpid(), threads - 1)
-        calls = [pool.submit(function, argument) for _ in range(threads - 1)]
+        parallel(function, argument, size, 0)
+
+    return Team(size, run, ctypes.cast(numbering, ctypes.c_void_p).value or 0)
+
+
+def _pool_team(size: int) -> Team:
+    pool = ThreadPoolExecutor(size - 1, thread_name_prefix="outsize-kernel")
+
+    def run(function: Any, argument: int) -> None:
+        calls = []
         try:
+            for _ in range(size - 1):
+                calls.append(pool.submit(function, argument))
             function(argument)
         finally:  # Also on Ctrl-C, since the others still use the caller's memory.
             wait([call for call in calls if not call.cancel()])
 
-
-@functools.lru_cache(maxsize=1)
-def _openmp(pid: int) -> Any:
-    """Find `GOMP_parallel`, unless this is a forked child, where it awaits the parent's threads."""
-    try:
-        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        parallel = ctypes.CDLL(None).GOMP_parallel
-    except (OSError, AttributeError):
-        return None
-    if flags & _FORKED_WITHOUT_EXEC or pid != _IMPORTED_BY:
-        return None
-    parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-    parallel.restype = None
-    return parallel
-
-
-@functools.lru_cache(maxsize=1)
-def _pool(pid: int, size: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(size, thread_name_prefix="outsize-kernel")
-
-
-_IMPORTED_BY = os.getpid()
+    return Team(size, run)

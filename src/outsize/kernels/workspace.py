@@ -6,6 +6,7 @@ gathers one partition from all chunks, in order, and an update rule walks its gr
 reads another's share, and a row's gradients are summed in batch order, however many threads run.
 """
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 HEADER_WORDS = 4
+_HEADER = struct.Struct(f"{HEADER_WORDS}q")
 WORDS_PER_ENTRY = 9
 _PARTITION_ENTRIES = 1024  # so that a partition's hash table stays in the first-level cache
 _MOST_PARTITIONS = 256
@@ -44,7 +46,7 @@ def allocate(shapes: Sequence[Shape]) -> tuple[NDArray[np.int64], list[int]]:
     memory = np.empty(sum(sizes), np.int64)
     base, start, addresses = memory.ctypes.data, 0, []
     for shape, size in zip(shapes, sizes, strict=True):
-        memory[start : start + HEADER_WORDS] = shape
+        _HEADER.pack_into(memory.data, 8 * start, *shape)
         addresses.append(base + 8 * start)
         start += size
     return memory, addresses

@@ -6,6 +6,7 @@ from torch.optim.adagrad import adagrad
 
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
 from outsize.optim.state import Slot
+from outsize.tables.updating import Numbers
 
 
 class Adagrad(TableOptimizer):
@@ -41,12 +42,12 @@ class Adagrad(TableOptimizer):
     def _rule(self, group: Group) -> Rule:
         return Rule("adagrad", (Slot("sum", True, group["initial_accumulator_value"]),))
 
-    def _arguments(self, group: Group, step: int) -> dict[str, float]:
-        return {
-            "rate": group["lr"] / (1 + (step - 1) * group["lr_decay"]),
-            "decay": group["weight_decay"],
-            "epsilon": group["eps"],
-        }
+    def _numbers(self, group: Group, step: int) -> Numbers:
+        return Numbers(
+            rate=group["lr"] / (1 + (step - 1) * group["lr_decay"]),
+            decay=group["weight_decay"],
+            epsilon=group["eps"],
+        )
 
     def _step_dense(self, group: Group, params: list[Tensor], gradients: list[Tensor]) -> None:
         start = group["initial_accumulator_value"]

@@ -9,6 +9,7 @@ from torch.optim.adam import adam
 from outsize.errors import UnsupportedError
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
 from outsize.optim.state import Slot
+from outsize.tables.updating import Numbers
 
 _RULE = Rule("adam", (Slot("exp_avg"), Slot("exp_avg_sq")))
 
@@ -54,17 +55,17 @@ class Adam(TableOptimizer):
     def _rule(self, group: Group) -> Rule:
         return _RULE
 
-    def _arguments(self, group: Group, step: int) -> dict[str, float]:
+    def _numbers(self, group: Group, step: int) -> Numbers:
         beta1, beta2 = group["betas"]
         decoupled = group["decoupled_weight_decay"]
-        return {
-            "rate": group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step),
-            "decay": 0.0 if decoupled else group["weight_decay"],
-            "shrink": group["lr"] * group["weight_decay"] if decoupled else 0.0,
-            "first_beta": 1 - beta1,
-            "second_beta": 1 - beta2,
-            "epsilon": group["eps"],
-        }
+        return Numbers(
+            rate=group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step),
+            decay=0.0 if decoupled else group["weight_decay"],
+            shrink=group["lr"] * group["weight_decay"] if decoupled else 0.0,
+            first_beta=1 - beta1,
+            second_beta=1 - beta2,
+            epsilon=group["eps"],
+        )
 
     def _check_dense(self, params: list[Tensor]) -> None:
         for param in params:

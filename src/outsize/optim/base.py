@@ -10,12 +10,12 @@ from outsize.errors import ArgumentError, UnsupportedError
 from outsize.optim.state import RowState, Slot, needs
 from outsize.tables import ownership
 from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import Handle, rows_of
-from outsize.tables.updating import Change, Piece, update
+from outsize.tables.handle import rows_of
+from outsize.tables.rows import Rows
+from outsize.tables.updating import Change, Numbers, Piece, update
 
 Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
-_STATE_FIELDS = ("first_state", "second_state")
 _NOT_HONOURED = ("amsgrad", "capturable", "dampening", "differentiable")
 
 
@@ -26,8 +26,20 @@ class Rule(NamedTuple):
     slots: tuple[Slot, ...] = ()
 
 
+class _Table(NamedTuple):
+    """A table that has a gradient in this step."""
+
+    weight: Tensor
+    group: Group
+    rule: Rule
+    rows: Rows
+    pieces: list[Piece]
+    state: dict[str, Any]
+    place: int  # among all the optimizer's parameters
+
+
 class TableOptimizer(torch.optim.Optimizer):
-    """A subclass says how to step rows (`_rule`, `_arguments`) and all else (`_step_dense`)."""
+    """A subclass says how to step rows (`_rule`, `_numbers`) and all else (`_step_dense`)."""
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
         self._row_state = RowState()
@@ -36,8 +48,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
 
-    def _arguments(self, group: Group, step: int) -> dict[str, float]:
-        """The numbers in `kernels.jobs.Update` for a table's `step`, which counts from 1."""
+    def _numbers(self, group: Group, step: int) -> Numbers:
+        """The rule's numbers for a table's `step`, which counts from 1."""
         raise NotImplementedError
 
     def _step_dense(self, group: Group, params: list[Tensor], gradients: list[Tensor]) -> None:
@@ -82,13 +94,15 @@ class TableOptimizer(torch.optim.Optimizer):
             tables, dense = [], []
             place = 0
             for group in self.param_groups:
-                params = []
+                params, rule = [], self._rule(group)
                 for param in group["params"]:
                     place += 1
-                    if param.grad is None:
+                    if (gradient := param.grad) is None:
                         continue
-                    if type(param.grad) is RowGradient or ownership.is_table(param):
-                        tables.append((group, param, place))
+                    if type(gradient) is RowGradient or ownership.is_table(param):
+                        rows, state = rows_of(param), self.state[param]
+                        pieces = _pieces(gradient, group["maximize"])
+                        tables.append(_Table(param, group, rule, rows, pieces, state, place))
                     else:
                         params.append(param)
                 self._check_dense(params)
@@ -103,29 +117,23 @@ class TableOptimizer(torch.optim.Optimizer):
     def _check_dense(self, params: list[Tensor]) -> None:
         """Raise if `_step_dense` would, while no table has been changed yet."""
 
-    def _step_tables(self, tables: list[tuple[Group, Tensor, int]]) -> None:
-        plans, wanted = [], []
-        for group, param, place in tables:
-            rule, rows, state = self._rule(group), rows_of(param), self.state[param]
-            wanted += needs(state, rule.slots, rows.matrix, type(param) is Handle)
-            plans.append((group, place, rule, rows, state, _pieces(param, group["maximize"])))
+    def _step_tables(self, tables: list[_Table]) -> None:
+        wanted = []
+        for table in tables:
+            wanted += needs(table.state, table.rule.slots, table.rows)
         if wanted:
             self._row_state.provide(wanted)
-
-        changes, steps = [], []
-        for group, place, rule, rows, state, pieces in plans:
-            steps.append(step := int(state.get("step", 0)) + 1)
-            arguments: dict[str, Any] = self._arguments(group, step)
-            arguments["seed"] = (
-                step << 20 ^ place
-            )  # State alone decides it, so a resume repeats it.
-            for field, slot in zip(_STATE_FIELDS, rule.slots, strict=False):
-                arguments[field] = state[slot.name].data_ptr()
-            changes.append(Change(rule.name, rows, pieces, arguments))
+        changes = []
+        for _, group, rule, rows, pieces, state, place in tables:
+            step = int(state.get("step", 0)) + 1
+            seed = step << 20 ^ place  # State alone decides it, so a resumed run repeats it.
+            addresses = [state[slot.name].data_ptr() for slot in rule.slots]
+            numbers = self._numbers(group, step)
+            changes.append(Change(rule.name, rows, pieces, seed, addresses, numbers))
         update(changes)
-        for (*_, state, _), step in zip(plans, steps, strict=True):
-            state["step"] = step
-        torch.autograd.graph.increment_version([param for _, param, _ in tables])
+        for table in tables:
+            table.state["step"] = table.state.get("step", 0) + 1
+        torch.autograd.graph.increment_version([table.weight for table in tables])
 
     def _dense_state(
         self, params: list[Tensor], name: str, make: Callable[[Tensor], Tensor]
@@ -139,9 +147,8 @@ class TableOptimizer(torch.optim.Optimizer):
         return self._dense_state(params, "step", lambda param: torch.zeros((), dtype=torch.float32))
 
 
-def _pieces(param: Tensor, maximize: bool) -> list[Piece]:
+def _pieces(gradient: Any, maximize: bool) -> list[Piece]:
     """A table's gradient is compact, unless DDP reduced it or its weight was also used directly."""
-    gradient: Any = param.grad
     if type(gradient) is RowGradient:
         pending = gradient.pending
         if pending.dense is None:

@@ -5,6 +5,7 @@ from torch.optim.sgd import sgd
 
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
 from outsize.optim.state import Slot
+from outsize.tables.updating import Numbers
 
 _PLAIN = Rule("sgd")
 _MOMENTUM = Rule("momentum", (Slot("momentum_buffer"),))
@@ -43,13 +44,13 @@ class SGD(TableOptimizer):
     def _rule(self, group: Group) -> Rule:
         return _MOMENTUM if group["momentum"] else _PLAIN
 
-    def _arguments(self, group: Group, step: int) -> dict[str, float]:
-        return {
-            "rate": group["lr"],
-            "decay": group["weight_decay"],
-            "first_beta": group["momentum"],
-            "second_beta": group["momentum"] if group["nesterov"] else 0.0,
-        }
+    def _numbers(self, group: Group, step: int) -> Numbers:
+        return Numbers(
+            rate=group["lr"],
+            decay=group["weight_decay"],
+            first_beta=group["momentum"],
+            second_beta=group["momentum"] if group["nesterov"] else 0.0,
+        )
 
     def _step_dense(self, group: Group, params: list[Tensor], gradients: list[Tensor]) -> None:
         buffers = [self.state[p].get("momentum_buffer") for p in params if group["momentum"]]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.storage.memory import GrowingTensor, require
+from outsize.tables.rows import Rows
 
 _PURPOSE = "the optimizer's state"
 
@@ -27,14 +28,14 @@ class Need(NamedTuple):
     grows: bool
 
 
-def needs(state: dict[str, Any], slots: Sequence[Slot], matrix: Tensor, grows: bool) -> list[Need]:
+def needs(state: dict[str, Any], slots: Sequence[Slot], rows: Rows) -> list[Need]:
     """List the slots that `state` does not yet hold in the form that a kernel can use."""
     found = []
     for slot in slots:
-        shape = matrix.shape if slot.per_element else matrix.shape[:1]
+        shape = (rows.count, rows.width) if slot.per_element else (rows.count,)
         held = state.get(slot.name)
         if held is None or held.shape != shape or not _is_usable(held):
-            found.append(Need(state, slot, tuple(shape), grows))
+            found.append(Need(state, slot, shape, grows=rows.keys is not None))
     return found
 
 
@@ -65,7 +66,7 @@ class RowState:
             held.shape[1:] != shape[1:] or not (grows or len(held) == shape[0])
         ):
             raise ArgumentError(
-                f'the optimizer\'s state "{slot.name}" has shape {tuple(held.shape)}, but its table '
+                f'{_PURPOSE} "{slot.name}" has shape {tuple(held.shape)}, but its table '
                 f"needs {shape}. Was it loaded from another model or another kind of optimizer?"
             )
         kept = 0 if held is None else min(len(held), shape[0])

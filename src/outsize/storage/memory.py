@@ -63,7 +63,7 @@ def require(nbytes: int, purpose: str) -> None:
     if nbytes >= _WORTH_CHECKING and (free := available_bytes()) is not None and nbytes > free:
         raise OutOfMemoryError(
             f"{purpose} needs {format_size(nbytes)} of memory, but {format_size(max(free, 0))} is "
-            "available. Use fewer or narrower rows, a 16-bit dtype, or an optimizer with less state."
+            "available. Use fewer or narrower rows, a 16-bit dtype, or a leaner optimizer."
         )
 
 
@@ -130,8 +130,8 @@ class GrowingTensor:
         raw = np.frombuffer(self._pages, np.uint8, rows * self._row_bytes)
         with torch.inference_mode(False):  # Rows outlive the mode that they were made in.
             storage = torch.from_numpy(raw).untyped_storage()
-            empty = torch.empty(0, dtype=self._dtype, device="cpu")
-            return empty.set_(storage, 0, (rows, *self._row_shape))
+            flat = torch.empty(0, dtype=self._dtype, device="cpu").set_(storage)
+            return flat.resize_(rows, *self._row_shape)
 
 
 def _whole_pages(nbytes: int) -> int:

@@ -4,12 +4,13 @@ import torch
 from torch import Tensor
 
 from outsize.kernels.jobs import ABSENT
-from outsize.tables.handle import Handle, rows_of
+from outsize.tables.handle import Handle
 from outsize.tables.pooling import pool
 from outsize.tables.request import Request
 from outsize.tables.resolving import resolve
 from outsize.tables.rows import Rows
-from outsize.tables.updating import Change, Piece, update
+from outsize.tables.snapshot import private_floats
+from outsize.tables.updating import Change, Numbers, Piece, update
 
 
 def draw_seed() -> int:
@@ -17,8 +18,7 @@ def draw_seed() -> int:
 
 
 def take(request: Request) -> Tensor:
-    resolve([request])
-    [result] = pool([request])
+    [result] = pool([request], resolve([request]))
     if isinstance(request.weight, Handle):
         absent = (request.row_tensor() == ABSENT).view(request.shape)
         keys = request.ids[absent].long()
@@ -30,23 +30,20 @@ def take(request: Request) -> Tensor:
 
 def put(request: Request, values: Tensor) -> None:
     values = _one_per_id(request, values).to(request.weight.dtype)
-    resolve([request])
+    [rows] = resolve([request])
     distinct, places = request.row_tensor().unique(return_inverse=True)
     last = torch.zeros_like(distinct).scatter_reduce_(0, places, torch.arange(len(places)), "amax")
-    rows_of(request.weight).matrix.data[distinct] = values[last]
+    rows.matrix.data[distinct] = values[last]
     torch.autograd.graph.increment_version(request.weight)
 
 
 def add(request: Request, values: Tensor) -> None:
     # A copy, because the values may be rows of this very table.
-    values = _one_per_id(request, values).to(
-        torch.float32, copy=True, memory_format=torch.contiguous_format
-    )
-    resolve([request])
-    rows = rows_of(request.weight)
-    piece = Piece.of_rows(request.row_tensor(), values, len(rows.matrix))
-    seed = 0 if rows.matrix.dtype == torch.float32 else draw_seed()
-    update([Change("sgd", rows, [piece], {"seed": seed, "rate": -1.0})])
+    values = private_floats(_one_per_id(request, values))
+    [rows] = resolve([request])
+    piece = Piece.of_rows(request.row_tensor(), values, rows.count)
+    seed = 0 if rows.dtype == torch.float32 else draw_seed()
+    update([Change("sgd", rows, [piece], seed, (), Numbers(rate=-1.0))])
     torch.autograd.graph.increment_version(request.weight)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from outsize.errors import ArgumentError
 from outsize.storage.memory import require
 from outsize.tables.modules import EmbeddingBag
-from outsize.tables.table import Call, run
+from outsize.tables.table import run
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -61,12 +61,12 @@ class EmbeddingBagCollection(nn.Module):
         """
         if not isinstance(inputs, Mapping):
             raise ArgumentError(f"inputs must map table names to ids, not be a {type(inputs)}.")
-        calls: list[Call] = []
-        bags = self.embedding_bags
+        calls: list[Any] = []
+        bags = self.embedding_bags._modules
         for name, given in inputs.items():
             if name not in self._attributes:
                 raise ArgumentError(f"there is no table {name!r}. The tables are {list(self)}.")
-            parts: Any = given if isinstance(given, tuple | list) else (given,)
+            parts: Any = given if isinstance(given, (tuple, list)) else (given,)
             if not 1 <= len(parts) <= 3:
                 raise ArgumentError(
                     f'table "{name}": expected ids, (ids, offsets) or (ids, offsets, '
@@ -81,7 +81,8 @@ def _check_sizes(tables: Mapping[str, tuple[int | None, int]], options: dict[str
     for name, size in tables.items():
         if not isinstance(name, str) or not isinstance(size, tuple | list) or len(size) != 2:
             raise ArgumentError(
-                f"tables must map names to (num_embeddings, embedding_dim), not {name!r} to {size!r}."
+                "tables must map names to (num_embeddings, embedding_dim), "
+                f"not {name!r} to {size!r}."
             )
     if torch.device(options.get("device") or torch.get_default_device()).type == "cpu":
         sizes = [size for size in tables.values() if all(isinstance(n, int) for n in size)]

@@ -23,8 +23,9 @@ def exportable(model: nn.Module) -> Iterator[dict[str, Tensor]]:
             if not isinstance(table, Table):
                 continue
             if isinstance(handle := table.weight, Handle):
-                matrix, pairs, _ = handle.store.rows()
-                weight, pairs = plain.setdefault(id(handle), (nn.Parameter(matrix, False), pairs))
+                rows = handle.store.rows()
+                own = (nn.Parameter(rows.matrix, requires_grad=False), rows.pairs)
+                weight, pairs = plain.setdefault(id(handle), own)
                 undo.callback(setattr, table, "weight", handle)
                 table.weight = weight
                 table.register_buffer("index", pairs)

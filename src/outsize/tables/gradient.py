@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from outsize.tables.pending import Pending
+from outsize.tables.rows import CPU
 from outsize.tables.updating import Piece
 
 aten = torch.ops.aten
@@ -23,7 +24,7 @@ class RowGradient(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, pending: Pending) -> "RowGradient":
-        self = Tensor._make_wrapper_subclass(cls, pending.shape, dtype=pending.dtype, device="cpu")
+        self = Tensor._make_wrapper_subclass(cls, pending.shape, dtype=pending.dtype, device=CPU)
         self.pending = pending
         return self
 
@@ -50,10 +51,10 @@ class RowGradient(Tensor):
     def tolist(self) -> Any:
         return self.to_dense().tolist()
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         if self.pending.dense is not None:
             return repr(self.pending.dense)
-        count = sum(piece.count for piece in self.pending.pieces)
+        count = sum(piece.size for piece in self.pending.pieces)
         return f"<gradient of a table, from {count} ids, {self.dtype}>"
 
 

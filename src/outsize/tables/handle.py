@@ -7,7 +7,7 @@ from torch import Tensor
 
 from outsize.errors import UnsupportedError
 from outsize.tables.keyed import KeyedStore
-from outsize.tables.rows import Initial, Rows, check_matrix
+from outsize.tables.rows import CPU, Initial, Rows, checked_rows
 
 aten = torch.ops.aten
 
@@ -25,7 +25,7 @@ class Handle(Tensor):
     def __new__(cls, store: KeyedStore) -> "Handle":
         matrix = store.rows().matrix
         shape = (0, matrix.shape[1])
-        handle = Tensor._make_wrapper_subclass(cls, shape, dtype=matrix.dtype, device="cpu")
+        handle = Tensor._make_wrapper_subclass(cls, shape, dtype=matrix.dtype, device=CPU)
         handle.store = store
         return handle
 
@@ -52,7 +52,7 @@ class Handle(Tensor):
             "a keyed table cannot be pickled. Save model.state_dict(), or use outsize.bundles.save."
         )
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         count, width = self.store.rows().matrix.shape
         return f"<weight of a keyed table: {count} rows of {width}, {self.dtype}>"
 
@@ -75,5 +75,4 @@ def rows_of(weight: Tensor) -> Rows:
     """The rows behind any table's weight."""
     if type(weight) is Handle:
         return weight.store.rows()
-    check_matrix(weight)
-    return Rows(weight)
+    return checked_rows(weight)

@@ -15,9 +15,10 @@ _NAMES = ("weight", "keys", "seed", "initial")
 
 
 def save(handle: Handle, prefix: str) -> dict[str, Tensor | None]:
-    matrix, _, keys = handle.store.rows()
+    rows = handle.store.rows()
     seed, *distribution = handle.store.initial
-    values = (matrix, keys, torch.tensor(seed), torch.tensor(distribution, dtype=torch.float64))
+    initial = torch.tensor(distribution, dtype=torch.float64)
+    values = (rows.matrix, rows.keys, torch.tensor(seed), initial)
     return {prefix + name: value for name, value in zip(_NAMES, values, strict=True)}
 
 

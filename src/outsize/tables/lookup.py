@@ -1,5 +1,6 @@
 """Look up several tables as one node of the autograd graph."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,48 +12,48 @@ from torch.nn.parallel import DistributedDataParallel
 from outsize.kernels.jobs import PADDING
 from outsize.tables import ownership
 from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import Handle, rows_of
+from outsize.tables.handle import Handle
 from outsize.tables.pending import Pending
-from outsize.tables.pooling import limit_norms, pool, private_floats, scale_gradient
+from outsize.tables.pooling import limit_norms, pool, scale_gradient
 from outsize.tables.request import Request
 from outsize.tables.resolving import resolve
+from outsize.tables.rows import Rows
+from outsize.tables.snapshot import snapshot
 from outsize.tables.updating import Piece
 
 
 def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
-    resolve(requests)
-    for request in requests:
+    tables = resolve(requests)
+    for request, rows in zip(requests, tables, strict=True):
         if request.settings.max_norm is not None:
-            limit_norms(request, in_place=True)
+            limit_norms(request, rows, in_place=True)
     if not requests or not torch.is_grad_enabled():
-        return pool(requests)
+        return pool(requests, tables)
     weights = [request.weight for request in requests]
     scales = [request.scales for request in requests if request.scales is not None]
-    results: Sequence[Tensor] = _Lookup.apply(requests, *weights, *scales)
-    return results
+    return _Lookup.apply((requests, tables), *weights, *scales)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, requests: Sequence[Request], *_: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, resolved: tuple[Sequence[Request], Sequence[Rows]], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        requests, tables = resolved
         ctx.set_materialize_grads(False)
-        ctx.requests = requests
+        ctx.requests, ctx.limits = requests, [rows.count for rows in tables]
         # DDP reduces whichever layout `sparse=` promised it.
         ctx.under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
-        ctx.limits = [rows_of(request.weight).matrix.shape[0] for request in requests]
-        # Only the weights' gradient reads the rows again, and must find them unchanged.
-        ctx.save_for_backward(
-            *[r.weight for r in requests if r.scales is not None and r.scales.requires_grad]
-        )
-        learns = [
-            r.weight.requires_grad or (r.scales is not None and r.scales.requires_grad)
-            for r in requests
+        weighted = [r for r in requests if r.scales is not None and r.scales.requires_grad]
+        # Only the gradient of per-sample weights reads the rows again, and needs them unchanged.
+        ctx.save_for_backward(*[request.weight for request in weighted])
+        results = pool(requests, tables, for_backward=True)
+        frozen = [
+            result
+            for request, result in zip(requests, results, strict=True)
+            if not request.weight.requires_grad and request not in weighted
         ]
-        results = pool(requests, for_backward=True)
-        if not all(learns):
-            ctx.mark_non_differentiable(
-                *[r for r, on in zip(results, learns, strict=True) if not on]
-            )
+        ctx.mark_non_differentiable(*frozen)
         return tuple(results)
 
     @staticmethod
@@ -66,14 +67,12 @@ class _Lookup(torch.autograd.Function):
         for request, gradient, limit in zip(ctx.requests, gradients, ctx.limits, strict=True):
             of_weight = of_scale = None
             if gradient is not None:
-                # A copy, since autograd may also hand this memory to another parameter's `.grad`.
-                values = private_floats(gradient)
-                if values.dim() != 2:
-                    values = values.view(-1, values.shape[-1])
+                if gradient.ndim != 2:
+                    gradient = gradient.reshape(-1, gradient.shape[-1])
                 if wanted[len(of_weights)]:
-                    of_weight = _wrap(request, _piece(request, values, limit), claimed)
+                    of_weight = _wrap(request, _piece(request, gradient, limit), claimed)
                 if request.scales is not None and wanted[len(gradients) + len(of_scales)]:
-                    of_scale = scale_gradient(request, values)
+                    of_scale = scale_gradient(request, gradient)
             of_weights.append(of_weight)
             if request.scales is not None:
                 of_scales.append(of_scale)
@@ -83,7 +82,7 @@ class _Lookup(torch.autograd.Function):
 def _piece(request: Request, values: Tensor, limit: int) -> Piece:
     settings = request.settings
     if request.winners is not None:
-        return Piece.of_rows(request.row_tensor(), _to_winners(request, values), limit)
+        return Piece.of_rows(request.row_tensor(), _to_winners(request, values.float()), limit)
     if (
         settings.mode is None
         and settings.padding_idx is not None
@@ -94,9 +93,10 @@ def _piece(request: Request, values: Tensor, limit: int) -> Piece:
     return Piece(
         request.memory,
         request.rows,
-        request.ids.numel(),
+        request.count,
         limit,
-        values,
+        math.prod(request.shape),
+        snapshot(values),
         request.bounds,
         request.length,
         request.scales,
@@ -106,7 +106,7 @@ def _piece(request: Request, values: Tensor, limit: int) -> Piece:
 
 def _to_winners(request: Request, values: Tensor) -> Tensor:
     """Hand each element of a bag's gradient to the id that had the maximum there."""
-    count, winners = request.ids.numel(), request.winners
+    count, winners = request.count, request.winners
     assert winners is not None
     if request.bounds:
         starts = request.memory[request.start + count :][: len(values)]

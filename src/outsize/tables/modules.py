@@ -13,7 +13,7 @@ from outsize.errors import ArgumentError, UnsupportedError
 from outsize.tables.table import Table, run
 
 
-class Embedding(Table, nn.Embedding):  # type: ignore[misc]
+class Embedding(Table, nn.Embedding):
     """One row for each id.
 
     With `num_embeddings=None` the table is keyed: any int64 is an id, and its row appears when a
@@ -56,8 +56,8 @@ class Embedding(Table, nn.Embedding):  # type: ignore[misc]
         return run([(self, input, None, None)])[0]
 
 
-class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
-    """The sum, mean or maximum of the rows of each bag of ids. See `Embedding` for keys and seeds."""
+class EmbeddingBag(Table, nn.EmbeddingBag):
+    """The sum, mean or maximum of each bag's rows. See `Embedding` for keys and seeds."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
         *,
         seed: int | None = None,
     ) -> None:
-        _check_mode(mode)
+        self.mode, self.include_last_offset = mode, include_last_offset
         super().__init__(
             num_embeddings,
             embedding_dim,
@@ -90,7 +90,6 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
             dtype=dtype,
             seed=seed,
         )
-        self.mode, self.include_last_offset = mode, include_last_offset
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -105,12 +104,3 @@ class EmbeddingBag(Table, nn.EmbeddingBag):  # type: ignore[misc]
                     f"{self._label()}: 1-D ids need offsets, where each bag starts."
                 )
         return run([(self, input, offsets, per_sample_weights)])[0]
-
-    def _pooling(self) -> tuple[str | None, bool]:
-        _check_mode(self.mode)
-        return self.mode, bool(self.include_last_offset)
-
-
-def _check_mode(mode: str) -> None:
-    if mode not in ("sum", "mean", "max"):
-        raise ArgumentError(f'mode must be "sum", "mean" or "max", not {mode!r}.')

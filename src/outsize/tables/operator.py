@@ -58,11 +58,11 @@ def _lookup(tensors: list[Tensor], layout: str) -> list[Tensor]:
     for request in requests:
         if request.pairs is not None:
             _check_index(request, request.pairs)
-    resolve(requests)
-    for request in requests:
-        if request.settings.max_norm is not None:
-            limit_norms(request, in_place=False)
-    return pool(requests)
+    tables = [
+        rows if request.settings.max_norm is None else limit_norms(request, rows, in_place=False)
+        for request, rows in zip(requests, resolve(requests), strict=True)
+    ]
+    return pool(requests, tables)
 
 
 @_lookup.register_fake

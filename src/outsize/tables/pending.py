@@ -7,6 +7,7 @@ from torch import Tensor
 
 from outsize.errors import UnsupportedError
 from outsize.storage.memory import require
+from outsize.tables.snapshot import Snapshot
 from outsize.tables.updating import Piece, coalesce
 
 _MOST_PIECES = 64  # More are summed, so that accumulating for ever takes bounded memory.
@@ -42,12 +43,12 @@ class Pending:
             limit = max((piece.limit for piece in self.pieces), default=0)
             self.pieces = [Piece.of_rows(*coalesce(self.pieces, self.shape[1]), limit)]
             self._summed = True
-        return self.pieces[0].memory, self.pieces[0].values
+        return self.pieces[0].memory, self.pieces[0].values.matrix
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> list[Piece]:
         """Apply an element-wise function that maps zero to zero."""
         values = function(self.summed()[1])
-        return [self.pieces[0]._replace(values=values)]
+        return [self.pieces[0]._replace(values=Snapshot.of_private(values))]
 
     def to_dense(self, reason: object) -> Tensor:
         if self.dense is not None:

@@ -12,50 +12,46 @@ from outsize.kernels.jobs import Pool
 from outsize.kernels.launch import Work, launch
 from outsize.tables.handle import rows_of
 from outsize.tables.request import Request
-from outsize.tables.rows import Rows, address
+from outsize.tables.rows import CPU, Rows, address
+from outsize.tables.snapshot import private_floats
 
 _ELEMENTS_PER_PART = 1 << 16
 
 
-def pool(requests: Sequence[Request], *, for_backward: bool = False) -> list[Tensor]:
+def pool(
+    requests: Sequence[Request], tables: Sequence[Rows], *, for_backward: bool = False
+) -> list[Tensor]:
     """Run all the requests that share a kernel in one launch."""
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
-    results, alive, elements = [], [], 0
-    for request in requests:
-        rows = rows_of(request.weight)
-        width, is_max = rows.matrix.shape[1], request.settings.mode == "max"
-        result = torch.empty(*request.shape, width, dtype=rows.matrix.dtype, device="cpu")
-        request.winners = None
+    results, elements = [], 0
+    for request, rows in zip(requests, tables, strict=True):
+        result = torch.empty(*request.shape, rows.width, dtype=rows.dtype, device=CPU)
+        is_max = request.settings.mode == "max"
         if is_max and for_backward:
             request.winners = torch.empty_like(result, dtype=torch.int32)
         if request.scales is not None:
             request.scales = private_floats(request.scales)
         work = _work(request, rows, request.scales, result)
         launches[rows.kernel("pool_max" if is_max else "pool")].append(work)
-        elements += request.ids.numel() * width
+        elements += request.count * rows.width
         results.append(result)
-        alive.append(rows)
     for kernel, batch in launches.items():
         launch(kernel, batch, parallel=elements > _ELEMENTS_PER_PART)
     return results
 
 
 def scale_gradient(request: Request, gradient: Tensor) -> Tensor:
-    """The gradient of the per-sample weights, from the float32 gradient of the result."""
-    rows = rows_of(request.weight)
-    result = torch.zeros(request.ids.shape, dtype=torch.float32, device="cpu")
+    """The gradient of the per-sample weights, from the gradient of the result."""
+    rows, gradient = rows_of(request.weight), private_floats(gradient)
+    result = torch.zeros(request.ids.shape, dtype=torch.float32, device=CPU)
     launch(rows.kernel("weight_gradient"), [_work(request, rows, result, gradient)])
     return result
-
-
-def private_floats(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
 def _work(request: Request, rows: Rows, scales: Tensor | None, pooled: Tensor) -> Work:
     bags = math.prod(request.shape)
     job = Pool(
-        rows.matrix.data_ptr(),
+        rows.address,
         request.rows,
         request.bounds,
         request.length,
@@ -65,15 +61,15 @@ def _work(request: Request, rows: Rows, scales: Tensor | None, pooled: Tensor) -
         pooled.data_ptr(),
         address(request.winners),
     )
-    return job, min(request.ids.numel() * rows.matrix.shape[1] // _ELEMENTS_PER_PART + 1, bags)
+    return job, min(request.count * rows.width // _ELEMENTS_PER_PART + 1, bags)
 
 
 @torch.no_grad()
-def limit_norms(request: Request, *, in_place: bool) -> None:
+def limit_norms(request: Request, table: Rows, *, in_place: bool) -> Rows:
     """Apply `max_norm` to the rows looked up: in the table as torch does, or in a copy of them."""
     limit, order = request.settings.max_norm, request.settings.norm_type
     assert limit is not None
-    matrix, rows = rows_of(request.weight).matrix, request.row_tensor()
+    matrix, rows = table.matrix, request.row_tensor()
     present = rows >= 0
     distinct, places = rows[present].unique(return_inverse=True)
     values = matrix[distinct].float()
@@ -81,5 +77,6 @@ def limit_norms(request: Request, *, in_place: bool) -> None:
     values = torch.where(norms > limit, values * (limit / (norms + 1e-7)), values).to(matrix.dtype)
     if in_place:
         matrix.data[distinct] = values
-    else:
-        request.weight, rows[present] = values, places
+        return table
+    rows[present] = places
+    return Rows(values)

@@ -24,8 +24,8 @@ class Settings(NamedTuple):
 
 class Request:
     __slots__ = (
-        "bounds", "ids", "inserts", "length", "memory", "offsets", "pairs", "rows", "scales",
-        "settings", "shape", "start", "weight", "winners",
+        "bounds", "count", "ids", "inserts", "length", "memory", "offsets", "pairs", "rows",
+        "scales", "settings", "shape", "start", "weight", "winners",
     )  # fmt: skip
 
     # Set by `resolve`: the addresses of the int64 rows and bag bounds, which lie in `memory`.
@@ -42,7 +42,6 @@ class Request:
         ids: Tensor,
         offsets: Tensor | None = None,
         scales: Tensor | None = None,
-        *,
         inserts: bool = False,
         pairs: Tensor | None = None,
     ) -> None:
@@ -50,22 +49,23 @@ class Request:
         self.settings, self.weight, self.inserts, self.pairs = settings, weight, inserts, pairs
         self.ids, self.offsets, self.scales, self.length = ids, offsets, scales, 1
         self._check_integers("ids", ids)
-        self.shape: tuple[int, ...] = ids.shape  # of the result, less its last dimension
+        shape, self.count, self.winners = ids.shape, ids.numel(), None
+        self.shape: tuple[int, ...] = shape  # of the result, less its last dimension
         if settings.mode is None:
             return
         if offsets is not None:
             self._check_offsets(offsets)
-            self.shape = (offsets.shape[0] - settings.include_last_offset,)
-        elif ids.dim() == 2:
-            self.shape, self.length = (ids.shape[0],), ids.shape[1]
-        elif ids.dim() != 1:
+            self.shape = (offsets.shape[0] - int(settings.include_last_offset),)
+        elif len(shape) == 2:
+            self.shape, self.length = (shape[0],), shape[1]
+        elif len(shape) != 1:
             raise self.error(f"ids must be 1-D or 2-D, but have shape {tuple(ids.shape)}.")
         if scales is not None:
             self._check_scales(scales)
 
     def row_tensor(self) -> Tensor:
         """The resolved rows, one for each id."""
-        return self.memory[self.start : self.start + self.ids.numel()]
+        return self.memory[self.start : self.start + self.count]
 
     def error(self, message: str) -> ArgumentError:
         return ArgumentError(f"{self.settings.label}: {message}")

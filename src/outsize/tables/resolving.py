@@ -13,47 +13,61 @@ from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resol
 from outsize.kernels.launch import Work, launch
 from outsize.tables.handle import Handle, rows_of
 from outsize.tables.request import Request
+from outsize.tables.rows import CPU, Rows
 
 _RESOLVE = Kernel("resolve")
 _IDS_PER_PART = 8192
 
 
-def resolve(requests: Sequence[Request]) -> None:
-    """Check every request, and only then insert the new keys of those that may."""
-    for request, flags in zip(requests, _run(requests), strict=True):
-        if flags & SOME_ABSENT and request.inserts and isinstance(request.weight, Handle):
-            rows = request.row_tensor()
-            request.weight.store.insert(request.ids.reshape(-1), rows, int((rows == ABSENT).sum()))
+def resolve(requests: Sequence[Request]) -> list[Rows]:
+    """Check every request, then insert the new keys of those that may. Return each one's table."""
+    tables = [rows_of(request.weight) for request in requests]
+    growing = [
+        (request, request.weight.store)
+        for request, flags in zip(requests, _run(requests, tables), strict=True)
+        if flags & SOME_ABSENT and request.inserts and isinstance(request.weight, Handle)
+    ]
+    if not growing:
+        return tables
+    del tables  # They would pin the rows in place.
+    for request, store in growing:
+        rows = request.row_tensor()
+        store.insert(request.ids.reshape(-1), rows, int((rows == ABSENT).sum()))
+    return [rows_of(request.weight) for request in requests]
 
 
-def _run(requests: Sequence[Request]) -> list[int]:
-    sizes = [r.ids.numel() + (0 if r.offsets is None else r.shape[0] + 1) for r in requests]
-    memory = torch.empty(sum(sizes), dtype=torch.int64, device="cpu")
+def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
+    sizes = [r.count if r.offsets is None else r.count + r.shape[0] + 1 for r in requests]
+    memory = torch.empty(sum(sizes), dtype=torch.int64, device=CPU)
     base, start = memory.data_ptr(), 0
     work: list[Work] = []
     alive = []
-    for request, size in zip(requests, sizes, strict=True):
-        ids = request.ids if request.ids.dim() == 1 else request.ids.reshape(-1)
-        count, offsets, settings = ids.shape[0], request.offsets, request.settings
+    for request, table, size in zip(requests, tables, sizes, strict=True):
+        ids, count, offsets = request.ids, request.count, request.offsets
         request.memory, request.start, request.rows = memory, start, base + 8 * start
         request.bounds = 0 if offsets is None else request.rows + 8 * count
         start += size
 
-        matrix, pairs, _ = rows_of(request.weight)
-        pairs = request.pairs if pairs is None else pairs
-        alive.append((ids, pairs))
+        id_bytes = id_stride = ids.itemsize
+        if not ids.is_contiguous():
+            alive.append(ids := ids.reshape(-1))
+            id_stride *= ids.stride(0)
+        pairs = table.pairs if request.pairs is None else request.pairs
         # torch's Embedding returns whatever its padding row holds; a keyed table has no such row.
-        padded = settings.padding_idx is not None and (bool(settings.mode) or pairs is not None)
+        padding = request.settings.padding_idx
+        padded = padding is not None and (request.settings.mode is not None or pairs is not None)
         job = Resolve(
-            *_strided(ids),
-            matrix.shape[0],
+            ids.data_ptr(),
+            id_bytes,
+            id_stride,
+            count,
+            table.count,
             padded,
-            settings.padding_idx or 0,
-            *((0, 0) if pairs is None else (pairs.data_ptr(), pairs.shape[0])),
+            padding or 0,
+            0 if pairs is None else pairs.data_ptr(),
+            0 if pairs is None else pairs.shape[0],
             request.rows,
-            *((0, 0, 0, 0) if offsets is None else _strided(offsets)),
-            0 if offsets is None else request.shape[0],
-            request.bounds,
+            *(() if offsets is None else _offset_fields(request, offsets)),
         )
         work.append((job, count // _IDS_PER_PART + 1))
 
@@ -66,9 +80,9 @@ def _run(requests: Sequence[Request]) -> list[int]:
     return found
 
 
-def _strided(vector: torch.Tensor) -> tuple[int, int, int, int]:
-    size = vector.itemsize
-    return vector.data_ptr(), size, vector.stride(0) * size, vector.shape[0]
+def _offset_fields(request: Request, offsets: torch.Tensor) -> tuple[int, ...]:
+    size, bags = offsets.itemsize, request.shape[0]
+    return offsets.data_ptr(), size, offsets.stride(0) * size, len(offsets), bags, request.bounds
 
 
 def _explain_ids(request: Request) -> str:
@@ -83,7 +97,7 @@ def _explain_ids(request: Request) -> str:
 
 
 def _explain_offsets(request: Request) -> str:
-    offsets, count = request.offsets, request.ids.numel()
+    offsets, count = request.offsets, request.count
     assert offsets is not None
     if offsets[0] != 0:
         return f"offsets must start at 0, not {int(offsets[0])}."

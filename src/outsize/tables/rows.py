@@ -1,5 +1,6 @@
 """A table's rows as the kernels see them, and their initial values."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -10,19 +11,31 @@ from outsize.kernels.catalog import ITEM_BYTES, Kernel
 from outsize.kernels.jobs import Fill
 from outsize.kernels.launch import launch
 
+CPU = torch.device("cpu")
 DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_BYTES}
 _FILLED_PER_PART = 1 << 20  # elements; whole huge pages, so that threads rarely fault on the same
 
 
-class Rows(NamedTuple):
+class Rows:
     """A view that is valid until the table next grows. Holding one makes that growth a copy."""
 
-    matrix: Tensor
-    pairs: Tensor | None = None  # a keyed table's hash index
-    keys: Tensor | None = None  # and the key of each row
+    __slots__ = ("address", "count", "dtype", "keys", "matrix", "pairs", "width")
+
+    def __init__(
+        self, matrix: Tensor, pairs: Tensor | None = None, keys: Tensor | None = None
+    ) -> None:
+        """A keyed table also has its hash index, `pairs`, and the key of each row."""
+        self.matrix, self.pairs, self.keys = matrix, pairs, keys
+        self.count, self.width = matrix.shape
+        self.address, self.dtype = matrix.data_ptr(), matrix.dtype
 
     def kernel(self, operation: str) -> Kernel:
-        return Kernel(operation, DTYPE_NAMES[self.matrix.dtype], self.matrix.shape[1])
+        return _kernel(operation, self.dtype, self.width)
+
+
+@functools.cache
+def _kernel(operation: str, dtype: torch.dtype, width: int) -> Kernel:
+    return Kernel(operation, DTYPE_NAMES[dtype], width)
 
 
 class Initial(NamedTuple):
@@ -34,8 +47,8 @@ class Initial(NamedTuple):
     scale: float = 1.0
 
     def fill(self, rows: Rows, first: int = 0) -> None:
-        count, width = len(rows.matrix) - first, rows.matrix.shape[1]
-        job = Fill(rows.matrix.data_ptr(), first, count, address(rows.keys), *self)
+        count, width = rows.count - first, rows.width
+        job = Fill(rows.address, first, count, address(rows.keys), *self)
         launch(rows.kernel("fill"), [(job, -(-count * width // _FILLED_PER_PART))])
 
 
@@ -50,13 +63,14 @@ def check_dtype(dtype: torch.dtype) -> None:
         )
 
 
-def check_matrix(matrix: Tensor) -> None:
+def checked_rows(matrix: Tensor) -> Rows:
     """Refuse a weight that a kernel could not safely address."""
     check_dtype(matrix.dtype)
     if not matrix.is_cpu:
         raise UnsupportedError(f"a table must be on the CPU, but its weight is on {matrix.device}.")
-    if matrix.dim() != 2 or not matrix.shape[1] or not matrix.is_contiguous():
+    if matrix.ndim != 2 or not matrix.is_contiguous() or not (rows := Rows(matrix)).width:
         raise UnsupportedError(
             "a table's weight must be a contiguous matrix with at least one column, but it has "
             f"shape {tuple(matrix.shape)} and strides {matrix.stride()}."
         )
+    return rows

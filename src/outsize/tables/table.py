@@ -29,7 +29,7 @@ def run(calls: Sequence[Call]) -> Sequence[Tensor]:
 
 
 def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
-    requests = [table._request(*inputs) for table, *inputs in calls]  # type: ignore[arg-type]
+    requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
     if torch.compiler.is_exporting() or any(request.pairs is not None for request in requests):
         return record(requests)
     return look_up(requests)
@@ -39,6 +39,7 @@ class Table(nn.Module):
     weight: Tensor
     num_embeddings: Any  # None for a keyed table
     name: str | None = None  # for errors; a collection sets it
+    _settings: Settings | None = None
 
     def __init__(
         self,
@@ -103,7 +104,7 @@ class Table(nn.Module):
     @property
     def row_count(self) -> int:
         """The number of rows; for a keyed table, of the keys that it has seen."""
-        return len(rows_of(self.weight).matrix)
+        return rows_of(self.weight).count
 
     def keys(self) -> Tensor:
         """The id of every row; for a keyed table, in order of arrival."""
@@ -127,20 +128,24 @@ class Table(nn.Module):
             return f'table "{self.name}"'
         return f"{type(self).__name__}({self.num_embeddings}, {self.embedding_dim})"
 
-    def _pooling(self) -> tuple[str | None, bool]:
-        """The mode, and `include_last_offset`."""
-        return None, False
-
     def _bare_request(self, ids: Tensor, *, inserts: bool) -> Request:
         return Request(Settings(self._label()), self.weight, ids, inserts=inserts)
 
     def _request(self, ids: Tensor, offsets: Tensor | None, scales: Tensor | None) -> Request:
-        limits = (self.padding_idx, self.max_norm, self.norm_type, self.sparse)
-        settings = Settings(self._label(), *self._pooling(), *limits)
+        if self._settings is None:
+            given = {name: vars(self)[name] for name in Settings._fields if name in vars(self)}
+            self._settings = Settings(self._label(), **given)
+        own = self._parameters.get("weight")  # The attribute is slow, and this is a hot path.
+        weight = self.weight if own is None else own
         pairs = self._buffers.get("index")
-        return Request(
-            settings, self.weight, ids, offsets, scales, inserts=self.training, pairs=pairs
-        )
+        return Request(self._settings, weight, ids, offsets, scales, self.training, pairs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "mode" and value not in ("sum", "mean", "max"):
+            raise ArgumentError(f'mode must be "sum", "mean" or "max", not {value!r}.')
+        super().__setattr__(name, value)
+        if name in Settings._fields or name == "name":
+            self._settings = None
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -148,7 +153,7 @@ class Table(nn.Module):
             ownership.mark_table(param)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._mark()
 
     def _mark(self) -> None:
@@ -159,7 +164,7 @@ class Table(nn.Module):
         """Carry out `.to()` and its relatives."""
         handle = self._parameters.get("weight")
         if not isinstance(handle, Handle):
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
             self._mark()
             return self
         moved = fn(torch.empty(0, dtype=handle.dtype, device="cpu"))
@@ -174,7 +179,7 @@ class Table(nn.Module):
             handle.data = Handle(handle.store)
         self._parameters["weight"] = None
         try:
-            return super()._apply(fn, recurse)  # type: ignore[no-any-return]
+            return super()._apply(fn, recurse)
         finally:
             self._parameters["weight"] = handle
 

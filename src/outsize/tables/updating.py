@@ -13,6 +13,7 @@ from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Group, Scatter, Update
 from outsize.kernels.launch import Work, launch
 from outsize.tables.rows import Rows, address
+from outsize.tables.snapshot import Snapshot
 
 _SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
 _IDS_PER_CHUNK = 4096
@@ -25,9 +26,10 @@ class Piece(NamedTuple):
 
     memory: Tensor  # holds what `rows` and `bounds` point to
     rows: int
-    count: int  # type: ignore[assignment]
+    size: int  # the number of ids
     limit: int  # no row reaches it
-    values: Tensor  # float32, one row per bag
+    bags: int
+    values: Snapshot  # one row per bag
     bounds: int = 0
     length: int = 1
     scales: Tensor | None = None
@@ -37,33 +39,47 @@ class Piece(NamedTuple):
     @classmethod
     def of_rows(cls, rows: Tensor, values: Tensor, limit: int) -> "Piece":
         """From contiguous int64 rows, and float32 values with one row for each."""
-        return cls(rows, rows.data_ptr(), len(rows), limit, values)
+        return cls(rows, rows.data_ptr(), len(rows), limit, len(rows), Snapshot.of_private(values))
+
+
+class Numbers(NamedTuple):
+    """The last fields of `jobs.Update`."""
+
+    rate: float
+    decay: float = 0.0
+    shrink: float = 0.0
+    first_beta: float = 0.0
+    second_beta: float = 0.0
+    epsilon: float = 0.0
 
 
 class Change(NamedTuple):
-    """One table's update. `arguments` are the fields of `jobs.Update` from `seed` on."""
+    """One table's update."""
 
     rule: str
     rows: Rows
     pieces: Sequence[Piece]
-    arguments: dict[str, Any]
+    seed: int  # of stochastic rounding
+    state: Sequence[int]  # the addresses of the rule's state
+    numbers: Numbers
 
 
 def update(changes: Sequence[Change]) -> None:
     """Carry out the changes, with one launch for all tables that share a kernel."""
-    tables = []
     for change in changes:
-        count, width = change.rows.matrix.shape
-        if any(piece.limit > count or piece.values.shape[1] != width for piece in change.pieces):
-            raise ArgumentError(
-                "a table changed shape between its lookup and its update. Call zero_grad() after "
-                "replacing a table's rows."
-            )
-        tables.append((change.pieces, width))
-    _memory, spaces, parallel = _group(tables)
+        rows = change.rows
+        for piece in change.pieces:
+            if piece.limit > rows.count or piece.values.matrix.shape[1] != rows.width:
+                raise ArgumentError(
+                    "a table changed shape between its lookup and its update. Call zero_grad() "
+                    "after replacing a table's rows."
+                )
+    _memory, spaces, parallel = _group([(change.pieces, change.rows.width) for change in changes])
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
-    for (rule, rows, _, arguments), (space, partitions) in zip(changes, spaces, strict=True):
-        job = Update(space, rows.matrix.data_ptr(), address(rows.keys), **arguments)
+    for change, (space, partitions) in zip(changes, spaces, strict=True):
+        rule, rows, _, seed, state, numbers = change
+        first, second = (*state, 0, 0)[:2]
+        job = Update(space, rows.address, address(rows.keys), seed, first, second, *numbers)
         launches[rows.kernel(rule)].append((job, partitions))
     for kernel, work in launches.items():
         launch(kernel, work, parallel=parallel)
@@ -80,7 +96,7 @@ def coalesce(pieces: Sequence[Piece], width: int) -> tuple[Tensor, Tensor]:
 
 
 def _chunks(piece: Piece) -> int:
-    return min(piece.count // _IDS_PER_CHUNK + 1, _MOST_CHUNKS)
+    return min(piece.size // _IDS_PER_CHUNK + 1, _MOST_CHUNKS)
 
 
 def _group(
@@ -89,13 +105,14 @@ def _group(
     """Return the workspaces' memory, each one's address and partitions, and whether it is big."""
     shapes = []
     for pieces, width in tables:
-        entries = sum([piece.count for piece in pieces])
-        chunks = sum(map(_chunks, pieces))
+        entries = chunks = 0
+        for piece in pieces:
+            entries, chunks = entries + piece.size, chunks + _chunks(piece)
         shapes.append(workspace.Shape(entries, workspace.partitions_for(entries), chunks, width))
     memory, addresses = workspace.allocate(shapes)
 
     work: list[Work] = []
-    for (pieces, width), space in zip(tables, addresses, strict=True):
+    for (pieces, _), space in zip(tables, addresses, strict=True):
         entry = chunk = 0
         for piece in pieces:
             job = Scatter(
@@ -103,18 +120,18 @@ def _group(
                 piece.rows,
                 piece.bounds,
                 piece.length,
-                piece.values.shape[0],
+                piece.bags,
                 address(piece.scales),
                 piece.mean,
-                piece.values.data_ptr(),
-                4 * width,
+                piece.values.address,
+                piece.values.row_bytes,
                 piece.factor,
                 entry,
                 chunk,
             )
             chunks = _chunks(piece)
             work.append((job, chunks))
-            entry, chunk = entry + piece.count, chunk + chunks
+            entry, chunk = entry + piece.size, chunk + chunks
     parallel = sum([shape.entries for shape in shapes]) >= _WORTH_THREADS
     spaces = [(space, shape.partitions) for space, shape in zip(addresses, shapes, strict=True)]
     launch(_SCATTER, work, parallel=parallel)

@@ -13,7 +13,7 @@ def fill(layout: Layout) -> Any:
 
     @jit
     def task(job: Fill, part: int, parts: int) -> int:
-        start, stop = share(job.count, part, parts)
+        start, stop = share(job.size, part, parts)
         for row in range(job.first + start, job.first + stop):
             state = mix(job.seed ^ mix(job.keys[row] if address_of(job.keys) else row))
             for column in range(0, width, block):

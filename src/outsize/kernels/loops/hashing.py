@@ -43,7 +43,7 @@ def _stripes(start: int, stop: int) -> Any:
 
 @jit
 def xxh64(job: Hash, part: int, parts: int) -> int:
-    first, last = share(job.count, part, parts)
+    first, last = share(job.size, part, parts)
     base = address_of(job.data)
     for text in range(first, last):
         start, stop = job.offsets[text], job.offsets[text + 1]

@@ -23,7 +23,7 @@ def _integer(address: int, size: int) -> Any:
 
 @jit
 def _prefetch_home(job: Any, key: int) -> None:
-    prefetch(address_of(job.index) + 16 * (mix(key) & (job.capacity - 1)))
+    prefetch(address_of(job.pairs) + 16 * (mix(key) & (job.capacity - 1)))
 
 
 @jit
@@ -31,7 +31,7 @@ def _probe(job: Any, key: int) -> Any:
     """Return the place of the key's pair, or of the free pair where it belongs."""
     place = mix(key) & (job.capacity - 1)
     for _ in range(job.capacity):  # Bounded, since a damaged file may hold a full index.
-        if job.index[2 * place] == key or job.index[2 * place + 1] == 0:
+        if job.pairs[2 * place] == key or job.pairs[2 * place + 1] == 0:
             break
         place = (place + 1) & (job.capacity - 1)
     return 2 * place
@@ -41,28 +41,28 @@ def _probe(job: Any, key: int) -> Any:
 def _copy_bounds(job: Resolve) -> int:
     previous = 0
     for bag in range(job.offset_count):
-        bound = _integer(job.offsets + bag * job.offset_stride, job.offset_size)
-        if bound < previous or bound > job.count or (bag == 0 and bound != 0):
+        bound = _integer(job.offsets + bag * job.offset_stride, job.offset_bytes)
+        if bound < previous or bound > job.size or (bag == 0 and bound != 0):
             return BAD_OFFSETS
         job.bounds[bag] = previous = bound
     if job.offset_count == job.bags:
-        job.bounds[job.bags] = job.count if job.bags else 0
+        job.bounds[job.bags] = job.size if job.bags else 0
     return 0
 
 
 @jit
 def resolve(job: Resolve, part: int, parts: int) -> int:
     flags: int = _copy_bounds(job) if part == 0 and address_of(job.bounds) else 0
-    start, stop = share(job.count, part, parts)
+    start, stop = share(job.size, part, parts)
     for position in range(start, stop):
-        job.rows[position] = _integer(job.ids + position * job.id_stride, job.id_size)
-    keyed = address_of(job.index) != 0
+        job.rows[position] = _integer(job.ids + position * job.id_stride, job.id_bytes)
+    keyed = address_of(job.pairs) != 0
     for position in range(start, stop):
         row = key = job.rows[position]
         if keyed:
             _prefetch_home(job, job.rows[min(position + _PROBES_AHEAD, stop - 1)])
             place = _probe(job, key)
-            row = job.index[place + 1] - 1 if job.index[place] == key else ABSENT
+            row = job.pairs[place + 1] - 1 if job.pairs[place] == key else ABSENT
         if job.padded and key == job.padding:
             row = PADDING
         elif row < 0 or row >= job.limit:
@@ -76,16 +76,16 @@ def resolve(job: Resolve, part: int, parts: int) -> int:
 def insert(job: Insert, part: int, parts: int) -> int:
     used = job.used[0]
     every = address_of(job.rows) == 0
-    for position in range(job.count):
+    for position in range(job.size):
         if every or job.rows[position] == ABSENT:
-            _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.count - 1)])
+            _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.size - 1)])
             key = job.ids[position]
             place = _probe(job, key)
-            if job.index[place + 1] == 0:
-                job.keys[used] = job.index[place] = key
+            if job.pairs[place + 1] == 0:
+                job.keys[used] = job.pairs[place] = key
                 used += 1
-                job.index[place + 1] = used
+                job.pairs[place + 1] = used
             if not every:
-                job.rows[position] = job.index[place + 1] - 1
+                job.rows[position] = job.pairs[place + 1] - 1
     job.used[0] = used
     return 0

@@ -46,8 +46,8 @@ class Layout:
         return dataclasses.replace(self, dtype=dtype)
 
     def for_sums(self) -> "Layout":
-        """Take blocks as wide as the registers allow; a few spills beat a second pass."""
-        return dataclasses.replace(self, registers=20 if self.width <= 20 * self.lanes else 12)
+        """Take the widest blocks whose running sums stay in registers."""
+        return dataclasses.replace(self, registers=12)
 
 
 class _LayoutType(types.Dummy):  # type: ignore[misc]
@@ -197,7 +197,7 @@ def to_float(_: Any, x: Any) -> Any:
 def sum_lanes(_: Any, x: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         total, *rest = (
-            _resize(builder, r, x.lanes) for r in _registers(context, builder, *values, x, x)
+            _resize(builder, r, x.lanes) for r in cgutils.unpack_tuple(builder, values[0])
         )
         for register in rest:
             total = builder.fadd(total, register)
@@ -388,6 +388,17 @@ def read_unaligned(_: Any, element: Any, address: Any) -> Any:
         return builder.load(builder.inttoptr(values[1], kind.as_pointer()), align=1)
 
     return element.instance_type(element, types.int64), generate
+
+
+@_intrinsic
+def call_for_integer(_: Any, address: Any) -> Any:
+    """Call the C function `int f(void)` at an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = builder.inttoptr(values[0], ir.FunctionType(_I32, []).as_pointer())
+        return builder.sext(builder.call(function, []), _I64)
+
+    return types.int64(types.int64), generate
 
 
 def _atomic(operation: str) -> Any:
