@@ -79,7 +79,10 @@ def _claim_tasks(task: Any, job: Any) -> Any:
             current = (own + turn) % runs
             start, stop = total * current // runs, total * (current + 1) // runs
             place, first = LINE_WORDS * (1 + runs), 0
-            while (part := start + atomic_add(block, LINE_WORDS * (1 + current), 1)) < stop:
+            for _ in range(stop - start):
+                part = start + atomic_add(block, LINE_WORDS * (1 + current), 1)
+                if part >= stop:
+                    break
                 while part >= first + block[place]:
                     first += block[place]
                     place += stride
