@@ -11,11 +11,11 @@ def last_epoch(losses):
     ("losses", "last"),
     [
         pytest.param([0.99**n for n in range(30)], None, id="improving"),
-        pytest.param([1, 0.9, 0.91, 0.92, 0.93], 4, id="overfitting"),
+        pytest.param([1, 0.9, 0.92, 0.94, 0.96], 4, id="overfitting"),
         pytest.param([1, 0.9, 0.95, 0.92, 0.89], None, id="recovering from a setback"),
-        pytest.param([1, 1.0001, 1.0002, 1.0003, 1.0003, 0.9], None, id="flat before factors grow"),
-        pytest.param([1 - n * 1e-5 for n in range(30)], 9, id="flat for good"),
-        pytest.param([0.0] * 30, 9, id="perfect"),
+        pytest.param([1, 1.006, 1.01, 1.012, 1.013, 0.9], None, id="drifting before factors grow"),
+        pytest.param([1 - n * 1e-5 for n in range(30)], 13, id="flat for good"),
+        pytest.param([0.0] * 30, 13, id="perfect"),
     ],
 )
 def test_when_training_stops(losses, last):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 _GAIN = 5e-4  # a smaller relative improvement does not earn more epochs
-_SETBACK = 2e-3
+_SETBACK = 0.02
 _SETBACK_EPOCHS = 2
-_FLAT_EPOCHS = 8
+_FLAT_EPOCHS = 12
 
 
 def best_epoch(losses: Sequence[float]) -> int:
@@ -14,10 +14,10 @@ def best_epoch(losses: Sequence[float]) -> int:
 
 
 def should_stop(losses: Sequence[float]) -> bool:
-    """Stop soon when the loss is climbing, which is overfitting, and late when it is flat.
+    """Stop soon when the loss climbs steeply, which is overfitting, and late when it is flat.
 
-    A factor model is flat for some epochs after it has learnt its biases and before its factors
-    have grown.
+    On sparse data a factor model can stand still for ten epochs, or drift up by a percent as its
+    biases settle, before its factors grow.
     """
     best = min(losses)
     recent = losses[-_SETBACK_EPOCHS:]

@@ -36,7 +36,7 @@ def run_demo(rows: int) -> None:
         _say(f"\n$ outsize serve --model_name=clicks --model_base_path={out}")
         with serving("clicks", out) as server:
             _query(server, 1, instances)
-            _train(file, out, "deepfm", epochs=10)
+            _train(file, out, "dlrm", epochs=6)
             _say("\nThe running server picks up the new version.")
             _query(server, 2, instances)
     _say(f"\nDone in {time.perf_counter() - start:.0f} s. The server and the files are gone.")

@@ -19,11 +19,11 @@ from outsize.train.models.record_model import RecordModel
 # Precisions of the priors, for standardised labels and two categorical columns.
 _BIAS_PRIOR = 3.0
 _FACTOR_PRIOR = 12.0
-_PERCEPTRON_PRIOR = 10.0
 _RELAXATION = 0.85  # of the factors' prior, per epoch
 
 _ADAGRAD_RATE = 0.1
 _ADAM_RATE = 3e-3
+_ADAM_DECAY = 0.4  # per epoch, however many steps that is
 
 
 class KeyCounts:
@@ -74,6 +74,11 @@ def make_learner(model: RecordModel, counts: KeyCounts, steps: int) -> Learner:
         torch.optim.Adagrad([model.slopes, model.intercept], _ADAGRAD_RATE),
     ]
     if weights := list(model.interaction.parameters()):
-        decay = _PERCEPTRON_PRIOR / steps
-        optimizers.append(torch.optim.Adam(weights, _ADAM_RATE, weight_decay=decay))
+        # Decoupled, since an L2 term drives idle weights down to subnormal floats, which are slow.
+        decay = _ADAM_DECAY / (_ADAM_RATE * steps)
+        groups = [
+            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
+            {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
+        ]
+        optimizers.append(torch.optim.AdamW(groups, _ADAM_RATE))
     return Learner(model, loss, optimizers)
