@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from outsize import bundles
 from outsize.cli.main import build_app
-from outsize.errors import DataError
+from outsize.errors import ArgumentError, DataError
 
 
 def train(*arguments):
@@ -43,6 +43,11 @@ def test_each_run_saves_the_next_version_and_reports_beside_a_constant(clicks, t
     assert bundle.metadata["metrics"] == report["metrics"]
     yes, unseen, no = bundle.predict({"C1": ["a", "new", "b"], "C2": ["x"] * 3})["prediction"]
     assert yes > unseen > no
+
+
+def test_a_place_that_cannot_take_the_model_is_refused_before_training(clicks):
+    with pytest.raises(ArgumentError, match=r"clicks\.tsv is a file\. --out takes a folder"):
+        train("never opened", "--label", "y", "--out", clicks / "m")
 
 
 def test_a_bad_row_stops_the_run_and_saves_nothing(clicks, tmp_path):

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from outsize import bundles
+from outsize.bundles.manifest import is_bundle
+from outsize.errors import ArgumentError
 from outsize.feed.encoding import Encoding
 from outsize.feed.names import listed
 from outsize.feed.scratch import ScratchFile, scratch_folder
@@ -17,6 +19,8 @@ from outsize.train.settings import ModelName, Settings
 
 def run_job(settings: Settings, progress: Progress) -> tuple[Path, Report]:
     """Return the new version's folder, and what was measured."""
+    if is_bundle(settings.out):
+        raise ArgumentError(f"{settings.out} is one version. --out takes the folder that holds it.")
     with ExitStack() as stack:
         folder = scratch_folder(settings.out)
         train, valid, kept = (stack.enter_context(ScratchFile(folder)) for _ in range(3))

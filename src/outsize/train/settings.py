@@ -1,6 +1,7 @@
 """What a user may choose about a training run. Importing this is fast."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -44,5 +45,13 @@ class Settings:
                 raise ArgumentError(
                     f"--valid-fraction must be at least 0 and below 1, not {self.valid_fraction}."
                 )
-        if self.out.exists() and not self.out.is_dir():
-            raise ArgumentError(f"{self.out} is a file. --out takes a folder for the versions.")
+        self._check_out()
+
+    def _check_out(self) -> None:
+        """Saving would refuse these too, but only after the training."""
+        out = self.out.absolute()
+        nearest = next(folder for folder in (out, *out.parents) if folder.exists())
+        if not nearest.is_dir():
+            raise ArgumentError(f"{nearest} is a file. --out takes a folder for the versions.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise ArgumentError(f"{nearest} is not writable, so the model could not be saved.")

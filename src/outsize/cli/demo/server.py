@@ -2,13 +2,14 @@
 
 import http.client
 import json
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -81,7 +82,10 @@ def serving(name: str, base_path: Path) -> Iterator[Server]:
         *(sys.executable, "-m", "outsize", "serve", f"--model_name={name}"),
         *(f"--model_base_path={base_path}", f"--rest_api_port={port}", f"--host={_HOST}"),
     ]
-    with tempfile.NamedTemporaryFile() as log:
+    with ExitStack() as stack:
+        # By default SIGTERM skips all cleaning up, which would leave the server running.
+        usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        stack.callback(signal.signal, signal.SIGTERM, usual)
+        log = stack.enter_context(tempfile.NamedTemporaryFile())
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-        with closing(Server(process, log, port, name)) as server:
-            yield server
+        yield stack.enter_context(closing(Server(process, log, port, name)))
