@@ -7,7 +7,6 @@ from outsize.errors import ArgumentError
 from outsize.kernels import jobs
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
-DEFAULT_WIDTHS = (1, 16, 32, 64, 128)
 
 
 class Operation(NamedTuple):

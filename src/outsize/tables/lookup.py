@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.parallel import DistributedDataParallel
 
+from outsize.errors import UnsupportedError
 from outsize.kernels.jobs import PADDING
 from outsize.tables import ownership
 from outsize.tables.gradient import RowGradient
@@ -42,8 +43,7 @@ class _Lookup(torch.autograd.Function):
         requests, tables = resolved
         ctx.set_materialize_grads(False)
         ctx.requests, ctx.limits = requests, [rows.count for rows in tables]
-        # DDP reduces whichever layout `sparse=` promised it.
-        ctx.under_ddp = DistributedDataParallel._get_active_ddp_module() is not None
+        ctx.under_ddp = _is_under_ddp(requests)
         weighted = [r for r in requests if r.scales is not None and r.scales.requires_grad]
         # Only the gradient of per-sample weights reads the rows again, and needs them unchanged.
         ctx.save_for_backward(*[request.weight for request in weighted])
@@ -77,6 +77,19 @@ class _Lookup(torch.autograd.Function):
             if request.scales is not None:
                 of_scales.append(of_scale)
         return None, *of_weights, *of_scales
+
+
+def _is_under_ddp(requests: Sequence[Request]) -> bool:
+    """DDP reduces only the layout that `sparse=` promised it, which needs a fixed set of rows."""
+    if DistributedDataParallel._get_active_ddp_module() is None:
+        return False
+    for request in requests:
+        if type(request.weight) is Handle and request.weight.requires_grad:
+            raise UnsupportedError(
+                f"{request.settings.label}: DistributedDataParallel cannot keep a keyed table "
+                "equal across workers. Give the table a number of rows."
+            )
+    return True
 
 
 def _piece(request: Request, values: Tensor, limit: int) -> Piece:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import Pool
+from outsize.kernels.jobs import PADDING, Pool
 from outsize.kernels.launch import Work, launch
 from outsize.tables.handle import rows_of
 from outsize.tables.request import Request
@@ -72,6 +72,9 @@ def limit_norms(request: Request, table: Rows, *, in_place: bool) -> Rows:
     matrix, rows = table.matrix, request.row_tensor()
     present = rows >= 0
     distinct, places = rows[present].unique(return_inverse=True)
+    if in_place and table.pairs is None and (rows == PADDING).any():
+        # torch limits a bag's padding row too, though it never adds it.
+        distinct = torch.cat([distinct, torch.tensor([request.settings.padding_idx])])
     values = matrix[distinct].float()
     norms = torch.linalg.vector_norm(values, order, dim=1, keepdim=True)
     values = torch.where(norms > limit, values * (limit / (norms + 1e-7)), values).to(matrix.dtype)

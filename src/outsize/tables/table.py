@@ -67,7 +67,9 @@ class Table(nn.Module):
         self.scale_grad_by_freq, self.sparse = False, sparse
         self.seed = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
         if weight is None:
-            self._create(torch.device(device or torch.get_default_device()), dtype)
+            self._create(
+                torch.device(torch.get_default_device() if device is None else device), dtype
+            )
         elif tuple(weight.shape) != (count, embedding_dim):
             raise ArgumentError(
                 f"_weight has shape {tuple(weight.shape)}, not ({count}, {embedding_dim})."

@@ -27,8 +27,8 @@ _SMALLEST_NORMAL_HALF_BITS = 0x38800000
 
 @jit
 def mix(value: Any) -> Any:
-    """Scramble an int64, one to one, with SplitMix64's multipliers."""
-    x = uint64(value)
+    """Scramble an int64, one to one, with SplitMix64's constants."""
+    x = uint64(value) + uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> uint64(27))) * uint64(0x94D049BB133111EB)
     return int64(x ^ (x >> uint64(31)))

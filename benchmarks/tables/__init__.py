@@ -1,0 +1,1 @@
+"""Tables and optimizers against FBGEMM, TorchRec and torch. docs/benchmarks.md has the method."""

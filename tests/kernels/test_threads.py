@@ -1,0 +1,72 @@
+import hashlib
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from outsize import optim
+from outsize.kernels import launch, threads
+from outsize.tables import EmbeddingBag
+
+
+def train():
+    """Uses none of torch's parallel operators, which hang in a forked child."""
+    random = torch.Generator().manual_seed(0)
+    table = EmbeddingBag(60_000, 19, mode="sum", seed=1, dtype=torch.bfloat16)
+    optimizer = optim.RowwiseAdagrad(table.parameters(), lr=0.1)
+    for _ in range(3):
+        ids = torch.randint(240, (1500, 20), generator=random) ** 2
+        optimizer.zero_grad()
+        table(ids).backward(torch.randn(1500, 19, generator=random).bfloat16())
+        optimizer.step()
+    return hashlib.sha256(table.weight.detach().view(torch.int16).numpy()).hexdigest()
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_bits_do_not_depend_on_the_number_of_threads(set_threads):
+    results = set()
+    for count in (1, 2, 3, 7):
+        set_threads(count)
+        results.add(train())
+    assert len(results) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other builds of torch have no libgomp")
+def test_kernels_run_on_torchs_own_threads(set_threads):
+    set_threads(2)
+    assert threads.current_team().numbering
+
+
+def test_the_fallback_pool_gives_the_same_bits(monkeypatch):
+    expected, team = train(), threads._pool_team(3)
+    monkeypatch.setattr(launch, "current_team", lambda: team)
+    assert train() == expected
+
+
+def test_several_python_threads_may_launch_at_once():
+    expected = train()
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: train(), range(4), timeout=120)) == [expected] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(set_threads):
+    set_threads(2)
+    expected = train()
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    child = context.Process(target=lambda: results.put(train()))
+    child.start()
+    try:
+        assert results.get(timeout=60) == expected
+    finally:
+        child.kill()
+        child.join()
