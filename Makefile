@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-big lint bench
+.PHONY: demo test test-big lint bench schema
 
 demo: .venv/installed
 	$(BIN)/outsize demo
@@ -18,12 +18,19 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv-bench/installed
+bench: .venv/installed .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.serving
 
+schema: .venv/installed
+	cd src/outsize/serve/schema && \
+		$(CURDIR)/$(BIN)/python -m grpc_tools.protoc -I. --descriptor_set_out=schema.binpb *.proto
+
+# TensorFlow Serving's client, which the tests use, would bring a second TensorFlow: hence --no-deps.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps tensorflow-serving-api
 	touch $@
 
 # The peers get an environment of their own. TorchRec asks for FBGEMM's CUDA build, hence --no-deps.

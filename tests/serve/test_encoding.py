@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from outsize.serve.rest.encoding import encode_reply
+from outsize.serve.codecs.predict_json import encode_reply
 
 
 @pytest.mark.parametrize(

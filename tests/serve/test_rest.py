@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import subprocess
 
 import numpy as np
 import pytest
@@ -44,7 +45,7 @@ class Keys(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, start_shared_server):
+def server(tmp_path_factory, new_server):
     base = tmp_path_factory.mktemp("models")
     bundles.save(Half(), (torch.ones(1),), base / "half")
     mixed = torch.ones(1, 2).double(), torch.ones(1).int(), torch.ones(1).bool()
@@ -56,7 +57,8 @@ def server(tmp_path_factory, start_shared_server):
     raw = ENCODING.encode({"user": [1], "item": [2], "price": [3]})
     bundles.save(Keys(), tuple(raw.values()), base / "raw", encoding=ENCODING)
     models = {path.name: path for path in base.iterdir()} | {"a b/é": base / "half"}
-    return start_shared_server(models, max_body_bytes=LIMIT)
+    with new_server(models, limits={"body_bytes": LIMIT}) as server:
+        yield server
 
 
 def test_status(server):
@@ -64,6 +66,19 @@ def test_status(server):
     status = {"model_version_status": [{"version": "1", "state": "AVAILABLE", "status": ok}]}
     for path in ("half", "half/versions/1", "half/versions/001?x=y", "a%20b%2F%C3%A9"):
         assert server.json(path) == (200, status)
+
+
+def test_the_models_are_listed(server):
+    listed = {model["name"]: model for model in server.json("/v1/models")[1]["models"]}
+    assert listed.keys() == {"half", "mixed", "bags", "narrow", "table", "raw", "a b/é"}
+    assert listed["half"] == {"name": "half", "version_labels": {}} | server.json("half")[1]
+
+
+@pytest.mark.parametrize("options", [[], ["--http2"], ["--http1.0"], ["-HExpect: 100-continue"]])
+def test_curl(server, options):
+    url = f"http://{server.url}/v1/models/half:predict"
+    command = ["curl", "-sS", "--noproxy", "*", *options, "-d", '{"instances": [1]}', url, url]
+    assert subprocess.check_output(command, timeout=60) == b'{"predictions": [2.5]}\n' * 2
 
 
 def test_metadata_has_the_fields_of_tensorflow_servings_own(server, real_data):
@@ -131,7 +146,7 @@ def test_predict(server, model, body, reply):
 
 
 def test_a_large_request_is_answered_like_a_small_one(server):
-    x = np.random.default_rng(0).random(5000, np.float32)
+    x = np.random.default_rng(0).random(4000, np.float32)
     _, reply = server.json("half:predict", {"instances": x.tolist()})
     assert np.array_equal(np.float32(reply["predictions"]), x / 2 + 2)
 
@@ -161,7 +176,7 @@ def mixed(**changes):
         ("half", "[1]", 'either "instances" (rows) or "inputs"'),
         ("half", {"instances": [1], "inputs": [1]}, 'either "instances"'),
         ("half", {"instances": []}, "at least one row"),
-        ("half", {"instances": [[1]]}, '"x" has shape [1, 1], but the model takes [-1]'),
+        ("half", {"instances": [[1]]}, '"x" is float32 [1, 1], but the model takes float32 [?]'),
         ("half", {"instances": [1, [2]]}, "ragged"),
         ("half", {"instances": [1, "2"]}, 'at position 1 is the string "2"'),
         ("half", {"instances": [True]}, "must be a number"),
@@ -206,8 +221,9 @@ def test_a_bad_request_is_told_why(server, model, body, message):
         ("half/labels/stable:predict", "{}", 400, 'no version label "stable"'),
         ("half/versions/latest", None, 400, "no route"),
         ("half:predict", None, 400, "no route for GET"),
-        ("half:classify", "{}", 400, "no classify signature"),
-        ("", None, 400, "no route"),
+        ("half:classify", '{"examples": [{}]}', 400, "no classify signature"),
+        ("half/", None, 400, "no route"),
+        ("/other", None, 404, "no route"),
     ],
 )
 def test_a_bad_route_is_told_why(server, path, body, status, message):

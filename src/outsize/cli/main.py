@@ -39,7 +39,7 @@ def build_app() -> typer.Typer:
     )
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name)(module.command)
+        app.command(found.name, cls=getattr(module, "Command", None))(module.command)
     return app
 
 

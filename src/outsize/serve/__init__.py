@@ -1,9 +1,10 @@
-"""The model server. Its public face is `outsize serve`, with its flags and routes.
+"""The model server. Its public face is `outsize serve`, with its flags, config files and routes.
 
-source -> policy -> model -> worker -> formats      versions on disk become loaded models
-rest -> service -> worker                           a protocol is a codec over one call
+    rest, rpc -> codecs -> service -> versions -> batching -> processes -> formats
+    listen       decode    route      load, swap  queue, join  isolate      run
 
-Only `formats` imports a framework. Everything else runs on one event loop and needs no locks.
+The server's own process imports no framework, and runs on one event loop, so it needs no locks.
+Models run in processes of their own, and so does the decoding of large requests.
 """
 
 __all__: list[str] = []

@@ -5,18 +5,16 @@ import contextlib
 
 
 class Occupancy:
-    """Enter it, with `with`, for as long as a request lasts."""
-
     def __init__(self) -> None:
         self._count = 0
         self._vacant = asyncio.Event()
         self._vacant.set()
 
-    def __enter__(self) -> None:
+    def enter(self) -> None:
         self._count += 1
         self._vacant.clear()
 
-    def __exit__(self, *_: object) -> None:
+    def leave(self) -> None:
         self._count -= 1
         if not self._count:
             self._vacant.set()

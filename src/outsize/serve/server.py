@@ -2,61 +2,79 @@
 
 import asyncio
 import contextlib
-import ipaddress
+import gc
 import logging
+import resource
 import signal
-import sys
 from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NamedTuple
 
-from outsize.serve.formats import load_servable
+import uvloop
+
+from outsize.serve.codes import ServingError
+from outsize.serve.config.models import read_models
+from outsize.serve.processes.launcher import Launcher
 from outsize.serve.rest.listener import RestListener
+from outsize.serve.rpc.listener import GrpcListener
 from outsize.serve.service import Service
 from outsize.serve.settings import Settings
-from outsize.serve.worker import Loader
 
 log = logging.getLogger(__name__)
 
 
+class Running(NamedTuple):
+    service: Service
+    rest_address: tuple[str, int] | None
+    grpc_address: tuple[str, int] | None
+
+
 @contextlib.asynccontextmanager
-async def serving(
-    settings: Settings, loader: Loader = load_servable
-) -> AsyncIterator[tuple[Service, RestListener]]:
+async def serving(settings: Settings, launcher: Launcher) -> AsyncIterator[Running]:
     """Answer requests inside the block. On leaving it, finish those that have begun.
 
-    The port is claimed first, so that a clash shows at once, and opened last, so that whoever
+    The ports are claimed first, so that a clash shows at once, and opened last, so that whoever
     connects finds loaded what was on disk.
     """
-    service = Service(settings, loader)
-    rest = RestListener(service, settings)
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(service.close)
-        await rest.bind()
-        stack.push_async_callback(rest.close)
+    service, network = Service(settings, launcher), settings.network
+    listeners: list[RestListener | GrpcListener] = []
+    rest = rpc = follower = None
+    try:
+        if network.rest_port is not None:
+            listeners.append(rest := RestListener(service, network.rest_port))
+        if network.grpc_port is not None or network.grpc_socket:
+            listeners.append(rpc := GrpcListener(service))
+        service.configure(settings.models)
         await service.refresh()
-        await rest.open()
-        for host, port in rest.addresses:
-            _announce(host, port)
-        yield service, rest
+        for listener in listeners:
+            await listener.open()
+        if settings.config_file and settings.config_poll_seconds:
+            follower = asyncio.create_task(_follow(service, settings.config_file))
+        yield Running(service, rest.address if rest else None, rpc.address if rpc else None)
+    finally:
+        service.stopping.set()
+        if follower:
+            follower.cancel()
+        await asyncio.gather(*(listener.close() for listener in listeners))
+        await service.close()
 
 
 def run(settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl-C. A second signal ends the process without waiting."""
-    if sys.platform == "win32":
-        asyncio.run(_serve(settings))
-    else:
-        import uvloop
-
-        uvloop.run(_serve_until_signal(settings))
-
-
-async def _serve(settings: Settings) -> None:
-    async with serving(settings) as (service, _):
-        await service.watch()
-        await asyncio.Future()
+    with contextlib.suppress(OSError, ValueError):  # The usual 1,024 is below our own limits.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    gc.freeze()  # A full collection over all that has been imported would stall every request.
+    with contextlib.closing(Launcher()) as launcher:
+        uvloop.run(_serve_until_signal(settings, launcher))
 
 
-async def _serve_until_signal(settings: Settings) -> None:
-    task = asyncio.create_task(_serve(settings))
+async def _serve_until_signal(settings: Settings, launcher: Launcher) -> None:
+    async def serve() -> None:
+        async with serving(settings, launcher):
+            await asyncio.Future()
+
+    task = asyncio.create_task(serve())
     signals = (signal.SIGINT, signal.SIGTERM)
 
     def stop() -> None:
@@ -71,9 +89,17 @@ async def _serve_until_signal(settings: Settings) -> None:
         await task
 
 
-def _announce(host: str, port: int) -> None:
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    if ipaddress.ip_address(host).is_loopback:
-        log.info("REST is at %s, for this machine only; --host=0.0.0.0 opens it to others", url)
-    else:
-        log.info("REST is at %s, for anyone who can reach it: there is no authentication", url)
+async def _follow(service: Service, path: Path) -> None:
+    """Apply the config file whenever it differs from what is served. A bad one changes nothing."""
+    complaint = ""
+    while True:
+        await asyncio.sleep(service.settings.config_poll_seconds)
+        try:
+            models = await asyncio.to_thread(read_models, path)
+            if list(models) != [model.settings for model in service.models.values()]:
+                service.configure(models)
+            complaint = ""
+        except ServingError as error:
+            if error.message != complaint:
+                log.error("the config file is ignored: %s", error)
+            complaint = error.message

@@ -1,71 +1,195 @@
-"""The served models as every protocol sees them."""
+"""The served models, as every protocol sees them."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self
 
 from outsize.serve.codes import Code, ServingError, invalid, quoted
-from outsize.serve.model import Model, VersionStatus
-from outsize.serve.settings import Settings
-from outsize.serve.worker import Loader, Worker
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    """With neither version nor label, it means the highest available version."""
-
-    name: str
-    version: int | None = None
-    label: str | None = None
+from outsize.serve.metrics import ModelMetrics, exposition
+from outsize.serve.processes.launcher import Launcher
+from outsize.serve.processes.offloading import Offloader
+from outsize.serve.servable import ModelSpec
+from outsize.serve.settings import ModelSettings, Settings
+from outsize.serve.versions.model import Model, VersionStatus
+from outsize.serve.versions.version import Site, Version
 
 
 class Service:
-    def __init__(self, settings: Settings, loader: Loader) -> None:
-        self._poll_seconds = settings.poll_seconds
-        self._models = {model.name: Model(model, settings, loader) for model in settings.models}
+    def __init__(self, settings: Settings, launcher: Launcher) -> None:
+        self.settings = settings
+        self.models: dict[str, Model] = {}
+        self.codecs = Offloader(launcher, _cores(), settings.limits.run_seconds)
+        self.stopping = asyncio.Event()
+        # Requests for models that do not exist share one label, or clients could mint labels.
+        self.unknown_model = ModelMetrics()
+        self._site = Site(settings, launcher, lambda: _cores() // max(len(self.models), 1))
+        self._roots = {root.resolve() for root in settings.roots}
+        self._leaving: set[asyncio.Task[None]] = set()
+
+    def find(self, spec: ModelSpec) -> Version:
+        """To use it across an `await`, go through a `Call`."""
+        available, number = self._model(spec.name).available, self._number(spec)
+        if version := available.get(max(available, default=-1) if number is None else number):
+            return version
+        which = "" if number is None else f" {number}"
+        others = f" Available: {', '.join(map(str, sorted(available)))}." if available else ""
+        raise ServingError(
+            Code.NOT_FOUND, f"model {quoted(spec.name)} has no available version{which}.{others}"
+        )
 
     def status(self, spec: ModelSpec) -> list[VersionStatus]:
-        statuses = self._model(spec).statuses()
-        if found := [status for status in statuses if spec.version in (None, status.version)]:
+        statuses, number = self._model(spec.name).statuses(), self._number(spec)
+        if found := [status for status in statuses if number in (None, status.version)]:
             return found
-        which = "versions yet" if spec.version is None else f"version {spec.version}"
+        which = "versions yet" if number is None else f"version {number}"
         raise ServingError(Code.NOT_FOUND, f"model {quoted(spec.name)} has no {which}.")
 
-    @contextlib.contextmanager
-    def lease(self, spec: ModelSpec) -> Iterator[Worker]:
-        """One version for the whole of a request. It is not unloaded in the meantime."""
-        available = self._model(spec).available()
-        number = max(available, default=None) if spec.version is None else spec.version
-        if number not in available:
-            which = "" if spec.version is None else f" {spec.version}"
-            others = f" Available: {', '.join(map(str, sorted(available)))}." if available else ""
-            raise ServingError(
-                Code.NOT_FOUND,
-                f"model {quoted(spec.name)} has no available version{which}.{others}",
-            )
-        with available[number].users:
-            yield available[number]
+    def is_ready(self, spec: ModelSpec | None = None) -> bool:
+        """Whether that version can answer. With no `spec`, whether every model can."""
+        if spec is None:
+            ready = all(model.available for model in self.models.values())
+        else:
+            available, number = self._model(spec.name).available, self._number(spec)
+            ready = bool(available) if number is None else number in available
+        return ready and not self.stopping.is_set()
 
-    async def refresh(self) -> None:
-        await asyncio.gather(*(model.refresh() for model in self._models.values()))
+    def metrics(self) -> bytes:
+        models = [(name, model.metrics) for name, model in self.models.items()]
+        return exposition([*models, ("", self.unknown_model)])
 
-    async def watch(self) -> None:
-        """Poll the models' folders until cancelled."""
+    def configure(self, models: Sequence[ModelSettings]) -> None:
+        """Replace the list of models with the operator's. Each then loads at its own pace."""
+        self._apply(models)
+        self._roots |= {model.base_path.resolve() for model in models}
+        for model in self.models.values():
+            model.refresh()
 
-        async def poll(model: Model) -> None:
-            while self._poll_seconds:
-                await asyncio.sleep(self._poll_seconds)
-                await model.refresh()
+    async def reload(self, models: Sequence[ModelSettings]) -> list[ServingError]:
+        """Replace it with a client's, and `refresh`. Model files are code, so not just any do."""
+        for model in models:
+            if not _is_under(model.base_path, self._roots):
+                raise ServingError(
+                    Code.PERMISSION_DENIED,
+                    f"{quoted(model.base_path, 500)} is not under a folder that the operator has "
+                    "named. Start the server with --model_roots.",
+                )
+        self._apply(models)
+        return await self.refresh()
 
-        await asyncio.gather(*map(poll, self._models.values()))
+    async def refresh(self) -> list[ServingError]:
+        """Match every model's folder. Returns the loads that failed."""
+        models = dict(self.models)
+        tasks = [model.refresh() for model in models.values()]
+        if tasks:
+            await asyncio.wait(tasks)  # A caller that leaves does not interrupt them.
+        return [
+            ServingError(s.code, f"model {quoted(name)}: version {s.version}: {s.message}")
+            for name, task in zip(models, tasks, strict=True)
+            for s in ([] if task.cancelled() else task.result())
+        ]
 
     async def close(self) -> None:
-        await asyncio.gather(*(model.close() for model in self._models.values()))
+        self._apply([])
+        await asyncio.gather(*self._leaving)
+        await self.codecs.close()
 
-    def _model(self, spec: ModelSpec) -> Model:
-        if spec.name not in self._models:
-            raise ServingError(Code.NOT_FOUND, f"there is no model {quoted(spec.name)}.")
-        if spec.label is not None:
+    def _apply(self, models: Sequence[ModelSettings]) -> None:
+        """All or nothing."""
+        for settings in models:
+            self._check_labels(settings)
+        old, self.models = self.models, {}
+        for settings in models:
+            if settings.name not in old:
+                old[settings.name] = Model(settings, self._site)
+                old[settings.name].watch()
+            self.models[settings.name] = old.pop(settings.name)
+            self.models[settings.name].settings = settings
+        for model in old.values():
+            task = asyncio.create_task(model.close())
+            self._leaving.add(task)
+            task.add_done_callback(self._leaving.discard)
+
+    def _check_labels(self, settings: ModelSettings) -> None:
+        model = self.models.get(settings.name)
+        for label, number in settings.labels.items():
+            before = model.settings.labels.get(label) if model else None
+            if before == number or (model and number in model.available):
+                continue
+            if before is None and self.settings.allow_early_labels:
+                continue
+            waiver = ", or pass --allow_version_labels_for_unavailable_models"
+            raise ServingError(
+                Code.FAILED_PRECONDITION,
+                f"model {quoted(settings.name)}: label {quoted(label)} names version {number}, "
+                f"which is not available. Load it first{waiver if before is None else ''}.",
+            )
+
+    def _model(self, name: str) -> Model:
+        if name not in self.models:
+            raise ServingError(Code.NOT_FOUND, f"there is no model {quoted(name)}.")
+        return self.models[name]
+
+    def _number(self, spec: ModelSpec) -> int | None:
+        if spec.label is None:
+            return spec.version
+        if (number := self._model(spec.name).settings.labels.get(spec.label)) is None:
             raise invalid(f"model {quoted(spec.name)} has no version label {quoted(spec.label)}.")
-        return self._models[spec.name]
+        return number
+
+
+class Call:
+    """One request, as a `with` block. Its version stays loaded, and its outcome is counted."""
+
+    __slots__ = ("_api", "_entrypoint", "_metrics", "_started", "_version", "service")
+
+    def __init__(self, service: Service, entrypoint: str) -> None:
+        self.service = service
+        self._entrypoint = entrypoint
+        self._started = time.monotonic()
+        self._api = ""
+        self._metrics: ModelMetrics | None = None
+        self._version: Version | None = None
+
+    def lease(self, spec: ModelSpec, api: str) -> Version:
+        """Call it at most once."""
+        model = self.service.models.get(spec.name)
+        self._api, self._metrics = api, model.metrics if model else self.service.unknown_model
+        self._version = self.service.find(spec)
+        self._version.users.enter()
+        return self._version
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        if self._version:
+            self._version.users.leave()
+        if self._metrics:
+            seconds = time.monotonic() - self._started
+            self._metrics.answered(self._api, self._entrypoint, _code(error), seconds)
+
+
+def _code(error: BaseException | None) -> Code:
+    if error is None:
+        return Code.OK
+    if isinstance(error, ServingError):
+        return error.code
+    return Code.CANCELLED if isinstance(error, asyncio.CancelledError) else Code.INTERNAL
+
+
+def _is_under(path: Path, roots: Iterable[Path]) -> bool:
+    try:
+        resolved = path.resolve()
+    except (OSError, RuntimeError):  # A loop of links.
+        return False
+    return any(map(resolved.is_relative_to, roots))
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,24 +1,126 @@
-"""What the operator decides."""
+"""What the operator decides. `outsize --help` imports this, so it imports nothing slow."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+
+MAX_INSTANCES = 256
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Sizes count rows. The defaults are for a model that declares its rows independent."""
+
+    batch_rows: int = 1000
+    request_rows: int | None = None
+    """A larger request is refused, and one within it is split to fit a batch. With None, any
+    request is run whole."""
+    queue_rows: int | None = None
+    wait_seconds: float = 0
+    """How long a request may wait for company while the model is idle."""
+    allowed_sizes: tuple[int, ...] = ()
+    pad: bool = False
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Serve the newest `count` versions, or all if None, out of `numbers` if there are any."""
+
+    count: int | None = 1
+    numbers: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Execution:
+    """One model's own way of running. Where it says nothing, the server's settings hold."""
+
+    batching: Batching | None = None
+    instances: int = 0
+    threads: int = 0
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     name: str
     base_path: Path
+    policy: Policy = Policy()
+    labels: Mapping[str, int] = field(default_factory=dict)
+    execution: Execution = Execution()
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What a model's process is told."""
+
+    threads: int = 0
+    """0 shares the cores out among the models."""
+    inter_op_threads: int = 0
+    tags: tuple[str, ...] = ("serve",)
+    warmup_rounds: int = 1
+    """How often the warm-up file is replayed. 0 ignores it."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    body_bytes: int = 64 << 20
+    """Of a request: as sent, after gunzip, and as the tensors that it declares."""
+    json_depth: int = 64
+    connections: int = 4096
+    """For each port."""
+    read_seconds: float = 30
+    """For a client to send a request once it has begun, or to take a reply."""
+    queued_requests: int = 1024
+    queued_bytes: int = 1 << 30
+    run_seconds: float = 120
+    """A model that spends longer on one batch is taken to hang."""
+    load_seconds: float = 600
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Each is PEM text."""
+
+    certificate: bytes
+    key: bytes = field(repr=False)
+    client_authority: bytes | None = None
+    """If given, clients need a certificate that it has signed."""
+
+
+@dataclass(frozen=True)
+class Network:
+    """A port of None is off. One of 0 is any that is free."""
+
+    host: str = "127.0.0.1"
+    rest_port: int | None = 8501
+    grpc_port: int | None = 8500
+    grpc_socket: Path | None = None
+    grpc_options: tuple[tuple[str, int | str], ...] = ()
+    rest_tls: Tls | None = None
+    grpc_tls: Tls | None = None
+    token: bytes | None = field(default=None, repr=False)
+    cors: bool = False
+    rest_seconds: float = 30
+    """From the last byte of a REST request to its answer."""
+    metrics_path: str | None = "/monitoring/prometheus/metrics"
+    tensor_content: bool = False
 
 
 @dataclass(frozen=True)
 class Settings:
     models: tuple[ModelSettings, ...]
-    host: str = "127.0.0.1"
-    rest_port: int = 8501
+    config_file: Path | None = None
+    config_poll_seconds: float = 0
     poll_seconds: float = 1
-    """0 scans the base paths only once."""
-    request_seconds: float = 30
-    """For a whole request, from its headers to its answer."""
-    load_seconds: float = 600
-    max_body_bytes: int = 64 << 20
-    """Both as sent and after decompression."""
+    """0 scans the base paths only when the list of models is set."""
+    roots: tuple[Path, ...] = ()
+    """Where a reload call may point, besides the base paths that the operator has named."""
+    allow_early_labels: bool = False
+    check_methods: bool = False
+    load_retries: int = 5
+    retry_seconds: float = 60
+    batching: Batching | None = None
+    batching_by_version: bool = False
+    instances: int = 1
+    loading: Loading = field(default_factory=Loading)
+    limits: Limits = field(default_factory=Limits)
+    network: Network = field(default_factory=Network)

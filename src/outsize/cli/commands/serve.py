@@ -2,84 +2,223 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from outsize.errors import ArgumentError
-from outsize.serve.settings import ModelSettings, Settings
+from outsize import __version__
+from outsize.cli.serve_flags import ServeCommand
+from outsize.errors import ArgumentError, UnsupportedError
+from outsize.serve.settings import MAX_INSTANCES, Limits, Loading, ModelSettings, Network, Settings
+
+Command = ServeCommand
+
+log = logging.getLogger("outsize")
 
 
+def _flag(name: str, meaning: str, **more: Any) -> Any:
+    """Spelled with underscores, as TensorFlow Serving's are."""
+    return typer.Option(f"--{name}", help=meaning, **more)
+
+
+def _file(name: str, meaning: str) -> Any:
+    return _flag(name, meaning, metavar="FILE", show_default=False)
+
+
+# fmt: off
 def command(
-    model_base_path: Annotated[
-        str,
-        typer.Option(
-            "--model_base_path", metavar="FOLDER", help="Holds the numbered version folders."
-        ),
-    ],
-    model_name: Annotated[
-        str, typer.Option("--model_name", help="The model's name in URLs.")
-    ] = "default",
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
-    ] = Settings.host,
-    rest_api_port: Annotated[
-        int, typer.Option("--rest_api_port", min=0, max=65535, help="The port for HTTP.")
-    ] = Settings.rest_port,
-    port: Annotated[
-        int | None, typer.Option(help="The port for gRPC, which is not served. Accepted, unused.")
-    ] = None,
-    file_system_poll_wait_seconds: Annotated[
-        float,
-        typer.Option(
-            "--file_system_poll_wait_seconds",
-            min=0,
-            help="How often to look for new versions. 0 looks only at start-up.",
-        ),
+    context: typer.Context,
+    base_path: Annotated[str, _flag(
+        "model_base_path", "Holds the numbered version folders.", metavar="FOLDER")] = "",
+    name: Annotated[str, _flag("model_name", "The model's name in requests.")] = "default",
+    config_file: Annotated[str, _file(
+        "model_config_file", "A list of models. It overrides the two flags above.")] = "",
+    config_poll: Annotated[float, _flag(
+        "model_config_file_poll_wait_seconds", "How often to reread it. 0 is never.", min=0)] = 0,
+    poll: Annotated[float, _flag(
+        "file_system_poll_wait_seconds", "How often to look for versions. 0 is once.", min=0)
     ] = Settings.poll_seconds,
-    rest_api_timeout_in_ms: Annotated[
-        int, typer.Option("--rest_api_timeout_in_ms", min=1, help="The deadline of a request.")
-    ] = int(Settings.request_seconds * 1000),
-    rest_api_max_body_bytes: Annotated[
-        int,
-        typer.Option(
-            "--rest_api_max_body_bytes", min=1, help="The largest request, also after gunzip."
-        ),
-    ] = Settings.max_body_bytes,
+    roots: Annotated[str, _flag(
+        "model_roots", "Folders, with commas between, in which a reload call may name models.",
+        metavar="FOLDERS")] = "",
+    early_labels: Annotated[bool, _flag(
+        "allow_version_labels_for_unavailable_models", "Let a new label precede its version.")
+    ] = False,
+    retries: Annotated[int, _flag(
+        "max_num_load_retries", "Further tries of a version whose files have not changed.", min=0)
+    ] = Settings.load_retries,
+    retry_micros: Annotated[int, _flag(
+        "load_retry_interval_micros", "The time between them.", min=0)
+    ] = int(Settings.retry_seconds * 1e6),
+    warmup: Annotated[bool, _flag(
+        "enable_model_warmup/--noenable_model_warmup", "Replay a version's warm-up file.")] = True,
+    warmup_rounds: Annotated[int, _flag(
+        "num_request_iterations_for_warmup", "How often to replay it.", min=0)] = 1,
+    tags: Annotated[str, _flag(
+        "saved_model_tags", "Which graph of a SavedModel to load.")] = ",".join(Loading.tags),
+    check_methods: Annotated[bool, _flag(
+        "enable_signature_method_name_check", "Classify and regress only on such signatures.")
+    ] = False,
+
+    enable_batching: Annotated[bool, _flag(
+        "enable_batching", "Join requests. Each output row must depend only on its input row.")
+    ] = False,
+    batching_file: Annotated[str, _file("batching_parameters_file", "How to join them.")] = "",
+    batching_by_version: Annotated[bool, _flag(
+        "enable_per_model_batching_parameters", "Read each version's batching_params.pbtxt.")
+    ] = False,
+    platform_file: Annotated[str, _file(
+        "platform_config_file", "Its batching parameters replace the three flags above.")] = "",
+    instances: Annotated[int, _flag(
+        "model_instances", "Processes for each version.", min=1, max=MAX_INSTANCES)] = 1,
+    threads: Annotated[int, _flag(
+        "tensorflow_intra_op_parallelism", "Threads in each, for any format. 0 shares the cores.",
+        min=0)] = 0,
+    inter_op_threads: Annotated[int, _flag(
+        "tensorflow_inter_op_parallelism", "A SavedModel's operators at once.", min=0)] = 0,
+    session_threads: Annotated[int, _flag(
+        "tensorflow_session_parallelism", "Sets both of the two above.", min=0)] = 0,
+
+    host: Annotated[str, _flag(
+        "host", "The address to listen on. 0.0.0.0 lets other machines in.")] = Network.host,
+    grpc_port: Annotated[int, _flag(
+        "port", "For gRPC. 0 is off.", min=0, max=65535)] = Network.grpc_port or 0,
+    rest_port: Annotated[int, _flag(
+        "rest_api_port", "For HTTP. 0 is off.", min=0, max=65535)] = Network.rest_port or 0,
+    grpc_socket: Annotated[str, _file("grpc_socket_path", "A Unix socket for gRPC.")] = "",
+    grpc_options: Annotated[str, _flag(
+        "grpc_channel_arguments", "gRPC's own options.", metavar="KEY=VALUE,...")] = "",
+    rest_millis: Annotated[int, _flag(
+        "rest_api_timeout_in_ms", "The deadline of a REST request.", min=1)
+    ] = int(Network.rest_seconds * 1000),
+    cors: Annotated[bool, _flag(
+        "rest_api_enable_cors_support", "Let any web page call the REST port.")] = False,
+    tensor_content: Annotated[bool, _flag(
+        "enable_serialization_as_tensor_content", "Answer Predict with packed bytes.")] = False,
+    monitoring_file: Annotated[str, _file(
+        "monitoring_config_file", "Moves the Prometheus metrics, or turns them off.")] = "",
+
+    certificate: Annotated[str, _file("tls_cert_file", "Use TLS on both ports (PEM).")] = "",
+    key: Annotated[str, _file("tls_key_file", "That certificate's key.")] = "",
+    authority: Annotated[str, _file(
+        "tls_client_ca_file", "Admit only clients whose certificate it has signed.")] = "",
+    ssl_file: Annotated[str, _file("ssl_config_file", "Use TLS on the gRPC port alone.")] = "",
+    token_file: Annotated[str, _file("auth_token_file", "Require this bearer token.")] = "",
+
+    body_bytes: Annotated[int, _flag(
+        "max_request_bytes", "As sent, after gunzip, and as declared.", min=1)] = Limits.body_bytes,
+    json_depth: Annotated[int, _flag(
+        "max_json_depth", "Of nested lists and objects.", min=1, max=512)] = Limits.json_depth,
+    connections: Annotated[int, _flag(
+        "max_connections", "On each port.", min=1, max=1 << 24)] = Limits.connections,
+    read_seconds: Annotated[float, _flag(
+        "max_read_seconds", "For a client to send one request.", min=0.001, max=86400)
+    ] = Limits.read_seconds,
+    queued_requests: Annotated[int, _flag(
+        "max_queued_requests", "For each version.", min=1)] = Limits.queued_requests,
+    queued_bytes: Annotated[int, _flag(
+        "max_queued_bytes", "For each version, and for the REST port.", min=1)
+    ] = Limits.queued_bytes,
+    run_seconds: Annotated[float, _flag(
+        "max_run_seconds", "For one batch, before the model is restarted.", min=0.001)
+    ] = Limits.run_seconds,
+    load_seconds: Annotated[float, _flag(
+        "max_load_seconds", "For a version to load and warm.", min=0.001)] = Limits.load_seconds,
+
+    version: Annotated[bool, _flag("version", "Print the version.")] = False,
 ) -> None:
-    """Serve a model's newest version over TensorFlow Serving's REST API."""
+    # fmt: on
+    """Serve models over TensorFlow Serving's APIs and the Open Inference Protocol."""
+    if version:
+        print(f"outsize {__version__}")
+        return
+    if sys.platform == "win32":
+        raise UnsupportedError("the server forks its models' processes. On Windows, use WSL.")
+    from outsize.serve.config import batching, models, network
     from outsize.serve.server import run
 
-    if not (model_name and model_base_path and host):
-        raise ArgumentError("--model_name, --model_base_path and --host cannot be empty.")
-    if not rest_api_port:
-        raise ArgumentError("--rest_api_port=0 turns REST off, which leaves nothing to serve.")
-    if "://" in model_base_path:
-        raise ArgumentError(f"{model_base_path} is not a local folder. Copy or mount it first.")
-    # The shell does not expand a tilde that follows an equals sign.
-    base_path = Path(model_base_path).expanduser()
-    if base_path.is_file() or (base_path / "bundle.json").exists():
-        raise ArgumentError(
-            f"--model_base_path names the folder that holds the numbered versions, not {base_path}."
-        )
+    if not (config_file or (name and base_path)):
+        raise ArgumentError("name a model with --model_base_path, or a --model_config_file.")
+    if not host:
+        raise ArgumentError("--host cannot be empty. 0.0.0.0 lets other machines in.")
+    if not (grpc_port or rest_port or grpc_socket):
+        raise ArgumentError("--port=0 and --rest_api_port=0 leave nothing to serve.")
+    if not (enable_batching or platform_file) and (
+        batching_file or batching_by_version
+    ):
+        raise ArgumentError("batching parameters have no effect without --enable_batching.")
 
-    log = logging.getLogger("outsize")
+    _start_logging()
+    for flag, reason in context.meta["ignored"].items():
+        log.warning("%s is ignored: %s", flag, reason)
+    if ssl_file and rest_port and not certificate:
+        log.warning("--ssl_config_file leaves the REST port without TLS; --tls_cert_file covers it")
+    joining = batching.read_batching(_path(batching_file)) if enable_batching else None
+    if platform := _path(platform_file):
+        log.warning("of --platform_config_file, only batching_parameters has an effect")
+        joining = batching.read_platform_batching(platform)
+    tls = network.read_tls(_path(certificate), _path(key), _path(authority))
+    config, ssl, token = _path(config_file), _path(ssl_file), _path(token_file)
+    monitoring = _path(monitoring_file)
+    run(
+        Settings(
+            models=models.read_models(config)
+            if config
+            else (ModelSettings(name, models.to_base_path(base_path, Path.cwd())),),
+            config_file=config,
+            config_poll_seconds=config_poll,
+            poll_seconds=poll,
+            roots=tuple(filter(None, map(_path, roots.split(",")))),
+            allow_early_labels=early_labels,
+            check_methods=check_methods,
+            load_retries=retries,
+            retry_seconds=retry_micros / 1e6,
+            batching=joining,
+            batching_by_version=batching_by_version and not platform,
+            instances=instances,
+            loading=Loading(
+                threads=threads or session_threads,
+                inter_op_threads=inter_op_threads or session_threads,
+                tags=tuple(tags.split(",")),
+                warmup_rounds=max(warmup_rounds, 1) if warmup else 0,
+            ),
+            limits=Limits(
+                body_bytes=body_bytes,
+                json_depth=json_depth,
+                connections=connections,
+                read_seconds=read_seconds,
+                queued_requests=queued_requests,
+                queued_bytes=queued_bytes,
+                run_seconds=run_seconds,
+                load_seconds=load_seconds,
+            ),
+            network=Network(
+                host=host,
+                rest_port=rest_port or None,
+                grpc_port=grpc_port or None,
+                grpc_socket=_path(grpc_socket),
+                grpc_options=network.to_grpc_options(grpc_options),
+                rest_tls=tls,
+                grpc_tls=network.read_ssl_config(ssl) if ssl else tls,
+                token=network.read_token(token) if token else None,
+                cors=cors,
+                rest_seconds=rest_millis / 1000,
+                metrics_path=network.read_metrics_path(monitoring)
+                if monitoring
+                else Network.metrics_path,
+                tensor_content=tensor_content,
+            ),
+        )
+    )
+
+
+def _path(text: str) -> Path | None:
+    # The shell does not expand a tilde that follows an equals sign.
+    return Path(os.path.expanduser(text)) if text else None  # noqa: PTH111
+
+
+def _start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
     log.addHandler(handler)
     log.setLevel(logging.INFO)
-    if port:
-        log.warning("gRPC is not served, so nothing listens on --port=%d", port)
-    run(
-        Settings(
-            models=(ModelSettings(model_name, base_path),),
-            host=host,
-            rest_port=rest_api_port,
-            poll_seconds=file_system_poll_wait_seconds,
-            request_seconds=rest_api_timeout_in_ms / 1000,
-            max_body_bytes=rest_api_max_body_bytes,
-        )
-    )
-    # A normal exit would wait for any thread that is still inside a model or a load.
-    sys.stdout.flush()
-    os._exit(0)

@@ -81,6 +81,7 @@ def serving(name: str, base_path: Path) -> Iterator[Server]:
     command = [
         *(sys.executable, "-m", "outsize", "serve", f"--model_name={name}"),
         *(f"--model_base_path={base_path}", f"--rest_api_port={port}", f"--host={_HOST}"),
+        "--port=0",
     ]
     with ExitStack() as stack:
         # By default SIGTERM skips all cleaning up, which would leave the server running.

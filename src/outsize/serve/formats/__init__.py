@@ -1,21 +1,54 @@
-"""One loader per model format. What a version folder holds picks the loader."""
+"""One loader per model format. What a version folder holds picks the loader.
 
-import importlib
+A loader is a module with `load(folder, loading) -> Servable`. It brings a framework, so only a
+model's own process imports it.
+"""
+
+import importlib.util
 from pathlib import Path
+from typing import NamedTuple
 
 from outsize.serve.codes import Code, ServingError
-from outsize.serve.servable import Servable
 
 __all__: list[str] = []
 
-# The file that marks a format, and the module here whose `load` reads it. Each is imported on
-# use, because each brings a framework.
-_LOADERS = {"bundle.json": "bundle"}
+
+class Format(NamedTuple):
+    module: str
+    package: str = "torch"
+    """What the module needs."""
+    extra: str = ""
+    """Which of our extras installs that."""
 
 
-def load_servable(folder: Path) -> Servable:
-    for marker, module in _LOADERS.items():
-        if (folder / marker).exists():
-            servable: Servable = importlib.import_module(f"{__name__}.{module}").load(folder)
-            return servable
-    raise ServingError(Code.NOT_FOUND, f"{folder} holds no {' or '.join(_LOADERS)}.")
+FORMATS = {
+    "bundle.json": Format(f"{__name__}.pytorch"),
+    "model.pt2": Format(f"{__name__}.pytorch"),
+    "model.onnx": Format(f"{__name__}.onnx", "onnxruntime", "onnx"),
+    "saved_model.pb": Format(f"{__name__}.saved_model", "tensorflow", "tensorflow"),
+    "saved_model.pbtxt": Format(f"{__name__}.saved_model", "tensorflow", "tensorflow"),
+}
+
+
+def is_version_folder(folder: Path) -> bool:
+    return any((folder / marker).exists() for marker in FORMATS)
+
+
+def find_format(folder: Path) -> str:
+    """The name of the module that loads `folder`."""
+    for marker, (module, package, extra) in FORMATS.items():
+        try:
+            (folder / marker).stat()
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            message = f"cannot read {folder}: {error.strerror}."
+            raise ServingError(Code.PERMISSION_DENIED, message) from None
+        if importlib.util.find_spec(package) is None:
+            raise ServingError(
+                Code.FAILED_PRECONDITION,
+                f'{folder / marker} needs {package}. Install Outsize with its "{extra}" extra, as '
+                f'in pip install ".[{extra}]", and restart the server.',
+            )
+        return module
+    raise ServingError(Code.NOT_FOUND, f"{folder} holds none of {', '.join(FORMATS)}.")

@@ -1,28 +1,110 @@
-"""From a method and a path to an action on a model."""
+"""From a method and a path to a handler, under the token and the deadline."""
 
+import asyncio
+import dataclasses
+import functools
 import re
+from collections.abc import Awaitable, Callable
 from urllib.parse import unquote
 
-from outsize.serve.codes import Code, ServingError, invalid, quoted
-from outsize.serve.service import ModelSpec
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-_ROUTE = re.compile(
-    r"/v1/models/(?P<name>[^/:]+)"
-    r"(?:/versions/(?P<version>[0-9]{1,19})|/labels/(?P<label>[^/:]+))?"
-    r"(?P<action>|/metadata|:predict|:classify|:regress)"
+from outsize.serve.access import check_token
+from outsize.serve.codecs.inference import to_spec
+from outsize.serve.codes import Code, ServingError, explained, invalid, quoted
+from outsize.serve.rest import inference, tensorflow
+from outsize.serve.rest.messages import Reply, Request, decompress, failure
+from outsize.serve.servable import ModelSpec
+from outsize.serve.service import Call, Service
+
+Handler = Callable[[Call, ModelSpec, Request], Awaitable[Reply]]
+
+_V1 = (
+    r"/v1/models/(?P<name>[^/:]+)(?:/versions/(?P<version>[0-9]{1,19})|/labels/(?P<label>[^/:]+))?"
 )
+_V2 = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
+_ROUTES: list[tuple[str, str, Handler]] = [
+    ("POST", f"{_V1}:predict", tensorflow.predict),
+    ("POST", f"{_V1}:classify", tensorflow.classify),
+    ("POST", f"{_V1}:regress", tensorflow.regress),
+    ("GET", _V1, tensorflow.status),
+    ("GET", f"{_V1}/metadata", tensorflow.metadata),
+    ("GET", "/v1/models/?", tensorflow.models),
+    ("POST", f"{_V2}/infer", inference.infer),
+    ("GET", _V2, inference.model_metadata),
+    ("GET", f"{_V2}/ready", inference.model_ready),
+    ("GET", "/v2/?", inference.server_metadata),
+    ("GET", "/v2/health/live", inference.live),
+    ("GET", "/v2/health/ready", inference.ready),
+    ("POST", "/v2/repository/index", inference.index),
+]
+# A probe has no token, and a browser sends none when it asks for permission.
+_OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
 _USAGE = (
-    "The routes are GET M, GET M/metadata and POST M:predict, "
-    "where M is /v1/models/NAME or /v1/models/NAME/versions/NUMBER."
+    "GET /v1/models lists the models. For M = /v1/models/NAME there are GET M, GET M/metadata and "
+    "POST M:predict. The Open Inference Protocol is under /v2."
 )
+_CACHED_PATH_LENGTH = 256
 
 
-def parse_route(method: str, path: str) -> tuple[str, ModelSpec]:
-    """`path` is still percent-encoded. The action is `status`, `metadata`, `predict` and so on."""
-    route = _ROUTE.fullmatch(path)
-    if route is None or method != ("POST" if route["action"].startswith(":") else "GET"):
+class Router:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._network = service.settings.network
+        self._routes = list(_ROUTES)
+        if self._network.metrics_path:
+            self._routes.append(("GET", re.escape(self._network.metrics_path), _metrics))
+        if self._network.cors:
+            self._routes.append(("OPTIONS", ".*", _permit))
+        self._cached_route = functools.lru_cache(1024)(self._route)
+
+    def screen(self, request: Request) -> None:
+        if request.path not in _OPEN_PATHS and request.method != "OPTIONS":
+            check_token(self._network.token, request.headers.get(b"authorization", b""))
+
+    async def answer(self, request: Request) -> Reply:
+        """Every failure becomes a JSON reply."""
+        route = self._cached_route if len(request.path) <= _CACHED_PATH_LENGTH else self._route
+        try:
+            handler, spec = route(request.method, request.path)
+            with Call(self._service, "REST") as call:
+                try:
+                    async with asyncio.timeout(self._network.rest_seconds):
+                        if b"content-encoding" in request.headers:
+                            request = await self._decompressed(request)
+                        return await handler(call, spec, request)
+                except TimeoutError:
+                    seconds = self._network.rest_seconds
+                    message = f"gave up after {seconds:g} s of waiting for the model."
+                    raise ServingError(Code.DEADLINE_EXCEEDED, message) from None
+        except Exception as error:
+            return failure(explained(error))
+
+    def _route(self, method: str, path: str) -> tuple[Handler, ModelSpec]:
+        for allowed, pattern, handler in self._routes:
+            if allowed == method.replace("HEAD", "GET") and (found := re.fullmatch(pattern, path)):
+                parts = {key: unquote(text) for key, text in found.groupdict("").items()}
+                spec = to_spec(parts.get("name", ""), parts.get("version", ""))
+                return handler, spec._replace(label=parts.get("label") or spec.label)
         message = f"there is no route for {method} {quoted(path)}. {_USAGE}"
         raise invalid(message) if path.startswith("/v1/") else ServingError(Code.NOT_FOUND, message)
-    version = None if route["version"] is None else int(route["version"])
-    label = None if route["label"] is None else unquote(route["label"])
-    return route["action"][1:] or "status", ModelSpec(unquote(route["name"]), version, label)
+
+    async def _decompressed(self, request: Request) -> Request:
+        coding = request.headers[b"content-encoding"].decode(errors="replace").strip().lower()
+        if coding == "identity":
+            return request
+        if coding not in ("gzip", "deflate"):
+            raise invalid(f"Content-Encoding {quoted(coding)} is not supported. Use gzip or none.")
+        limit = self._service.settings.limits.body_bytes
+        # zlib lets go of the interpreter's lock.
+        body = await asyncio.to_thread(decompress, request.body, limit)
+        return dataclasses.replace(request, body=body)
+
+
+async def _metrics(call: Call, *_: object) -> Reply:
+    content_type = f"Content-Type: {CONTENT_TYPE_PLAIN_0_0_4}\r\n"
+    return Reply(call.service.metrics(), headers=content_type.encode())
+
+
+async def _permit(*_: object) -> Reply:
+    return Reply(b"", headers=b"")

@@ -1,0 +1,73 @@
+"""Read a plain `.pt2`, as `torch.export.save` writes it."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.utils import _pytree as pytree
+
+from outsize.bundles.capture import TRACING, explain
+from outsize.bundles.program import Program
+from outsize.errors import BundleError
+
+
+def load_archive(path: Path) -> tuple[Program, bool]:
+    """The program, and whether its example is real. If the file has none, zeros stand in.
+
+    An archive is code: load only what you would run.
+    """
+    _verify(path)
+    with TRACING:
+        try:
+            exported = torch.export.load(path)
+            has_example = exported.example_inputs is not None
+            _make_positional(exported, exported.example_inputs or _stand_in_example(exported))
+            return Program(exported), has_example
+        except Exception as error:
+            raise BundleError(
+                f"torch {torch.__version__} cannot run {path}, which must come from "
+                f"torch.export.save. {explain(error)}"
+            ) from error
+
+
+def _verify(path: Path) -> None:
+    """Torch does not look at the archive's checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # Torch can be told to leave them out, and then writes 0.
+            is_checksummed = any(member.CRC for member in archive.infolist())
+            damaged = archive.testzip() if is_checksummed else None
+    except (EOFError, NotImplementedError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise BundleError(f"{path} is not a whole .pt2 archive: {error}.") from None
+    if damaged:
+        raise BundleError(f"{path} is damaged: the checksum of {damaged} is wrong.")
+
+
+def _make_positional(exported: ExportedProgram, example: Any) -> None:
+    """`Program` knows only positional arguments. Keywords flatten to the same leaves, in order."""
+    args, keywords = example
+    signature = exported.module_call_graph[0].signature
+    assert signature is not None
+    _, order = signature.in_spec.unflatten(range(signature.in_spec.num_leaves))
+    positional: Any = (*args, *(keywords[name] for name in order)), {}
+    signature.in_spec = pytree.tree_structure(positional)
+    exported._example_inputs = positional
+
+
+def _stand_in_example(exported: ExportedProgram) -> Any:
+    leaves: list[Any] = []
+    nodes = exported.graph.find_nodes(op="placeholder")
+    for node, spec in zip(nodes, exported.graph_signature.input_specs, strict=True):
+        if spec.kind != InputKind.USER_INPUT:
+            continue
+        if isinstance(spec.arg, ConstantArgument):
+            leaves.append(spec.arg.value)
+        else:
+            value = node.meta["val"]
+            shape = [size if isinstance(size, int) else 2 for size in value.shape]
+            leaves.append(torch.zeros((), dtype=value.dtype).expand(shape))
+    return exported.call_spec.in_spec.unflatten(leaves)

@@ -1,0 +1,46 @@
+"""Stack requests into a batch, and cut a batch's outputs back into answers."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from outsize.serve.servable import Array, Arrays
+
+
+def padded_size(rows: int, allowed_sizes: Sequence[int]) -> int:
+    return next((size for size in allowed_sizes if size >= rows), rows)
+
+
+def join(requests: Sequence[Arrays], spare_rows: int = 0, pad: bool = False) -> Arrays:
+    """Spare rows repeat a real one. With `pad`, so do the values that fill out other axes."""
+    joined = {}
+    for name in requests[0]:
+        parts = [request[name] for request in requests]
+        if pad:
+            widest = np.max([part.shape for part in parts], axis=0)[1:]
+            parts = [_widen(part, (len(part), *widest)) for part in parts]
+        if spare_rows:
+            parts.append(parts[-1][:1].repeat(spare_rows, axis=0))
+        joined[name] = np.concatenate(parts)
+    return joined
+
+
+def has_rows(outputs: Arrays, rows: int) -> bool:
+    return all(array.shape[:1] == (rows,) for array in outputs.values())
+
+
+def cut(arrays: Arrays, sizes: Sequence[int]) -> list[Arrays]:
+    return [
+        {name: array[start:end] for name, array in arrays.items()}
+        for start, end in pairwise(accumulate(sizes, initial=0))
+    ]
+
+
+def _widen(array: Array, shape: tuple[int, ...]) -> Array:
+    if array.shape == shape:
+        return array
+    wide = np.empty(shape, array.dtype)
+    wide.fill(array.flat[0])
+    wide[tuple(map(slice, array.shape))] = array
+    return wide

@@ -1,0 +1,19 @@
+"""Between the bytes of each protocol and arrays.
+
+These are pure functions of picklable values, so the same one runs on the event loop for a small
+request and in a child process for a large one. Bad bytes raise `ServingError` and nothing else.
+"""
+
+from outsize.serve.servable import Arrays
+
+__all__: list[str] = []
+
+# Up to these sizes a codec takes about a millisecond, and runs on the event loop.
+LIGHT_JSON_BYTES = 32 << 10
+LIGHT_BINARY_BYTES = 256 << 10
+LIGHT_JSON_VALUES = 1024
+LIGHT_BINARY_VALUES = 16384
+
+
+def count_values(arrays: Arrays) -> int:
+    return sum(array.size for array in arrays.values())

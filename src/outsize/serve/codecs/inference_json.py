@@ -1,0 +1,94 @@
+"""The Open Inference Protocol over REST: JSON, which binary tensors may follow."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+
+from outsize.serve.codecs.inference import Request, add_input, add_output, to_datatype, to_dtype
+from outsize.serve.codecs.json_reading import flatten, parse_json, to_array
+from outsize.serve.codecs.json_writing import spell
+from outsize.serve.codecs.raw import Budget, from_raw, to_raw
+from outsize.serve.codes import invalid, quoted
+from outsize.serve.servable import DTYPE_NAMES, Array, Arrays
+
+T = TypeVar("T")
+
+_KINDS = {
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+    bool: "true or false",
+    int: "an integer",
+}
+
+
+def decode_request(body: bytes, json_bytes: int, max_depth: int, max_bytes: int) -> Request:
+    request, budget = parse_json(body[:json_bytes], max_depth), Budget(max_bytes)
+    inputs: dict[str, Array] = {}
+    end = json_bytes
+    for tensor in _field(request, "inputs", list):
+        name, shape = _field(tensor, "name", str), _field(tensor, "shape", list)
+        dtype = to_dtype(tensor.get("datatype"), name)
+        if any(type(size) is not int for size in shape):
+            raise invalid(f"the shape of input {quoted(name)} must be a list of integers.")
+        count = budget.count(shape, dtype, name)
+        if "binary_data_size" in (parameters := _field(tensor, "parameters", dict, {})):
+            start, end = end, end + _field(parameters, "binary_data_size", int)
+            if not start <= end <= len(body):
+                raise invalid(f"the binary_data_size of input {quoted(name)} is beyond the body.")
+            flat = from_raw(body[start:end], dtype, count, name)
+        elif dtype == "bfloat16":
+            raise invalid(f"input {quoted(name)} is BF16, so it must be binary.")
+        else:
+            flat = to_array(flatten(_field(tensor, "data", list), name)[1], dtype, name)
+        add_input(inputs, name, flat, shape, count)
+    if end != len(body):
+        raise invalid(f"the body has {len(body)} bytes, but its parts add up to {end}.")
+    binary = _field(_field(request, "parameters", dict, {}), "binary_data_output", bool, False)
+    outputs: dict[str, bool] = {}
+    for output in _field(request, "outputs", list, []):
+        parameters = _field(output, "parameters", dict, {})
+        is_binary = _field(parameters, "binary_data", bool, binary)
+        add_output(outputs, _field(output, "name", str), is_binary, "classification" in parameters)
+    # The id is echoed, and half a surrogate pair cannot be.
+    identity = _field(request, "id", str, "").encode(errors="replace").decode()
+    return Request(identity, inputs, outputs, binary)
+
+
+def encode_reply(
+    outputs: Arrays, model: str, version: int, request: Request
+) -> tuple[bytes, list[bytes]]:
+    """The JSON, and the binary tensors that follow it."""
+    described, binaries = [], []
+    for name, array in outputs.items():
+        datatype = to_datatype(DTYPE_NAMES[array.dtype])
+        tensor: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
+        if request.outputs.get(name, request.binary):
+            binaries.append(to_raw(array))
+            tensor["parameters"] = {"binary_data_size": len(binaries[-1])}
+        else:
+            tensor["data"] = _data(array, name)
+        described.append(tensor)
+    reply = {"model_name": model, "model_version": str(version), "outputs": described}
+    if request.id:
+        reply["id"] = request.id
+    return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), binaries
+
+
+def _data(array: Array, name: str) -> object:
+    # orjson is much faster, but would write NaN as null.
+    kind = array.dtype.kind
+    if kind in "biu" or (kind == "f" and array.itemsize > 2 and np.isfinite(array).all()):
+        return array.ravel()
+    return orjson.Fragment(f"[{','.join(spell(array, name))}]")
+
+
+def _field(holder: Any, key: str, kind: type[T], default: T | None = None) -> T:
+    """Null counts as absent."""
+    if type(holder) is not dict:
+        raise invalid(f'an object with "{key}" was expected, not {quoted(holder, 40)}.')
+    value = default if holder.get(key) is None else holder[key]
+    if type(value) is not kind:
+        raise invalid(f'"{key}" must be {_KINDS[kind]}.')
+    return value

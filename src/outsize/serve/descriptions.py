@@ -1,0 +1,104 @@
+"""Status and metadata replies, as JSON values from which the gRPC messages are also built."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from outsize import __version__
+from outsize.serve.codecs.inference import to_datatype
+from outsize.serve.codecs.predict_proto import TYPES
+from outsize.serve.servable import DEFAULT_SIGNATURE, Interface, ModelSpec, Port
+from outsize.serve.service import Service
+from outsize.serve.versions.model import State, VersionStatus
+
+SERVER_METADATA = {"name": "outsize", "version": __version__, "extensions": ["binary_tensor_data"]}
+
+
+def describe_status(statuses: Iterable[VersionStatus]) -> dict[str, Any]:
+    """In protobuf's JSON, an int64 is a string."""
+    return {
+        "model_version_status": [
+            {
+                "version": str(status.version),
+                "state": status.state.name,
+                "status": {"error_code": status.code.name, "error_message": status.message},
+            }
+            for status in statuses
+        ]
+    }
+
+
+def describe_models(service: Service) -> dict[str, Any]:
+    return {
+        "models": [
+            {"name": name, "version_labels": {k: str(v) for k, v in model.settings.labels.items()}}
+            | describe_status(model.statuses())
+            for name, model in service.models.items()
+        ]
+    }
+
+
+def describe_signatures(interface: Interface) -> dict[str, Any]:
+    """A SignatureDefMap."""
+    return {
+        "signature_def": {
+            name: {
+                "inputs": _tensor_infos(signature.inputs),
+                "outputs": _tensor_infos(signature.outputs),
+                "method_name": signature.method,
+                "defaults": {},
+            }
+            for name, signature in interface.signatures.items()
+        }
+    }
+
+
+def describe_inference_model(service: Service, spec: ModelSpec) -> dict[str, Any]:
+    interface = service.find(spec).interface
+    signature = interface.signature(DEFAULT_SIGNATURE)
+    return {
+        "name": spec.name,
+        "versions": list(map(str, sorted(service.models[spec.name].available))),
+        "platform": interface.platform,
+        "inputs": list(map(_tensor_metadata, signature.inputs)),
+        "outputs": list(map(_tensor_metadata, signature.outputs)),
+    }
+
+
+def describe_repository(service: Service) -> list[dict[str, str]]:
+    """Triton's index, which its clients use to list models."""
+    states = {State.AVAILABLE: "READY", State.END: "UNAVAILABLE"}
+    entries = []
+    for name, model in service.models.items():
+        entries += [
+            {
+                "name": name,
+                "version": str(status.version),
+                "state": states.get(status.state, status.state.name),
+                "reason": status.message,
+            }
+            for status in model.statuses()
+        ] or [{"name": name}]
+    return entries
+
+
+def _tensor_infos(ports: Iterable[Port]) -> dict[str, Any]:
+    return {
+        port.name: {
+            "dtype": TYPES[port.dtype].name,
+            "tensor_shape": {
+                "dim": [{"size": str(size), "name": ""} for size in _sizes(port)],
+                "unknown_rank": port.shape is None,
+            },
+            "name": port.node or f"{port.name}:0",
+        }
+        for port in ports
+    }
+
+
+def _tensor_metadata(port: Port) -> dict[str, Any]:
+    shape = [-1] if port.shape is None else _sizes(port)
+    return {"name": port.name, "datatype": to_datatype(port.dtype), "shape": shape}
+
+
+def _sizes(port: Port) -> list[int]:
+    return [-1 if size is None else size for size in port.shape or ()]

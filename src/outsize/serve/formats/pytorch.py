@@ -1,0 +1,109 @@
+"""Serve a bundle or a plain `model.pt2`: raw columns if it has an encoding, else tensors."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+# Loading a graph would import these, a second's work, in every child rather than in the template.
+import torch._dynamo
+import torch.export._unlift
+import torch.export.pt2_archive._package
+
+from outsize import bundles
+from outsize.bundles.archives import load_archive
+from outsize.bundles.manifest import is_bundle
+from outsize.bundles.program import Program
+from outsize.bundles.signature import TensorSpec
+from outsize.errors import BundleError, OutsizeError
+from outsize.serve.codes import Code, ServingError, invalid
+from outsize.serve.servable import (
+    DEFAULT_SIGNATURE,
+    DTYPES,
+    Array,
+    Arrays,
+    Interface,
+    Port,
+    Signature,
+)
+from outsize.serve.settings import Loading
+
+
+def load(folder: Path, loading: Loading) -> "TorchServable":
+    torch.set_num_threads(loading.threads)
+    try:
+        if is_bundle(folder):
+            bundle = bundles.load(folder)
+            return TorchServable(bundle.program, bundle)
+        program, has_example = load_archive(folder / "model.pt2")
+        return TorchServable(program, has_example=has_example)
+    except BundleError as error:
+        raise ServingError(Code.DATA_LOSS, str(error)) from error
+
+
+class TorchServable:
+    def __init__(
+        self, program: Program, bundle: bundles.Bundle | None = None, *, has_example: bool = True
+    ) -> None:
+        self._program = program
+        self._bundle = bundle
+        self._has_example = has_example
+        inputs = _ports(program.inputs)
+        if bundle and (encoding := bundle.encoding):
+            inputs = (
+                *(Port(name, "string", (None,), raw=True) for name in encoding.categorical),
+                *(Port(name, "float32", (None,), raw=True) for name in encoding.numeric),
+            )
+        self.interface = Interface(
+            "outsize_bundle" if bundle else "pytorch_pt2",
+            {DEFAULT_SIGNATURE: Signature(inputs, _ports(program.outputs))},
+            bool(bundle and bundle.independent_rows),
+        )
+
+    def warm(self) -> None:
+        if self._has_example:
+            self._program.run(self._program.example())
+        if self._bundle and (encoding := self._bundle.encoding):
+            encoding.encode({name: [0] for name in encoding.inputs})
+
+    def predict(self, signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        try:
+            if self._bundle and self._bundle.encoding:
+                results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
+            else:
+                results = self._program.run({name: _to_tensor(a) for name, a in inputs.items()})
+        except (IndexError, RuntimeError, ValueError) as error:
+            # The graph has run on its example, so it is these inputs that it cannot take.
+            if "can't allocate memory" in str(error):
+                raise MemoryError(str(error)) from None
+            preface = "" if isinstance(error, OutsizeError) else "the model refuses these inputs: "
+            raise invalid(f"{preface}{error}") from None
+        return {name: _to_array(results[name]) for name in outputs}
+
+
+def _ports(specs: Iterable[TensorSpec]) -> tuple[Port, ...]:
+    ports = tuple(Port(spec.name, spec.dtype, spec.shape) for spec in specs)
+    for port in ports:
+        if port.dtype not in DTYPES:
+            message = f'"{port.name}" is {port.dtype}, which no protocol carries.'
+            raise ServingError(Code.UNIMPLEMENTED, message)
+    return ports
+
+
+def _cells(column: Array) -> list[object]:
+    # NumPy's floats keep their width, which decides how large an id they can hold.
+    return list(column) if column.dtype.kind == "f" else column.tolist()
+
+
+def _to_tensor(array: Array) -> torch.Tensor:
+    if not array.flags.writeable:  # A model may write to its arguments.
+        array = array.copy()
+    if array.dtype == DTYPES["bfloat16"]:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _to_array(tensor: torch.Tensor) -> Array:
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
+    return tensor.numpy(force=True)

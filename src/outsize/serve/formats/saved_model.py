@@ -1,0 +1,94 @@
+"""Serve a SavedModel as TensorFlow Serving does: in a session, which runs TF1 and TF2 alike."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+from outsize.serve.codes import Code, ServingError
+from outsize.serve.servable import DTYPES, Arrays, Interface, Port, Signature
+from outsize.serve.settings import Loading
+
+_CALLABLES_KEPT = 256
+
+
+def load(folder: Path, loading: Loading) -> "SavedModelServable":
+    tf.get_logger().setLevel(logging.ERROR)
+    config = tf.compat.v1.ConfigProto(
+        intra_op_parallelism_threads=loading.threads,
+        inter_op_parallelism_threads=loading.inter_op_threads or loading.threads,
+        device_count={"GPU": 0},
+    )
+    session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
+    try:
+        with session.graph.as_default():
+            graph = tf.compat.v1.saved_model.load(session, list(loading.tags), str(folder))
+    except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
+        cause = getattr(error, "message", error)
+        raise ServingError(Code.DATA_LOSS, f"TensorFlow cannot load {folder}: {cause}") from None
+    return SavedModelServable(session, graph.signature_def)
+
+
+class SavedModelServable:
+    def __init__(self, session: Any, definitions: Mapping[str, Any]) -> None:
+        self._session = session
+        self._definitions = definitions
+        self._callable = functools.lru_cache(_CALLABLES_KEPT)(self._make_callable)
+        signatures = {
+            name: Signature(
+                _ports(found.inputs), _ports(found.outputs), found.method_name, strict_shapes=False
+            )
+            for name, found in sorted(definitions.items())
+            if all(map(_is_dense, [*found.inputs.values(), *found.outputs.values()]))
+        }
+        if not signatures:
+            raise ServingError(Code.UNIMPLEMENTED, "the model has no signature of dense tensors.")
+        self.interface = Interface("tensorflow_savedmodel", signatures)
+
+    def warm(self) -> None:
+        """Optimise each signature's graph, which is most of what a first request waits for."""
+        for name, signature in self.interface.signatures.items():
+            try:
+                self._callable(name, signature.output_names)
+            except tf.errors.OpError:
+                continue  # The other signatures may be the ones in use.
+
+    def predict(self, signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        ports = self.interface.signatures[signature].inputs
+        try:
+            results = self._callable(signature, outputs)(*(inputs[port.name] for port in ports))
+        except tf.errors.OpError as error:
+            raise ServingError(Code(error.error_code), error.message) from None
+        return {
+            name: np.asarray(result, object if isinstance(result, bytes) else None)
+            for name, result in zip(outputs, results, strict=True)
+        }
+
+    def _make_callable(self, signature: str, outputs: tuple[str, ...]) -> Any:
+        # `Session.run` would enforce declared shapes, which TensorFlow Serving does not.
+        return self._session._make_callable_from_options(
+            CallableOptions(
+                feed=[port.node for port in self.interface.signatures[signature].inputs],
+                fetch=[self._definitions[signature].outputs[name].name for name in outputs],
+            )
+        )
+
+
+def _is_dense(info: Any) -> bool:
+    return bool(info.name and info.dtype and tf.as_dtype(info.dtype).name in DTYPES)
+
+
+def _ports(infos: Mapping[str, Any]) -> tuple[Port, ...]:
+    return tuple(
+        Port(name, tf.as_dtype(info.dtype).name, _shape(info.tensor_shape), node=info.name)
+        for name, info in sorted(infos.items())
+    )
+
+
+def _shape(shape: Any) -> tuple[int | None, ...] | None:
+    return None if shape.unknown_rank else tuple(d.size if d.size >= 0 else None for d in shape.dim)

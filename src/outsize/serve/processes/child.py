@@ -1,0 +1,102 @@
+"""The server's end of one child process."""
+
+import asyncio
+import contextlib
+import pickle
+import signal
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from outsize.serve.codes import Code, ServingError
+from outsize.serve.processes.frames import LENGTH, frame
+
+T = TypeVar("T")
+
+# A killed process can linger inside a read from a dead disk.
+_DYING_SECONDS = 10
+
+
+class Child(asyncio.Protocol):
+    """Runs one call at a time."""
+
+    def __init__(self, leash: socket.socket) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._leash = leash
+        self._received = bytearray()
+        self._reply: asyncio.Future[tuple[bool, Any] | None] | None = None
+        self.alive = True
+        self.ended: asyncio.Future[str] = self._loop.create_future()
+        """Says how it ended, once its memory has been returned."""
+        self._loop.add_reader(leash.fileno(), self._read_fate)
+
+    async def call(self, seconds: float, function: Callable[..., T], *args: object) -> T:
+        """A call that is cancelled, or outlasts `seconds`, takes the process with it."""
+        outcome = None
+        if self.alive:
+            self._reply = self._loop.create_future()
+            self._transport.writelines(frame((function, args)))
+            try:
+                async with asyncio.timeout(seconds):
+                    outcome = await self._reply
+            except TimeoutError:
+                await self.stop()
+                message = f"its process was killed after {seconds:g} s without an answer."
+                raise ServingError(Code.DEADLINE_EXCEEDED, message) from None
+            except asyncio.CancelledError:
+                self.kill()
+                raise
+        if outcome is None:
+            raise ServingError(Code.INTERNAL, f"its process {await self.stop()}.")
+        succeeded, value = outcome
+        if not succeeded:
+            raise value
+        return cast(T, value)
+
+    def kill(self) -> None:
+        self.alive = False
+        with contextlib.suppress(OSError):
+            self._leash.shutdown(socket.SHUT_WR)
+
+    async def stop(self) -> str:
+        self.kill()
+        await asyncio.wait([self.ended], timeout=_DYING_SECONDS)
+        return self.ended.result() if self.ended.done() else "does not respond to SIGKILL"
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.ended.add_done_callback(lambda _: self._transport.abort())
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        size = len(self._received) - LENGTH.size
+        if size >= 0 and size == LENGTH.unpack_from(self._received)[0]:
+            reply, self._received = self._received, bytearray()
+            self._settle(pickle.loads(memoryview(reply)[LENGTH.size :]))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.kill()
+        self._settle(None)
+
+    def _settle(self, outcome: tuple[bool, Any] | None) -> None:
+        if self._reply is not None and not self._reply.done():
+            self._reply.set_result(outcome)
+        self._reply = None
+
+    def _read_fate(self) -> None:
+        status = b""
+        with contextlib.suppress(OSError):
+            status = self._leash.recv(16)
+        self._loop.remove_reader(self._leash.fileno())
+        self._leash.close()
+        self.alive = False
+        self.ended.set_result(_fate(status))
+
+
+def _fate(status: bytes) -> str:
+    if not status:
+        return "ended with its parent"
+    if (code := int(status)) >= 0:
+        return f"exited with status {code}"
+    names = {int(number): number.name for number in signal.Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"

@@ -1,0 +1,254 @@
+"""One HTTP/1.1 connection, within limits on size and time. The parser is llhttp."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import cast
+
+import httptools
+
+from outsize.serve.codes import Code, ServingError, TooLargeError
+from outsize.serve.rest.messages import Reply, Request, failure, refusal
+from outsize.serve.settings import Limits
+
+_HEAD_BYTES = 64 << 10
+# Longer than load balancers keep theirs, or they would send on one that we are closing.
+_IDLE_SECONDS = 620
+# After a refusal, what the client is still sending is read and dropped. Closing at once would
+# reset the connection, and the client would never see why.
+_LINGER_SECONDS = 5
+
+
+@dataclass
+class Door:
+    """What the connections of one port share."""
+
+    limits: Limits
+    screen: Callable[[Request], None]
+    """Sees a request before its body is read, and may raise `ServingError`."""
+    answer: Callable[[Request], Awaitable[Reply]]
+    headers: bytes = b""
+    """For every reply."""
+    connections: set["Connection"] = field(default_factory=set)
+    body_bytes: int = 0
+    """Of all the requests that are being read or answered."""
+    closing: bool = False
+
+
+class _StopReadingError(Exception):
+    """Unwinds the parser after a refusal."""
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, door: Door, is_surplus: bool) -> None:
+        """A connection that `is_surplus` is only told so."""
+        self._door = door
+        self._is_surplus = is_surplus
+        self._parser = httptools.HttpRequestParser(self)
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._deadline = time.monotonic() + door.limits.read_seconds
+        # The request that is arriving.
+        self._is_receiving = False
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._unparsed_bytes = self._head_bytes = 0
+        self._request: Request | None = None
+        self._body = bytearray()
+        # Those that have arrived, and any refusal that ends them.
+        self._waiting: deque[Request | Reply] = deque()
+        self._answering: asyncio.Task[None] | None = None
+        self._held_bytes = 0
+        self._is_deaf = self._is_blocked = self._is_paused = False
+
+    def enforce_deadline(self, now: float) -> None:
+        if self._answering or now < self._deadline:
+            return
+        if self._is_receiving and not (self._is_deaf or self._is_blocked):
+            seconds = self._door.limits.read_seconds
+            self._refuse(refusal(408, f"the request did not arrive within {seconds:g} s."))
+        else:
+            self._transport.abort()
+
+    def close_if_idle(self) -> None:
+        if not (self._answering or self._waiting or self._is_receiving):
+            self._transport.close()
+
+    def abort(self) -> None:
+        self._transport.abort()
+
+    # From the transport.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._door.connections.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._answering:
+            self._answering.cancel()  # A request whose client has left is not run.
+        self._waiting.clear()
+        self._hold(-self._held_bytes)
+        self._door.connections.discard(self)
+        self._body.clear()
+        del self._parser  # It refers back to us.
+        if not self.ended.done():
+            self.ended.set_result(None)
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_deaf:
+            return
+        self._unparsed_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            self._refuse(refusal(400, f"the request is not valid HTTP: {error}."))
+        else:
+            # The parser gathers a header for as long as it goes on.
+            if self._unparsed_bytes > _HEAD_BYTES:
+                self._refuse(_HEAD_TOO_LONG)
+
+    def pause_writing(self) -> None:
+        self._is_blocked = True
+
+    def resume_writing(self) -> None:
+        self._is_blocked = False
+        self._advance()
+
+    # From the parser.
+
+    def on_message_begin(self) -> None:
+        self._is_receiving = True
+        self._url, self._headers, self._head_bytes = b"", {}, 0
+        self._deadline = time.monotonic() + self._door.limits.read_seconds
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+        self._head_bytes += len(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._request is None:  # Else it is a trailer.
+            self._headers[name.lower()] = value
+            self._head_bytes += len(name) + len(value) + 4
+
+    def on_headers_complete(self) -> None:
+        self._unparsed_bytes = 0
+        if self._head_bytes > _HEAD_BYTES:
+            raise self._stop(_HEAD_TOO_LONG)
+        if self._parser.should_upgrade():
+            return
+        method, path = self._parser.get_method().decode(), self._url.partition(b"?")[0]
+        keep_alive = self._parser.should_keep_alive()
+        self._request = Request(method, path.decode(errors="replace"), self._headers, keep_alive)
+        try:
+            if self._is_surplus:
+                raise ServingError(Code.UNAVAILABLE, "the server is at its --max_connections.")
+            self._door.screen(self._request)
+            self._check_size(int(self._headers.get(b"content-length", b"").lstrip(b"0") or 0))
+        except ServingError as error:
+            raise self._stop(failure(error)) from None
+        expects = self._headers.get(b"expect")
+        if expects and expects.lower() == b"100-continue" and not self._answering:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, chunk: bytes) -> None:
+        self._unparsed_bytes = 0
+        limits = self._door.limits
+        try:
+            self._check_size(len(self._body) + len(chunk))
+            if self._door.body_bytes + len(chunk) > max(limits.queued_bytes, limits.body_bytes):
+                raise ServingError(Code.UNAVAILABLE, "the server is at its --max_queued_bytes.")
+        except ServingError as error:
+            raise self._stop(failure(error)) from None
+        self._hold(len(chunk))
+        self._body += chunk
+
+    def on_message_complete(self) -> None:
+        if self._request is None:
+            return
+        self._request.body = bytes(self._body)
+        self._body.clear()
+        self._waiting.append(self._request)
+        self._request, self._is_receiving, self._unparsed_bytes = None, False, 0
+        self._advance()
+
+    # Our own.
+
+    def _check_size(self, size: int) -> None:
+        if size > self._door.limits.body_bytes:
+            raise TooLargeError("the request body", self._door.limits.body_bytes)
+
+    def _hold(self, nbytes: int) -> None:
+        self._held_bytes += nbytes
+        self._door.body_bytes += nbytes
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java's client and curl offer HTTP/2. The parser stops there, so it is told afresh."""
+        if self._headers.pop(b"upgrade", None) is None:
+            self._refuse(refusal(400, "this is not a proxy."))
+            return
+        lines = [b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url)]
+        lines += [b"%s: %s" % header for header in self._headers.items()]
+        self._parser = httptools.HttpRequestParser(self)
+        self.data_received(b"\r\n".join([*lines, b"", rest]))
+
+    def _stop(self, reply: Reply) -> _StopReadingError:
+        self._refuse(reply)
+        return _StopReadingError()
+
+    def _refuse(self, reply: Reply) -> None:
+        """Reply after the requests that came before, and read no more."""
+        if not self._is_deaf:
+            self._is_deaf = True
+            self._hold(-len(self._body))
+            self._body.clear()
+            self._waiting.append(reply)
+            self._advance()
+
+    def _advance(self) -> None:
+        """Requests are answered one by one, and no faster than the client takes the replies."""
+        if self._transport.is_closing():
+            return
+        if self._waiting and not (self._answering or self._is_blocked):
+            item = self._waiting.popleft()
+            if isinstance(item, Request):
+                self._answering = asyncio.create_task(self._answer(item))
+            else:
+                self._write(item, keep_alive=False)
+                self._is_receiving = False
+                self._deadline = time.monotonic() + _LINGER_SECONDS
+                if self._transport.can_write_eof():
+                    self._transport.write_eof()
+        elif not (self._answering or self._is_deaf):
+            is_busy = self._is_receiving or self._is_blocked
+            seconds = self._door.limits.read_seconds if is_busy else _IDLE_SECONDS
+            self._deadline = time.monotonic() + seconds
+        if self._is_paused != bool(self._waiting):
+            self._is_paused = not self._is_paused
+            (self._transport.pause_reading if self._is_paused else self._transport.resume_reading)()
+
+    async def _answer(self, request: Request) -> None:
+        reply = await self._door.answer(request)
+        self._answering = None
+        if self._transport.is_closing():
+            return
+        self._hold(-len(request.body))
+        is_last = self._door.closing and not (self._waiting or self._is_receiving)
+        keep_alive = request.keep_alive and not is_last
+        self._write(reply, keep_alive, has_body=request.method != "HEAD")
+        if keep_alive:
+            self._advance()
+        else:
+            self._is_deaf = True
+            self._deadline = time.monotonic() + self._door.limits.read_seconds
+            self._transport.close()
+
+    def _write(self, reply: Reply, keep_alive: bool, has_body: bool = True) -> None:
+        # An HTTP/1.0 client, such as ApacheBench, has to be told that the connection stays.
+        fate = b"Connection: keep-alive\r\n" if keep_alive else b"Connection: close\r\n"
+        self._transport.writelines([reply.head(self._door.headers + fate), reply.body * has_body])
+
+
+_HEAD_TOO_LONG = refusal(431, f"the request's headers are over {_HEAD_BYTES:,} bytes.")

@@ -1,0 +1,78 @@
+"""An HTTP request, and the reply to it."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import NamedTuple
+
+from outsize.serve.codes import Code, ServingError, TooLargeError, invalid
+
+_HTTP_STATUS = {
+    Code.INVALID_ARGUMENT: 400,
+    Code.FAILED_PRECONDITION: 400,
+    Code.OUT_OF_RANGE: 400,
+    Code.UNAUTHENTICATED: 401,
+    Code.PERMISSION_DENIED: 403,
+    Code.NOT_FOUND: 404,
+    Code.ALREADY_EXISTS: 409,
+    Code.ABORTED: 409,
+    Code.RESOURCE_EXHAUSTED: 429,
+    Code.CANCELLED: 499,
+    Code.UNIMPLEMENTED: 501,
+    Code.UNAVAILABLE: 503,
+    Code.DEADLINE_EXCEEDED: 504,
+}
+_STATUS_LINES = {int(s): f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
+_JSON = b"Content-Type: application/json\r\n"
+_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+
+
+@dataclass(slots=True)
+class Request:
+    method: str
+    path: str
+    """Still percent-encoded, and without the query."""
+    headers: dict[bytes, bytes]
+    """Names are in lower case."""
+    keep_alive: bool
+    body: bytes = b""
+
+
+class Reply(NamedTuple):
+    body: bytes
+    status: int = 200
+    headers: bytes = _JSON
+    """Whole lines. Nothing that a client sent goes into them."""
+
+    def head(self, more_headers: bytes) -> bytes:
+        start = _STATUS_LINES[self.status] + self.headers + more_headers
+        return b"%sContent-Length: %d\r\n\r\n" % (start, len(self.body))
+
+
+def json_reply(value: object, status: int = 200) -> Reply:
+    return Reply(json.dumps(value, indent=1).encode() + b"\n", status)
+
+
+def refusal(status: int, message: str) -> Reply:
+    challenge = b"WWW-Authenticate: Bearer\r\n" if status == 401 else b""
+    return Reply(json.dumps({"error": message}).encode() + b"\n", status, _JSON + challenge)
+
+
+def failure(error: ServingError) -> Reply:
+    status = 413 if isinstance(error, TooLargeError) else _HTTP_STATUS.get(error.code, 500)
+    return refusal(status, error.message)
+
+
+def decompress(body: bytes, limit: int) -> bytes:
+    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
+    try:
+        plain = inflater.decompress(body, limit + 1)
+    except zlib.error as error:
+        raise invalid(f"the request body is not whole gzip data: {error}.") from None
+    if len(plain) > limit:
+        raise TooLargeError("the request body, decompressed,", limit)
+    if not inflater.eof or inflater.unused_data:
+        raise invalid("the request body is not whole gzip data, in one piece.")
+    return plain

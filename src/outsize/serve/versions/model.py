@@ -1,0 +1,194 @@
+"""One served model: keep its loaded versions in step with its folder and its settings."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from outsize.serve.codes import Code, ServingError, explained, one_line, quoted
+from outsize.serve.metrics import ModelMetrics
+from outsize.serve.settings import ModelSettings
+from outsize.serve.versions.policy import Load, Unload, choose, next_change
+from outsize.serve.versions.source import Candidate, scan
+from outsize.serve.versions.version import Site, Version
+
+log = logging.getLogger(__name__)
+
+_ENDED_VERSIONS_KEPT = 1000
+
+
+class State(IntEnum):
+    LOADING = 20
+    AVAILABLE = 30
+    UNLOADING = 40
+    END = 50
+
+
+@dataclass(frozen=True)
+class VersionStatus:
+    version: int
+    state: State
+    code: Code = Code.OK
+    message: str = ""
+
+
+@dataclass(frozen=True)
+class _Failure:
+    candidate: Candidate
+    attempts: int
+    retry_at: float
+
+
+class Model:
+    def __init__(self, settings: ModelSettings, site: Site) -> None:
+        self.settings = settings
+        """Replace it at will, then `refresh`."""
+        self.metrics = ModelMetrics()
+        self.available: dict[int, Version] = {}
+        self._site = site
+        # In order of loading. A number appears twice while its rewritten folder takes over.
+        self._loaded: dict[Candidate, Version] = {}
+        self._failures: dict[int, _Failure] = {}
+        self._history: dict[int, VersionStatus] = {}
+        self._complaint = ""
+        self._refreshing = asyncio.Lock()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._unloading: set[asyncio.Task[None]] = set()
+
+    def statuses(self) -> list[VersionStatus]:
+        """Of the versions since the server started, newest first."""
+        serving = {number: VersionStatus(number, State.AVAILABLE) for number in self.available}
+        return sorted((self._history | serving).values(), key=lambda status: -status.version)
+
+    def watch(self) -> None:
+        """Poll the folder, and retry failed loads, until `close`."""
+        self._begin(self._watch())
+
+    def refresh(self) -> asyncio.Task[list[VersionStatus]]:
+        """Load and unload until the folder is matched. The result is the loads that failed."""
+        return self._begin(self._refresh())
+
+    async def close(self) -> None:
+        """Unload each version after its last request."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for candidate in list(self._loaded):
+            self._unload(candidate)
+        await asyncio.gather(*self._unloading)
+
+    def _begin(self, work: Coroutine[None, None, Any]) -> asyncio.Task[Any]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _watch(self) -> None:
+        poll_seconds = self._site.settings.poll_seconds
+        while True:
+            await asyncio.sleep(poll_seconds or min(self._site.settings.retry_seconds, 1) or 0.1)
+            now = time.monotonic()
+            if poll_seconds or any(f.retry_at <= now for f in self._failures.values()):
+                await self._refresh()
+
+    async def _refresh(self) -> list[VersionStatus]:
+        async with self._refreshing:
+            # Each folder gets one try. One that is still being copied waits for the next poll.
+            tried: dict[int, Candidate] = {}
+            while (wanted := await self._wanted(tried)) is not None:
+                match next_change(wanted, self._loaded):
+                    case Load(candidate):
+                        tried[candidate.number] = candidate
+                        await self._load(candidate)
+                    case Unload(candidate):
+                        self._unload(candidate)
+                    case None:
+                        break
+            return [self._history[number] for number in tried if number in self._failures]
+
+    async def _wanted(self, tried: dict[int, Candidate]) -> list[Candidate] | None:
+        settings, now = self.settings, time.monotonic()
+        loaded = list(self._loaded)
+        failed = {f.candidate for f in self._failures.values() if f.retry_at > now}
+        failed |= set(tried.values()).difference(loaded)
+        found = (tried.get(candidate.number, candidate) for candidate in scan(settings))
+        try:
+            wanted = await asyncio.to_thread(choose, settings.policy, found, loaded, failed)
+        except OSError as error:
+            self._complain(f"cannot list {quoted(settings.base_path, 500)}: {error.strerror}")
+            return None
+        self._complain(_shortfall(settings, wanted))
+        return wanted
+
+    async def _load(self, candidate: Candidate) -> None:
+        version = Version(self.settings.name, candidate, self._site, self.metrics)
+        self._record(VersionStatus(candidate.number, State.LOADING))
+        try:
+            await version.start(lambda error: self._lose(candidate, error))
+        except Exception as error:
+            self._fail(candidate, explained(error))
+        else:
+            self._failures.pop(candidate.number, None)
+            self._loaded[candidate] = self.available[candidate.number] = version
+            log.info("%s is available", version)
+
+    def _fail(self, candidate: Candidate, error: ServingError) -> None:
+        number, settings = candidate.number, self._site.settings
+        before = self._failures.get(number)
+        attempts = before.attempts + 1 if before and before.candidate == candidate else 1
+        delay = settings.retry_seconds if attempts <= settings.load_retries else math.inf
+        self._failures[number] = _Failure(candidate, attempts, time.monotonic() + delay)
+        message = one_line(error.message)
+        self._record(VersionStatus(number, State.END, error.code, message))
+        name = quoted(self.settings.name)
+        log.error("model %s: version %d failed to load: %s", name, number, message)
+
+    def _lose(self, candidate: Candidate, error: ServingError) -> None:
+        if candidate in self._loaded:
+            self._fail(candidate, error)
+            self._unload(candidate)
+            self.refresh()
+
+    def _unload(self, candidate: Candidate) -> None:
+        """It gets no more requests from now on, and ends after those that it has."""
+        version = self._loaded.pop(candidate)
+        self.available = {loaded.number: loaded for loaded in self._loaded.values()}
+        # If it has also failed to load, that is what its status should go on saying.
+        if candidate.number not in self._failures:
+            self._record(VersionStatus(candidate.number, State.UNLOADING))
+        task = asyncio.create_task(self._finish(version))
+        self._unloading.add(task)
+        task.add_done_callback(self._unloading.discard)
+
+    async def _finish(self, version: Version) -> None:
+        settings = self._site.settings
+        await version.stop(max(settings.network.rest_seconds, settings.limits.run_seconds))
+        with contextlib.suppress(KeyError):
+            if self._history[version.number].state is State.UNLOADING:
+                self._record(VersionStatus(version.number, State.END))
+        if version.number not in self.available:
+            log.info("%s is unloaded", version)
+
+    def _record(self, status: VersionStatus) -> None:
+        self._history.pop(status.version, None)
+        self._history[status.version] = status
+        if len(self._history) > _ENDED_VERSIONS_KEPT + len(self._loaded):
+            del self._history[next(iter(self._history))]
+
+    def _complain(self, complaint: str) -> None:
+        """Say it once, not at every poll."""
+        if complaint and complaint != self._complaint:
+            log.warning("model %s: %s", quoted(self.settings.name), complaint)
+        self._complaint = complaint
+
+
+def _shortfall(settings: ModelSettings, wanted: list[Candidate]) -> str:
+    path = quoted(settings.base_path, 500)
+    if missing := settings.policy.numbers - {candidate.number for candidate in wanted}:
+        return f"{path} has no version {min(missing)} that loads"
+    return "" if wanted else f"{path} has no numbered version folder that loads"

@@ -1,0 +1,54 @@
+"""Decide which versions to serve, and the next step towards them. No clock, thread or disk."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from outsize.serve.settings import Policy
+from outsize.serve.versions.source import Candidate
+
+
+@dataclass(frozen=True)
+class Load:
+    candidate: Candidate
+
+
+@dataclass(frozen=True)
+class Unload:
+    candidate: Candidate
+
+
+def choose(
+    policy: Policy,
+    found: Iterable[Candidate],
+    loaded: Collection[Candidate],
+    failed: Collection[Candidate],
+) -> list[Candidate]:
+    """The newest of `found`, which comes newest first, that have not failed to load.
+
+    A failure displaces nothing: a version whose rewritten folder fails goes on as it was loaded,
+    and if nothing loads, all that is loaded stays. So it does while no version that the policy
+    names is on disk yet. Only an empty base path wants nothing.
+    """
+    serving = {candidate.number: candidate for candidate in loaded}
+    wanted: list[Candidate] = []
+    is_empty = not policy.numbers
+    for candidate in found:
+        is_empty = False
+        if candidate not in failed:
+            wanted.append(candidate)
+        elif candidate.number in serving:
+            wanted.append(serving[candidate.number])
+        if len(wanted) == policy.count:
+            break
+    return wanted if wanted or is_empty else list(loaded)
+
+
+def next_change(wanted: Sequence[Candidate], loaded: Collection[Candidate]) -> Load | Unload | None:
+    """One step towards `wanted`. Loads come first, so a model is never between versions."""
+    for candidate in wanted:
+        if candidate not in loaded:
+            return Load(candidate)
+    for candidate in loaded:
+        if candidate not in wanted:
+            return Unload(candidate)
+    return None

@@ -1,0 +1,46 @@
+"""Find a model's versions on disk."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from outsize.serve.settings import Execution, ModelSettings
+from outsize.storage.commits import numbered_folders
+
+_LARGEST_VERSION = 2**63 - 1  # The protocols carry an int64.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A version folder as it was seen. Once its files or settings change, it is another."""
+
+    number: int
+    path: Path
+    stamp: int
+    execution: Execution
+
+    def is_unchanged(self) -> bool:
+        return _stamp(self.path) == self.stamp
+
+
+def scan(model: ModelSettings) -> Iterator[Candidate]:
+    """What the policy may choose from, newest first. A folder is stamped when it is asked for.
+
+    Raises `OSError` if the base path cannot be listed.
+    """
+    named: Collection[int] = model.policy.numbers or range(_LARGEST_VERSION + 1)
+    for number, path in reversed(numbered_folders(model.base_path).items()):
+        if number in named:
+            yield Candidate(number, path, _stamp(path), model.execution)
+
+
+def _stamp(version: Path) -> int:
+    files = set()
+    for folder, _, names in os.walk(version):
+        for name in names:
+            with contextlib.suppress(OSError):
+                found = Path(folder, name).stat()
+                files.add((folder, name, found.st_mode, found.st_size, found.st_mtime_ns))
+    return hash(frozenset(files))

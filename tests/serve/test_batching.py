@@ -1,0 +1,177 @@
+"""Batches are staged: the model is held while requests queue, then let go."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outsize.serve.batching.forming import joinable_rows, next_batch
+from outsize.serve.servable import Port, Signature
+from outsize.serve.settings import Batching, Execution
+
+WAIT = 60
+
+
+def run_together(stage, *requests, **more):
+    release = stage.occupy()
+    answers = stage.enqueue(*requests, **more)
+    release()
+    return [answer.result(WAIT) for answer in answers]
+
+
+@pytest.mark.parametrize(
+    ("marks", "settings", "calls"),
+    [
+        ((), {}, [[1], [2, 3], [4]]),
+        (("independent",), {}, [[1, 2, 3, 4]]),
+        ((), {"batching": Batching()}, [[1, 2, 3, 4]]),
+        (
+            (),
+            {"batching": Batching(), "model": {"execution": Execution(Batching(3))}},
+            [[1, 2, 3], [4]],
+        ),
+        ((), {"batching": Batching(8, allowed_sizes=(1, 6, 8))}, [[1, 2, 3, 4, 4, 4]]),
+        ((), {"batching": Batching(), "batching_by_version": True}, [[1], [2, 3], [4]]),
+    ],
+)
+def test_requests_are_joined_only_where_someone_has_said_so(stage, marks, settings, calls):
+    stage.write(1, 10, *marks)
+    stage.start(**settings)
+    assert run_together(stage, [1], [2, 3], [4]) == [[10], [20, 30], [40]]
+    assert stage.calls() == calls
+
+
+def test_a_version_may_bring_its_own_parameters(stage):
+    (stage.write(1, 1) / "batching_params.pbtxt").write_text("max_batch_size { value: 2 }")
+    stage.start(batching_by_version=True)
+    run_together(stage, 1, 2, 3)
+    assert stage.calls() == [[1, 2], [3]]
+    assert stage.predict([1, 2, 3]) == (400, "the request has 3 rows, but max_batch_size is 2.")
+
+
+def test_other_shapes_get_batches_of_their_own_unless_padding_is_on(stage):
+    stage.write(1, 1)
+    stage.start(batching=Batching())
+    assert run_together(stage, [[1]], [[2, 3]], [[4]]) == [[[1]], [[2, 3]], [[4]]]
+    stage.start(batching=Batching(pad=True))
+    assert run_together(stage, [[5]], [[6, 7]]) == [[[5, 5]], [[6, 7]]]
+    assert stage.calls() == [[[1], [4]], [[2, 3]], [[5, 5], [6, 7]]]
+
+
+def test_a_large_request_is_split_or_run_whole(stage):
+    stage.write(1, 2)
+    stage.start(batching=Batching(batch_rows=2, request_rows=5))
+    assert stage.predict([1, 2, 3, 4, 5]) == [2, 4, 6, 8, 10]
+    stage.start(batching=Batching(batch_rows=2))
+    assert stage.predict([6, 7, 8]) == [12, 14, 16]
+    assert stage.calls() == [[1, 2], [3, 4], [5], [6, 7, 8]]
+
+
+def test_with_a_timeout_a_batch_waits_until_it_is_full_or_due(stage):
+    stage.write(1, 1)
+    stage.start(batching=Batching(3, wait_seconds=3600))
+    answers = [*stage.enqueue(1, 2), stage.send(3)]
+    assert [answer.result(WAIT) for answer in answers] == [1, 2, 3]
+    stage.start(batching=Batching(3, wait_seconds=0.01))
+    assert stage.predict(4) == 4
+    assert stage.calls() == [[1, 2, 3], [4]]
+
+
+def test_a_bad_request_fails_alone_and_learns_nothing_of_the_others(stage):
+    stage.write(1, 2, "independent")
+    stage.start()
+    answers = run_together(stage, 1, 2, stage.REFUSED, 4, 5)
+    assert answers == [2, 4, (400, "refused [-3]"), 8, 10]
+
+
+def test_a_request_that_crashes_the_model_fails_alone(stage):
+    stage.write(1, 2, "independent")
+    stage.start()
+    first, fatal, last = run_together(stage, 1, stage.FATAL, 3)
+    assert (first, fatal[0], last) == (2, 500, 6)
+
+
+def test_outputs_that_are_not_rows_are_never_shared(stage):
+    stage.write(1, 1)
+    stage.start(batching=Batching(4, 8))
+    assert run_together(stage, [1, 2], [3], signature_name="sum") == [3, 3]
+    assert stage.predict([1] * 6, signature_name="sum") == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "limit"),
+    [
+        ({"limits": {"queued_requests": 2}}, "--max_queued_requests"),
+        ({"limits": {"queued_bytes": 20, "body_bytes": 1000}}, "--max_queued_bytes"),
+        ({"batching": Batching(queue_rows=2)}, "max_enqueued_batches"),
+    ],
+)
+def test_a_full_queue_refuses_at_once(stage, settings, limit):
+    stage.write(1, 1)
+    stage.start(**settings)
+    release = stage.occupy()
+    answers = stage.enqueue(1, 2)
+    assert stage.predict(3) == (503, f"the model's queue is full ({limit}). Try later.")
+    release()
+    assert [answer.result(WAIT) for answer in answers] + [stage.predict(4)] == [1, 2, 4]
+
+
+def test_a_request_that_misses_its_deadline_in_the_queue_is_never_run(stage):
+    stage.write(1, 1)
+    stage.start(network={"rest_seconds": 0.3})
+    stage.send(stage.HELD)
+    _, release = stage.held()
+    assert stage.predict(7) == (504, "gave up after 0.3 s of waiting for the model.")
+    release()
+    stage.until(lambda: stage.predict(8) == 8)
+    assert [7] not in stage.calls()
+
+
+def test_a_request_whose_client_has_left_is_never_run(stage):
+    stage.write(1, 1)
+    server = stage.start()
+    release = stage.occupy()
+    with server.connect() as connection:
+        connection.request("POST", "/v1/models/m:predict", json.dumps({"inputs": [7]}))
+        stage.until(stage.queued)
+    stage.until(lambda: not stage.queued())
+    release()
+    assert (stage.predict(8), stage.calls()) == (8, [[8]])
+
+
+@pytest.mark.parametrize(
+    ("ids", "second", "rows"),
+    [
+        ([5, 6], [7, 8], 2),
+        ([5], [0], 0),
+        ([5, 6], [0, 1], 0),
+        ([5, 6], [1, 2], 0),
+        ([5, 6], [[0], [1]], 0),
+        ([5, 6, 7], [4, 4], 0),
+        ([5, 6], [[0, 0], [0, 1]], 2),
+        ([5, 6], [0.0, 1.0], 2),
+        ([5], 3, 0),
+    ],
+)
+def test_what_may_be_offsets_runs_alone(ids, second, rows):
+    signature = Signature((Port("a", "int64", None), Port("b", "int64", None)), ())
+    assert joinable_rows(signature, {"a": np.array(ids), "b": np.array(second)}, Batching()) == rows
+
+
+@dataclass(eq=False)
+class Waiting:
+    key: int
+    rows: int
+    due: float = 0
+
+
+@given(st.lists(st.builds(Waiting, st.integers(0, 2), st.integers(1, 6)), min_size=1))
+def test_a_batch_begins_with_the_oldest_and_holds_only_its_like_in_order(queue):
+    batch = next_batch(queue, 0, 4)
+    alike = [request for request in queue if request.key == queue[0].key]
+    assert batch == alike[: max(len(batch), 1)]
+    assert len(batch) == 1 or sum(request.rows for request in batch) <= 4
+    assert batch == alike or sum(request.rows for request in alike[: len(batch) + 1]) > 4
