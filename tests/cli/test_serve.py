@@ -1,18 +1,27 @@
 import contextlib
 import http.client
 import json
+import os
 import queue
+import re
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
+from pathlib import Path
 
+import onnx
+import onnx.parser
 import pytest
 import torch
 from torch.testing import assert_close
+from typer.testing import CliRunner
 
-from outsize import bundles
+from outsize import OutsizeError, bundles
+from outsize.cli.main import build_app
+from outsize.serve.settings import Batching, Limits, Loading, ModelSettings, Network, Settings
 
 WAIT = 120
 SERVE = [sys.executable, "-m", "outsize", "serve"]
@@ -21,6 +30,12 @@ SERVE = [sys.executable, "-m", "outsize", "serve"]
 @pytest.fixture
 def port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def grpc_port(port):
+    with socket.create_server(("127.0.0.1", port)), socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
@@ -58,30 +73,71 @@ def predict(port, x):
         return torch.tensor(json.load(client.getresponse())["predictions"])
 
 
-def test_it_serves_follows_new_versions_and_ends_on_sigterm(tmp_path, port):
+def test_it_serves_follows_new_versions_and_ends_on_sigterm(tmp_path, port, grpc_port):
     old, new, x = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1), torch.rand(3, 2)
     bundles.save(old, (x,), tmp_path)
     with running(
         "--model_name=ratings",
         f"--model_base_path={tmp_path}",
-        "--port=8500",
+        f"--port={grpc_port}",
+        "--rest_api_num_threads=16",
         f"--rest_api_port={port}",
         "--file_system_poll_wait_seconds=0.05",
     ) as (process, log_until):
-        log = log_until(f"http://127.0.0.1:{port}, for this machine only")
-        assert log.count("WARNING") == log.count("nothing listens on --port=8500") == 1
+        log = log_until(f"gRPC is at 127.0.0.1:{grpc_port}, for this machine only")
+        assert f"http://127.0.0.1:{port}, for this machine only" in log
+        assert log.count("WARNING") == log.count("--rest_api_num_threads is ignored") == 1
         assert_close(predict(port, x), old(x))
         bundles.save(new, (x,), tmp_path)
         log_until("version 2 is available")
         assert_close(predict(port, x), new(x))
-        process.terminate()
+        log_until("version 1 is unloaded")
+        family = descendants(process.pid)
+        assert "torch" not in Path(f"/proc/{process.pid}/maps").read_text()
+        for pid in (*family, process.pid):  # As a service manager does.
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGTERM)
         assert process.wait(WAIT) == 0
+        assert not any(map(is_running, family))
+
+
+def descendants(pid):
+    lists = []
+    for path in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            lists.append(path.read_text().split())
+    children = [int(child) for found in lists for child in found]
+    return children + [found for child in children for found in descendants(child)]
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def test_no_child_outlives_a_killed_server_even_if_it_is_frozen(tmp_path, port):
+    graph = '<ir_version: 9, opset_import: ["" : 20]> m (float[N] x) => (float[N] y) {y = Neg(x)}'
+    (tmp_path / "1").mkdir()
+    onnx.save(onnx.parser.parse_model(graph), tmp_path / "1/model.onnx")
+    flags = f"--model_base_path={tmp_path}", f"--rest_api_port={port}", "--port=0"
+    with running(*flags, "--model_instances=2") as (process, log_until):
+        log_until("REST is at")
+        family = descendants(process.pid)
+        assert len(family) == 3
+        for pid in family:
+            os.kill(pid, signal.SIGSTOP)
+        process.kill()
+        deadline = time.monotonic() + WAIT
+        while any(map(is_running, family)):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
 
 def test_it_starts_before_the_model_exists_and_ends_on_ctrl_c(tmp_path, port):
-    flags = f"--model_base_path={tmp_path / 'later'}", f"--rest_api_port={port}"
+    flags = f"--model_base_path={tmp_path / 'later'}", f"--rest_api_port={port}", "--port=0"
     with running(*flags) as (process, log_until):
-        assert "later: No such file or directory" in log_until("REST is at")
+        assert 'later": No such file or directory' in log_until("REST is at")
         process.send_signal(signal.SIGINT)
         assert process.wait(WAIT) == 0
 
@@ -93,16 +149,109 @@ def refusal(*flags):
     return line
 
 
-def test_a_port_in_use_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("flag", "other"), [("--rest_api_port", "--port"), ("--port", "--rest_api_port")]
+)
+def test_a_port_in_use_is_named(tmp_path, flag, other):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert refusal(f"--model_base_path={tmp_path}", f"--rest_api_port={port}") == (
+        assert refusal(f"--model_base_path={tmp_path}", f"{flag}={port}", f"{other}=0") == (
             f"error: cannot listen on 127.0.0.1, port {port}: Address already in use. "
-            "Choose another --rest_api_port."
+            f"Choose another {flag}."
         )
 
 
-def test_flags_that_could_never_serve_are_refused(tmp_path):
-    assert "nothing to serve" in refusal(f"--model_base_path={tmp_path}", "--rest_api_port=0")
-    (tmp_path / "bundle.json").touch()
-    assert "holds the numbered versions" in refusal(f"--model_base_path={tmp_path}")
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    """Returns the settings that the server would be started with."""
+
+    def invoke(*flags):
+        started = []
+        monkeypatch.setattr("outsize.serve.server.run", started.append)
+        monkeypatch.setattr("outsize.cli.commands.serve._start_logging", lambda: None)
+        result = CliRunner().invoke(build_app(), ["serve", *flags], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return started[0]
+
+    monkeypatch.chdir(tmp_path)
+    return invoke
+
+
+def test_the_defaults_are_the_settings_own(parse, tmp_path):
+    assert parse("--model_base_path=m") == Settings((ModelSettings("default", tmp_path / "m"),))
+
+
+def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
+    Path("models").write_text('model_config_list { config { name: "a" base_path: "a" } }')
+    Path("batching").write_text("max_batch_size { value: 4 }")
+    Path("monitoring").write_text('prometheus_config { enable: true path: "/metrics" }')
+    Path("token").write_text("s3cret\r\n")
+    flags = """--model_base_path=overridden --model_config_file=models --port=9000
+        --rest_api_port=0 --grpc_socket_path=socket --grpc_channel_arguments=grpc.a=1
+        --grpc_max_threads=4 --rest_api_timeout_in_ms=1500 --rest_api_enable_cors_support=TRUE
+        --enable_grpc_healthcheck_service --model_config_file_poll_wait_seconds=60
+        --file_system_poll_wait_seconds=0 --allow_version_labels_for_unavailable_models
+        --saved_model_tags=serve,gpu --max_num_load_retries=0 --load_retry_interval_micros=500000
+        --num_load_threads=2 --num_load_threads=3 --enable_model_warmup=false
+        --flush_filesystem_caches=false --enable_batching=true --batching_parameters_file=batching
+        --enable_per_model_batching_parameters=false --tensorflow_session_parallelism=3
+        --tensorflow_inter_op_parallelism=2 --per_process_gpu_memory_fraction=0.5
+        --enable_signature_method_name_check=1 --enable_serialization_as_tensor_content=true
+        --monitoring_config_file=monitoring --ssl_config_file= --use_alts_credentials=false
+        --auth_token_file=token --model_roots=/a,b --max_request_bytes=10"""
+    assert parse(*flags.split()) == Settings(
+        (ModelSettings("a", tmp_path / "a"),),
+        config_file=Path("models"),
+        config_poll_seconds=60,
+        poll_seconds=0,
+        roots=(Path("/a"), Path("b")),
+        allow_early_labels=True,
+        check_methods=True,
+        load_retries=0,
+        retry_seconds=0.5,
+        batching=Batching(4, 4, 40),
+        loading=Loading(3, 2, ("serve", "gpu"), 0),
+        limits=Limits(body_bytes=10),
+        network=Network(
+            rest_port=None,
+            grpc_port=9000,
+            grpc_socket=Path("socket"),
+            grpc_options=(("grpc.a", 1),),
+            token=b"s3cret",
+            cors=True,
+            rest_seconds=1.5,
+            metrics_path="/metrics",
+            tensor_content=True,
+        ),
+    )
+    assert caplog.text.count("is ignored") == len(caplog.records) == 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model_base_path=", "name a model"),
+        ("--port=0 --rest_api_port=0", "nothing to serve"),
+        ("--model_base_path=.", "holds the numbered versions"),
+        ("--model_config_file=absent", "cannot read absent: No such file"),
+        ("--batching_parameters_file=model.onnx", "without --enable_batching"),
+        ("--enable_batching=perhaps", "true or false"),
+        ("--use_alts_credentials", "not supported"),
+        ("--tls_key_file=model.onnx", "needs both"),
+        ("--tls_key_file=model.onnx --tls_cert_file=model.onnx", "needs PEM certificates"),
+        ("--ssl_config_file=model.onnx", "needs PEM certificates"),
+        ("--auth_token_file=model.onnx", "must hold one token"),
+    ],
+)
+def test_flags_that_could_not_serve_as_meant_are_refused(parse, flags, message):
+    Path("model.onnx").touch()
+    with pytest.raises(OutsizeError, match=message):
+        parse("--model_base_path=m", *flags.split())
+
+
+def test_the_manual_has_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/serving-settings.md").read_text()
+    for flag in re.findall(
+        r"^  (--\w+)", CliRunner().invoke(build_app(), ["serve", "--help"]).output, re.M
+    ):
+        assert f"`{flag}`" in manual or flag == "--help"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import http.client
+import importlib
 import json
 import os
 import socket
@@ -12,6 +13,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -172,6 +174,41 @@ def new_server():
         yield lambda *args, **kw: contextlib.closing(Server(loop, launcher, *args, **kw))
     loop.call_soon_threadsafe(loop.stop)
     thread.join(WAIT)
+
+
+@pytest.fixture(scope="package")
+def tfs():
+    """TensorFlow and TensorFlow Serving's own client, which are too slow to import at the top."""
+    names = "classification get_model_metadata get_model_status inference model_management predict"
+    modules = {
+        name: importlib.import_module(f"tensorflow_serving.apis.{name}_pb2")
+        for name in (*names.split(), "prediction_log", "regression")
+    }
+    from tensorflow_serving.apis.model_service_pb2_grpc import ModelServiceStub
+    from tensorflow_serving.apis.prediction_service_pb2_grpc import PredictionServiceStub
+
+    tf = importlib.import_module("tensorflow")
+
+    def request(inputs, output_filter=(), **spec):
+        tensors = {name: tf.make_tensor_proto(value) for name, value in inputs.items()}
+        spec = {"name": "m"} | spec
+        kind = modules["predict"].PredictRequest
+        return kind(model_spec=spec, inputs=tensors, output_filter=output_filter)
+
+    stubs = {"Prediction": PredictionServiceStub, "Model": ModelServiceStub}
+    return SimpleNamespace(tf=tf, request=request, **stubs, **modules)
+
+
+@pytest.fixture
+def refused():
+    """Makes a gRPC call that must fail, and returns the code's name and the message."""
+
+    def call(method, request, **options):
+        with pytest.raises(grpc.RpcError) as raised:
+            method(request, **{"timeout": WAIT} | options)
+        return raised.value.code().name, raised.value.details()
+
+    return call
 
 
 @pytest.fixture

@@ -61,6 +61,15 @@ def test_other_shapes_get_batches_of_their_own_unless_padding_is_on(stage):
     assert stage.calls() == [[[1], [4]], [[2, 3]], [[5, 5], [6, 7]]]
 
 
+def test_neither_joining_nor_padding_makes_a_batch_of_any_size(stage):
+    stage.write(1, 1)
+    stage.start(batching=Batching(pad=True), limits={"body_bytes": 200, "queued_bytes": 300})
+    wide = [[9] * 20]
+    assert run_together(stage, wide, [[1]], [[2]]) == [wide, [[1]], [[2]]]
+    assert run_together(stage, [3] * 15, [4] * 15) == [[3] * 15, [4] * 15]
+    assert stage.calls() == [wide, [[1], [2]], [3] * 15, [4] * 15]
+
+
 def test_a_large_request_is_split_or_run_whole(stage):
     stage.write(1, 2)
     stage.start(batching=Batching(batch_rows=2, request_rows=5))
@@ -165,12 +174,13 @@ def test_what_may_be_offsets_runs_alone(ids, second, rows):
 class Waiting:
     key: int
     rows: int
+    nbytes: int = 0
     due: float = 0
 
 
 @given(st.lists(st.builds(Waiting, st.integers(0, 2), st.integers(1, 6)), min_size=1))
 def test_a_batch_begins_with_the_oldest_and_holds_only_its_like_in_order(queue):
-    batch = next_batch(queue, 0, 4)
+    batch = next_batch(queue, 0, 4, 1)
     alike = [request for request in queue if request.key == queue[0].key]
     assert batch == alike[: max(len(batch), 1)]
     assert len(batch) == 1 or sum(request.rows for request in batch) <= 4

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from outsize.serve.allowance import Allowance
 from outsize.serve.codes import Code, ServingError, invalid, quoted
 from outsize.serve.metrics import ModelMetrics, exposition
 from outsize.serve.processes.launcher import Launcher
@@ -23,6 +24,7 @@ class Service:
         self.settings = settings
         self.models: dict[str, Model] = {}
         self.codecs = Offloader(launcher, _cores(), settings.limits.run_seconds)
+        self.bodies = Allowance(max(settings.limits.queued_bytes, 2 * settings.limits.body_bytes))
         self.stopping = asyncio.Event()
         # Requests for models that do not exist share one label, or clients could mint labels.
         self.unknown_model = ModelMetrics()
@@ -144,13 +146,14 @@ class Service:
 class Call:
     """One request, as a `with` block. Its version stays loaded, and its outcome is counted."""
 
-    __slots__ = ("_api", "_entrypoint", "_metrics", "_started", "_version", "service")
+    __slots__ = ("_api", "_entrypoint", "_held", "_metrics", "_started", "_version", "service")
 
     def __init__(self, service: Service, entrypoint: str) -> None:
         self.service = service
         self._entrypoint = entrypoint
         self._started = time.monotonic()
         self._api = ""
+        self._held = 0
         self._metrics: ModelMetrics | None = None
         self._version: Version | None = None
 
@@ -162,10 +165,17 @@ class Call:
         self._version.users.enter()
         return self._version
 
+    def hold(self, body: bytes) -> bytes:
+        """Count a body against the server's allowance until the call ends."""
+        self.service.bodies.take(len(body))
+        self._held += len(body)
+        return body
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        self.service.bodies.give_back(self._held)
         if self._version:
             self._version.users.leave()
         if self._metrics:

@@ -117,7 +117,7 @@ def command(
     queued_requests: Annotated[int, _flag(
         "max_queued_requests", "For each version.", min=1)] = Limits.queued_requests,
     queued_bytes: Annotated[int, _flag(
-        "max_queued_bytes", "For each version, and for the REST port.", min=1)
+        "max_queued_bytes", "For each version, and for all bodies.", min=1)
     ] = Limits.queued_bytes,
     run_seconds: Annotated[float, _flag(
         "max_run_seconds", "For one batch, before the model is restarted.", min=0.001)

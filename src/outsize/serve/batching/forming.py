@@ -12,6 +12,7 @@ class Waiting(Protocol):
     """Requests with equal keys may be joined."""
     rows: int
     """0 if it runs whole and alone."""
+    nbytes: int
     due: float
     """When it stops waiting for company."""
 
@@ -41,20 +42,21 @@ def layout(inputs: Arrays, pad: bool) -> Hashable:
     )
 
 
-def next_batch(queue: Iterable[W], now: float, batch_rows: int) -> Sequence[W]:
+def next_batch(queue: Iterable[W], now: float, max_rows: int, max_bytes: int) -> Sequence[W]:
     """The batch of the oldest request that is due or has a full batch. Empty if there is none."""
-    batches: dict[Hashable, list[W]] = {}
-    rows: dict[Hashable, int] = {}
+    alike: dict[Hashable, list[W]] = {}
     for request in queue:
-        if not (batches or request.rows):
+        if not (alike or request.rows):
             return [request]
-        batch = batches.setdefault(request.key, [])
-        rows[request.key] = rows.get(request.key, 0) + request.rows
-        if not batch or rows[request.key] <= batch_rows:
-            batch.append(request)
-    for key, batch in batches.items():
-        if batch[0].due <= now or rows[key] >= batch_rows:
-            return batch
+        alike.setdefault(request.key, []).append(request)
+    for requests in alike.values():
+        rows = nbytes = 0
+        for count, request in enumerate(requests):
+            rows, nbytes = rows + request.rows, nbytes + request.nbytes
+            if rows > max_rows or nbytes > max_bytes:
+                return requests[: max(count, 1)]
+        if requests[0].due <= now or rows == max_rows:
+            return requests
     return []
 
 

@@ -1,5 +1,6 @@
 """Stack requests into a batch, and cut a batch's outputs back into answers."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -12,13 +13,18 @@ def padded_size(rows: int, allowed_sizes: Sequence[int]) -> int:
     return next((size for size in allowed_sizes if size >= rows), rows)
 
 
+def padded_bytes(requests: Sequence[Arrays], rows: int) -> int:
+    columns = ([request[name] for request in requests] for name in requests[0])
+    return sum(rows * math.prod(_widest(parts)) * parts[0].itemsize for parts in columns)
+
+
 def join(requests: Sequence[Arrays], spare_rows: int = 0, pad: bool = False) -> Arrays:
     """Spare rows repeat a real one. With `pad`, so do the values that fill out other axes."""
     joined = {}
     for name in requests[0]:
         parts = [request[name] for request in requests]
         if pad:
-            widest = np.max([part.shape for part in parts], axis=0)[1:]
+            widest = _widest(parts)
             parts = [_widen(part, (len(part), *widest)) for part in parts]
         if spare_rows:
             parts.append(parts[-1][:1].repeat(spare_rows, axis=0))
@@ -35,6 +41,10 @@ def cut(arrays: Arrays, sizes: Sequence[int]) -> list[Arrays]:
         {name: array[start:end] for name, array in arrays.items()}
         for start, end in pairwise(accumulate(sizes, initial=0))
     ]
+
+
+def _widest(parts: Sequence[Array]) -> list[int]:
+    return [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
 
 
 def _widen(array: Array, shape: tuple[int, ...]) -> Array:

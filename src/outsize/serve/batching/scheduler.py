@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from outsize.serve.batching.forming import joinable_rows, layout, next_batch
-from outsize.serve.batching.joining import cut, has_rows, join, padded_size
+from outsize.serve.batching.joining import cut, has_rows, join, padded_bytes, padded_size
 from outsize.serve.codes import Code, ServingError, invalid
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import Arrays, Interface
@@ -64,7 +64,9 @@ class Scheduler:
         """Run batches for as long as the instance `is_alive`. Call `wake` when it no longer is."""
         while is_alive():
             now = time.monotonic()
-            if batch := next_batch(self._queue, now, self._batching.batch_rows):
+            if batch := next_batch(
+                self._queue, now, self._batching.batch_rows, self._limits.body_bytes
+            ):
                 for job in batch:
                     self._remove(job)
                 if batch := [job for job in batch if not job.answer.done()]:
@@ -146,9 +148,7 @@ class Scheduler:
         is_as_sent = len(batch) == 1 and not spare
         started = time.monotonic()
         try:
-            inputs = first.inputs
-            if not is_as_sent:
-                inputs = join([job.inputs for job in batch], spare, self._batching.pad)
+            inputs = first.inputs if is_as_sent else self._join(batch, rows, spare)
             outputs = await run(first.signature, inputs, first.outputs)
         except asyncio.CancelledError:
             for job in batch:
@@ -175,6 +175,12 @@ class Scheduler:
         ):
             if not job.answer.done():
                 job.answer.set_result(answer)
+
+    def _join(self, batch: Sequence[_Job], rows: int, spare: int) -> Arrays:
+        requests, pad = [job.inputs for job in batch], self._batching.pad
+        if (spare or pad) and padded_bytes(requests, rows + spare) > self._limits.queued_bytes:
+            raise ServingError(Code.RESOURCE_EXHAUSTED, "padding would exceed --max_queued_bytes.")
+        return join(requests, spare, pad)
 
     def _retry(self, batches: Sequence[Sequence[_Job]]) -> None:
         """Put each at the head of the queue, to run as a batch of its own."""

@@ -9,6 +9,7 @@ from typing import cast
 
 import httptools
 
+from outsize.serve.allowance import Allowance
 from outsize.serve.codes import Code, ServingError, TooLargeError
 from outsize.serve.rest.messages import Reply, Request, failure, refusal
 from outsize.serve.settings import Limits
@@ -26,14 +27,13 @@ class Door:
     """What the connections of one port share."""
 
     limits: Limits
+    bodies: Allowance
     screen: Callable[[Request], None]
     """Sees a request before its body is read, and may raise `ServingError`."""
     answer: Callable[[Request], Awaitable[Reply]]
     headers: bytes = b""
     """For every reply."""
     connections: set["Connection"] = field(default_factory=set)
-    body_bytes: int = 0
-    """Of all the requests that are being read or answered."""
     closing: bool = False
 
 
@@ -88,7 +88,7 @@ class Connection(asyncio.Protocol):
         if self._answering:
             self._answering.cancel()  # A request whose client has left is not run.
         self._waiting.clear()
-        self._hold(-self._held_bytes)
+        self._release(self._held_bytes)
         self._door.connections.discard(self)
         self._body.clear()
         del self._parser  # It refers back to us.
@@ -146,7 +146,9 @@ class Connection(asyncio.Protocol):
             if self._is_surplus:
                 raise ServingError(Code.UNAVAILABLE, "the server is at its --max_connections.")
             self._door.screen(self._request)
-            self._check_size(int(self._headers.get(b"content-length", b"").lstrip(b"0") or 0))
+            self._check_size(
+                int(self._headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
+            )
         except ServingError as error:
             raise self._stop(failure(error)) from None
         expects = self._headers.get(b"expect")
@@ -155,14 +157,12 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, chunk: bytes) -> None:
         self._unparsed_bytes = 0
-        limits = self._door.limits
         try:
             self._check_size(len(self._body) + len(chunk))
-            if self._door.body_bytes + len(chunk) > max(limits.queued_bytes, limits.body_bytes):
-                raise ServingError(Code.UNAVAILABLE, "the server is at its --max_queued_bytes.")
+            self._door.bodies.take(len(chunk))
         except ServingError as error:
             raise self._stop(failure(error)) from None
-        self._hold(len(chunk))
+        self._held_bytes += len(chunk)
         self._body += chunk
 
     def on_message_complete(self) -> None:
@@ -180,9 +180,9 @@ class Connection(asyncio.Protocol):
         if size > self._door.limits.body_bytes:
             raise TooLargeError("the request body", self._door.limits.body_bytes)
 
-    def _hold(self, nbytes: int) -> None:
-        self._held_bytes += nbytes
-        self._door.body_bytes += nbytes
+    def _release(self, nbytes: int) -> None:
+        self._held_bytes -= nbytes
+        self._door.bodies.give_back(nbytes)
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client and curl offer HTTP/2. The parser stops there, so it is told afresh."""
@@ -202,7 +202,7 @@ class Connection(asyncio.Protocol):
         """Reply after the requests that came before, and read no more."""
         if not self._is_deaf:
             self._is_deaf = True
-            self._hold(-len(self._body))
+            self._release(len(self._body))
             self._body.clear()
             self._waiting.append(reply)
             self._advance()
@@ -234,7 +234,7 @@ class Connection(asyncio.Protocol):
         self._answering = None
         if self._transport.is_closing():
             return
-        self._hold(-len(request.body))
+        self._release(len(request.body))
         is_last = self._door.closing and not (self._waiting or self._is_receiving)
         keep_alive = request.keep_alive and not is_last
         self._write(reply, keep_alive, has_body=request.method != "HEAD")

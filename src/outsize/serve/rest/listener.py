@@ -30,7 +30,7 @@ class RestListener:
         self._network, self._limits = service.settings.network, service.settings.limits
         router = Router(service)
         headers = _CORS if self._network.cors else b""
-        self._door = Door(self._limits, router.screen, router.answer, headers)
+        self._door = Door(self._limits, service.bodies, router.screen, router.answer, headers)
         self._tls = server_context(self._network.rest_tls) if self._network.rest_tls else None
         self._socket = addresses.bind(self._network.host, port, "--rest_api_port")
         self.address: tuple[str, int] = self._socket.getsockname()[:2]

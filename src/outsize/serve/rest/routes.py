@@ -71,7 +71,7 @@ class Router:
                 try:
                     async with asyncio.timeout(self._network.rest_seconds):
                         if b"content-encoding" in request.headers:
-                            request = await self._decompressed(request)
+                            request = await self._decompressed(call, request)
                         return await handler(call, spec, request)
                 except TimeoutError:
                     seconds = self._network.rest_seconds
@@ -89,7 +89,7 @@ class Router:
         message = f"there is no route for {method} {quoted(path)}. {_USAGE}"
         raise invalid(message) if path.startswith("/v1/") else ServingError(Code.NOT_FOUND, message)
 
-    async def _decompressed(self, request: Request) -> Request:
+    async def _decompressed(self, call: Call, request: Request) -> Request:
         coding = request.headers[b"content-encoding"].decode(errors="replace").strip().lower()
         if coding == "identity":
             return request
@@ -98,7 +98,7 @@ class Router:
         limit = self._service.settings.limits.body_bytes
         # zlib lets go of the interpreter's lock.
         body = await asyncio.to_thread(decompress, request.body, limit)
-        return dataclasses.replace(request, body=body)
+        return dataclasses.replace(request, body=call.hold(body))
 
 
 async def _metrics(call: Call, *_: object) -> Reply:

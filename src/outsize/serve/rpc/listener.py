@@ -83,7 +83,7 @@ class GrpcListener:
                     given = dict(context.invocation_metadata()).get("authorization", "")
                     check_token(token, given.encode(errors="replace"))
                 with Call(self._service, "GRPC") as call:
-                    return await handler(call, await self._read(context))
+                    return await handler(call, call.hold(await self._read(context)))
             except Exception as error:
                 await _abort(context, error)
 

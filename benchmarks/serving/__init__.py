@@ -1,0 +1,1 @@
+"""The model server against Triton and MLServer, and under loads and swaps."""

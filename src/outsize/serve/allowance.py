@@ -1,0 +1,16 @@
+"""Bound the memory that all the requests in progress hold between them."""
+
+from outsize.serve.codes import Code, ServingError
+
+
+class Allowance:
+    def __init__(self, nbytes: int) -> None:
+        self._left = nbytes
+
+    def take(self, nbytes: int) -> None:
+        if nbytes > self._left:
+            raise ServingError(Code.UNAVAILABLE, "the server is at its --max_queued_bytes.")
+        self._left -= nbytes
+
+    def give_back(self, nbytes: int) -> None:
+        self._left += nbytes

@@ -1,0 +1,138 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from outsize.serve import schema
+from outsize.serve.codes import ServingError
+from outsize.serve.config.batching import read_batching, read_platform_batching
+from outsize.serve.config.models import read_models
+from outsize.serve.config.network import read_metrics_path, read_ssl_config, to_grpc_options
+from outsize.serve.settings import Batching, Execution, ModelSettings, Policy
+
+AS_PEOPLE_WRITE = """
+# Two models, [one,] of them ours.
+model_config_list: {
+  config: {
+    name: "café, ]",
+    base_path: "my models/é",
+    model_platform: "tensorflow",
+    model_version_policy: { specific: { versions: [1, 2, ], versions: 5 } },
+    version_labels { key: 'stable' value: 1 },
+  },
+  config {
+    name: 'b'; base_path: '~/b'; model_type: TENSORFLOW
+    model_version_policy { latest { num_versions: 3 } }
+    instances: 2 batching_parameters { max_batch_size { value: 8 } }
+  },
+}
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    def write(text, encoding="utf-8"):
+        (tmp_path / "config").write_bytes(text.encode(encoding))
+        return tmp_path / "config"
+
+    return write
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_model_list_as_people_write_and_save_it(file, tmp_path, encoding, newline):
+    text = AS_PEOPLE_WRITE.replace("\n", newline).replace("    ", "\N{NO-BREAK SPACE}\t")
+    policy, execution = Policy(None, frozenset({1, 2, 5})), Execution(Batching(8, 8, 80), 2)
+    assert read_models(file(text, encoding)) == (
+        ModelSettings("café, ]", tmp_path / "my models/é", policy, {"stable": 1}),
+        ModelSettings("b", Path.home() / "b", Policy(3), {}, execution),
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            'name: "a"\nbase_pth: "a"',
+            'line 2: Message type "tensorflow.serving.ModelConfig" has no',
+        ),
+        ("name: a", "line 1: Expected string"),
+        ('name: "a"', 'model "a": the base path is missing'),
+        ('base_path: "a"', "model 1 in the list has no name"),
+        ('name: "a" base_path: "a" } config { name: "a"', "listed twice"),
+        ('name: "a" base_path: "s3://bucket/a"', "not a local folder"),
+        ('name: "a" base_path: "config"', "holds the numbered versions"),
+        ('name: "a" base_path: "a" model_version_policy { specific {} }', "names no versions"),
+        ('name: "a" base_path: "a" instances: 1000', "at most 256"),
+        ('name: "a" base_path: "a" {', "line 1"),
+    ],
+)
+def test_a_mistake_names_its_file_and_cause(file, config, message):
+    path = file(f"model_config_list {{ config {{ {config} }} }}")
+    with pytest.raises(ServingError) as raised:
+        read_models(path)
+    assert str(raised.value).startswith(str(path))
+    assert message in str(raised.value)
+
+
+def test_batching_parameters(file):
+    assert read_batching(None) == read_batching(file("")) == Batching(1000, 1000, 10_000)
+    text = """max_batch_size { value: 64 } batch_timeout_micros { value: 2000 }
+        max_enqueued_batches { value: 3 } num_batch_threads { value: 8 }
+        enable_large_batch_splitting { value: true } max_execution_batch_size { value: 16 }
+        allowed_batch_sizes: 4 allowed_batch_sizes: 16 pad_variable_length_inputs: true"""
+    assert read_batching(file(text)) == Batching(16, 64, 48, 0.002, (4, 16), pad=True)
+    for text, message in [
+        ("max_batch_size { value: 0 }", "at least 1"),
+        ("allowed_batch_sizes: [2, 4]", "must ascend to max_batch_size, which is 1000"),
+    ]:
+        with pytest.raises(ServingError, match=message):
+            read_batching(file(text))
+
+
+def test_a_platform_config_gives_its_batching(file):
+    text = """platform_configs { key: "tensorflow" value { source_adapter_config {
+        [type.googleapis.com/tensorflow.serving.SavedModelBundleSourceAdapterConfig] {
+          legacy_config {
+            session_config { gpu_options { allow_growth: true } }
+            batching_parameters { max_batch_size { value: 4 } }
+        } } } } }"""
+    assert read_platform_batching(file(text)) == Batching(4, 4, 40)
+    assert read_platform_batching(file("")) is None
+
+
+def test_the_smaller_files_and_flags(file):
+    assert read_metrics_path(file('prometheus_config { enable: true, path: "/m" }')) == "/m"
+    assert read_metrics_path(file("prometheus_config { enable: false }")) is None
+    assert to_grpc_options("grpc.a=1, grpc.b=x") == (("grpc.a", 1), ("grpc.b", "x"))
+    with pytest.raises(ServingError, match="line 1") as raised:
+        read_ssl_config(file('server_key: "SECRET" server_cert "'))
+    assert "SECRET" not in str(raised.value)
+
+
+def test_a_polled_file_is_followed_and_a_bad_one_changes_nothing(stage, caplog):
+    def write(text):
+        (stage.folder / "draft").write_text(text)
+        (stage.folder / "draft").rename(config)
+
+    stage.write(1, 1)
+    stage.write(1, 5, model="other")
+    config = stage.folder / "models.config"
+    write("")
+    stage.start(config_file=config, config_poll_seconds=0.01)
+    stage.until(lambda: "there is no model_config_list" in caplog.text)
+    assert stage.predict() == 1
+    write('model_config_list { config { name: "other" base_path: "other" } }')
+    stage.until(lambda: stage.predict(model="other") == 5)
+    assert stage.predict()[0] == 404
+    assert caplog.text.count("the config file is ignored") == 1
+
+
+def test_the_compiled_schema_matches_its_sources(tmp_path):
+    folder, compiled = Path(schema.__file__).parent, tmp_path / "schema.binpb"
+    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={compiled}"]
+    subprocess.run(
+        [*command, *sorted(p.name for p in folder.glob("*.proto"))], cwd=folder, check=True
+    )
+    assert compiled.read_bytes() == (folder / compiled.name).read_bytes(), "run `make schema`"

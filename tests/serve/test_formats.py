@@ -1,0 +1,262 @@
+"""Each format in a real model process, against its own framework's answers."""
+
+import importlib.util
+import json
+import shutil
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import torch
+
+from outsize import bundles
+from outsize.serve.settings import Batching, Execution, Loading, ModelSettings
+
+WAIT = 60
+
+
+class Scale(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.full((64,), 3.0))
+
+    def forward(self, x, *, shift, twice=False):
+        return x * self.weight[0] + shift * (2 if twice else 1), x.sum()
+
+
+def save_pt2(version, *, example=True):
+    free = {"x": {0: torch.export.Dim.AUTO}, "twice": None, "shift": None}
+    keywords = {"twice": True, "shift": torch.ones(1)}
+    exported = torch.export.export(Scale(), (torch.ones(2),), keywords, dynamic_shapes=free)
+    if not example:
+        exported.example_inputs = None
+    version.mkdir(parents=True)
+    torch.export.save(exported, version / "model.pt2")
+    return version / "model.pt2"
+
+
+@pytest.mark.parametrize("example", [True, False])
+def test_a_plain_pt2_takes_the_arguments_of_its_forward(tmp_path, start_server, example):
+    save_pt2(tmp_path / "1", example=example)
+    server = start_server({"m": tmp_path})
+    for x in ([1], [1, 2, 3]):
+        outputs = {"output_0": [3 * value + 20 for value in x], "output_1": sum(x)}
+        reply = server.json("m:predict", {"inputs": {"shift": [10], "x": x}})
+        assert reply == (200, {"outputs": outputs})
+
+
+def test_a_pt2_that_is_cut_short_flipped_or_foreign_never_serves(tmp_path, start_server):
+    whole = save_pt2(tmp_path / "m" / "1").read_bytes()
+    weights = np.full(64, 3, np.float32).tobytes()
+    assert weights in whole
+    for version, data in {2: whole[:-100], 3: whole.replace(weights, bytes(256)), 4: b""}.items():
+        (tmp_path / "m" / str(version)).mkdir()
+        (tmp_path / "m" / str(version) / "model.pt2").write_bytes(data)
+    with zipfile.ZipFile(tmp_path / "m/4/model.pt2", "w") as archive:
+        archive.writestr("data.pkl", "")
+    (tmp_path / "m/5").mkdir()
+    server = start_server({"m": tmp_path / "m"})
+    assert server.states()[1] == "AVAILABLE"
+    for version, words in {
+        2: "not a whole",
+        3: "checksum",
+        4: "torch.export.save",
+        5: "none of",
+    }.items():
+        assert words in server.failure("m", version)[1]
+
+
+def mappers(path):
+    """The processes that have mapped a file."""
+    found = []
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        try:
+            found += [maps.parent.name] * (str(path) in maps.read_text())
+        except OSError:
+            continue
+    return found
+
+
+def test_instances_map_one_table_until_a_whole_successor_arrives(tmp_path, start_server, stage):
+    saved = bundles.save(torch.nn.Embedding(5, 2), (torch.tensor([1, 2]),), tmp_path / "saved")
+    first, table = shutil.copytree(saved, tmp_path / "1"), "tables/0.safetensors"
+    server = start_server([ModelSettings("m", tmp_path, execution=Execution(instances=2))])
+    second = shutil.copytree(first, tmp_path / "2")
+    (second / table).write_bytes(b"")
+    server.refresh()
+    code, message = server.failure("m", 2)
+    assert (code, f"{table} has 0 bytes" in message) == ("DATA_LOSS", True)
+    assert server.json("m:predict", {"instances": [5]})[0] == 400
+    assert len(mappers(first / table)) == 2
+    shutil.copy(first / table, second / table)
+    server.refresh()
+    stage.until(lambda: server.states()[1] == "END")
+    assert (len(mappers(first / table)), len(mappers(second / table))) == (0, 2)
+
+
+def test_bags_of_one_id_are_not_joined_even_with_batching_on(tmp_path, start_server):
+    bag = torch.nn.EmbeddingBag.from_pretrained(torch.arange(9.0)[:, None], mode="sum")
+    bundles.save(bag, (torch.tensor([1, 2]), torch.tensor([0])), tmp_path, independent_rows=True)
+    # Requests that may be joined would wait here until all 8 were.
+    server = start_server({"m": tmp_path}, batching=Batching(8, wait_seconds=3600))
+    bodies = [{"inputs": {"input": [row], "offsets": [0]}} for row in range(1, 9)]
+    with ThreadPoolExecutor(8) as pool:
+        replies = list(pool.map(lambda body: server.json("m:predict", body)[1], bodies))
+    assert replies == [{"outputs": [[row]]} for row in range(1, 9)]
+
+
+def save_onnx(version):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["" : 20]>
+        m (float[N, 2] x, string[N] word) => (float[N, 2] y, string[N] echo_bytes, string[N] both) {
+            y = Add(x, x)
+            echo_bytes = Identity(word)
+            both = StringConcat(word, word)
+        }""")
+    version.mkdir(parents=True)
+    onnx.save(model, version / "model.onnx")
+
+
+def test_onnx(tmp_path, start_server):
+    save_onnx(tmp_path / "1")
+    (tmp_path / "2").mkdir()
+    (tmp_path / "2/model.onnx").write_bytes((tmp_path / "1/model.onnx").read_bytes()[:-9])
+    server = start_server({"m": tmp_path})
+    assert server.failure("m", 2)[0] == "DATA_LOSS"
+    row = {"y": [2.0, 4.0], "echo_bytes": {"b64": "w6k="}, "both": "éé"}
+    for word in ("é", {"b64": "w6k="}):
+        reply = server.json("m:predict", {"instances": [{"x": [1, 2], "word": word}]})
+        assert reply == (200, {"predictions": [row]})
+    for word in (1, {"b64": "/w=="}):
+        assert server.json("m:predict", {"instances": [{"x": [1, 2], "word": word}]})[0] == 400
+
+
+def test_a_missing_extra_is_named(tmp_path, start_server, monkeypatch):
+    save_onnx(tmp_path / "1")
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    code, message = start_server({"m": tmp_path}).failure("m")
+    assert (code, 'its "onnx" extra' in message) == ("FAILED_PRECONDITION", True)
+
+
+def test_a_tf2_saved_model_with_a_classifier(tmp_path, start_server, tfs):
+    tf, module = tfs.tf, tfs.tf.Module()
+    module.gain = tf.Variable(3.0)
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.float32, "x")])
+    def predict(x):
+        return {"y": x * module.gain, "word": tf.constant("one")}
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "inputs")])
+    def classify(inputs):
+        features = {
+            name: tf.io.FixedLenFeature([1], getattr(tf, name)) for name in ("float32", "string")
+        }
+        parsed = tf.io.parse_example(inputs, features)
+        return {"classes": parsed["string"], "scores": parsed["float32"] * module.gain}
+
+    tf.saved_model.save(module, tmp_path / "1", {"serving_default": predict, "c": classify})
+    shutil.copytree(tmp_path / "1", tmp_path / "2", ignore=shutil.ignore_patterns("*.data-*"))
+    shutil.copytree(tmp_path / "1", tmp_path / "3", ignore=shutil.ignore_patterns("variables"))
+    server = start_server({"m": tmp_path})
+    assert server.failure("m", 2)[0] == server.failure("m", 3)[0] == "DATA_LOSS"
+    assert server.json("m:predict", {"inputs": [1, 2]})[1] == {
+        "outputs": {"word": "one", "y": [3, 6]}
+    }
+    body = {"signature_name": "c", "context": {"string": "cat"}}
+    body["examples"] = [{"float32": 1.0}, {"float32": [2.0], "string": "dog"}]
+    assert server.json("m:classify", body) == (200, {"results": [[["cat", 3]], [["dog", 6]]]})
+    assert server.json("m:classify", body | {"examples": [{"float32": 1}]})[0] == 400
+    assert server.json("m:regress", body)[0] == 400
+    assert start_server({"m": tmp_path}, check_methods=True).json("m:classify", body)[0] == 400
+    untagged = start_server({"m": tmp_path}, loading=Loading(tags=("gpu",)))
+    assert "gpu" in untagged.failure("m")[1]
+
+
+@pytest.fixture(scope="module")
+def upstream(real_data, new_server):
+    names = {"default": "half_plus_two_cpu", "two": "half_plus_two_2_versions"}
+    names["three"] = "half_plus_three"
+    with new_server({k: real_data / "tf-serving" / v for k, v in names.items()}) as server:
+        yield server
+
+
+def test_tensorflow_servings_own_models_over_rest(upstream, real_data):
+    for name, y in (
+        ("default", "2.5, 3.0, 4.5"),
+        ("two", "2.5, 3.0, 4.5"),
+        ("three", "3.5, 4.0, 5.5"),
+    ):
+        reply = upstream.text(f"{name}:predict", {"instances": [1.0, 2, 5]})
+        assert reply == (200, f'{{"predictions": [{y}]}}')
+    assert upstream.states("two") == {124: "AVAILABLE"}
+    for verb, signature, results in (
+        ("regress", "regress_x_to_y", [3]),
+        ("regress", "regress_x_to_y2", [4]),
+        ("classify", "classify_x_to_y", [[["", 3]]]),
+    ):
+        body = {"signature_name": signature, "examples": [{"x": 2.0}]}
+        assert upstream.json(f"default:{verb}", body) == (200, {"results": results})
+    theirs = (real_data / "tf-serving/half_plus_two_cpu_metadata.json").read_text()
+    assert upstream.json("default/metadata") == (200, json.loads(theirs))
+
+
+def test_tensorflow_servings_own_models_over_grpc(upstream, tfs, refused):
+    stub = tfs.Prediction(upstream.channel)
+    reply = stub.Predict(tfs.request({"x": [1.0, 2.0, 5.0]}, name="default"), WAIT)
+    assert (reply.outputs["y"].float_val, reply.model_spec.version.value) == ([2.5, 3, 4.5], 123)
+
+    example = {"features": {"feature": {"x": {"float_list": {"value": [2]}}}}}
+    given = {"example_list": {"examples": [example]}}
+    regress, classify = (
+        {"name": "default", "signature_name": f"{verb}_x_to_y"} for verb in ("regress", "classify")
+    )
+    regressed = stub.Regress(tfs.regression.RegressionRequest(model_spec=regress, input=given))
+    request = tfs.classification.ClassificationRequest(model_spec=classify, input=given)
+    classified = stub.Classify(request)
+    assert regressed.result.regressions[0].value == 3
+    assert classified.result.classifications[0].classes[0].score == 3
+    request.ClearField("input")
+    assert refused(stub.Classify, request) == ("INVALID_ARGUMENT", "there are no examples.")
+
+    tasks = [
+        {"model_spec": regress, "method_name": "tensorflow/serving/regress"},
+        {"model_spec": classify, "method_name": "tensorflow/serving/classify"},
+    ]
+    given = {"example_list_with_context": {"examples": [{}], "context": example}}
+    both = stub.MultiInference(
+        tfs.inference.MultiInferenceRequest(tasks=tasks, input=given)
+    ).results
+    assert (both[0].regression_result, both[0].model_spec) == (
+        regressed.result,
+        regressed.model_spec,
+    )
+    assert both[1].classification_result == classified.result
+
+
+def test_a_warm_up_file_is_replayed_and_can_fail_the_load(stage, tfs):
+    def write(version, *inputs):
+        path = stage.write(version, version) / "assets.extra/tf_serving_warmup_requests"
+        path.parent.mkdir()
+        with tfs.tf.io.TFRecordWriter(str(path)) as writer:
+            for x in inputs:
+                log = {"request": tfs.request({"x": np.array([x])})}
+                writer.write(tfs.prediction_log.PredictionLog(predict_log=log).SerializeToString())
+        return path
+
+    write(1, 5, 6)
+    server = stage.start(loading=Loading(warmup_rounds=2))
+    assert stage.calls() == [[5], [5], [6], [6]]
+    write(2, stage.REFUSED)
+    cut = write(3, 7)
+    cut.write_bytes(cut.read_bytes()[:-1])
+    write(4, *[7] * 1001)
+    server.refresh()
+    assert server.failure("m", 2) == ("INVALID_ARGUMENT", "the warm-up file fails: refused [-3]")
+    assert "cut short" in server.failure("m", 3)[1]
+    assert "over 1000 records" in server.failure("m", 4)[1]
+    assert stage.predict() == 1
+    assert stage.start(loading=Loading(warmup_rounds=0)).states() == {4: "AVAILABLE"}
