@@ -56,8 +56,9 @@ class Port:
     def fits(self, shape: tuple[int, ...]) -> bool:
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            size is None or size == found for size, found in zip(self.shape, shape, strict=True)
+        return len(shape) == len(self.shape) and (
+            (self.shape[:1] == (None,) and self.shape[1:] == shape[1:])  # The usual case, quickly.
+            or all(size in (None, found) for size, found in zip(self.shape, shape, strict=True))
         )
 
 

@@ -16,6 +16,10 @@ from outsize.serve.settings import Batching, Limits
 
 Run = Callable[[str, Arrays, tuple[str, ...]], Awaitable[Arrays]]
 
+_SHORT_RUN_SECONDS = 0.01
+_GATHER_TICK_SECONDS, _GATHER_TICKS, _GATHER_REQUESTS = 0.002, 4, 12
+_RUNS_AFTER_VAIN_WAIT = 4
+
 
 @dataclass(eq=False, slots=True)
 class _Job:
@@ -42,6 +46,7 @@ class Scheduler:
         self._joinable = set(interface.signatures) if batching else set()
         self._queue: dict[_Job, None] = {}  # A set in order of arrival.
         self._rows = self._bytes = 0
+        self._runs_without_gathering = 0
         self._changed = asyncio.Event()
         self._closed: ServingError | None = None
 
@@ -62,20 +67,23 @@ class Scheduler:
 
     async def work(self, run: Run, is_alive: Callable[[], bool]) -> None:
         """Run batches for as long as the instance `is_alive`. Call `wake` when it no longer is."""
+        sizes = self._batching.batch_rows, self._limits.body_bytes
         while is_alive():
             now = time.monotonic()
-            if batch := next_batch(
-                self._queue, now, self._batching.batch_rows, self._limits.body_bytes
-            ):
+            if batch := next_batch(self._queue, now, *sizes):
                 for job in batch:
                     self._remove(job)
                 if batch := [job for job in batch if not job.answer.done()]:
                     await self._run(batch, run)
+                    if batch[0].rows and time.monotonic() - now < _SHORT_RUN_SECONDS:
+                        await self._gather()
                 continue
             self._changed.clear()
-            delay = min((job.due - now for job in self._queue), default=None)
+            if not self._queue:
+                await self._changed.wait()
+                continue
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(delay):
+                async with asyncio.timeout(min(job.due for job in self._queue) - now):
                     await self._changed.wait()
 
     def wake(self) -> None:
@@ -86,6 +94,24 @@ class Scheduler:
         self._closed = ServingError(Code.UNAVAILABLE, reason)
         for job in self._queue:
             _fail(job, self._closed)
+
+    async def _gather(self) -> None:
+        """After a short run during which others arrived, let a steady stream of them pile up.
+
+        Otherwise a model that outruns the event loop gets batches of one, whose cost slows the
+        loop further. A lone request never meets this, and a wait in vain is seldom repeated.
+        """
+        self._runs_without_gathering -= 1
+        if self._runs_without_gathering >= 0:
+            return
+        for tick in range(_GATHER_TICKS):
+            waiting = len(self._queue)
+            if not 0 < waiting < _GATHER_REQUESTS or self._rows >= self._batching.batch_rows:
+                return
+            await asyncio.sleep(_GATHER_TICK_SECONDS)
+            if len(self._queue) <= waiting:
+                self._runs_without_gathering = 0 if tick else _RUNS_AFTER_VAIN_WAIT
+                return
 
     async def _submit(
         self, name: str, inputs: Arrays, outputs: tuple[str, ...], rows: int

@@ -2,7 +2,6 @@
 
 from typing import Any, TypeVar
 
-import numpy as np
 import orjson
 
 from outsize.serve.codecs.inference import Request, add_input, add_output, to_datatype, to_dtype
@@ -73,14 +72,14 @@ def encode_reply(
     reply = {"model_name": model, "model_version": str(version), "outputs": described}
     if request.id:
         reply["id"] = request.id
-    return orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY), binaries
+    return orjson.dumps(reply), binaries
 
 
 def _data(array: Array, name: str) -> object:
-    # orjson is much faster, but would write NaN as null.
-    kind = array.dtype.kind
-    if kind in "biu" or (kind == "f" and array.itemsize > 2 and np.isfinite(array).all()):
-        return array.ravel()
+    if array.dtype.kind in "biu" or (array.dtype.kind == "f" and array.itemsize > 2):
+        text = orjson.dumps(array.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
+        if b"null" not in text:  # orjson is much faster, but that is how it writes NaN.
+            return orjson.Fragment(text)
     return orjson.Fragment(f"[{','.join(spell(array, name))}]")
 
 

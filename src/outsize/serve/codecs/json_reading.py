@@ -2,6 +2,7 @@
 
 import base64
 import json
+import struct
 from itertools import chain
 from typing import Any
 
@@ -13,6 +14,7 @@ from outsize.serve.codes import invalid, quoted
 from outsize.serve.servable import DTYPES, Array
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
+_SHORT_LIST = 64
 _DIGIT_RUN = b"0" * 19
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = np.zeros(256, np.int8)
@@ -68,9 +70,12 @@ def to_array(flat: list[Any], dtype: str, name: str) -> Array:
             bounds = np.iinfo(dtype)
             if min(flat) < bounds.min or max(flat) > bounds.max:
                 raise OverflowError
+        elif dtype == "float32" and len(flat) < _SHORT_LIST:
+            # Several times faster than asking NumPy to raise.
+            return np.frombuffer(struct.pack(f"<{len(flat)}f", *flat), np.float32)
         with np.errstate(over="raise"):
-            return np.array(flat, dtype)
-    except (FloatingPointError, OverflowError):
+            return np.array(flat, DTYPES[dtype])
+    except (FloatingPointError, OverflowError, struct.error):
         raise invalid(f"input {quoted(name)} has a value that {dtype} cannot hold.") from None
 
 
