@@ -29,7 +29,7 @@ def run_apart(case: str, huge_pages: bool) -> list[Result]:
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.tables", "--here", case]
     with tempfile.TemporaryDirectory() as empty:
         if case.startswith("memory"):
-            environment["OUTSIZE_CACHE"] = empty
+            environment |= {"OUTSIZE_CACHE": empty, "THP_MEM_ALLOC_ENABLE": "0"}
         child = subprocess.run(
             command, env=environment, stdout=subprocess.PIPE, text=True, check=True, timeout=1200
         )

@@ -71,7 +71,7 @@ def _torchrec(load: Workload, names: list[str]) -> nn.Module:
         for name in names
     ]
     tables = FusedEmbeddingBagCollection(
-        configs, torch.optim.SGD, {"lr": RATE}, torch.device("cpu")
+        configs, torch.optim.SGD, {"lr": RATE}, device=torch.device("cpu")
     )
     return DLRM(tables, NUMERIC, BOTTOM, TOP)
 

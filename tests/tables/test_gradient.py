@@ -1,8 +1,10 @@
 """Whatever handles `.grad` must find a table's pending gradient there."""
 
 import copy
+import ctypes
 import gc
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -220,13 +222,18 @@ def test_a_keyed_gradient_refuses_what_needs_it_dense():
         ours.table.weight.grad.add_(1)
 
 
+def as_another_process(tensor):
+    memory = (ctypes.c_float * tensor.numel()).from_address(tensor.share_memory_().data_ptr())
+    return np.ctypeslib.as_array(memory)
+
+
 @pytest.mark.parametrize("count", [4, 4000])  # copied, and shared copy-on-write
-@pytest.mark.parametrize("through_numpy", [False, True])
-def test_buffers_may_be_reused_before_the_step(count, through_numpy):
+@pytest.mark.parametrize("expose", [torch.Tensor.detach, torch.Tensor.numpy, as_another_process])
+def test_buffers_may_be_reused_before_the_step(count, expose):
     table = Embedding.from_pretrained(torch.zeros(count + 1, WIDTH), False)
     optimizer = optim.SGD(table.parameters(), lr=1)
     ids, wide = torch.arange(count), torch.ones(count, 2 * WIDTH)
-    buffer = wide.numpy() if through_numpy else wide
+    buffer = expose(wide)
     table(ids).backward(wide[:, WIDTH:])
     ids.fill_(count)
     buffer[:] = 5

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 HEADER_WORDS = 4
 _HEADER = struct.Struct(f"{HEADER_WORDS}q")
 WORDS_PER_ENTRY = 9
-_PARTITION_ENTRIES = 1024  # so that a partition's hash table stays in the first-level cache
 _MOST_PARTITIONS = 256
 
 
@@ -36,8 +35,14 @@ class Shape(NamedTuple):
         return HEADER_WORDS + self.partitions * per_partition + self.chunks + per_entry
 
 
-def partitions_for(entries: int) -> int:
-    return min(entries // _PARTITION_ENTRIES + 1, _MOST_PARTITIONS)
+def partitions_for(entries: int, in_launch: int) -> int:
+    """Enough for threads to share the launch, each small enough for its hash table to stay cached.
+
+    Larger ones read the gradients more nearly in order. The number of threads has no say, because
+    the partitions decide the order of a coalesced gradient, and so the bits of its norm.
+    """
+    size = min(max(in_launch // 24, 512), 4096)
+    return min(entries // size + 1, _MOST_PARTITIONS)
 
 
 def allocate(shapes: Sequence[Shape]) -> tuple[NDArray[np.int64], list[int]]:

@@ -79,7 +79,7 @@ class RowState:
                 state[slot.name] = memory.tensor
         else:
             memory = self._memory[id(state), slot.name] = GrowingTensor(
-                shape, torch.float32, _PURPOSE
+                shape, torch.float32, _PURPOSE, grows=grows
             )
             if held is not None:
                 memory.tensor[:kept] = held.to_dense()[:kept]

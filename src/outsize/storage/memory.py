@@ -68,7 +68,7 @@ def require(nbytes: int, purpose: str) -> None:
 
 
 def zeros(shape: tuple[int, ...], dtype: torch.dtype, purpose: str) -> torch.Tensor:
-    return GrowingTensor(shape, dtype, purpose).tensor
+    return GrowingTensor(shape, dtype, purpose, grows=False).tensor
 
 
 class GrowingTensor:
@@ -78,11 +78,16 @@ class GrowingTensor:
     alive, so no tensor ever dangles: the rows are then copied, and the old view keeps the old ones.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, purpose: str) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], dtype: torch.dtype, purpose: str, *, grows: bool = True
+    ) -> None:
+        """With `grows=False` no huge page is wasted on the last rows, but growth is a copy."""
         self._row_shape, self._dtype, self._purpose = shape[1:], dtype, purpose
         self._row_bytes = math.prod(shape[1:]) * dtype.itemsize
-        require(shape[0] * self._row_bytes, purpose)
-        self._pages = self._map(shape[0] * self._row_bytes)
+        nbytes = shape[0] * self._row_bytes
+        require(nbytes, purpose)
+        self._pages = self._map(nbytes)
+        _prefer_huge_pages(self._pages, len(self._pages) if grows else nbytes)
         self._checked = len(self._pages)
         self.tensor = self._view(shape[0])
 
@@ -106,22 +111,21 @@ class GrowingTensor:
     def _enlarge(self, nbytes: int, used: int) -> None:
         try:
             self._pages.resize(_whole_pages(nbytes))
-            _prefer_huge_pages(self._pages)
+            _prefer_huge_pages(self._pages, len(self._pages))
         except (BufferError, OSError, SystemError):  # A view is alive, or there is no mremap.
             require(used, f"growing {self._purpose}")
             pages = self._map(nbytes)
+            _prefer_huge_pages(pages, len(pages))
             pages[:used] = memoryview(self._pages)[:used]
             self._pages = pages
 
     def _map(self, nbytes: int) -> mmap.mmap:
         try:
-            pages = mmap.mmap(-1, _whole_pages(nbytes), **_PRIVATE)
+            return mmap.mmap(-1, _whole_pages(nbytes), **_PRIVATE)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(
                 f"{self._purpose} needs {format_size(nbytes)}, which the system refused: {error}."
             ) from error
-        _prefer_huge_pages(pages)
-        return pages
 
     def _view(self, rows: int) -> torch.Tensor:
         if not rows:
@@ -140,8 +144,8 @@ def _whole_pages(nbytes: int) -> int:
     return max(-(-nbytes // page), 1) * page
 
 
-def _prefer_huge_pages(pages: mmap.mmap) -> None:
+def _prefer_huge_pages(pages: mmap.mmap, nbytes: int) -> None:
     """Random rows of a big table miss the TLB on every access with ordinary pages."""
-    if len(pages) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE, 0, nbytes - nbytes % _HUGE_PAGE)

@@ -39,13 +39,12 @@ def snapshot(matrix: Tensor) -> Snapshot:
         and matrix.dtype is torch.float32
         and column_stride == 1
         and matrix.numel() >= _WORTH_SHARING
-        # Memory that NumPy or another process can see is not resizable, and changes unnoticed.
+        # Memory that NumPy can see is not resizable, and may change without torch's knowledge.
         and matrix.untyped_storage().resizable()
-        and not matrix.is_shared()
     ):
         try:
             twin: Any = torch._lazy_clone(matrix)
             return Snapshot(twin, twin.const_data_ptr(), 4 * row_stride)
-        except RuntimeError:  # The memory has an owner that torch cannot share.
+        except RuntimeError:  # torch did not allocate the memory, or shares it with a process.
             pass
     return Snapshot.of_private(private_floats(matrix))

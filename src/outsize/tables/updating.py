@@ -18,7 +18,7 @@ from outsize.tables.snapshot import Snapshot
 _SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
 _IDS_PER_CHUNK = 4096
 _MOST_CHUNKS = 128
-_WORTH_THREADS = 1024  # ids
+_WORTH_THREADS = 512  # ids
 
 
 class Piece(NamedTuple):
@@ -104,11 +104,13 @@ def _group(
 ) -> tuple[Any, list[tuple[int, int]], bool]:
     """Return the workspaces' memory, each one's address and partitions, and whether it is big."""
     shapes = []
+    total = sum([piece.size for pieces, _ in tables for piece in pieces])
     for pieces, width in tables:
         entries = chunks = 0
         for piece in pieces:
             entries, chunks = entries + piece.size, chunks + _chunks(piece)
-        shapes.append(workspace.Shape(entries, workspace.partitions_for(entries), chunks, width))
+        partitions = workspace.partitions_for(entries, total)
+        shapes.append(workspace.Shape(entries, partitions, chunks, width))
     memory, addresses = workspace.allocate(shapes)
 
     work: list[Work] = []
@@ -132,7 +134,7 @@ def _group(
             chunks = _chunks(piece)
             work.append((job, chunks))
             entry, chunk = entry + piece.size, chunk + chunks
-    parallel = sum([shape.entries for shape in shapes]) >= _WORTH_THREADS
+    parallel = total >= _WORTH_THREADS
     spaces = [(space, shape.partitions) for space, shape in zip(addresses, shapes, strict=True)]
     launch(_SCATTER, work, parallel=parallel)
     launch(_GROUP, [(Group(space), partitions) for space, partitions in spaces], parallel=parallel)

@@ -51,6 +51,7 @@ def _summer(layout: Layout) -> Any:
 
 def _each_row(layout: Layout, rule: Any) -> Any:
     summed, width = _summer(layout), layout.width
+    ahead = AHEAD if width <= 64 else AHEAD // 2  # Wide rows and their state would crowd the cache.
 
     @jit
     def task(job: Update, part: int, parts: int) -> int:
@@ -63,7 +64,7 @@ def _each_row(layout: Layout, rule: Any) -> Any:
                 gradient = space.sums + 8 * width * part
                 summed(space, group, gradient)
             key = job.keys[row] if address_of(job.keys) else row
-            rule(job, row, key, space.group_rows[min(group + AHEAD, last - 1)], gradient)
+            rule(job, row, key, space.group_rows[min(group + ahead, last - 1)], gradient)
         return 0
 
     return task
