@@ -256,3 +256,19 @@ def test_a_graph_that_answers_otherwise_is_not_committed(tmp_path):
 def test_a_branch_on_values_is_refused_with_torchs_reason(tmp_path):
     with pytest.raises(BundleError, match=r"(?s)torch\.export cannot capture.*data-dependent"):
         bundles.save(Function(lambda x: x if x.sum() > 0 else -x), (torch.rand(2),), tmp_path)
+
+
+def test_parts_may_be_named_after_python_keywords(tmp_path):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.parts = nn.ModuleDict({"class": nn.Linear(3, 3), "class_": nn.BatchNorm1d(3)})
+            self.register_buffer("lambda", torch.rand(3))
+            self.register_buffer("from", torch.rand(3), persistent=False)
+
+        def forward(self, x):
+            x = self.parts["class_"](self.parts["class"](x))
+            return x * getattr(self, "lambda") + getattr(self, "from")
+
+    model, batch = Model().eval(), torch.rand(5, 3)
+    assert_close(bundles.load(bundles.save(model, (batch[:1],), tmp_path))(batch), model(batch))

@@ -1,6 +1,7 @@
 """Run an exported program, after checking that the arguments are ones it was exported for."""
 
 import inspect
+import keyword
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,7 @@ class Program:
                 for name in argument_names(exported)
             ]
         )
+        _escape_keywords(exported)
         module = exported.module()
         guard_offsets(module)
         # `forward` holds torch's guards on sizes. The hooks around it only repeat our own checks.
@@ -82,6 +84,21 @@ class Program:
 
     def _usage(self) -> str:
         return f"The model takes {', '.join(f'{spec.name}: {spec}' for spec in self.inputs)}."
+
+
+def _escape_keywords(exported: ExportedProgram) -> None:
+    """Torch generates `self.tables.class.weight`, but uses `getattr` if a name has a space."""
+
+    def escaped(path: str) -> str:
+        return ".".join(f"{part} " if keyword.iskeyword(part) else part for part in path.split("."))
+
+    for holder in (exported.state_dict, exported.constants):
+        for name in list(holder):
+            holder[escaped(name)] = holder.pop(name)
+    signature = exported.graph_signature
+    for specs in (signature.input_specs, signature.output_specs):
+        for spec in specs:
+            spec.target = spec.target and escaped(spec.target)
 
 
 def _conform(value: object, spec: TensorSpec) -> torch.Tensor:
