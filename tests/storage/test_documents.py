@@ -22,3 +22,8 @@ def test_a_newer_version_or_another_kind_is_refused_by_name(tmp_path):
         read_document(tmp_path / "file", "list", 2)
     with pytest.raises(DamagedError, match='not in the format "table"'):
         read_document(tmp_path / "file", "table", 3)
+
+
+def test_a_document_that_cannot_be_read_counts_as_damaged(tmp_path):
+    with pytest.raises(DamagedError, match="cannot be read: Is a directory"):
+        read_document(tmp_path, "list", 1)

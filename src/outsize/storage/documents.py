@@ -26,6 +26,8 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
         document = json.loads(data)
     except FileNotFoundError:
         raise DamagedError(f"{path} is missing.") from None
+    except OSError as error:
+        raise DamagedError(f"{path} cannot be read: {error.strerror}.") from error
     except ValueError as error:
         raise DamagedError(f"{path} is damaged: it is not JSON ({error}).") from None
     if not isinstance(document, dict) or document.get("format") != kind:
