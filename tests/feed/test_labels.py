@@ -38,3 +38,10 @@ def test_labels_that_cannot_be_learnt_are_refused():
         read_labels("y", pa.array(["1", "2"]), "binary")
     with pytest.raises(DataError, match="position 1: the label is missing"):
         read_labels("y", pa.array(["1", "NA"]), None)
+
+
+@pytest.mark.parametrize("task", [None, "regression"])
+def test_a_word_among_ratings_is_not_a_class(task):
+    with pytest.raises(DataError, match='position 1: "N" is not a number'):
+        read_labels("y", pa.array(["4", "N", "1"]), task)
+    assert read_labels("y", pa.array(["0", "N", "yes"]), task).tolist() == [0, 0, 1]

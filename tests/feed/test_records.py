@@ -65,6 +65,9 @@ SAME_FILE = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
+    "two files joined": CLEAN.replace("\n3,", f"\n{HEADER}3,"),
+    "two files joined, with BOMs": "\ufeff" + CLEAN.replace("\n3,", f"\n\ufeff{HEADER}3,"),
+    "two files joined, quoted": quoted(CLEAN.replace("\n3,", f"\n{HEADER}3,")),
     "gzip": gzip.compress(CLEAN.encode()),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz": lzma.compress(CLEAN.encode()),
@@ -72,6 +75,8 @@ SAME_FILE = {
     "JSON Lines without nulls": "\n".join(
         json.dumps({key: value for key, value in row.items() if value}) for row in OBJECTS
     ),
+    "JSON Lines with comments": "".join(f"// a, b\n# c\n{json.dumps(row)}\n" for row in OBJECTS),
+    "JSON Lines in a fence": "\n".join(["```jsonl", *map(json.dumps, OBJECTS), "```"]),
     "Parquet": parquet(VALUES, row_group_size=2),
 }
 
@@ -126,6 +131,32 @@ def test_a_header_with_other_names_is_not_guessed_to_be_data(write, header):
         read(write(header + BODY), guesses=[NAMES])
 
 
+def test_given_names_do_not_turn_another_header_into_data(write):
+    with pytest.raises(DataError, match=r"line 1 looks like a header \(userId, movieId"):
+        read(write("userId,movieId,price,y\n" + BODY), names=NAMES)
+
+
+@pytest.mark.parametrize("content", ["NA,a\n1,b\n", "y,a\nn,b\n", "a,{}\n1,2.x\nb,c\n"])
+def test_a_first_row_without_numbers_can_be_data(write, content):
+    with RecordFile(write(content), Expected(["y"], ["y", "id"])) as file:
+        assert next(file.read(["y"])).places[0] == 1
+
+
+def test_a_title_above_rows_without_a_header_is_named(write):
+    with pytest.raises(DataError, match="line 1 has 1 cells, but most rows have 4"):
+        read(write("# my ratings\n" + BODY), guesses=[NAMES])
+
+
+def test_cells_that_spell_part_of_the_header_are_data(write):
+    with RecordFile(write("y,id\ny,a\nn,id\n"), Expected(["y"])) as file:
+        assert [list(rows.places) for rows in file.read(["y"])] == [[2, 3]]
+
+
+def test_a_column_of_json_does_not_make_the_file_json(write):
+    with RecordFile(write('#doc\tid\n{"a": 1}\t7\n'), Expected(["id"])) as file:
+        assert file.columns == ("#doc", "id")
+
+
 def test_a_pipe_is_read_in_one_pass():
     source, sink = os.pipe()
     os.write(sink, SAME_FILE["gzip"])
@@ -175,6 +206,8 @@ WRONG_FILE = {
     "is damaged or cut short": SAME_FILE["gzip"][:-12],
     "line 7: JSON Lines has one whole object": SAME_FILE["JSON Lines"] + '{"user": \n',
     'line 7, column "user": .* is not a category': SAME_FILE["JSON Lines"] + '{"user": [1]}\n',
+    "line 1: JSON Lines has one whole object": "My ratings\n" + SAME_FILE["JSON Lines"],
+    "line 1: JSON Lines .* double quotes": "\n".join(map(repr, OBJECTS)),
     "cannot be read as Parquet": SAME_FILE["Parquet"][:-9],
     'row 2, column "user": .* too large': parquet({**VALUES, "user": [1.0, 2.0**60, 3.0]}),
 }
@@ -197,3 +230,10 @@ def test_the_wrong_number_of_names_is_refused(write):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(DataError, match="absent cannot be opened: No such file"):
         read(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("name", ["user", "price", "rating"])
+def test_a_time_that_python_cannot_hold_is_refused_with_its_place(write, name):
+    times = pa.array([None, 2**40, None], pa.timestamp("s"))
+    with pytest.raises(DataError, match=rf'row 2, column "{name}": this timestamp.* as text'):
+        read(write(parquet({**VALUES, name: times})))

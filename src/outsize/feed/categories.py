@@ -16,7 +16,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from outsize.feed.cells import BLANKS, Column, is_arrow, plain_array, read_each, shown
+from outsize.feed.cells import (
+    BLANKS,
+    Column,
+    is_arrow,
+    plain_array,
+    python_values,
+    read_each,
+    shown,
+)
 
 HASH = "xxh64"
 
@@ -85,7 +93,7 @@ def read_keys(name: str, column: Column) -> npt.NDArray[np.int64]:
             return _hash_in_bulk(texts)
         # NumPy's floats keep their width, which decides how large an id they can hold.
         floats = pa.types.is_floating(array.type)
-        column = array.to_numpy(zero_copy_only=False) if floats else array.to_pylist()
+        column = array.to_numpy(zero_copy_only=False) if floats else python_values(name, array)
     return np.array(read_each(_unsigned_key, name, column), np.uint64).view(np.int64)
 
 

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import pyarrow as pa
 
@@ -41,6 +41,23 @@ def read_each(read: Callable[[object], T], name: str, values: Iterable[object]) 
     except ValueError as error:
         raise CellError(name, len(results), str(error)) from None
     return results
+
+
+def python_values(name: str, array: pa.Array) -> list[object]:
+    """The values of `array`. Arrow also holds times too fine or too distant for Python."""
+
+    def read(scalar: Any) -> object:
+        try:
+            return scalar.as_py()
+        except (OverflowError, ValueError):
+            raise ValueError(
+                f"this {array.type} value cannot be read. Store the column as text or integers."
+            ) from None
+
+    try:
+        return list(array.to_pylist())
+    except (OverflowError, ValueError):
+        return read_each(read, name, array)
 
 
 def is_arrow(column: Column) -> bool:

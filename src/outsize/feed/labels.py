@@ -7,7 +7,16 @@ import numpy as np
 import numpy.typing as npt
 
 from outsize.errors import DataError
-from outsize.feed.cells import BLANKS, CellError, Column, is_arrow, plain_array, read_each
+from outsize.feed.cells import (
+    BLANKS,
+    CellError,
+    Column,
+    is_arrow,
+    plain_array,
+    python_values,
+    read_each,
+    shown,
+)
 from outsize.feed.encoding import Task
 from outsize.feed.numbers import cast_numbers, read_number
 
@@ -15,9 +24,20 @@ _WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
 _CLASSES = "A binary label is 0/1, -1/1, true/false or yes/no."
 
 
+def _read_word(value: object) -> float | None:
+    return _WORDS.get(value.strip(BLANKS).lower()) if isinstance(value, str) else None
+
+
+def _refuse_words(name: str, column: Column) -> None:
+    """Among ratings, "N" is more likely a missing one than a 0."""
+    for row, value in enumerate(column):
+        if _read_word(value) is not None:
+            raise CellError(name, row, f"{shown(value)} is not a number, as other labels are.")
+
+
 def _read_label(value: object) -> float:
-    if isinstance(value, str) and (word := value.strip(BLANKS).lower()) in _WORDS:
-        return _WORDS[word]
+    if (word := _read_word(value)) is not None:
+        return word
     if math.isnan(number := read_number(value)):
         raise ValueError("the label is missing. Fill it in, or remove the row.")
     return number
@@ -30,9 +50,11 @@ def read_labels(name: str, column: Column, task: Task | None) -> npt.NDArray[np.
         array = plain_array(column)
         labels = cast_numbers(array)
         if labels is None or np.isnan(labels).any():
-            labels, column = None, array.to_pylist()
+            labels, column = None, python_values(name, array)
     if labels is None:
         labels = np.array(read_each(_read_label, name, column), np.float32)
+        if task != "binary" and not np.isin(labels, (-1, 0, 1)).all():
+            _refuse_words(name, column)
     if task == "binary" and (wrong := np.flatnonzero(~np.isin(labels, (-1, 0, 1)))).size:
         raise CellError(name, int(wrong[0]), f"{labels[wrong[0]]:g} is not a class. {_CLASSES}")
     return labels

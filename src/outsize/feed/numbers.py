@@ -9,7 +9,15 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from outsize.feed.cells import BLANKS, Column, is_arrow, plain_array, read_each, shown
+from outsize.feed.cells import (
+    BLANKS,
+    Column,
+    is_arrow,
+    plain_array,
+    python_values,
+    read_each,
+    shown,
+)
 
 MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", "-"})
 
@@ -47,7 +55,7 @@ def read_numbers(name: str, column: Column) -> npt.NDArray[np.float32]:
         array = plain_array(column)
         if (numbers := cast_numbers(array)) is not None:
             return numbers
-        column = array.to_pylist()
+        column = python_values(name, array)
     return np.array(read_each(read_number, name, column), np.float32)
 
 

@@ -21,7 +21,10 @@ from outsize.feed.records.text import Text
 class DelimitedRecords:
     def __init__(self, text: Text, first_block: str, layout: Layout) -> None:
         self.columns = layout.columns
+        self.guessed = layout.guessed
         self.skipped = max(layout.header_line - 1, 0)
+        # In a single column, a cell that spells the header may well be data.
+        self._may_repeat_header = layout.header_line > 0 and len(self.columns) > 1
         self._text = text
         self._delimiter = layout.delimiter
         self._first_block = first_block.split("\n", layout.header_line)[-1]
@@ -67,7 +70,9 @@ class DelimitedRecords:
             )
         except pa.ArrowInvalid:
             return None
-        if table.num_rows != lines or _may_have_blank_row(table):
+        if table.num_rows != lines or _may_have_row(table, [""] * len(self.columns)):
+            return None
+        if self._may_repeat_header and _may_have_row(table, self.columns):
             return None
         return {name: table[str(at)].combine_chunks() for name, at in positions.items()}
 
@@ -91,7 +96,7 @@ class DelimitedRecords:
                 cells = next(records)
             except csv.Error as error:
                 raise self._error(start, _explain(error)) from None
-            if is_blank(cells):
+            if is_blank(cells) or self._repeats_header(cells):
                 self.skipped += 1
                 continue
             self._check_width(cells, start)
@@ -99,6 +104,13 @@ class DelimitedRecords:
             for append, at in targets:
                 append(cells[at])
         return {name: pa.array(cells, pa.large_string()) for name, cells in columns.items()}, places
+
+    def _repeats_header(self, cells: Sequence[str]) -> bool:
+        return (
+            self._may_repeat_header
+            and len(cells) == len(self.columns)
+            and all(cell.strip() == name for cell, name in zip(cells, self.columns, strict=True))
+        )
 
     def _check_width(self, cells: Sequence[str], line: int) -> None:
         width = len(self.columns)
@@ -114,12 +126,13 @@ class DelimitedRecords:
         return DataError(f"{self._text.path}, line {line}: {cause}")
 
 
-def _may_have_blank_row(table: pa.Table) -> bool:
-    blank = None
-    for column in table.columns:
-        empty = pc.equal(pc.utf8_trim_whitespace(column), "")
-        blank = empty if blank is None else pc.and_(blank, empty)
-        if not pc.any(blank).as_py():
+def _may_have_row(table: pa.Table, cells: Sequence[str]) -> bool:
+    """Whether some row equals `cells` in the columns that were read, named by their positions."""
+    found = None
+    for at in table.column_names:
+        equal = pc.equal(pc.utf8_trim_whitespace(table[at]), cells[int(at)])
+        found = equal if found is None else pc.and_(found, equal)
+        if not pc.any(found).as_py():
             return False
     return True
 

@@ -1,7 +1,6 @@
 """Open a record file by what it holds, whatever its name."""
 
 import io
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Self
 from outsize.errors import DataError
 from outsize.feed.names import MAX_COLUMNS, find_column
 from outsize.feed.records.delimited import DelimitedRecords
-from outsize.feed.records.json_lines import JsonRecords
+from outsize.feed.records.json_lines import JsonRecords, is_json
 from outsize.feed.records.layout import Expected, find_layout
 from outsize.feed.records.parquet import MAGIC, ParquetRecords
 from outsize.feed.records.rows import Records, Rows
 from outsize.feed.records.text import Text
 
-_JSON = re.compile(r'\s*(\[\s*)?\{\s*["}]')
 _SAMPLE_LINES = 1000
 
 
@@ -50,8 +48,13 @@ class RecordFile:
         return self._records.columns
 
     @property
+    def guessed(self) -> bool:
+        """Whether `columns` is one of the caller's guesses, picked by the number of cells."""
+        return self._records.guessed
+
+    @property
     def skipped(self) -> int:
-        """Lines passed over so far: blank ones, and titles above the header."""
+        """Lines passed over so far: blank ones, titles, comments and repeats of the header."""
         return self._records.skipped
 
     @property
@@ -75,9 +78,9 @@ class RecordFile:
         block = text.block()
         if not block.strip():
             raise DataError(f"{self.path} is empty.")
-        if _JSON.match(block):
-            return JsonRecords(text, block)
         lines = [line + "\n" for line in block.split("\n", _SAMPLE_LINES)[:-1]]
+        if is_json(lines):
+            return JsonRecords(text, block)
         with self._naming_the_file():
             return DelimitedRecords(text, block, find_layout(lines, expected))
 

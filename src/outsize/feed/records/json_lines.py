@@ -1,7 +1,8 @@
 """JSON Lines: one object on each line. A key that a line lacks is a missing value."""
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from outsize.errors import DataError
@@ -10,6 +11,20 @@ from outsize.feed.records.rows import Rows
 from outsize.feed.records.text import Text
 
 _ONE_OBJECT = "JSON Lines has one whole object on each line, and this is not one"
+_OPENING = re.compile(r"""\s*(\[\s*)?\{\s*["'}]""")
+_NOT_A_RECORD = re.compile(r"\s*(?:$|#|//|```)")  # blank, a comment or a Markdown fence
+
+
+def is_json(lines: Sequence[str]) -> bool:
+    """Whether a file that starts with `lines` is meant as JSON, whatever stands at its top."""
+    return bool(_OPENING.match("".join(lines))) or any(map(_is_object, lines))
+
+
+def _is_object(line: str) -> bool:
+    try:
+        return line.lstrip().startswith("{") and bool(json.loads(line))
+    except (ValueError, RecursionError):
+        return False
 
 
 class JsonRecords:
@@ -17,6 +32,7 @@ class JsonRecords:
 
     def __init__(self, text: Text, first_block: str) -> None:
         self.skipped = 0
+        self.guessed = False
         self._text = text
         self._first = self._parse(first_block, 1)
         self.columns = tuple({key: None for record in self._first.values() for key in record})
@@ -39,7 +55,7 @@ class JsonRecords:
     def _parse(self, block: str, first_line: int) -> dict[int, dict[str, Any]]:
         records = {}
         for line, text in enumerate(block.split("\n")[:-1], first_line):
-            if not text.strip():
+            if _NOT_A_RECORD.match(text):
                 self.skipped += 1
                 continue
             try:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from outsize.errors import DataError
 from outsize.feed.names import fold, listed, no_such_column
+from outsize.feed.numbers import MISSING
 
 DELIMITERS = ("\t", "::", ";", ",", "|", " ")
 STAND_IN = "\x1f"  # for "::", since both parsers split at single characters only
@@ -22,6 +23,7 @@ class Layout:
     delimiter: str
     columns: tuple[str, ...]
     header_line: int = 0  # the data starts after it
+    guessed: bool = False
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,11 @@ def find_layout(lines: Sequence[str], expected: Expected) -> Layout:
         sample = samples[delimiter]
         for names in [expected.names] if expected.names else expected.guesses:
             fits = len(names) == len(sample[0][1]) == _usual_width(sample)
-            if fits and (expected.names or not _starts_with_header(sample, names)):
+            if fits and expected.names:
+                _refuse_other_header(sample)
                 return Layout(delimiter, tuple(names))
+            if fits and not _starts_with_header(sample, names):
+                return Layout(delimiter, tuple(names), guessed=True)
         if _usual_width(sample) > 1 and not expected.names:
             break
     delimiter = next((mark for mark in ranked if _usual_width(samples[mark]) > 1), ranked[0])
@@ -114,6 +119,15 @@ def _refuse_data_above(header_line: int, width: int, sample: Sample) -> None:
             )
 
 
+def _refuse_other_header(sample: Sample) -> None:
+    if _starts_with_header(sample, ()):
+        line, cells = sample[0]
+        raise DataError(
+            f"line {line} looks like a header ({listed(cells)}), but --columns is for a file "
+            "without one. Remove that line or, if it is data, put a header above it."
+        )
+
+
 def _usual_width(sample: Sample) -> int:
     widths = sorted(len(cells) for _, cells in sample)
     return widths[len(widths) // 2]
@@ -128,7 +142,7 @@ def _starts_with_header(sample: Sample, names: Sequence[str]) -> bool:
         return True
     below = zip(*rest, strict=False)
     return any(
-        top.strip() and all(map(_NUMERAL.fullmatch, column))
+        fold(top) not in MISSING and all(map(_NUMERAL.fullmatch, column))
         for top, column in zip(first, below, strict=False)
     )
 
@@ -137,9 +151,16 @@ def _mismatch(sample: Sample, expected: Expected) -> str:
     width = _usual_width(sample)
     if expected.names:
         return f"{len(expected.names)} column names were given, but the rows have {width} cells."
-    first = next(cells for _, cells in sample if len(cells) == width)
+    rows = [(line, cells) for line, cells in sample if len(cells) == width]
+    first = rows[0][1]
     advice = "If the file has no header, name its columns with --columns."
-    if expected.guesses and not _starts_with_header(sample, expected.guesses[0]):
+    if expected.guesses and not _starts_with_header(rows, expected.guesses[0]):
+        if width in map(len, expected.guesses):
+            line, cells = sample[0]
+            return (
+                f"line {line} has {len(cells)} cells, but most rows have {width}. "
+                "A file without a header must start with its data."
+            )
         trained = expected.guesses[0]
         return (
             f"the rows have {width} cells, but the model was trained on {len(trained)} "

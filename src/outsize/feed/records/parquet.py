@@ -19,6 +19,7 @@ _BLOCK_CELLS = 1 << 19
 class ParquetRecords:
     def __init__(self, path: Path, file: io.BufferedReader) -> None:
         self.skipped = 0
+        self.guessed = False
         self._path = path
         with self._explaining_damage():
             self._file = pyarrow.parquet.ParquetFile(

@@ -55,7 +55,8 @@ class Records(Protocol):
     """An open file, good for one pass."""
 
     columns: tuple[str, ...]
-    skipped: int  # lines passed over so far: blank ones, and titles above the header
+    guessed: bool  # whether `columns` rests on nothing but the number of cells
+    skipped: int  # lines passed over so far, as they hold no record
 
     def read(self, positions: Mapping[str, int]) -> Iterator[Rows]:
         """The columns at `positions`, under the names given there, in the file's row order."""

@@ -70,6 +70,8 @@ class Text:
             text = self._stream.read(size) + self._stream.readline(MAX_LINE + 1)
         if text and not text.endswith("\n"):
             text += "\n"
+        # Files that were joined end to end each bring their BOM.
+        text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
         if (at := text.find("\0")) >= 0:
             raise self._error(
                 text,
