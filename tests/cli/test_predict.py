@@ -25,6 +25,7 @@ def test_predict_reads_files_like_the_training_file_and_agrees_with_raw_values(t
     assert header == ["item", "prediction"]
     assert [item for item, _ in rows] == ["0000004", "0000000", "0000004"]
     assert "passed over 1 blank" in result.stderr
+    assert "columns are taken to be user, item, time." in result.stderr
 
     scores = np.array([score for _, score in rows], np.float32)
     direct = bundles.load(model).predict({"user": [6, "0", "other"], "item": [4, 0, "4"]})

@@ -193,3 +193,9 @@ def test_click_models_beat_a_constant_on_criteo(fit, real_data, model):
     test = dict(zip(names, zip(*rows, strict=True), strict=True))
     y = np.array(test["y"], int)
     assert log_loss(predict(test), y) < log_loss(y.mean(), y)
+
+
+@pytest.mark.parametrize("index", ["", "Unnamed: 0", "__index_level_0__"])
+def test_a_row_index_is_not_a_category(fit, index):
+    _, report = fit({index: [0, 1, 2], "id": ["a", "b", "a"], "y": [1, 2, 3]}, epochs=1)
+    assert report.table_rows == 2

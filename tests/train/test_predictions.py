@@ -1,6 +1,8 @@
 import csv
 import io
 
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -77,3 +79,11 @@ def test_a_bundle_without_an_encoding_is_refused(tmp_path):
     bare = bundles.load(bundles.save(Difference(), (torch.ones(2, 2),), tmp_path))
     with pytest.raises(ArgumentError, match="saved without an encoding"):
         write_predictions(bare, tmp_path, io.StringIO(), Progress())
+
+
+def test_kept_parquet_bytes_and_nanoseconds_are_printed_as_text(bundle, tmp_path):
+    columns = {"a": [1], "b": [3], "id": [b"x1"], "time": pa.array([1], pa.timestamp("ns"))}
+    pyarrow.parquet.write_table(pa.table(columns), tmp_path / "rows")
+    out = io.StringIO()
+    write_predictions(bundle, tmp_path / "rows", out, Progress(), keep=["id", "time"])
+    assert out.getvalue().splitlines()[1] == "x1,1970-01-01 00:00:00.000000001,2"

@@ -1,5 +1,6 @@
 """Read the record files once, into encoded training and validation rows."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,8 @@ from outsize.train.progress import Progress
 from outsize.train.settings import Settings
 
 _VALID_FRACTION = 0.1
+# A row index as pandas writes it, or the gap after a last delimiter.
+_UNNAMED = re.compile(r"|Unnamed: [0-9]+|__index_level_[0-9]+__")
 
 
 @dataclass(frozen=True)
@@ -71,9 +74,10 @@ def _choose_encoding(settings: Settings, file: RecordFile) -> Encoding:
         typed[at] = name
     categorical = settings.categorical
     if categorical is None:
-        # A column without a name is a row index, or the gap after a last delimiter.
         categorical = tuple(
-            name for at, name in enumerate(file.columns) if name and at not in typed
+            name
+            for at, name in enumerate(file.columns)
+            if at not in typed and not _UNNAMED.fullmatch(name)
         )
     if not categorical:
         raise ArgumentError("the built-in models need at least one --categorical column.")
@@ -93,4 +97,4 @@ def _encoded(
     if not count:
         raise DataError(f"{file.path} has no rows.")
     if file.skipped:
-        progress.note(f"{file.path}: passed over {file.skipped:,} blank or title lines.")
+        progress.note(f"{file.path}: passed over {file.skipped:,} blank, title or comment lines.")

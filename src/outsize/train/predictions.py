@@ -13,6 +13,7 @@ from outsize.bundles import Bundle
 from outsize.errors import ArgumentError
 from outsize.feed.cells import Column, is_arrow, plain_array
 from outsize.feed.encoding import Encoding
+from outsize.feed.names import listed
 from outsize.feed.records.file import RecordFile
 from outsize.feed.records.layout import Expected
 from outsize.train.progress import Progress
@@ -42,6 +43,11 @@ def write_predictions(
     writer = csv.writer(out, lineterminator="\n")
     with RecordFile(path, Expected(encoding.inputs, columns, _layouts(encoding))) as file:
         blocks = file.read((*encoding.inputs, *keep))
+        if file.guessed:
+            progress.note(
+                f"{path} has no header, so its columns are taken to be {listed(file.columns)}. "
+                "If they are not, give --columns."
+            )
         writer.writerow([*_copied(keep, raw), "prediction"])
         for rows in blocks:
             parts = (tensor.split(_BATCH_ROWS) for tensor in rows.inputs(encoding).values())
@@ -52,7 +58,7 @@ def write_predictions(
             writer.writerows(zip(*kept, texts, strict=True))
             progress.advance(f"scoring {path.name}", file.fraction_read)
         if file.skipped:
-            progress.note(f"{path}: passed over {file.skipped:,} blank or title lines.")
+            progress.note(f"{path}: passed over {file.skipped:,} blank, title or comment lines.")
 
 
 def _layouts(encoding: Encoding) -> list[Sequence[str]]:
@@ -77,8 +83,17 @@ def _score(bundle: Bundle, batch: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _copied(column: Column, raw: bool) -> Sequence[object]:
-    values: Sequence[object] = plain_array(column).to_pylist() if is_arrow(column) else column
+    values = _printable(plain_array(column)) if is_arrow(column) else column
     return values if raw else [_defused(value) for value in values]
+
+
+def _printable(array: pa.Array) -> Sequence[object]:
+    try:
+        values = array.to_pylist()
+    except (OverflowError, ValueError):  # a time too fine or too distant for Python
+        values = array.cast(pa.string()).to_pylist()
+    # Some writers of Parquet do not mark their text as text.
+    return [v.decode(errors="backslashreplace") if type(v) is bytes else v for v in values]
 
 
 def _defused(value: object) -> object:
