@@ -35,6 +35,13 @@ def main(rank, store):
             train(DistributedDataParallel(table), kind, batches[:, rank])
             torch.testing.assert_close(table.weight, whole.weight)
 
+    table = Embedding.from_pretrained(torch.zeros(3, 19), False)
+    optimizer = optim.SGD(table.parameters(), lr=1)
+    table(torch.tensor([rank])).sum().backward()
+    dist.all_reduce(table.weight.grad)
+    optimizer.step()
+    assert table.weight[:, 0].tolist() == [-1, -1, 0]
+
     for arguments in ({}, {"init_sync": False}):
         keyed = nn.Sequential(Embedding(None, 19), nn.Linear(19, 1))
         with pytest.raises(UnsupportedError, match="DistributedDataParallel"):

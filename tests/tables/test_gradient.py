@@ -78,6 +78,11 @@ def by_hand(parameters):
     return total
 
 
+def assign_data(parameters):
+    for parameter in parameters:
+        parameter.grad.data = parameter.grad.data.clamp(-0.01, 0.01)
+
+
 def halve_together(parameters):
     torch._foreach_mul_([parameter.grad for parameter in parameters], 0.5)
 
@@ -91,6 +96,7 @@ LOOPS = {
     "clip max-norm": then(lambda p: nn.utils.clip_grad_norm_(p, 0.01, float("inf"))),
     "clip value": then(lambda p: nn.utils.clip_grad_value_(p, 0.01)),
     "foreach": then(halve_together),
+    "assign data": then(assign_data),
     "by hand": then(by_hand),
 }
 
@@ -208,6 +214,7 @@ def test_any_other_operation_sees_the_dense_gradient():
         model(batches()[0]).backward()
         gradient = model.table.weight.grad
         seen.append([gradient.exp(), gradient.norm(dim=1), gradient.max(), gradient.numpy().copy()])
+        gradient.numpy()[20] = 3
         gradient[:10] = 0
         gradient.add_(0.5)
         optimizer.step()

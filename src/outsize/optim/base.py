@@ -10,7 +10,7 @@ from outsize.errors import ArgumentError, UnsupportedError
 from outsize.optim.state import RowState, Slot, needs
 from outsize.tables import ownership
 from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import rows_of
+from outsize.tables.handle import Handle, rows_of
 from outsize.tables.rows import Rows
 from outsize.tables.updating import Change, Numbers, Piece, update
 
@@ -120,6 +120,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def _step_tables(self, tables: list[_Table]) -> None:
         wanted = []
         for table in tables:
+            if type(table.weight) is Handle:
+                self._row_state.follow(table.state, table.rule.slots, table.weight.store)
             wanted += needs(table.state, table.rule.slots, table.rows)
         if wanted:
             self._row_state.provide(wanted)

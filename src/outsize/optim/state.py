@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.storage.memory import GrowingTensor, require
+from outsize.tables.keyed import KeyedStore
 from outsize.tables.rows import Rows
 
 _PURPOSE = "the optimizer's state"
@@ -50,6 +51,19 @@ class RowState:
 
     def __init__(self) -> None:
         self._memory: dict[tuple[int, str], GrowingTensor] = {}
+        self._replacements: dict[int, int] = {}
+
+    def follow(self, state: dict[str, Any], slots: Sequence[Slot], store: KeyedStore) -> None:
+        """Drop the state of rows that a loaded `state_dict` gave to other keys since the last step.
+
+        State that was itself just loaded is taken to match the table.
+        """
+        seen = self._replacements.get(id(state), len(store.survivors))
+        self._replacements[id(state)] = len(store.survivors)
+        for count in store.survivors[seen:]:
+            state.update(
+                {slot.name: state[slot.name][:count] for slot in slots if slot.name in state}
+            )
 
     def provide(self, wanted: Sequence[Need]) -> None:
         """Pages are free until touched, so the total is checked before any is allocated."""

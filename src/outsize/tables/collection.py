@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from outsize.errors import ArgumentError
 from outsize.storage.memory import require
 from outsize.tables.modules import EmbeddingBag
-from outsize.tables.table import run
+from outsize.tables.routing import run
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -61,8 +61,9 @@ class EmbeddingBagCollection(nn.Module):
         """
         if not isinstance(inputs, Mapping):
             raise ArgumentError(f"inputs must map table names to ids, not be a {type(inputs)}.")
-        calls: list[Any] = []
-        bags = self.embedding_bags._modules
+        calls: dict[str, Any] = {}
+        results: dict[str, Any] = dict.fromkeys(inputs)
+        bags: Any = self.embedding_bags._modules
         for name, given in inputs.items():
             if name not in self._attributes:
                 raise ArgumentError(f"there is no table {name!r}. The tables are {list(self)}.")
@@ -72,8 +73,31 @@ class EmbeddingBagCollection(nn.Module):
                     f'table "{name}": expected ids, (ids, offsets) or (ids, offsets, '
                     f"per_sample_weights), but got a sequence of {len(parts)}."
                 )
-            calls.append((bags[self._attributes[name]], *parts, None, None)[:4])
-        return dict(zip(inputs, run(calls), strict=True))
+            table = bags[self._attributes[name]]
+            if _is_ordinary(table):
+                calls[name] = (table, *parts, None, None)[:4]
+            else:
+                results[name] = _call_alone(table, *parts)
+        results.update(zip(calls, run(list(calls.values())), strict=True))
+        return results
+
+
+def _is_ordinary(table: nn.Module) -> bool:
+    """Pruning and weight norms compute a table's weight in a hook, which must not be skipped."""
+    return type(table).forward is EmbeddingBag.forward and not (
+        table._forward_pre_hooks
+        or table._forward_hooks
+        or table._backward_pre_hooks
+        or table._backward_hooks
+    )
+
+
+def _call_alone(
+    table: nn.Module, ids: Tensor, offsets: Tensor | None = None, scales: Tensor | None = None
+) -> Any:
+    if offsets is None and ids.dim() == 1:
+        ids, scales = ids[:, None], None if scales is None else scales[:, None]
+    return table(ids, offsets, scales)
 
 
 def _check_sizes(tables: Mapping[str, tuple[int | None, int]], options: dict[str, Any]) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from outsize.tables.handle import without_storage
 from outsize.tables.pending import Pending
-from outsize.tables.rows import CPU
 from outsize.tables.updating import Piece
 
 aten = torch.ops.aten
@@ -24,7 +24,7 @@ class RowGradient(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, pending: Pending) -> "RowGradient":
-        self = Tensor._make_wrapper_subclass(cls, pending.shape, dtype=pending.dtype, device=CPU)
+        self = without_storage(cls, pending.shape, pending.dtype)
         self.pending = pending
         return self
 
@@ -36,6 +36,14 @@ class RowGradient(Tensor):
             return RowGradient(args[0].pending)
         return _dispatch(func, args, kwargs or {})
 
+    @property
+    def data(self) -> Tensor:
+        return RowGradient(self.pending)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self.copy_(value)
+
     def to_dense(self, *_: Any, **__: Any) -> Tensor:
         return self.pending.to_dense("to_dense()")
 
@@ -46,7 +54,7 @@ class RowGradient(Tensor):
         return self.pending.to_dense("pickling").__reduce_ex__(protocol)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.to_dense().numpy(force=force)
+        return self.pending.stay_dense("numpy()").numpy(force=force)
 
     def tolist(self) -> Any:
         return self.to_dense().tolist()
@@ -65,6 +73,8 @@ def is_compact(value: object) -> bool:
     return type(value) is RowGradient and value.pending.dense is None
 
 
+# Unlike torch.compiler.disable, this imports nothing until it is called.
+@torch._compile._disable_dynamo
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__
     if name == "_amp_foreach_non_finite_check_and_unscale_":
@@ -170,11 +180,12 @@ def _run_dense(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return gradient.pending.to_dense(func)
 
     def dense_for_good(gradient: RowGradient) -> Tensor:
-        gradient.pending.dense, gradient.pending.pieces = dense(gradient), []
-        return gradient.pending.dense
+        return gradient.pending.stay_dense(func)
 
     def unwrap(value: Any, parameter: Any) -> Any:
-        return tree_map_only(RowGradient, dense_for_good if parameter.alias_info else dense, value)
+        # Only ATen's schemas can be trusted: the collectives write without declaring it.
+        may_write = parameter.alias_info or func.namespace != "aten"
+        return tree_map_only(RowGradient, dense_for_good if may_write else dense, value)
 
     parameters = func._schema.arguments
     by_name = {parameter.name: parameter for parameter in parameters}

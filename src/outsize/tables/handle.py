@@ -1,6 +1,6 @@
 """The `.weight` of a table whose rows are not one fixed tensor."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,14 @@ from outsize.tables.keyed import KeyedStore
 from outsize.tables.rows import CPU, Initial, Rows, checked_rows
 
 aten = torch.ops.aten
+_Kind = TypeVar("_Kind", bound=Tensor)
+
+
+def without_storage(kind: type[_Kind], shape: tuple[int, ...], dtype: torch.dtype) -> _Kind:
+    if torch.is_inference_mode_enabled():  # It may become the alias of an ordinary tensor.
+        with torch.inference_mode(False):
+            return without_storage(kind, shape, dtype)
+    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=CPU)
 
 
 class Handle(Tensor):
@@ -24,8 +32,7 @@ class Handle(Tensor):
 
     def __new__(cls, store: KeyedStore) -> "Handle":
         matrix = store.rows().matrix
-        shape = (0, matrix.shape[1])
-        handle = Tensor._make_wrapper_subclass(cls, shape, dtype=matrix.dtype, device=CPU)
+        handle = without_storage(cls, (0, matrix.shape[1]), matrix.dtype)
         handle.store = store
         return handle
 
@@ -43,6 +50,21 @@ class Handle(Tensor):
             "with an optimizer from outsize.optim, without DistributedDataParallel; reach its "
             "rows with take, put and add; export it with outsize.bundles.save."
         )
+
+    @property
+    def data(self) -> Tensor:
+        return Handle(self.store)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise UnsupportedError(
+            "a keyed table's weight cannot be assigned. Use load_state_dict or put."
+        )
+
+    def convert(self, dtype: torch.dtype) -> None:
+        """Change the dtype of this very object, which an optimizer or a tied table may hold."""
+        self.store, self.grad = self.store.copy(dtype), None
+        Tensor.data.__set__(self, Handle(self.store))  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return parameter(self.store.copy(self.dtype), self.requires_grad)

@@ -22,6 +22,8 @@ class KeyedStore:
         self._keys = GrowingTensor((0,), torch.int64, _PURPOSE)
         self._pairs = _build_index(self._keys.tensor, 0)
         self._lock = threading.Lock()
+        # For each call of `replace`, how many leading rows kept their keys.
+        self.survivors: list[int] = []
 
     def rows(self) -> Rows:
         with self._lock:
@@ -53,7 +55,10 @@ class KeyedStore:
         keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)
         pairs = _build_index(keys, len(keys))
         with self._lock:
+            common = min(len(keys), len(self._keys.tensor))
+            moved = (keys[:common] != self._keys.tensor[:common]).nonzero()
             self._resize(len(keys))
+            self.survivors.append(int(moved[0]) if len(moved) else common)
             self._keys.tensor.copy_(keys)
             self._matrix.tensor.copy_(matrix.detach())
             self._pairs, self.initial = pairs, initial
@@ -62,6 +67,7 @@ class KeyedStore:
         matrix = self._matrix.tensor
         twin = KeyedStore(matrix.shape[1], dtype, self.initial)
         twin.replace(self._keys.tensor, matrix, self.initial)
+        twin.survivors = list(self.survivors)
         return twin
 
     def _resize(self, count: int) -> None:

@@ -1,12 +1,12 @@
 """Look up several tables as one node of the autograd graph."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.parallel import DistributedDataParallel
 
 from outsize.errors import UnsupportedError
@@ -46,7 +46,8 @@ class _Lookup(torch.autograd.Function):
         ctx.under_ddp = _is_under_ddp(requests)
         weighted = [r for r in requests if r.scales is not None and r.scales.requires_grad]
         # Only the gradient of per-sample weights reads the rows again, and needs them unchanged.
-        ctx.save_for_backward(*[request.weight for request in weighted])
+        ctx.save_for_backward(*[tensor for r in weighted for tensor in (r.weight, r.scales)])
+        ctx.has_saved = bool(weighted)
         results = pool(requests, tables, for_backward=True)
         frozen = [
             result
@@ -57,26 +58,48 @@ class _Lookup(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        _ = ctx.saved_tensors  # Raises if one was modified.
-        claimed = set() if ctx.under_ddp else ownership.claimed()
-        wanted = ctx.needs_input_grad[1:]
-        of_weights: list[Tensor | None] = []
-        of_scales: list[Tensor | None] = []
-        for request, gradient, limit in zip(ctx.requests, gradients, ctx.limits, strict=True):
-            of_weight = of_scale = None
-            if gradient is not None:
-                if gradient.ndim != 2:
-                    gradient = gradient.reshape(-1, gradient.shape[-1])
-                if wanted[len(of_weights)]:
-                    of_weight = _wrap(request, _piece(request, gradient, limit), claimed)
-                if request.scales is not None and wanted[len(gradients) + len(of_scales)]:
-                    of_scale = scale_gradient(request, gradient)
-            of_weights.append(of_weight)
-            if request.scales is not None:
-                of_scales.append(of_scale)
-        return None, *of_weights, *of_scales
+        # Reading what was saved checks that it is unchanged, but works only once.
+        saved = ctx.saved_tensors if ctx.has_saved else ()
+        if not torch.is_grad_enabled():
+            return _backward(ctx, gradients)
+        compute = functools.partial(_backward, ctx, gradients)
+        return _Final.apply(compute, *gradients, *saved)  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Final(torch.autograd.Function):
+    """Makes a result depend on some tensors, and raises if it is differentiated.
+
+    `once_differentiable` would not do: `autograd.grad` skips its node, and drops the term.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], Any], *_: Tensor | None) -> Any:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        raise UnsupportedError("the gradient of a table's lookup cannot be differentiated again.")
+
+
+def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    claimed = set() if ctx.under_ddp else ownership.claimed()
+    wanted = ctx.needs_input_grad[1:]
+    of_weights: list[Tensor | None] = []
+    of_scales: list[Tensor | None] = []
+    for request, gradient, limit in zip(ctx.requests, gradients, ctx.limits, strict=True):
+        of_weight = of_scale = None
+        if gradient is not None:
+            if gradient.ndim != 2:
+                gradient = gradient.reshape(-1, gradient.shape[-1])
+            if wanted[len(of_weights)]:
+                of_weight = _wrap(request, _piece(request, gradient, limit), claimed)
+            if request.scales is not None and wanted[len(gradients) + len(of_scales)]:
+                of_scale = scale_gradient(request, gradient, limit)
+        of_weights.append(of_weight)
+        if request.scales is not None:
+            of_scales.append(of_scale)
+    return None, *of_weights, *of_scales
 
 
 def _is_under_ddp(requests: Sequence[Request]) -> bool:

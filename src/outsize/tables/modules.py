@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables.table import Table, run
+from outsize.tables.routing import run
+from outsize.tables.table import Table
 
 
 class Embedding(Table, nn.Embedding):

@@ -1,6 +1,6 @@
 """Which parameters are tables, and which of them an optimizer of ours will step.
 
-Both facts are kept beside the parameters, so that a weight in RAM stays a plain `nn.Parameter`.
+Neither fact is a subclass, so that a weight in RAM stays a plain `nn.Parameter`.
 """
 
 import weakref
@@ -10,16 +10,16 @@ from torch import Tensor
 
 from outsize.tables.handle import Handle
 
-_tables: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+_MARK = "_is_outsize_table"
 _claims: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
 
 
 def mark_table(weight: Tensor) -> None:
-    _tables[id(weight)] = weight
+    setattr(weight, _MARK, True)
 
 
 def is_table(parameter: Tensor) -> bool:
-    return id(parameter) in _tables or isinstance(parameter, Handle)
+    return hasattr(parameter, _MARK) or isinstance(parameter, Handle)
 
 
 def claim(optimizer: object, parameters: Iterable[Tensor]) -> None:

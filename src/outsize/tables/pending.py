@@ -65,6 +65,11 @@ class Pending:
         dense = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
         return dense.index_copy_(0, rows, values.to(self.dtype))
 
+    def stay_dense(self, reason: object) -> Tensor:
+        """Become dense, so that writes to the result count."""
+        self.dense, self.pieces = self.to_dense(reason), []
+        return self.dense
+
     def to_sparse(self) -> Tensor:
         rows, values = self.summed()
         return torch.sparse_coo_tensor(

@@ -15,7 +15,7 @@ from outsize.tables.request import Request
 from outsize.tables.rows import CPU, Rows, address
 from outsize.tables.snapshot import private_floats
 
-_ELEMENTS_PER_PART = 1 << 16
+_SMALLEST_PART, _LARGEST_PART = 1 << 16, 1 << 18  # elements
 
 
 def pool(
@@ -23,7 +23,12 @@ def pool(
 ) -> list[Tensor]:
     """Run all the requests that share a kernel in one launch."""
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
-    results, elements = [], 0
+    elements = sum(
+        [request.count * rows.width for request, rows in zip(requests, tables, strict=True)]
+    )
+    # Each part starts with nothing prefetched, so a big launch takes big parts.
+    part = min(max(elements // 24, _SMALLEST_PART), _LARGEST_PART)
+    results = []
     for request, rows in zip(requests, tables, strict=True):
         result = torch.empty(*request.shape, rows.width, dtype=rows.dtype, device=CPU)
         is_max = request.settings.mode == "max"
@@ -31,24 +36,24 @@ def pool(
             request.winners = torch.empty_like(result, dtype=torch.int32)
         if request.scales is not None:
             request.scales = private_floats(request.scales)
-        work = _work(request, rows, request.scales, result)
+        work = _work(request, rows, request.scales, result, part)
         launches[rows.kernel("pool_max" if is_max else "pool")].append(work)
-        elements += request.count * rows.width
         results.append(result)
     for kernel, batch in launches.items():
-        launch(kernel, batch, parallel=elements > _ELEMENTS_PER_PART)
+        launch(kernel, batch, parallel=elements > _SMALLEST_PART)
     return results
 
 
-def scale_gradient(request: Request, gradient: Tensor) -> Tensor:
+def scale_gradient(request: Request, gradient: Tensor, limit: int) -> Tensor:
     """The gradient of the per-sample weights, from the gradient of the result."""
     rows, gradient = rows_of(request.weight), private_floats(gradient)
+    rows.check_holds(limit, gradient.shape[1])
     result = torch.zeros(request.ids.shape, dtype=torch.float32, device=CPU)
-    launch(rows.kernel("weight_gradient"), [_work(request, rows, result, gradient)])
+    launch(rows.kernel("weight_gradient"), [_work(request, rows, result, gradient, _SMALLEST_PART)])
     return result
 
 
-def _work(request: Request, rows: Rows, scales: Tensor | None, pooled: Tensor) -> Work:
+def _work(request: Request, rows: Rows, scales: Tensor | None, pooled: Tensor, part: int) -> Work:
     bags = math.prod(request.shape)
     job = Pool(
         rows.address,
@@ -61,7 +66,7 @@ def _work(request: Request, rows: Rows, scales: Tensor | None, pooled: Tensor) -
         pooled.data_ptr(),
         address(request.winners),
     )
-    return job, min(request.count * rows.width // _ELEMENTS_PER_PART + 1, bags)
+    return job, min(request.count * rows.width // part + 1, bags)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resol
 from outsize.kernels.launch import Work, launch
 from outsize.tables.handle import Handle, rows_of
 from outsize.tables.request import Request
-from outsize.tables.rows import CPU, Rows
+from outsize.tables.rows import CPU, Rows, readable
 
 _RESOLVE = Kernel("resolve")
 _IDS_PER_PART = 8192
@@ -43,7 +43,10 @@ def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
     work: list[Work] = []
     alive = []
     for request, table, size in zip(requests, tables, sizes, strict=True):
-        ids, count, offsets = request.ids, request.count, request.offsets
+        request.ids = ids = readable(request.ids)
+        if (offsets := request.offsets) is not None:
+            request.offsets = offsets = readable(offsets)
+        count = request.count
         request.memory, request.start, request.rows = memory, start, base + 8 * start
         request.bounds = 0 if offsets is None else request.rows + 8 * count
         start += size

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.errors import UnsupportedError
+from outsize.errors import ArgumentError, UnsupportedError
 from outsize.kernels.catalog import ITEM_BYTES, Kernel
 from outsize.kernels.jobs import Fill
 from outsize.kernels.launch import launch
@@ -31,6 +31,14 @@ class Rows:
 
     def kernel(self, operation: str) -> Kernel:
         return _kernel(operation, self.dtype, self.width)
+
+    def check_holds(self, count: int, width: int) -> None:
+        """Refuse rows that were resolved against a larger table, or one of another width."""
+        if count > self.count or width != self.width:
+            raise ArgumentError(
+                "a table changed shape between its lookup and its update. Call zero_grad() after "
+                "replacing a table's rows."
+            )
 
 
 @functools.cache
@@ -73,4 +81,22 @@ def checked_rows(matrix: Tensor) -> Rows:
             "a table's weight must be a contiguous matrix with at least one column, but it has "
             f"shape {tuple(matrix.shape)} and strides {matrix.stride()}."
         )
+    if rows.count and not (rows.address and matrix.untyped_storage().nbytes()):
+        raise _without_memory(matrix)
     return rows
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """Return a tensor with the same values whose memory a kernel can read."""
+    if type(tensor) is not Tensor:  # A copy makes a collective's pending result, say, a plain one.
+        tensor = tensor.clone()
+    if not tensor.data_ptr() and tensor.numel():
+        raise _without_memory(tensor)
+    return tensor
+
+
+def _without_memory(tensor: Tensor) -> UnsupportedError:
+    return UnsupportedError(
+        f"a table cannot use a {type(tensor).__name__} of shape {tuple(tensor.shape)} that has no "
+        "memory of its own, because it wraps other tensors or its storage was freed."
+    )

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsize.tables.rows import readable
+
 _WORTH_SHARING = 1 << 15  # elements
 _CAN_SHARE = hasattr(torch, "_lazy_clone") and hasattr(Tensor, "const_data_ptr")
 
@@ -27,7 +29,9 @@ class Snapshot(NamedTuple):
 
 
 def private_floats(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return readable(
+        tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    )
 
 
 def snapshot(matrix: Tensor) -> Snapshot:

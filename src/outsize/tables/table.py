@@ -1,7 +1,7 @@
-"""What `Embedding` and `EmbeddingBag` share: their rows, and the way to a lookup."""
+"""What `Embedding` and `EmbeddingBag` share: their rows and settings."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -12,27 +12,8 @@ from outsize.storage.memory import zeros
 from outsize.tables import access, keyed_state, ownership
 from outsize.tables.handle import Handle, parameter, rows_of
 from outsize.tables.keyed import KeyedStore
-from outsize.tables.lookup import look_up
-from outsize.tables.operator import record
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Initial, check_dtype
-
-# A table, then its ids, offsets and per-sample weights.
-Call = tuple["Table", Tensor, Tensor | None, Tensor | None]
-
-
-def run(calls: Sequence[Call]) -> Sequence[Tensor]:
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
-        # A traced lookup would lose the compact gradient, so it runs between compiled graphs.
-        return torch.compiler.disable(_run)(calls)  # type: ignore[no-any-return]
-    return _run(calls)
-
-
-def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
-    requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
-    if torch.compiler.is_exporting() or any(request.pairs is not None for request in requests):
-        return record(requests)
-    return look_up(requests)
 
 
 class Table(nn.Module):
@@ -62,7 +43,7 @@ class Table(nn.Module):
         count = None if num_embeddings is None else _integer("num_embeddings", num_embeddings, 0)
         self.num_embeddings = count
         self.embedding_dim = _integer("embedding_dim", embedding_dim, 1)
-        self.padding_idx = _padding(padding_idx, count)
+        self.padding_idx: int | None = padding_idx
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = False, sparse
         self.seed = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
@@ -83,12 +64,12 @@ class Table(nn.Module):
         _check_placement(device, dtype)
         shape = (self.num_embeddings, self.embedding_dim)
         if self.num_embeddings is None:
-            self.weight = parameter(KeyedStore(self.embedding_dim, dtype, self._initial()))
+            self.weight = parameter(KeyedStore(self.embedding_dim, dtype, Initial(0)))
         elif device.type == "meta":
             self.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
         else:
             self.weight = nn.Parameter(zeros(shape, dtype, f"a table of {shape[0]} × {shape[1]}"))
-            self.reset_parameters()
+        self.reset_parameters()
 
     def _initial(self) -> Initial:
         return Initial(access.draw_seed() if self.seed is None else signed(self.seed))
@@ -145,6 +126,8 @@ class Table(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mode" and value not in ("sum", "mean", "max"):
             raise ArgumentError(f'mode must be "sum", "mean" or "max", not {value!r}.')
+        if name == "padding_idx":
+            value = _padding(value, self.num_embeddings)
         super().__setattr__(name, value)
         if name in Settings._fields or name == "name":
             self._settings = None
@@ -176,9 +159,7 @@ class Table(nn.Module):
             )
         if moved.dtype != handle.dtype:
             check_dtype(moved.dtype)
-            # The same object is kept, since an optimizer or a tied table may already hold it.
-            handle.store, handle.grad = handle.store.copy(moved.dtype), None
-            handle.data = Handle(handle.store)
+            handle.convert(moved.dtype)
         self._parameters["weight"] = None
         try:
             return super()._apply(fn, recurse)
@@ -194,6 +175,7 @@ class Table(nn.Module):
         handle = self._parameters.get("weight")
         if not isinstance(handle, Handle):
             super()._load_from_state_dict(state_dict, prefix, *args)
+            self._mark()
             return
         *_, missing, _, errors = args
         keyed_state.load(handle, state_dict, prefix, missing, errors)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.errors import ArgumentError
 from outsize.kernels import workspace
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Group, Scatter, Update
@@ -67,13 +66,8 @@ class Change(NamedTuple):
 def update(changes: Sequence[Change]) -> None:
     """Carry out the changes, with one launch for all tables that share a kernel."""
     for change in changes:
-        rows = change.rows
         for piece in change.pieces:
-            if piece.limit > rows.count or piece.values.matrix.shape[1] != rows.width:
-                raise ArgumentError(
-                    "a table changed shape between its lookup and its update. Call zero_grad() "
-                    "after replacing a table's rows."
-                )
+            change.rows.check_holds(piece.limit, piece.values.matrix.shape[1])
     _memory, spaces, parallel = _group([(change.pieces, change.rows.width) for change in changes])
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
     for change, (space, partitions) in zip(changes, spaces, strict=True):

@@ -28,6 +28,17 @@ def pool(layout: Layout) -> Any:
     def task(job: Pool, part: int, parts: int) -> int:
         first, last = share(job.bags, part, parts)
         final = bag_start(job, last) - 1
+        if job.length == 1 and not address_of(job.bounds) and not address_of(job.weights):
+            # Bags of one. A shorter loop lets the processor wait for more rows at once.
+            for bag in range(first, last):
+                row, ahead = job.rows[bag], job.rows[min(bag + AHEAD, final)]
+                for column in range(0, width, block):
+                    if row >= 0:
+                        value = stream(layout, job.table, row, column, ahead)
+                        store(layout, job.pooled, bag, column, value)
+                    else:
+                        store(layout, job.pooled, bag, column, splat(layout, 0.0))
+            return 0
         for bag in range(first, last):
             start, stop = bag_start(job, bag), bag_start(job, bag + 1)
             for column in range(0, width, block):

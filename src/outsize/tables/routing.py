@@ -1,0 +1,36 @@
+"""Send lookups to the kernels, or to the operator if something is recording a graph."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.tables.lookup import look_up
+from outsize.tables.operator import record
+from outsize.tables.table import Table
+
+# A table, then its ids, offsets and per-sample weights.
+Call = tuple[Table, Tensor, Tensor | None, Tensor | None]
+
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+
+
+def run(calls: Sequence[Call]) -> Sequence[Tensor]:
+    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+        # A traced lookup would lose the compact gradient, so it runs between compiled graphs.
+        return torch.compiler.disable(_run)(calls)  # type: ignore[no-any-return]
+    return _run(calls)
+
+
+def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
+    requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
+    if _is_recorded() or any(request.pairs is not None for request in requests):
+        return record(requests)
+    return look_up(requests)
+
+
+def _is_recorded() -> bool:
+    """A tracer would see only the allocation of a kernel's result."""
+    if torch.compiler.is_exporting() or torch._C._is_tracing():
+        return True
+    return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
