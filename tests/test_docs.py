@@ -18,6 +18,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 def test_links_between_pages_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.M)
+            headings = re.findall(
+                r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.M
+            )
             anchors = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             assert anchor in ["", *anchors], f"{page.name}: {path}#{anchor}"

@@ -12,6 +12,7 @@ from benchmarks.tables.contenders import RATE, Workload
 from benchmarks.tables.timing import draw_ids, interleave
 from outsize import optim
 from outsize.tables import EmbeddingBagCollection
+from outsize.train.models.pairs import PairProducts
 
 NUMERIC = 13
 BOTTOM, TOP = [512, 256, 64], [512, 256, 1]  # the usual sizes for Criteo
@@ -23,40 +24,18 @@ def _layers(sizes: list[int]) -> list[nn.Module]:
     return [layer for pair in pairs for layer in (nn.Linear(*pair), nn.ReLU(inplace=True))]
 
 
-class _Products(torch.autograd.Function):
-    """The dot product of each pair of vectors, with one matrix product in the backward pass."""
-
-    @staticmethod
-    def forward(ctx: Any, vectors: Tensor, upper: Tensor, symmetric: Tensor) -> Tensor:
-        ctx.save_for_backward(vectors, symmetric)
-        return torch.bmm(vectors, vectors.mT).flatten(1).gather(1, upper.expand(len(vectors), -1))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        vectors, symmetric = ctx.saved_tensors
-        batch, count, _ = vectors.shape
-        square = functional.pad(gradient, (0, 1)).gather(1, symmetric.expand(batch, -1))
-        return torch.bmm(square.view(batch, count, count), vectors), None, None
-
-
 class Dlrm(nn.Module):
     def __init__(self, load: Workload, names: list[str]) -> None:
         super().__init__()
         self.tables = EmbeddingBagCollection(dict.fromkeys(names, (load.rows, load.width)), "sum")
-        count = load.tables + 1
-        first, second = torch.triu_indices(count, count, 1)
-        self.upper = first * count + second
-        self.symmetric = torch.full((count * count,), len(first))  # The diagonal reads a zero.
-        self.symmetric[self.upper] = self.symmetric[second * count + first] = torch.arange(
-            len(first)
-        )
+        self.products = PairProducts(load.tables + 1)
         self.bottom = nn.Sequential(*_layers([NUMERIC, *BOTTOM]))
-        self.top = nn.Sequential(*_layers([load.width + len(first), *TOP])[:-1])
+        self.top = nn.Sequential(*_layers([load.width + self.products.size, *TOP])[:-1])
 
     def forward(self, numeric: Tensor, ids: dict[str, Tensor]) -> Tensor:
         dense = self.bottom(numeric)
         vectors = torch.stack([dense, *self.tables(ids).values()], dim=1)
-        return self.top(torch.cat([dense, _Products.apply(vectors, self.upper, self.symmetric)], 1))
+        return self.top(torch.cat([dense, self.products(vectors)], 1))
 
 
 def _torchrec(load: Workload, names: list[str]) -> nn.Module:

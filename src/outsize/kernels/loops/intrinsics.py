@@ -36,7 +36,7 @@ class Layout:
     dtype: str
     width: int
     lanes: int
-    registers: int = 4
+    registers: int = 2
 
     @property
     def block(self) -> int:

@@ -8,6 +8,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from outsize.train.models.pairs import PairProducts
+
 
 def _perceptron(*widths: int) -> nn.Sequential:
     layers: list[nn.Module] = []
@@ -51,20 +53,18 @@ class DLRM(nn.Module):
     it, small factors get too little gradient through the perceptron to outgrow their prior.
     """
 
-    pairs: torch.Tensor
-
     def __init__(self, columns: int, dim: int, features: int) -> None:
         super().__init__()
-        above, left = torch.triu_indices(columns + 1, columns + 1, offset=1)
-        self.register_buffer("pairs", above * (columns + 1) + left)
+        self.products = PairProducts(columns + 1)
         self.bottom = _perceptron(features + 1, 64, dim)
-        self.top = _perceptron(dim + len(self.pairs), 128, 64, 1)
-        self.skip = nn.Parameter((above > 0).float())
+        self.top = _perceptron(dim + self.products.size, 128, 64, 1)
+        # The first `columns` pairs are those with the vector made from `dense`.
+        self.skip = nn.Parameter((torch.arange(self.products.size) >= columns).float())
 
     def forward(self, factors: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         summary = self.bottom(nn.functional.pad(dense, (0, 1), value=1.0))
         vectors = torch.cat([summary[:, None], factors], dim=1)
-        dots = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
+        dots = self.products(vectors)
         scores: torch.Tensor = self.top(torch.cat([summary, dots], dim=1))[:, 0]
         return scores + dots @ self.skip
 
