@@ -1,5 +1,7 @@
 """Initial values."""
 
+import dataclasses
+import math
 from typing import Any
 
 from outsize.kernels.jobs import Fill
@@ -9,6 +11,11 @@ from outsize.kernels.loops.shares import share
 
 
 def fill(layout: Layout) -> Any:
+    # A draw is a long chain of arithmetic, so many run side by side, in blocks of equal length.
+    blocks = math.ceil(layout.width / (10 * layout.lanes))
+    layout = dataclasses.replace(
+        layout, registers=math.ceil(layout.width / (blocks * layout.lanes))
+    )
     width, block = layout.width, layout.block
 
     @jit

@@ -66,7 +66,8 @@ class DLRM(nn.Module):
         vectors = torch.cat([summary[:, None], factors], dim=1)
         dots = self.products(vectors)
         scores: torch.Tensor = self.top(torch.cat([summary, dots], dim=1))[:, 0]
-        return scores + dots @ self.skip
+        scores = scores + dots @ self.skip
+        return scores
 
 
 INTERACTIONS = {"mf": Factorization, "deepfm": DeepFM, "dlrm": DLRM}
