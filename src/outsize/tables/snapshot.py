@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsize.tables.rows import readable
+
 _WORTH_SHARING = 1 << 15  # elements
 _CAN_SHARE = hasattr(torch, "_lazy_clone") and hasattr(Tensor, "const_data_ptr")
 
@@ -27,7 +29,9 @@ class Snapshot(NamedTuple):
 
 
 def private_floats(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    return readable(
+        tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    )
 
 
 def snapshot(matrix: Tensor) -> Snapshot:
@@ -39,13 +43,12 @@ def snapshot(matrix: Tensor) -> Snapshot:
         and matrix.dtype is torch.float32
         and column_stride == 1
         and matrix.numel() >= _WORTH_SHARING
-        # Memory that NumPy or another process can see is not resizable, and changes unnoticed.
+        # Memory that NumPy can see is not resizable, and may change without torch's knowledge.
         and matrix.untyped_storage().resizable()
-        and not matrix.is_shared()
     ):
         try:
             twin: Any = torch._lazy_clone(matrix)
             return Snapshot(twin, twin.const_data_ptr(), 4 * row_stride)
-        except RuntimeError:  # The memory has an owner that torch cannot share.
+        except RuntimeError:  # torch did not allocate the memory, or shares it with a process.
             pass
     return Snapshot.of_private(private_floats(matrix))

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.errors import ArgumentError
 from outsize.kernels import workspace
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Group, Scatter, Update
@@ -18,7 +17,7 @@ from outsize.tables.snapshot import Snapshot
 _SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
 _IDS_PER_CHUNK = 4096
 _MOST_CHUNKS = 128
-_WORTH_THREADS = 1024  # ids
+_WORTH_THREADS = 512  # ids
 
 
 class Piece(NamedTuple):
@@ -67,13 +66,8 @@ class Change(NamedTuple):
 def update(changes: Sequence[Change]) -> None:
     """Carry out the changes, with one launch for all tables that share a kernel."""
     for change in changes:
-        rows = change.rows
         for piece in change.pieces:
-            if piece.limit > rows.count or piece.values.matrix.shape[1] != rows.width:
-                raise ArgumentError(
-                    "a table changed shape between its lookup and its update. Call zero_grad() "
-                    "after replacing a table's rows."
-                )
+            change.rows.check_holds(piece.limit, piece.values.matrix.shape[1])
     _memory, spaces, parallel = _group([(change.pieces, change.rows.width) for change in changes])
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
     for change, (space, partitions) in zip(changes, spaces, strict=True):
@@ -104,11 +98,13 @@ def _group(
 ) -> tuple[Any, list[tuple[int, int]], bool]:
     """Return the workspaces' memory, each one's address and partitions, and whether it is big."""
     shapes = []
+    total = sum([piece.size for pieces, _ in tables for piece in pieces])
     for pieces, width in tables:
         entries = chunks = 0
         for piece in pieces:
             entries, chunks = entries + piece.size, chunks + _chunks(piece)
-        shapes.append(workspace.Shape(entries, workspace.partitions_for(entries), chunks, width))
+        partitions = workspace.partitions_for(entries, total)
+        shapes.append(workspace.Shape(entries, partitions, chunks, width))
     memory, addresses = workspace.allocate(shapes)
 
     work: list[Work] = []
@@ -132,7 +128,7 @@ def _group(
             chunks = _chunks(piece)
             work.append((job, chunks))
             entry, chunk = entry + piece.size, chunk + chunks
-    parallel = sum([shape.entries for shape in shapes]) >= _WORTH_THREADS
+    parallel = total >= _WORTH_THREADS
     spaces = [(space, shape.partitions) for space, shape in zip(addresses, shapes, strict=True)]
     launch(_SCATTER, work, parallel=parallel)
     launch(_GROUP, [(Group(space), partitions) for space, partitions in spaces], parallel=parallel)
