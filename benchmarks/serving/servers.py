@@ -51,7 +51,8 @@ def triton(folder: Path):
     packages = _environment("triton") / f"lib/python{python}/site-packages"
     home = packages / "pytriton/tritonserver"
     stub = "triton_python_backend_stub"
-    shutil.copy(home / "python_backend_stubs" / python / stub, home / "backends/python" / stub)
+    if not (home / "backends/python" / stub).exists():
+        shutil.copy(home / "python_backend_stubs" / python / stub, home / "backends/python")
     repository = Path(tempfile.mkdtemp(dir=folder))
     for name in MODELS:
         shutil.copytree(folder / name, repository / name)

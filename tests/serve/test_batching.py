@@ -1,16 +1,21 @@
 """Batches are staged: the model is held while requests queue, then let go."""
 
+import asyncio
 import json
+import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from outsize.serve.batching import scheduler
 from outsize.serve.batching.forming import joinable_rows, next_batch
-from outsize.serve.servable import Port, Signature
-from outsize.serve.settings import Batching, Execution
+from outsize.serve.metrics import ModelMetrics
+from outsize.serve.servable import Interface, Port, Signature
+from outsize.serve.settings import Batching, Execution, Limits
 
 WAIT = 60
 
@@ -87,6 +92,37 @@ def test_with_a_timeout_a_batch_waits_until_it_is_full_or_due(stage):
     stage.start(batching=Batching(3, wait_seconds=0.01))
     assert stage.predict(4) == 4
     assert stage.calls() == [[1, 2, 3], [4]]
+
+
+def test_a_stream_of_requests_gathers_but_a_lone_one_never_waits(monkeypatch):
+    """On a staged clock: one more request arrives during the second run, and during each pause."""
+    ports, batches, answers = (Port("x", "int64", None),), [], []
+    interface = Interface("", {"s": Signature(ports, ports)})
+
+    async def arrive(_=None):
+        answers.append(asyncio.create_task(queue.predict("s", {"x": np.array([len(answers)])})))
+        await asyncio.sleep(0)
+
+    async def run(signature, inputs, outputs):
+        batches.append(inputs["x"].tolist())
+        if len(batches) == 2:
+            await arrive()
+        return inputs
+
+    async def main():
+        worker = asyncio.create_task(queue.work(run, lambda: True))
+        for _ in range(2):
+            await arrive()
+            await answers[-1]
+        for answer in answers:
+            await answer
+        worker.cancel()
+
+    queue = scheduler.Scheduler(interface, Batching(), Limits(), ModelMetrics())
+    monkeypatch.setattr(scheduler, "_SHORT_RUN_SECONDS", math.inf)
+    monkeypatch.setattr(scheduler, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": arrive}))
+    asyncio.run(main())
+    assert batches == [[0], [1], [2, 3, 4, 5, 6]]
 
 
 def test_a_bad_request_fails_alone_and_learns_nothing_of_the_others(stage):

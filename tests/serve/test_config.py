@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -76,6 +77,19 @@ def test_a_mistake_names_its_file_and_cause(file, config, message):
     assert message in str(raised.value)
 
 
+def test_a_path_that_the_locale_cannot_spell_is_explained(file):
+    command = [
+        sys.executable,
+        "-m",
+        "outsize",
+        "serve",
+        f"--model_config_file={file(AS_PEOPLE_WRITE)}",
+    ]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    ended = subprocess.run(command, env=ascii_only, capture_output=True, text=True, timeout=60)
+    assert ended.stderr.endswith("Set LC_ALL=C.UTF-8.\n")
+
+
 def test_batching_parameters(file):
     assert read_batching(None) == read_batching(file("")) == Batching(1000, 1000, 10_000)
     text = """max_batch_size { value: 64 } batch_timeout_micros { value: 2000 }
@@ -105,6 +119,8 @@ def test_a_platform_config_gives_its_batching(file):
 def test_the_smaller_files_and_flags(file):
     assert read_metrics_path(file('prometheus_config { enable: true, path: "/m" }')) == "/m"
     assert read_metrics_path(file("prometheus_config { enable: false }")) is None
+    unreachable = f'model_config_list {{ config {{ name: "a" base_path: "{"a" * 300}" }} }}'
+    assert read_models(file(unreachable))[0].name == "a"
     assert to_grpc_options("grpc.a=1, grpc.b=x") == (("grpc.a", 1), ("grpc.b", "x"))
     with pytest.raises(ServingError, match="line 1") as raised:
         read_ssl_config(file('server_key: "SECRET" server_cert "'))

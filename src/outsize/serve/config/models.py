@@ -1,5 +1,6 @@
 """The list of models, from a config file or a reload call."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -52,13 +53,18 @@ def to_base_path(text: str, start: Path | None) -> Path:
         raise invalid("the base path is missing.")
     if "://" in text:
         raise invalid(f"{quoted(text, 500)} is not a local folder. Copy or mount it first.")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        raise invalid(f"the locale cannot spell {quoted(text, 500)}. Set LC_ALL=C.UTF-8.") from None
     if start is None:
         if not Path(text).is_absolute():
             raise invalid(f"{quoted(text, 500)} is not an absolute path.")
         return Path(text)  # Unseen: a client is not to learn what is outside the roots.
     path = start / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
-    if path.is_file() or is_version_folder(path):
-        raise invalid(f"the base path is the folder that holds the numbered versions, not {path}.")
+    with contextlib.suppress(OSError):  # It may become readable. Until then, polling complains.
+        if path.is_file() or is_version_folder(path):
+            raise invalid(f"the base path holds the numbered versions, not {path}.")
     return path
 
 

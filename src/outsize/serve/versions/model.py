@@ -40,6 +40,7 @@ class VersionStatus:
 @dataclass(frozen=True)
 class _Failure:
     candidate: Candidate
+    status: VersionStatus
     attempts: int
     retry_at: float
 
@@ -97,6 +98,7 @@ class Model:
                 await self._refresh()
 
     async def _refresh(self) -> list[VersionStatus]:
+        known = list(self._failures.values())  # Before the wait: a poll may do our loads for us.
         async with self._refreshing:
             # Each folder gets one try. One that is still being copied waits for the next poll.
             tried: dict[int, Candidate] = {}
@@ -109,7 +111,7 @@ class Model:
                         self._unload(candidate)
                     case None:
                         break
-            return [self._history[number] for number in tried if number in self._failures]
+            return [found.status for found in self._failures.values() if found not in known]
 
     async def _wanted(self, tried: dict[int, Candidate]) -> list[Candidate] | None:
         settings, now = self.settings, time.monotonic()
@@ -142,11 +144,11 @@ class Model:
         before = self._failures.get(number)
         attempts = before.attempts + 1 if before and before.candidate == candidate else 1
         delay = settings.retry_seconds if attempts <= settings.load_retries else math.inf
-        self._failures[number] = _Failure(candidate, attempts, time.monotonic() + delay)
-        message = one_line(error.message)
-        self._record(VersionStatus(number, State.END, error.code, message))
+        status = VersionStatus(number, State.END, error.code, one_line(error.message))
+        self._failures[number] = _Failure(candidate, status, attempts, time.monotonic() + delay)
+        self._record(status)
         name = quoted(self.settings.name)
-        log.error("model %s: version %d failed to load: %s", name, number, message)
+        log.error("model %s: version %d failed to load: %s", name, number, status.message)
 
     def _lose(self, candidate: Candidate, error: ServingError) -> None:
         if candidate in self._loaded:
