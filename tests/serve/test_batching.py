@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -94,35 +92,32 @@ def test_with_a_timeout_a_batch_waits_until_it_is_full_or_due(stage):
     assert stage.calls() == [[1, 2, 3], [4]]
 
 
-def test_a_stream_of_requests_gathers_but_a_lone_one_never_waits(monkeypatch):
-    """On a staged clock: one more request arrives during the second run, and during each pause."""
+def test_overlapping_requests_gather_but_a_lone_one_never_waits(monkeypatch):
+    for name in ("_SHORT_RUN_SECONDS", "_GATHER_SECONDS_EACH", "_GATHER_SECONDS"):
+        monkeypatch.setattr(scheduler, name, 3600)
     ports, batches, answers = (Port("x", "int64", None),), [], []
     interface = Interface("", {"s": Signature(ports, ports)})
+    queue = scheduler.Scheduler(interface, Batching(), Limits(), ModelMetrics())
 
-    async def arrive(_=None):
+    async def arrive():
         answers.append(asyncio.create_task(queue.predict("s", {"x": np.array([len(answers)])})))
         await asyncio.sleep(0)
 
     async def run(signature, inputs, outputs):
         batches.append(inputs["x"].tolist())
-        if len(batches) == 2:
+        if batches[-1] == [1]:
             await arrive()
         return inputs
 
     async def main():
         worker = asyncio.create_task(queue.work(run, lambda: True))
-        for _ in range(2):
+        for _ in range(4):
             await arrive()
-            await answers[-1]
-        for answer in answers:
-            await answer
+            await asyncio.wait_for(answers[-1], WAIT)
         worker.cancel()
 
-    queue = scheduler.Scheduler(interface, Batching(), Limits(), ModelMetrics())
-    monkeypatch.setattr(scheduler, "_SHORT_RUN_SECONDS", math.inf)
-    monkeypatch.setattr(scheduler, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": arrive}))
     asyncio.run(main())
-    assert batches == [[0], [1], [2, 3, 4, 5, 6]]
+    assert batches == [[0], [1], [2, 3], [4]]
 
 
 def test_a_bad_request_fails_alone_and_learns_nothing_of_the_others(stage):

@@ -38,6 +38,9 @@ def _verify(path: Path) -> None:
     """Torch does not look at the archive's checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
+            if all(member.header_offset for member in archive.infolist()):
+                # What was found is the example, which is an archive inside the archive.
+                raise zipfile.BadZipFile("its end is missing")
             # Torch can be told to leave them out, and then writes 0.
             is_checksummed = any(member.CRC for member in archive.infolist())
             damaged = archive.testzip() if is_checksummed else None

@@ -17,8 +17,8 @@ from outsize.serve.settings import Batching, Limits
 Run = Callable[[str, Arrays, tuple[str, ...]], Awaitable[Arrays]]
 
 _SHORT_RUN_SECONDS = 0.01
-_GATHER_TICK_SECONDS, _GATHER_TICKS, _GATHER_REQUESTS = 0.002, 4, 12
-_RUNS_AFTER_VAIN_WAIT = 4
+_GATHER_SECONDS_EACH, _GATHER_SECONDS = 0.001, 0.008
+_GATHER_REQUESTS = 24
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +46,6 @@ class Scheduler:
         self._joinable = set(interface.signatures) if batching else set()
         self._queue: dict[_Job, None] = {}  # A set in order of arrival.
         self._rows = self._bytes = 0
-        self._runs_without_gathering = 0
         self._changed = asyncio.Event()
         self._closed: ServingError | None = None
 
@@ -75,8 +74,12 @@ class Scheduler:
                     self._remove(job)
                 if batch := [job for job in batch if not job.answer.done()]:
                     await self._run(batch, run)
-                    if batch[0].rows and time.monotonic() - now < _SHORT_RUN_SECONDS:
-                        await self._gather()
+                    if (
+                        self._queue
+                        and batch[0].rows
+                        and time.monotonic() - now < _SHORT_RUN_SECONDS
+                    ):
+                        await self._gather(len(batch))
                 continue
             self._changed.clear()
             if not self._queue:
@@ -95,23 +98,18 @@ class Scheduler:
         for job in self._queue:
             _fail(job, self._closed)
 
-    async def _gather(self) -> None:
-        """After a short run during which others arrived, let a steady stream of them pile up.
+    async def _gather(self, answered: int) -> None:
+        """After a short run during which others arrived, wait briefly for as many as it answered.
 
         Otherwise a model that outruns the event loop gets batches of one, whose cost slows the
-        loop further. A lone request never meets this, and a wait in vain is seldom repeated.
+        loop further. A lone request never meets this.
         """
-        self._runs_without_gathering -= 1
-        if self._runs_without_gathering >= 0:
-            return
-        for tick in range(_GATHER_TICKS):
-            waiting = len(self._queue)
-            if not 0 < waiting < _GATHER_REQUESTS or self._rows >= self._batching.batch_rows:
-                return
-            await asyncio.sleep(_GATHER_TICK_SECONDS)
-            if len(self._queue) <= waiting:
-                self._runs_without_gathering = 0 if tick else _RUNS_AFTER_VAIN_WAIT
-                return
+        wanted = min(len(self._queue) + answered, _GATHER_REQUESTS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(min(answered * _GATHER_SECONDS_EACH, _GATHER_SECONDS)):
+                while 0 < len(self._queue) < wanted and self._rows < self._batching.batch_rows:
+                    self._changed.clear()
+                    await self._changed.wait()
 
     async def _submit(
         self, name: str, inputs: Arrays, outputs: tuple[str, ...], rows: int

@@ -127,6 +127,7 @@ def _main(module: str, descriptor: str, server: str) -> None:
     _die_with(int(server))
     # If this fails, so does each child's own import, which has a caller to tell.
     with contextlib.suppress(Exception):
+        importlib.import_module(f"{__package__}.hosting")
         importlib.import_module(module)
     gc.freeze()  # Or a child's collector would touch, and so copy, every shared page.
     _Template(socket.socket(fileno=int(descriptor))).serve()
