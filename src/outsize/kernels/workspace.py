@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 HEADER_WORDS = 4
 _HEADER = struct.Struct(f"{HEADER_WORDS}q")
-WORDS_PER_ENTRY = 9
+WORDS_PER_ENTRY = 8
 _MOST_PARTITIONS = 256
 
 

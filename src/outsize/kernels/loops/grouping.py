@@ -10,6 +10,7 @@ from outsize.kernels.loops.shares import bag_start, share
 from outsize.kernels.workspace import HEADER_WORDS
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_FREE = 2**31 - 1
 
 
 class Space(NamedTuple):
@@ -29,7 +30,6 @@ class Space(NamedTuple):
     # For each group.
     group_rows: Int64s
     heads: Int64s
-    tails: Int64s
     # Four int32 per entry, for the partitions' hash tables.
     slots: Any
 
@@ -53,8 +53,7 @@ def open_space(words: Int64s) -> Space:
         pointer_to(float32, rows + 24 * entries),
         pointer_to(int64, rows + 32 * entries),
         pointer_to(int64, rows + 40 * entries),
-        pointer_to(int64, rows + 48 * entries),
-        pointer_to(int32, rows + 56 * entries),
+        pointer_to(int32, rows + 48 * entries),
     )
 
 
@@ -76,9 +75,10 @@ def scatter(job: Scatter, part: int, parts: int) -> int:
     # A counting sort: `cuts[p + 1]` is p's size, then its start, and ends as its end.
     for partition in range(partitions + 1):
         cuts[partition] = 0
-    for position in range(bag_start(job, first), bag_start(job, last)):
-        if job.rows[position] >= 0:
-            cuts[_partition(job.rows[position], partitions) + 1] += 1
+    if partitions > 1:  # The last partition's size is not needed.
+        for position in range(bag_start(job, first), bag_start(job, last)):
+            if job.rows[position] >= 0:
+                cuts[_partition(job.rows[position], partitions) + 1] += 1
     entry = job.first_entry + bag_start(job, first)
     for partition in range(partitions + 1):
         cuts[partition], entry = entry, entry + cuts[partition]
@@ -121,24 +121,24 @@ def group(job: Group, part: int, parts: int) -> int:
     mask = (1 << bits) - 1
     slots = pointer_to(int32, address_of(space.slots) + 16 * first)
     for slot in range(mask + 1 if size else 0):
-        slots[slot] = -1
+        slots[slot] = _FREE
 
+    # Backwards, so that prepending leaves each chain in batch order. Whether a row is new cannot
+    # be predicted, so no branch asks: a free slot stands for the next group, set up in advance.
     count = 0
-    for chunk in range(space.chunks):
+    for chunk in range(space.chunks - 1, -1, -1):
         cut = chunk * stride + part
-        for entry in range(space.cuts[cut], space.cuts[cut + 1]):
+        for entry in range(space.cuts[cut + 1] - 1, space.cuts[cut] - 1, -1):
             row = space.rows[entry]
-            space.links[entry] = -1
+            space.group_rows[first + count], space.heads[first + count] = row, -1
             slot = (row * _GOLDEN >> (48 - bits)) & mask
-            while slots[slot] >= 0 and space.group_rows[first + slots[slot]] != row:
+            found = min(slots[slot], count)
+            while space.group_rows[first + found] != row:
                 slot = (slot + 1) & mask
-            if slots[slot] < 0:
-                slots[slot] = count
-                space.group_rows[first + count] = row
-                space.heads[first + count] = entry
-                count += 1
-            else:
-                space.links[space.tails[first + slots[slot]]] = entry
-            space.tails[first + slots[slot]] = entry
+                found = min(slots[slot], count)
+            slots[slot] = found
+            space.links[entry] = space.heads[first + found]
+            space.heads[first + found] = entry
+            count += found == count
     space.firsts[part], space.counts[part] = first, count
     return 0
