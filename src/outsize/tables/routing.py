@@ -16,7 +16,9 @@ _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchMo
 
 
 def run(calls: Sequence[Call]) -> Sequence[Tensor]:
-    if torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting():
+    # Under Dynamo, torch 2.11 answers `is_exporting()` with True whether it exports or compiles.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+    if torch.compiler.is_dynamo_compiling() and not exporting:
         # A traced lookup would lose the compact gradient, so it runs between compiled graphs.
         return torch.compiler.disable(_run)(calls)  # type: ignore[no-any-return]
     return _run(calls)
