@@ -64,10 +64,9 @@ class DLRM(nn.Module):
     def forward(self, factors: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         summary = self.bottom(nn.functional.pad(dense, (0, 1), value=1.0))
         vectors = torch.cat([summary[:, None], factors], dim=1)
-        dots = self.products(vectors)
+        dots: torch.Tensor = self.products(vectors)
         scores: torch.Tensor = self.top(torch.cat([summary, dots], dim=1))[:, 0]
-        scores = scores + dots @ self.skip
-        return scores
+        return scores + dots @ self.skip
 
 
 INTERACTIONS = {"mf": Factorization, "deepfm": DeepFM, "dlrm": DLRM}
