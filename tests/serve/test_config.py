@@ -145,6 +145,13 @@ def test_a_polled_file_is_followed_and_a_bad_one_changes_nothing(stage, caplog):
     assert caplog.text.count("the config file is ignored") == 1
 
 
+def test_a_base_path_that_links_to_itself_holds_up_nothing(stage):
+    stage.write(1, 3)
+    (loop := stage.folder / "loop").symlink_to("loop")
+    stage.start("loop", roots=(loop,))
+    assert (stage.predict(), stage.predict(model="loop")[0]) == (3, 404)
+
+
 def test_the_compiled_schema_matches_its_sources(tmp_path):
     folder, compiled = Path(schema.__file__).parent, tmp_path / "schema.binpb"
     command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", f"--descriptor_set_out={compiled}"]

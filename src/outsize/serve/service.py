@@ -29,7 +29,7 @@ class Service:
         # Requests for models that do not exist share one label, or clients could mint labels.
         self.unknown_model = ModelMetrics()
         self._site = Site(settings, launcher, lambda: _cores() // max(len(self.models), 1))
-        self._roots = {root.resolve() for root in settings.roots}
+        self._roots = set(map(_resolved, settings.roots))
         self._leaving: set[asyncio.Task[None]] = set()
 
     def find(self, spec: ModelSpec) -> Version:
@@ -66,7 +66,7 @@ class Service:
     def configure(self, models: Sequence[ModelSettings]) -> None:
         """Replace the list of models with the operator's. Each then loads at its own pace."""
         self._apply(models)
-        self._roots |= {model.base_path.resolve() for model in models}
+        self._roots |= {_resolved(model.base_path) for model in models}
         for model in self.models.values():
             model.refresh()
 
@@ -189,6 +189,11 @@ def _code(error: BaseException | None) -> Code:
     if isinstance(error, ServingError):
         return error.code
     return Code.CANCELLED if isinstance(error, asyncio.CancelledError) else Code.INTERNAL
+
+
+def _resolved(root: Path) -> Path:
+    """Unlike `Path.resolve`, it takes a loop of links, which the operator may yet mend."""
+    return Path(os.path.realpath(root))
 
 
 def _is_under(path: Path, roots: Iterable[Path]) -> bool:
