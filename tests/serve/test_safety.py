@@ -124,6 +124,21 @@ def test_bodies_that_are_waiting_share_one_budget(stage, refused):
     assert first.result(WAIT) == stage.predict(filler=" " * 800) == 2
 
 
+def test_a_slow_model_leaves_some_of_that_budget_to_the_others(stage, tfs, refused):
+    stage.write(1, 5, model="other")
+    server = stage.start("other", limits={"body_bytes": 1000, "queued_bytes": 2000})
+    filler, full = " " * 800, "the model is at its share of --max_queued_bytes. Try later."
+    for _ in range(2):  # The share comes back.
+        release = stage.occupy()
+        (first,) = stage.enqueue(1, filler=filler)
+        assert stage.predict(filler=filler) == (503, full)
+        request = tfs.request({"x": np.arange(100)})
+        assert refused(tfs.Prediction(server.channel).Predict, request) == ("UNAVAILABLE", full)
+        assert stage.predict(model="other", filler=filler) == 5
+        release()
+        assert first.result(WAIT) == 2
+
+
 def test_json_depth_counts_brackets_outside_strings(stage):
     stage.start(limits={"json_depth": 4})
     assert stage.predict([[[1]]], note='[[[[\\"[[[[\\') == [[[2]]]

@@ -5,12 +5,12 @@ from outsize.serve.codes import Code, ServingError
 
 class Allowance:
     def __init__(self, nbytes: int) -> None:
-        self._left = nbytes
+        self.left = nbytes
 
     def take(self, nbytes: int) -> None:
-        if nbytes > self._left:
+        if nbytes > self.left:
             raise ServingError(Code.UNAVAILABLE, "the server is at its --max_queued_bytes.")
-        self._left -= nbytes
+        self.left -= nbytes
 
     def give_back(self, nbytes: int) -> None:
-        self._left += nbytes
+        self.left += nbytes

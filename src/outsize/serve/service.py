@@ -146,23 +146,30 @@ class Service:
 class Call:
     """One request, as a `with` block. Its version stays loaded, and its outcome is counted."""
 
-    __slots__ = ("_api", "_entrypoint", "_held", "_metrics", "_started", "_version", "service")
+    __slots__ = (
+        *("_api", "_charged", "_entrypoint", "_held", "_metrics", "_received", "_started"),
+        *("_version", "service"),
+    )
 
-    def __init__(self, service: Service, entrypoint: str) -> None:
+    def __init__(self, service: Service, entrypoint: str, received: int = 0) -> None:
+        """The transport has counted `received` bytes against the allowance already."""
         self.service = service
         self._entrypoint = entrypoint
         self._started = time.monotonic()
         self._api = ""
-        self._held = 0
+        self._received, self._held = received, 0
+        self._charged: Model | None = None
         self._metrics: ModelMetrics | None = None
         self._version: Version | None = None
 
     def lease(self, spec: ModelSpec, api: str) -> Version:
-        """Call it at most once."""
+        """Call it at most once, and after `hold`."""
         model = self.service.models.get(spec.name)
         self._api, self._metrics = api, model.metrics if model else self.service.unknown_model
         self._version = self.service.find(spec)
         self._version.users.enter()
+        if model and len(self.service.models) > 1:
+            self._charge(model)
         return self._version
 
     def hold(self, body: bytes) -> bytes:
@@ -171,11 +178,21 @@ class Call:
         self._held += len(body)
         return body
 
+    def _charge(self, model: Model) -> None:
+        """A model holds no more of the allowance than it leaves, so a slow one starves no other."""
+        total = model.body_bytes + self._received + self._held
+        if model.body_bytes and total > self.service.bodies.left:
+            message = "the model is at its share of --max_queued_bytes. Try later."
+            raise ServingError(Code.UNAVAILABLE, message)
+        self._charged, model.body_bytes = model, total
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         self.service.bodies.give_back(self._held)
+        if self._charged:
+            self._charged.body_bytes -= self._received + self._held
         if self._version:
             self._version.users.leave()
         if self._metrics:

@@ -67,7 +67,7 @@ class Router:
         route = self._cached_route if len(request.path) <= _CACHED_PATH_LENGTH else self._route
         try:
             handler, spec = route(request.method, request.path)
-            with Call(self._service, "REST") as call:
+            with Call(self._service, "REST", len(request.body)) as call:
                 try:
                     async with asyncio.timeout(self._network.rest_seconds):
                         if b"content-encoding" in request.headers:

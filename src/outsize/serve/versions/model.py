@@ -51,6 +51,8 @@ class Model:
         """Replace it at will, then `refresh`."""
         self.metrics = ModelMetrics()
         self.available: dict[int, Version] = {}
+        self.body_bytes = 0
+        """Of the requests that it has yet to answer."""
         self._site = site
         # In order of loading. A number appears twice while its rewritten folder takes over.
         self._loaded: dict[Candidate, Version] = {}
