@@ -50,6 +50,18 @@ def test_pipelined_requests_are_answered_in_order_up_to_a_bad_one(stage):
     assert "not valid HTTP" in last
 
 
+def test_any_number_of_pipelined_requests_may_offer_an_upgrade(stage):
+    offer = b"GET /v2 HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n"
+    said = exchange(stage.start(), offer * 1000 + post(4, b"Connection: close\r\n"))
+    assert said.count("200 OK") == 1001
+    assert said.endswith('{"outputs": [8]}\n')
+
+
+def test_a_request_may_name_its_whole_url(stage):
+    request = post(4, b"Connection: close\r\n").replace(b"/v1", b"http://localhost:8501/v1")
+    assert exchange(stage.start(), request).endswith('{"outputs": [8]}\n')
+
+
 def test_a_request_may_arrive_a_byte_at_a_time(stage):
     request = post(4, b"Connection: close\r\n")
     said = exchange(stage.start(), *(bytes([byte]) for byte in request))

@@ -1,6 +1,7 @@
 """One HTTP/1.1 connection, within limits on size and time. The parser is llhttp."""
 
 import asyncio
+import re
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
@@ -15,6 +16,7 @@ from outsize.serve.rest.messages import Reply, Request, failure, refusal
 from outsize.serve.settings import Limits
 
 _HEAD_BYTES = 64 << 10
+_ORIGIN = re.compile(rb"^https?://[^/]*", re.IGNORECASE)
 # Longer than load balancers keep theirs, or they would send on one that we are closing.
 _IDLE_SECONDS = 620
 # After a refusal, what the client is still sending is read and dropped. Closing at once would
@@ -96,19 +98,19 @@ class Connection(asyncio.Protocol):
             self.ended.set_result(None)
 
     def data_received(self, data: bytes) -> None:
-        if self._is_deaf:
-            return
-        self._unparsed_bytes += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            self._refuse(refusal(400, f"the request is not valid HTTP: {error}."))
-        else:
-            # The parser gathers a header for as long as it goes on.
-            if self._unparsed_bytes > _HEAD_BYTES:
-                self._refuse(_HEAD_TOO_LONG)
+        while not self._is_deaf:
+            self._unparsed_bytes += len(data)
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :]
+            except httptools.HttpParserError as error:
+                self._refuse(refusal(400, f"the request is not valid HTTP: {error}."))
+            else:
+                # The parser gathers a header for as long as it goes on.
+                if self._unparsed_bytes > _HEAD_BYTES:
+                    self._refuse(_HEAD_TOO_LONG)
+                return
 
     def pause_writing(self) -> None:
         self._is_blocked = True
@@ -140,6 +142,8 @@ class Connection(asyncio.Protocol):
         if self._parser.should_upgrade():
             return
         method, path = self._parser.get_method().decode(), self._url.partition(b"?")[0]
+        if not path.startswith(b"/"):  # A client that takes us for its proxy sends the whole URL.
+            path = _ORIGIN.sub(b"", path)
         keep_alive = self._parser.should_keep_alive()
         self._request = Request(method, path.decode(errors="replace"), self._headers, keep_alive)
         try:
@@ -184,15 +188,15 @@ class Connection(asyncio.Protocol):
         self._held_bytes -= nbytes
         self._door.bodies.give_back(nbytes)
 
-    def _decline_upgrade(self, rest: bytes) -> None:
-        """Java's client and curl offer HTTP/2. The parser stops there, so it is told afresh."""
+    def _decline_upgrade(self) -> bytes:
+        """Java's client and curl offer HTTP/2. The parser stops there, so it needs a new head."""
         if self._headers.pop(b"upgrade", None) is None:
             self._refuse(refusal(400, "this is not a proxy."))
-            return
+            return b""
         lines = [b"%s %s HTTP/1.1" % (self._parser.get_method(), self._url)]
         lines += [b"%s: %s" % header for header in self._headers.items()]
         self._parser = httptools.HttpRequestParser(self)
-        self.data_received(b"\r\n".join([*lines, b"", rest]))
+        return b"\r\n".join([*lines, b"", b""])
 
     def _stop(self, reply: Reply) -> _StopReadingError:
         self._refuse(reply)
