@@ -4,9 +4,12 @@ import json
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
+from outsize.serve.formats import FORMATS, Format
 from outsize.serve.settings import Execution, ModelSettings, Policy
+from outsize.serve.versions.source import scan
 
 WAIT = 60
 
@@ -94,6 +97,18 @@ def test_a_failed_load_is_retried_as_often_as_allowed(stage, caplog):
     stage.until(lambda: caplog.text.count("failed to load") == 3)
     server.refresh()
     assert caplog.text.count("failed to load") == 3
+
+
+def test_deleting_a_failed_version_does_not_turn_polling_on(stage, monkeypatch):
+    stage.write(1, 1)
+    broken = stage.write(2, "broken")
+    server = stage.start(load_retries=10**6, retry_seconds=0.005)
+    shutil.rmtree(broken)
+    server.refresh()
+    scans = []
+    monkeypatch.setattr("outsize.serve.versions.model.scan", lambda m: scans.append(m) or scan(m))
+    time.sleep(0.2)
+    assert len(scans) <= 2, "one that had begun, and the last retry"
 
 
 def test_deleting_and_rewriting_folders(stage):

@@ -92,11 +92,12 @@ class Model:
         return task
 
     async def _watch(self) -> None:
-        poll_seconds = self._site.settings.poll_seconds
+        poll_seconds, now = self._site.settings.poll_seconds, -math.inf
         while True:
             await asyncio.sleep(poll_seconds or min(self._site.settings.retry_seconds, 1) or 0.1)
-            now = time.monotonic()
-            if poll_seconds or any(f.retry_at <= now for f in self._failures.values()):
+            # A failure whose folder has gone stays due, so each counts only as it falls due.
+            before, now = now, time.monotonic()
+            if poll_seconds or any(before <= f.retry_at <= now for f in self._failures.values()):
                 await self._refresh()
 
     async def _refresh(self) -> list[VersionStatus]:
