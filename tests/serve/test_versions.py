@@ -1,5 +1,6 @@
 """Version changes, crashes and shutdown, staged with a model that can be held still."""
 
+import errno
 import json
 import os
 import shutil
@@ -208,6 +209,17 @@ def test_models_come_back_after_their_template_is_killed(stage):
     os.kill(template, signal.SIGKILL)
     assert held.result(WAIT)[0] == 500
     assert stage.predict() == 2
+
+
+def test_a_version_that_gets_no_process_costs_the_others_nothing(stage, monkeypatch):
+    monkeypatch.setitem(FORMATS, "factor", Format("scarce_format", "numpy"))
+    stage.write(1, 3)
+    server = stage.start()
+    stage.write(2, 4)
+    server.refresh()
+    assert server.failure("m", 2)[1] == f"its process could not start: {os.strerror(errno.EAGAIN)}."
+    assert stage.predict() == 3
+    assert server.service.models["m"].metrics.restarts == 0
 
 
 def test_instances_run_at_the_same_time(stage):

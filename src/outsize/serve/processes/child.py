@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import pickle
 import signal
 import socket
@@ -96,6 +97,8 @@ class Child(asyncio.Protocol):
 def _fate(status: bytes) -> str:
     if not status:
         return "ended with its parent"
+    if status.startswith(b"E"):
+        return f"could not start: {os.strerror(int(status[1:]))}"
     if (code := int(status)) >= 0:
         return f"exited with status {code}"
     names = {int(number): number.name for number in signal.Signals}

@@ -56,7 +56,13 @@ class _Template:
             os._exit(0)
         channel, leash = (socket.socket(fileno=descriptor) for descriptor in descriptors)
         parent = os.getpid()
-        if not (pid := os.fork()):
+        try:
+            pid = os.fork()
+        except OSError as error:  # Were we to end, so would every child that is serving.
+            with channel, leash, contextlib.suppress(OSError):
+                leash.send(b"E%d" % (error.errno or 0))
+            return
+        if not pid:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for inherited in (self._control, self._deaths, self._alarm, leash):
