@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from outsize.serve.batching import scheduler
 from outsize.serve.batching.forming import joinable_rows, next_batch
+from outsize.serve.codes import ServingError
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import Interface, Port, Signature
 from outsize.serve.settings import Batching, Execution, Limits
@@ -80,6 +81,16 @@ def test_a_large_request_is_split_or_run_whole(stage):
     stage.start(batching=Batching(batch_rows=2))
     assert stage.predict([6, 7, 8]) == [12, 14, 16]
     assert stage.calls() == [[1, 2], [3, 4], [5], [6, 7, 8]]
+
+
+@pytest.mark.parametrize("second", [[7, 8, 9], [0, 1, 2]])
+def test_max_batch_size_holds_whatever_the_values_are(second):
+    signature = Signature((Port("a", "int64", None), Port("b", "int64", None)), ())
+    interface = Interface("any", {"s": signature})
+    queue = scheduler.Scheduler(interface, Batching(2, 2), Limits(), ModelMetrics())
+    queue.close("it was admitted.")
+    with pytest.raises(ServingError, match="3 rows, but max_batch_size is 2"):
+        asyncio.run(queue.predict("s", {"a": np.array([4, 5, 6]), "b": np.array(second)}))
 
 
 def test_with_a_timeout_a_batch_waits_until_it_is_full_or_due(stage):

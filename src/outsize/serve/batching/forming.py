@@ -22,10 +22,15 @@ W = TypeVar("W", bound=Waiting)
 
 def joinable_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
     """How many rows a request has, or 0 if it has to run whole and alone."""
+    if len(inputs) > 1 and any(map(_may_be_offsets, inputs.values())):
+        return 0
+    return count_rows(signature, inputs, batching)
+
+
+def count_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
+    """By the shapes alone. 0 if the request, or the model, does not go by rows."""
     lengths = {array.shape[0] if array.ndim and array.size else 0 for array in inputs.values()}
     if len(lengths) != 1:
-        return 0
-    if len(inputs) > 1 and any(map(_may_be_offsets, inputs.values())):
         return 0
     if signature.strict_shapes and not batching.allowed_sizes:
         for port in signature.inputs:
@@ -66,7 +71,7 @@ def _may_be_offsets(array: Array) -> bool:
     No format marks them, and a model may use them in any way. But as starts they ascend from 0,
     and as ends they ascend to the number of values. A false alarm only costs a run of its own.
     """
-    if array.dtype.kind not in "iu" or array.size != len(array) or not array.size:
+    if array.dtype.kind not in "iu" or not (array.ndim and 0 < array.size == len(array)):
         return False
     flat = array.reshape(-1)
     return bool((flat[0] == 0 or flat[-1] == len(flat)) and (flat[1:] >= flat[:-1]).all())

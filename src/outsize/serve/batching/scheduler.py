@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 
-from outsize.serve.batching.forming import joinable_rows, layout, next_batch
+from outsize.serve.batching.forming import count_rows, joinable_rows, layout, next_batch
 from outsize.serve.batching.joining import cut, has_rows, join, padded_bytes, padded_size
 from outsize.serve.codes import Code, ServingError, invalid
 from outsize.serve.metrics import ModelMetrics
@@ -55,10 +55,13 @@ class Scheduler:
         signature.check(inputs, outputs)
         wanted = tuple(outputs) or signature.output_names
         batching = self._batching
-        rows = joinable_rows(signature, inputs, batching) if name in self._joinable else 0
-        if batching.request_rows is not None and rows > batching.request_rows:
+        rows = sent = 0
+        if name in self._joinable:
+            rows = joinable_rows(signature, inputs, batching)
+            sent = rows or count_rows(signature, inputs, batching)
+        if batching.request_rows is not None and sent > batching.request_rows:
             raise invalid(
-                f"the request has {rows} rows, but max_batch_size is {batching.request_rows}."
+                f"the request has {sent} rows, but max_batch_size is {batching.request_rows}."
             )
         if batching.request_rows is None or rows <= batching.batch_rows:
             return await self._submit(name, inputs, wanted, rows)
