@@ -7,6 +7,7 @@ import pytest
 
 from outsize.serve import schema
 from outsize.serve.codes import ServingError
+from outsize.serve.config import batching
 from outsize.serve.config.batching import read_batching, read_platform_batching
 from outsize.serve.config.models import read_models
 from outsize.serve.config.network import read_metrics_path, read_ssl_config, to_grpc_options
@@ -103,6 +104,14 @@ def test_batching_parameters(file):
     ]:
         with pytest.raises(ServingError, match=message):
             read_batching(file(text))
+
+
+def test_a_batching_parameter_with_no_meaning_here_gets_one_warning(file, caplog):
+    batching._warn_of_pool.cache_clear()
+    for _ in range(2):
+        read_batching(file('num_batch_threads { value: 8 } thread_pool_name { value: "a" }'))
+    ignored = [message.partition(" is ignored: ")[0] for message in caplog.messages]
+    assert ignored == ["num_batch_threads", "thread_pool_name"]
 
 
 def test_a_platform_config_gives_its_batching(file):

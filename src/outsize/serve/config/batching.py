@@ -1,5 +1,7 @@
 """TensorFlow Serving's batching parameters, wherever they are written."""
 
+import functools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +9,8 @@ from outsize.serve.codes import invalid
 from outsize.serve.config.text import reading
 from outsize.serve.schema import message_class
 from outsize.serve.settings import Batching
+
+log = logging.getLogger(__name__)
 
 _VERSION_FILE = "batching_params.pbtxt"
 
@@ -40,6 +44,9 @@ def to_batching(parameters: Any) -> Batching:
             raise invalid(f"{name} is {value}, but must be at least {least}.")
         return value
 
+    for name in ("num_batch_threads", "thread_pool_name"):
+        if parameters.HasField(name):
+            _warn_of_pool(name)
     request_rows = batch_rows = number("max_batch_size", 1000)
     ceiling = "max_batch_size"
     if parameters.enable_large_batch_splitting.value:
@@ -56,3 +63,8 @@ def to_batching(parameters: Any) -> Batching:
         allowed_sizes=tuple(sizes),
         pad=parameters.pad_variable_length_inputs,
     )
+
+
+@functools.cache
+def _warn_of_pool(name: str) -> None:
+    log.warning("%s is ignored: models share no pool; `instances` runs batches at once", name)
