@@ -16,6 +16,7 @@ import onnx
 import onnx.parser
 import pytest
 import torch
+import trustme
 from torch.testing import assert_close
 from typer.testing import CliRunner
 
@@ -247,6 +248,26 @@ def test_flags_that_could_not_serve_as_meant_are_refused(parse, flags, message):
     Path("model.onnx").touch()
     with pytest.raises(OutsizeError, match=message):
         parse("--model_base_path=m", *flags.split())
+
+
+def test_an_ssl_config_cannot_waive_client_certificates(parse, tmp_path):
+    authority = trustme.CA()
+    own = authority.issue_cert("127.0.0.1")
+    pems = {
+        "server_key": own.private_key_pem,
+        "server_cert": own.cert_chain_pems[0],
+        "custom_ca": authority.cert_pem,
+    }
+    for name, pem in pems.items():
+        pem.write_to_path(tmp_path / name)
+    text = "".join(f"{name}: {json.dumps(pem.bytes().decode())}\n" for name, pem in pems.items())
+    flags = """--model_base_path=m --ssl_config_file=ssl --tls_key_file=server_key
+        --tls_cert_file=server_cert --tls_client_ca_file=custom_ca"""
+    (tmp_path / "ssl").write_text(text)
+    with pytest.raises(OutsizeError, match="would let any gRPC client in"):
+        parse(*flags.split())
+    (tmp_path / "ssl").write_text(f"{text}client_verify: true")
+    assert parse(*flags.split()).network.grpc_tls.client_authority
 
 
 def test_the_manual_has_every_flag():

@@ -159,6 +159,12 @@ def command(
         joining = batching.read_platform_batching(platform)
     tls = network.read_tls(_path(certificate), _path(key), _path(authority))
     config, ssl, token = _path(config_file), _path(ssl_file), _path(token_file)
+    grpc_tls = network.read_ssl_config(ssl) if ssl else tls
+    if authority and grpc_tls and not grpc_tls.client_authority:
+        raise ArgumentError(
+            "--ssl_config_file would let any gRPC client in, despite --tls_client_ca_file. "
+            "Leave it out, or set its client_verify."
+        )
     monitoring = _path(monitoring_file)
     run(
         Settings(
@@ -199,7 +205,7 @@ def command(
                 grpc_socket=_path(grpc_socket),
                 grpc_options=network.to_grpc_options(grpc_options),
                 rest_tls=tls,
-                grpc_tls=network.read_ssl_config(ssl) if ssl else tls,
+                grpc_tls=grpc_tls,
                 token=network.read_token(token) if token else None,
                 cors=cors,
                 rest_seconds=rest_millis / 1000,
