@@ -192,6 +192,15 @@ def test_the_token_guards_everything_but_probes(stage, tfs, refused):
     assert HealthStub(server.channel).Check(HealthCheckRequest(), WAIT).status
 
 
+@pytest.mark.parametrize("start", [b"GET /v2/health/live", b"OPTIONS /"])
+def test_no_body_is_held_for_a_client_without_the_token(stage, start):
+    server = stage.start(network={"token": b"s3cret", "cors": True})
+    head = start + b" HTTP/1.1\r\nConnection: close\r\n%s\r\n\r\n"
+    assert "200 OK" in exchange(server, head % b"Content-Length: 0")
+    for framing in (b"Content-Length: 1000", b"Transfer-Encoding: chunked"):
+        assert "401 Unauthorized" in exchange(server, head % framing)
+
+
 @pytest.mark.parametrize("is_mutual", [False, True])
 def test_tls_on_both_ports(stage, refused, is_mutual):
     authority = trustme.CA()

@@ -38,7 +38,8 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v2/health/ready", inference.ready),
     ("POST", "/v2/repository/index", inference.index),
 ]
-# A probe has no token, and a browser sends none when it asks for permission.
+# A probe has no token, and a browser sends none when it asks for permission. Neither has a body,
+# which would take room from the clients that have the token.
 _OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
 _USAGE = (
     "GET /v1/models lists the models. For M = /v1/models/NAME there are GET M, GET M/metadata and "
@@ -59,7 +60,8 @@ class Router:
         self._cached_route = functools.lru_cache(1024)(self._route)
 
     def screen(self, request: Request) -> None:
-        if request.path not in _OPEN_PATHS and request.method != "OPTIONS":
+        is_open = request.path in _OPEN_PATHS or request.method == "OPTIONS"
+        if not is_open or _has_body(request):
             check_token(self._network.token, request.headers.get(b"authorization", b""))
 
     async def answer(self, request: Request) -> Reply:
@@ -99,6 +101,11 @@ class Router:
         # zlib lets go of the interpreter's lock.
         body = await asyncio.to_thread(decompress, request.body, limit)
         return dataclasses.replace(request, body=call.hold(body))
+
+
+def _has_body(request: Request) -> bool:
+    length = request.headers.get(b"content-length", b"")
+    return bool(length.strip(b"0 \t")) or b"transfer-encoding" in request.headers
 
 
 async def _metrics(call: Call, *_: object) -> Reply:
