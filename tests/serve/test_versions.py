@@ -1,5 +1,6 @@
 """Version changes, crashes and shutdown, staged with a model that can be held still."""
 
+import asyncio
 import errno
 import json
 import os
@@ -8,6 +9,7 @@ import signal
 import time
 from pathlib import Path
 
+from outsize.serve.codes import invalid
 from outsize.serve.formats import FORMATS, Format
 from outsize.serve.settings import Execution, ModelSettings, Policy
 from outsize.serve.versions.source import scan
@@ -198,6 +200,23 @@ def test_a_crashed_version_that_cannot_load_again_gives_way_to_an_older_one(stag
     assert stage.predict(stage.FATAL)[0] == 500
     stage.until(lambda: server.states() == {2: "END", 1: "AVAILABLE"})
     assert stage.predict() == 1
+
+
+def test_a_version_that_is_lost_while_its_model_closes_loads_no_other(stage):
+    stage.write(1, 1)
+    stage.write(2, 2)
+    server = stage.start()
+    model = server.service.models["m"]
+
+    async def race():
+        closing = asyncio.create_task(model.close())
+        await asyncio.sleep(0)
+        model._lose(*model._loaded, invalid("it does not load again."))
+        await closing
+        await asyncio.gather(*model._tasks)
+
+    server.begin(race()).result(WAIT)
+    assert not model.available
 
 
 def test_models_come_back_after_their_template_is_killed(stage):

@@ -78,9 +78,11 @@ class Model:
 
     async def close(self) -> None:
         """Unload each version after its last request."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while self._tasks:  # A version that is lost meanwhile begins another.
+            tasks, self._tasks = self._tasks, set()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
         for candidate in list(self._loaded):
             self._unload(candidate)
         await asyncio.gather(*self._unloading)
