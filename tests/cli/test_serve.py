@@ -250,6 +250,13 @@ def test_flags_that_could_not_serve_as_meant_are_refused(parse, flags, message):
         parse("--model_base_path=m", *flags.split())
 
 
+@pytest.mark.parametrize("first", ["", "=true", "=false"])
+@pytest.mark.parametrize("last", [True, False])
+def test_a_switch_that_is_given_twice_takes_its_last_value(parse, first, last):
+    flag = "--rest_api_enable_cors_support"
+    assert parse("--model_base_path=m", flag + first, f"{flag}={last}").network.cors is last
+
+
 def test_an_ssl_config_cannot_waive_client_certificates(parse, tmp_path):
     authority = trustme.CA()
     own = authority.issue_cert("127.0.0.1")

@@ -39,7 +39,7 @@ class ServeCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         switches = {p.opts[0]: p for p in self.params if getattr(p, "is_flag", False)}
         ignored: dict[str, str] = ctx.meta.setdefault("ignored", {})
-        kept = []
+        kept: list[str] = []
         for arg in args:
             flag, equals, value = arg.partition("=")
             name = flag.removeprefix("--") if flag.startswith("--") else ""
@@ -49,6 +49,7 @@ class ServeCommand(TyperCommand):
                 if not equals or _truth(flag, value):
                     raise ArgumentError(f"{flag} is not supported. Use --tls_cert_file instead.")
             elif flag in switches and equals:
+                kept = [earlier for earlier in kept if earlier != flag]  # The last one wins.
                 kept += [flag] if _truth(flag, value) else switches[flag].secondary_opts
             else:
                 kept.append(arg)
