@@ -7,6 +7,7 @@ import pytest
 
 from outsize.serve import schema
 from outsize.serve.codes import ServingError
+from outsize.serve.config import batching
 from outsize.serve.config.batching import read_batching, read_platform_batching
 from outsize.serve.config.models import read_models
 from outsize.serve.config.network import read_metrics_path, read_ssl_config, to_grpc_options
@@ -105,6 +106,14 @@ def test_batching_parameters(file):
             read_batching(file(text))
 
 
+def test_a_batching_parameter_with_no_meaning_here_gets_one_warning(file, caplog):
+    batching._warn_of_pool.cache_clear()
+    for _ in range(2):
+        read_batching(file('num_batch_threads { value: 8 } thread_pool_name { value: "a" }'))
+    ignored = [message.partition(" is ignored: ")[0] for message in caplog.messages]
+    assert ignored == ["num_batch_threads", "thread_pool_name"]
+
+
 def test_a_platform_config_gives_its_batching(file):
     text = """platform_configs { key: "tensorflow" value { source_adapter_config {
         [type.googleapis.com/tensorflow.serving.SavedModelBundleSourceAdapterConfig] {
@@ -143,6 +152,13 @@ def test_a_polled_file_is_followed_and_a_bad_one_changes_nothing(stage, caplog):
     stage.until(lambda: stage.predict(model="other") == 5)
     assert stage.predict()[0] == 404
     assert caplog.text.count("the config file is ignored") == 1
+
+
+def test_a_base_path_that_links_to_itself_holds_up_nothing(stage):
+    stage.write(1, 3)
+    (loop := stage.folder / "loop").symlink_to("loop")
+    stage.start("loop", roots=(loop,))
+    assert (stage.predict(), stage.predict(model="loop")[0]) == (3, 404)
 
 
 def test_the_compiled_schema_matches_its_sources(tmp_path):

@@ -50,6 +50,18 @@ def test_pipelined_requests_are_answered_in_order_up_to_a_bad_one(stage):
     assert "not valid HTTP" in last
 
 
+def test_any_number_of_pipelined_requests_may_offer_an_upgrade(stage):
+    offer = b"GET /v2 HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c\r\n\r\n"
+    said = exchange(stage.start(), offer * 1000 + post(4, b"Connection: close\r\n"))
+    assert said.count("200 OK") == 1001
+    assert said.endswith('{"outputs": [8]}\n')
+
+
+def test_a_request_may_name_its_whole_url(stage):
+    request = post(4, b"Connection: close\r\n").replace(b"/v1", b"http://localhost:8501/v1")
+    assert exchange(stage.start(), request).endswith('{"outputs": [8]}\n')
+
+
 def test_a_request_may_arrive_a_byte_at_a_time(stage):
     request = post(4, b"Connection: close\r\n")
     said = exchange(stage.start(), *(bytes([byte]) for byte in request))
@@ -124,6 +136,21 @@ def test_bodies_that_are_waiting_share_one_budget(stage, refused):
     assert first.result(WAIT) == stage.predict(filler=" " * 800) == 2
 
 
+def test_a_slow_model_leaves_some_of_that_budget_to_the_others(stage, tfs, refused):
+    stage.write(1, 5, model="other")
+    server = stage.start("other", limits={"body_bytes": 1000, "queued_bytes": 2000})
+    filler, full = " " * 800, "the model is at its share of --max_queued_bytes. Try later."
+    for _ in range(2):  # The share comes back.
+        release = stage.occupy()
+        (first,) = stage.enqueue(1, filler=filler)
+        assert stage.predict(filler=filler) == (503, full)
+        request = tfs.request({"x": np.arange(100)})
+        assert refused(tfs.Prediction(server.channel).Predict, request) == ("UNAVAILABLE", full)
+        assert stage.predict(model="other", filler=filler) == 5
+        release()
+        assert first.result(WAIT) == 2
+
+
 def test_json_depth_counts_brackets_outside_strings(stage):
     stage.start(limits={"json_depth": 4})
     assert stage.predict([[[1]]], note='[[[[\\"[[[[\\') == [[[2]]]
@@ -163,6 +190,15 @@ def test_the_token_guards_everything_but_probes(stage, tfs, refused):
     assert stub.Predict(request, WAIT, metadata=[("authorization", "Bearer s3cret")]).outputs
     assert server.json("/v2/health/ready")[0] == 200
     assert HealthStub(server.channel).Check(HealthCheckRequest(), WAIT).status
+
+
+@pytest.mark.parametrize("start", [b"GET /v2/health/live", b"OPTIONS /"])
+def test_no_body_is_held_for_a_client_without_the_token(stage, start):
+    server = stage.start(network={"token": b"s3cret", "cors": True})
+    head = start + b" HTTP/1.1\r\nConnection: close\r\n%s\r\n\r\n"
+    assert "200 OK" in exchange(server, head % b"Content-Length: 0")
+    for framing in (b"Content-Length: 1000", b"Transfer-Encoding: chunked"):
+        assert "401 Unauthorized" in exchange(server, head % framing)
 
 
 @pytest.mark.parametrize("is_mutual", [False, True])

@@ -1,12 +1,18 @@
 """Version changes, crashes and shutdown, staged with a model that can be held still."""
 
+import asyncio
+import errno
 import json
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
+from outsize.serve.codes import invalid
+from outsize.serve.formats import FORMATS, Format
 from outsize.serve.settings import Execution, ModelSettings, Policy
+from outsize.serve.versions.source import scan
 
 WAIT = 60
 
@@ -94,6 +100,18 @@ def test_a_failed_load_is_retried_as_often_as_allowed(stage, caplog):
     stage.until(lambda: caplog.text.count("failed to load") == 3)
     server.refresh()
     assert caplog.text.count("failed to load") == 3
+
+
+def test_deleting_a_failed_version_does_not_turn_polling_on(stage, monkeypatch):
+    stage.write(1, 1)
+    broken = stage.write(2, "broken")
+    server = stage.start(load_retries=10**6, retry_seconds=0.005)
+    shutil.rmtree(broken)
+    server.refresh()
+    scans = []
+    monkeypatch.setattr("outsize.serve.versions.model.scan", lambda m: scans.append(m) or scan(m))
+    time.sleep(0.2)
+    assert len(scans) <= 2, "one that had begun, and the last retry"
 
 
 def test_deleting_and_rewriting_folders(stage):
@@ -184,6 +202,23 @@ def test_a_crashed_version_that_cannot_load_again_gives_way_to_an_older_one(stag
     assert stage.predict() == 1
 
 
+def test_a_version_that_is_lost_while_its_model_closes_loads_no_other(stage):
+    stage.write(1, 1)
+    stage.write(2, 2)
+    server = stage.start()
+    model = server.service.models["m"]
+
+    async def race():
+        closing = asyncio.create_task(model.close())
+        await asyncio.sleep(0)
+        model._lose(*model._loaded, invalid("it does not load again."))
+        await closing
+        await asyncio.gather(*model._tasks)
+
+    server.begin(race()).result(WAIT)
+    assert not model.available
+
+
 def test_models_come_back_after_their_template_is_killed(stage):
     stage.write(1, 2)
     stage.start()
@@ -193,6 +228,17 @@ def test_models_come_back_after_their_template_is_killed(stage):
     os.kill(template, signal.SIGKILL)
     assert held.result(WAIT)[0] == 500
     assert stage.predict() == 2
+
+
+def test_a_version_that_gets_no_process_costs_the_others_nothing(stage, monkeypatch):
+    monkeypatch.setitem(FORMATS, "factor", Format("scarce_format", "numpy"))
+    stage.write(1, 3)
+    server = stage.start()
+    stage.write(2, 4)
+    server.refresh()
+    assert server.failure("m", 2)[1] == f"its process could not start: {os.strerror(errno.EAGAIN)}."
+    assert stage.predict() == 3
+    assert server.service.models["m"].metrics.restarts == 0
 
 
 def test_instances_run_at_the_same_time(stage):

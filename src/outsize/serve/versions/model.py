@@ -51,6 +51,8 @@ class Model:
         """Replace it at will, then `refresh`."""
         self.metrics = ModelMetrics()
         self.available: dict[int, Version] = {}
+        self.body_bytes = 0
+        """Of the requests that it has yet to answer."""
         self._site = site
         # In order of loading. A number appears twice while its rewritten folder takes over.
         self._loaded: dict[Candidate, Version] = {}
@@ -76,9 +78,11 @@ class Model:
 
     async def close(self) -> None:
         """Unload each version after its last request."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        while self._tasks:  # A version that is lost meanwhile begins another.
+            tasks, self._tasks = self._tasks, set()
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
         for candidate in list(self._loaded):
             self._unload(candidate)
         await asyncio.gather(*self._unloading)
@@ -90,11 +94,12 @@ class Model:
         return task
 
     async def _watch(self) -> None:
-        poll_seconds = self._site.settings.poll_seconds
+        poll_seconds, now = self._site.settings.poll_seconds, -math.inf
         while True:
             await asyncio.sleep(poll_seconds or min(self._site.settings.retry_seconds, 1) or 0.1)
-            now = time.monotonic()
-            if poll_seconds or any(f.retry_at <= now for f in self._failures.values()):
+            # A failure whose folder has gone stays due, so each counts only as it falls due.
+            before, now = now, time.monotonic()
+            if poll_seconds or any(before <= f.retry_at <= now for f in self._failures.values()):
                 await self._refresh()
 
     async def _refresh(self) -> list[VersionStatus]:
