@@ -75,23 +75,33 @@ def over_rest(server: Server, connections: int, seconds: int, route=INFER) -> Sp
 
 
 def over_grpc(server: Server, connections: int, seconds: int) -> Speed:
+    """Runs are counted, not timed: MLServer stops answering after calls that a client abandons."""
+    trial = _grpc_calls(server, connections, 512)
+    return _grpc_calls(server, connections, int(trial.per_second * seconds))
+
+
+def _grpc_calls(server: Server, connections: int, count: int) -> Speed:
     """A gRPC request names its model in its body, so each model gets a generator of its own."""
-    names, runs, microseconds = MODELS[:connections], [], []
+    names, runs, starts, microseconds = MODELS[:connections], [], [], []
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             body, log, request = Path(scratch, name), Path(scratch, f"{name}.log"), _request(name)
             body.write_bytes(struct.pack(">BI", 0, len(request)) + request)
-            command = ["h2load", f"-c{connections // len(names)}", f"-D{seconds}", "-d", body]
+            command = ["h2load", f"-c{connections // len(names)}", f"-n{count // len(names)}"]
+            command += ["-d", body]
             command += ["-Hcontent-type: application/grpc", "-Hte: trailers", f"--log-file={log}"]
             command.append(f"http://{HOST}:{server.grpc}{_METHOD}")
             runs.append((name, log, subprocess.Popen(command, stdout=subprocess.PIPE, text=True)))
-        outputs = [process.communicate(timeout=seconds + 60)[0] for *_, process in runs]
+        outputs = [process.communicate(timeout=60)[0] for *_, process in runs]
         for (name, log, _), output in zip(runs, outputs, strict=True):
-            times = [int(line.split()[2]) for line in log.read_text().splitlines()]
+            calls = [line.split() for line in log.read_text().splitlines()]
+            starts += [int(call[0]) for call in calls]
+            times = [int(call[2]) for call in calls]
             # A gRPC error has status 200 too, but no data.
             data = int(re.search(r"\((\d+)\) data", output)[1])
             assert data >= len(times) * (len(_call(server, name)) + 5) > 0, output
             microseconds += times
+    seconds = (max(map(sum, zip(starts, microseconds, strict=True))) - min(starts)) / 1e6
     return Speed(len(microseconds) / seconds, sorted(microseconds)[len(microseconds) // 2] / 1000)
 
 

@@ -74,7 +74,7 @@ def triton(folder: Path):
     return _running(command, variables, rest, grpc)
 
 
-def mlserver(folder: Path, batch_seconds: float = 0.005, workers: int = 0):
+def mlserver(folder: Path, batch_seconds: float = 0.04, workers: int = 0):
     """Adaptive batching, in the server's own process, without logs or metrics."""
     (rest, grpc), repository = free_ports(), Path(tempfile.mkdtemp(dir=folder))
     settings = {"host": HOST, "http_port": rest, "grpc_port": grpc, "debug": False}
