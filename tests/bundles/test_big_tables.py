@@ -4,11 +4,11 @@ import sys
 import pytest
 
 SCRIPT = """
-import resource, sys, torch
+import sys, torch
 from outsize import bundles
 
 rows, base = int(sys.argv[1]), sys.argv[2]
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+from outsize.kernels.ahead import peak_bytes as peak
 ids = torch.tensor([0, rows // 2, rows - 1])
 bundles.save(torch.nn.Embedding(2, 128), (ids % 2,), base)  # The first save imports a great deal.
 
