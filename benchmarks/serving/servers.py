@@ -74,17 +74,17 @@ def triton(folder: Path):
     return _running(command, variables, rest, grpc)
 
 
-def mlserver(folder: Path, batch_seconds: float = 0.04, workers: int = 0):
+def mlserver(folder: Path):
     """Adaptive batching, in the server's own process, without logs or metrics."""
     (rest, grpc), repository = free_ports(), Path(tempfile.mkdtemp(dir=folder))
     settings = {"host": HOST, "http_port": rest, "grpc_port": grpc, "debug": False}
-    settings |= {"parallel_workers": workers, "metrics_endpoint": None, "gzip_enabled": False}
+    settings |= {"parallel_workers": 0, "metrics_endpoint": None, "gzip_enabled": False}
     settings |= {"metrics_dir": str(repository / "m"), "environments_dir": str(repository / "e")}
     (repository / "settings.json").write_text(json.dumps(settings))
     for name in MODELS:
         model = {"name": name, "implementation": "mlserver_model.Chain"}
         model |= {"parameters": {"uri": str(folder / name / "1/model.pt2")}}
-        model |= {"max_batch_size": BATCH // len(MODELS), "max_batch_time": batch_seconds}
+        model |= {"max_batch_size": BATCH // len(MODELS), "max_batch_time": 0.04}
         (repository / name).mkdir()
         (repository / name / "model-settings.json").write_text(json.dumps(model))
     command = [_environment("mlserver") / "bin/mlserver", "start", repository]

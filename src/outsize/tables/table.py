@@ -1,7 +1,8 @@
 """What `Embedding` and `EmbeddingBag` share: their rows and settings."""
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -72,7 +73,7 @@ class Table(nn.Module):
         self.reset_parameters()
 
     def _initial(self) -> Initial:
-        return Initial(access.draw_seed() if self.seed is None else signed(self.seed))
+        return Initial(access.draw_seed() if self.seed is None else _signed(self.seed))
 
     def reset_parameters(self) -> None:
         """Set every row to standard normal values that depend only on the seed and the row."""
@@ -160,11 +161,8 @@ class Table(nn.Module):
         if moved.dtype != handle.dtype:
             check_dtype(moved.dtype)
             handle.convert(moved.dtype)
-        self._parameters["weight"] = None
-        try:
+        with self._without_weight():
             return super()._apply(fn, recurse)
-        finally:
-            self._parameters["weight"] = handle
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -179,14 +177,20 @@ class Table(nn.Module):
             return
         *_, missing, _, errors = args
         keyed_state.load(handle, state_dict, prefix, missing, errors)
-        self._parameters["weight"] = None
-        try:
+        with self._without_weight():
             super()._load_from_state_dict(state_dict, prefix, *args)
+
+    @contextlib.contextmanager
+    def _without_weight(self) -> Iterator[None]:
+        """Hide a handle from torch, while it sees to whatever else the module holds."""
+        handle, self._parameters["weight"] = self._parameters["weight"], None
+        try:
+            yield
         finally:
             self._parameters["weight"] = handle
 
 
-def signed(seed: int) -> int:
+def _signed(seed: int) -> int:
     return (seed + 2**63) % 2**64 - 2**63
 
 
