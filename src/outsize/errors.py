@@ -7,10 +7,12 @@ existing `except` clauses keep working.
 __all__ = [
     "ArgumentError",
     "BundleError",
+    "ClusterError",
     "DataError",
     "IdError",
     "OutOfMemoryError",
     "OutsizeError",
+    "StorageError",
     "UnsupportedError",
 ]
 
@@ -28,11 +30,19 @@ class IdError(OutsizeError, IndexError):
 
 
 class DataError(OutsizeError, ValueError):
-    """A record file or a raw value cannot be read."""
+    """An input file, a sample or a raw value cannot be read."""
 
 
 class BundleError(OutsizeError):
     """A model cannot be saved, or a saved one is missing, damaged or too new."""
+
+
+class StorageError(OutsizeError):
+    """A snapshot, an on-disk table or a scratch file cannot be written, or is damaged or in use."""
+
+
+class ClusterError(OutsizeError, RuntimeError):
+    """A worker failed, stopped answering, or disagrees with another about what comes next."""
 
 
 class OutOfMemoryError(OutsizeError, MemoryError):
