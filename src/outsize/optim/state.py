@@ -8,8 +8,8 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.storage.memory import GrowingTensor, require
-from outsize.tables.keyed import KeyedStore
 from outsize.tables.rows import Rows
+from outsize.tables.stores import Store
 
 _PURPOSE = "the optimizer's state"
 
@@ -53,7 +53,7 @@ class RowState:
         self._memory: dict[tuple[int, str], GrowingTensor] = {}
         self._replacements: dict[int, int] = {}
 
-    def follow(self, state: dict[str, Any], slots: Sequence[Slot], store: KeyedStore) -> None:
+    def follow(self, state: dict[str, Any], slots: Sequence[Slot], store: Store) -> None:
         """Drop the state of rows that a loaded `state_dict` gave to other keys since the last step.
 
         State that was itself just loaded is taken to match the table.

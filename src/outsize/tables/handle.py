@@ -4,10 +4,11 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from outsize.errors import UnsupportedError
-from outsize.tables.keyed import KeyedStore
 from outsize.tables.rows import CPU, Initial, Rows, checked_rows
+from outsize.tables.stores import Store
 
 aten = torch.ops.aten
 _Kind = TypeVar("_Kind", bound=Tensor)
@@ -21,18 +22,19 @@ def without_storage(kind: type[_Kind], shape: tuple[int, ...], dtype: torch.dtyp
 
 
 class Handle(Tensor):
-    """A parameter of shape (0, width), with no storage, that leads optimizers to its store.
+    """A parameter with no storage that leads optimizers to its store.
 
-    It takes part in autograd and accepts initialisers. Anything else is refused: an operation that
-    succeeded on no elements would leave the table silently untouched.
+    It has the whole table's shape, or no rows if that is keyed. It takes part in autograd and
+    accepts initialisers. Anything else is refused: an operation that succeeded on no elements would
+    leave the table silently untouched.
     """
 
-    store: KeyedStore
+    store: Store
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, store: KeyedStore) -> "Handle":
+    def __new__(cls, store: Store) -> "Handle":
         matrix = store.rows().matrix
-        handle = without_storage(cls, (0, matrix.shape[1]), matrix.dtype)
+        handle = without_storage(cls, (store.length or 0, matrix.shape[1]), matrix.dtype)
         handle.store = store
         return handle
 
@@ -45,10 +47,12 @@ class Handle(Tensor):
         if isinstance(args[0], Handle) and (drawn := _distribution(func, *args[1:])):
             args[0].store.restart(Initial(args[0].store.initial.seed, *drawn))
             return args[0]
+        [handle, *_] = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle))
         raise UnsupportedError(
-            f"the weight of a keyed table holds no values, so {func} cannot run on it. Train it "
-            "with an optimizer from outsize.optim, without DistributedDataParallel; reach its "
-            "rows with take, put and add; export it with outsize.bundles.save."
+            f"the weight of {handle.store.kind} holds no values, so {func} cannot run on it. "
+            "Train it with an optimizer from outsize.optim, and with outsize.train.parallel in "
+            "place of DistributedDataParallel; reach its rows with take, put and add; export it "
+            "with outsize.bundles.save."
         )
 
     @property
@@ -58,7 +62,7 @@ class Handle(Tensor):
     @data.setter
     def data(self, value: Tensor) -> None:
         raise UnsupportedError(
-            "a keyed table's weight cannot be assigned. Use load_state_dict or put."
+            f"{self.store.kind}'s weight cannot be assigned. Use load_state_dict or put."
         )
 
     def convert(self, dtype: torch.dtype) -> None:
@@ -71,12 +75,14 @@ class Handle(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise UnsupportedError(
-            "a keyed table cannot be pickled. Save model.state_dict(), or use outsize.bundles.save."
+            f"{self.store.kind} cannot be pickled. Use outsize.train.save, model.state_dict() or "
+            "outsize.bundles.save, and build it in the worker that uses it."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
         count, width = self.store.rows().matrix.shape
-        return f"<weight of a keyed table: {count} rows of {width}, {self.dtype}>"
+        here = " on this worker" if self.store.is_spread else ""
+        return f"<weight of {self.store.kind}: {count} rows of {width}{here}, {self.dtype}>"
 
 
 def _distribution(func: Any, *given: float) -> tuple[bool, float, float] | None:
@@ -89,7 +95,7 @@ def _distribution(func: Any, *given: float) -> tuple[bool, float, float] | None:
     return None
 
 
-def parameter(store: KeyedStore, requires_grad: bool = True) -> torch.nn.Parameter:
+def parameter(store: Store, requires_grad: bool = True) -> torch.nn.Parameter:
     return torch.nn.Parameter(Handle(store), requires_grad)
 
 

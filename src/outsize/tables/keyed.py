@@ -10,20 +10,22 @@ from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Insert
 from outsize.kernels.launch import launch
 from outsize.storage.memory import GrowingTensor, zeros
+from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows
+from outsize.tables.stores import Store
 
 _PURPOSE = "a keyed table"
 
 
-class KeyedStore:
-    def __init__(self, width: int, dtype: torch.dtype, initial: Initial) -> None:
-        self.initial = initial
+class KeyedStore(Store):
+    def __init__(
+        self, width: int, dtype: torch.dtype, initial: Initial, placement: Placement | None = None
+    ) -> None:
+        super().__init__(None, initial, placement)
         self._matrix = GrowingTensor((0, width), dtype, _PURPOSE)
         self._keys = GrowingTensor((0,), torch.int64, _PURPOSE)
         self._pairs = _build_index(self._keys.tensor, 0)
         self._lock = threading.Lock()
-        # For each call of `replace`, how many leading rows kept their keys.
-        self.survivors: list[int] = []
 
     def rows(self) -> Rows:
         with self._lock:
@@ -45,11 +47,6 @@ class KeyedStore:
                 self._resize(count)
                 self.initial.fill(Rows(self._matrix.tensor, None, self._keys.tensor), before)
 
-    def restart(self, initial: Initial) -> None:
-        """Give the present rows, and all later ones, new initial values."""
-        self.initial = initial
-        initial.fill(self.rows())
-
     def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
         """Hold a copy of these rows, in this order, and nothing else."""
         keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -65,7 +62,7 @@ class KeyedStore:
 
     def copy(self, dtype: torch.dtype) -> "KeyedStore":
         matrix = self._matrix.tensor
-        twin = KeyedStore(matrix.shape[1], dtype, self.initial)
+        twin = KeyedStore(matrix.shape[1], dtype, self.initial, self.placement)
         twin.replace(self._keys.tensor, matrix, self.initial)
         twin.survivors = list(self.survivors)
         return twin

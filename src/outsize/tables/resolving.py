@@ -12,6 +12,7 @@ from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resolve
 from outsize.kernels.launch import Work, launch
 from outsize.tables.handle import Handle, rows_of
+from outsize.tables.keyed import KeyedStore
 from outsize.tables.request import Request
 from outsize.tables.rows import CPU, Rows, readable
 
@@ -31,6 +32,7 @@ def resolve(requests: Sequence[Request]) -> list[Rows]:
         return tables
     del tables  # They would pin the rows in place.
     for request, store in growing:
+        assert isinstance(store, KeyedStore)
         rows = request.row_tensor()
         store.insert(request.ids.reshape(-1), rows, int((rows == ABSENT).sum()))
     return [rows_of(request.weight) for request in requests]

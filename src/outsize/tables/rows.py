@@ -19,13 +19,20 @@ _FILLED_PER_PART = 1 << 20  # elements; whole huge pages, so that threads rarely
 class Rows:
     """A view that is valid until the table next grows. Holding one makes that growth a copy."""
 
-    __slots__ = ("address", "count", "dtype", "keys", "matrix", "pairs", "width")
+    __slots__ = ("address", "count", "dtype", "keys", "matrix", "numbering", "pairs", "width")
 
     def __init__(
-        self, matrix: Tensor, pairs: Tensor | None = None, keys: Tensor | None = None
+        self,
+        matrix: Tensor,
+        pairs: Tensor | None = None,
+        keys: Tensor | None = None,
+        numbering: tuple[int, int] = (0, 1),
     ) -> None:
-        """A keyed table also has its hash index, `pairs`, and the key of each row."""
-        self.matrix, self.pairs, self.keys = matrix, pairs, keys
+        """A keyed table also has its hash index, `pairs`, and the key of each row.
+
+        In any other, `numbering` is the id of the first row and the step to the next.
+        """
+        self.matrix, self.pairs, self.keys, self.numbering = matrix, pairs, keys, numbering
         self.count, self.width = matrix.shape
         self.address, self.dtype = matrix.data_ptr(), matrix.dtype
 
