@@ -1,0 +1,1 @@
+"""Exact tiled and split execution of convolutional networks."""
