@@ -13,6 +13,7 @@ class Operation(NamedTuple):
     module: str  # in `loops`; its function of the operation's name builds the kernel
     job: type
     dtypes: tuple[str, ...] = ()  # none if one kernel serves every dtype and width
+    tuned: bool = False  # whether that one is built by a function of the `Target`
 
 
 _ALL = tuple(ITEM_BYTES)
@@ -32,6 +33,8 @@ OPERATIONS = {
     "adagrad": Operation("rules", jobs.Update, _ALL),
     "rowwise_adagrad": Operation("rules", jobs.Update, _ALL),
     "adam": Operation("rules", jobs.Update, _ALL),
+    "convolve": Operation("convolving", jobs.Convolve, tuned=True),
+    "correlate": Operation("convolving", jobs.Correlate, tuned=True),
 }
 
 
@@ -48,7 +51,7 @@ class Kernel(NamedTuple):
 
 
 def kernels_for(widths: Iterable[int], dtypes: Iterable[str]) -> list[Kernel]:
-    """List every kernel that tables of these widths and dtypes can need."""
+    """List every kernel that volumes, and tables of these widths and dtypes, can need."""
     widths, dtypes = list(widths), list(dtypes)
     for dtype in dtypes:
         if dtype not in ITEM_BYTES:

@@ -8,7 +8,7 @@ import numba
 
 from outsize.errors import UnsupportedError
 from outsize.kernels.catalog import OPERATIONS, Kernel
-from outsize.kernels.jobs import LINE_WORDS
+from outsize.kernels.jobs import LINE_WORDS, word_types
 from outsize.kernels.loops.intrinsics import (
     Layout,
     atomic_add,
@@ -36,8 +36,11 @@ def lower(kernel: Kernel, target: Target, machine: Any) -> Any:
         )
     operation = OPERATIONS[kernel.operation]
     source = importlib.import_module(f"outsize.kernels.loops.{operation.module}")
-    build = getattr(source, kernel.operation)
-    task = build(Layout(kernel.dtype, kernel.width, target.lanes)) if kernel.dtype else build
+    task = getattr(source, kernel.operation)
+    if kernel.dtype:
+        task = task(Layout(kernel.dtype, kernel.width, target.lanes))
+    elif operation.tuned:
+        task = task(target)
     compiled = _claim_tasks(task, operation.job)
 
     module = llvm.parse_assembly(compiled.inspect_llvm())
@@ -70,7 +73,7 @@ def _claim_tasks(task: Any, job: Any) -> Any:
     then helps with the others. So any number of threads, from one up, finishes the work.
     """
     read_job = job_reader(job)
-    stride = 2 + len(job._fields)
+    stride = 2 + len(word_types(job))
 
     def run(block: Any) -> None:
         total, runs = block[0], block[1]

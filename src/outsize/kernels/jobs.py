@@ -2,7 +2,7 @@
 
 A job is a flat record of 8-byte words. The caller fills a pointer field with an address, or 0 for
 none, and keeps that memory alive until the launch returns; the kernel sees a typed pointer.
-Matrices are dense and row-major, and are passed as plain addresses.
+Matrices are dense and row-major, and are passed as plain addresses. A field may be a record itself.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -21,6 +21,17 @@ ABSENT = -2
 BAD_ID = 1
 BAD_OFFSETS = 2
 SOME_ABSENT = 4
+
+
+def word_types(record: Any) -> list[Any]:
+    """List the annotation of each word of a kind of record."""
+    fields = record.__annotations__.values()
+    return [kind for f in fields for kind in (word_types(f) if hasattr(f, "_fields") else [f])]
+
+
+def words(job: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Spread out the records that a job holds."""
+    return tuple([word for f in job for word in (f if isinstance(f, tuple) else (f,))])
 
 
 class Resolve(NamedTuple):
@@ -130,3 +141,113 @@ class Hash(NamedTuple):
     offsets: Int64s
     size: int
     hashes: Int64s
+
+
+class View(NamedTuple):
+    """A float32 array of five axes: its address, or 0 for none, strides in bytes, and size."""
+
+    address: int = 0
+    sample: int = 0
+    channel: int = 0
+    plane: int = 0
+    row: int = 0
+    column: int = 0
+    depth: int = 0
+    height: int = 0
+    width: int = 0
+
+
+class Bricks(NamedTuple):
+    """The positions of a convolution's results, cut into bricks."""
+
+    total: int  # over all samples and groups
+    groups: int
+    depth: int  # the size of the whole
+    height: int
+    width: int
+    planes: int  # the size of a brick
+    rows: int
+    columns: int
+    deep: int  # the number of bricks along each axis
+    down: int
+    across: int
+
+
+class Window(NamedTuple):
+    """What a plane of a brick reads, and how that is laid out in a ring of staged planes.
+
+    Position `p` reads from `start + step * p` on. A staged plane has one layer per channel for each
+    remainder, or phase, of the rows and columns by their steps.
+    """
+
+    channels: int  # in a group
+    start_z: int
+    start_y: int
+    start_x: int
+    step_z: int
+    step_y: int
+    step_x: int
+    planes: int
+    phases_y: int
+    phases_x: int
+    halo: int  # the rows that a layer has beyond the brick's
+    pitch: int  # floats in a staged row
+    layer_bytes: int
+    plane_bytes: int
+
+
+class Convolve(NamedTuple):
+    """`out[spread * p + remainder] = bias + add + sum(weight * source[tap of p])`, by phase."""
+
+    source: View
+    out: View
+    add: View
+    weights: int  # by group, phase, block of channels, tap, row of its reach, and channel
+    bias: Floats
+    scratch: int  # one area per part; each starts with the ring
+    cursor: Int64s  # one word, at first 0
+    bricks: Bricks
+    window: Window
+    channels: int  # of results, in a group
+    taps: Int64s  # (plane of the window, offset in bytes within it) pairs
+    tap_count: int
+    phases: int  # for each: its first tap, its number of taps, and its three remainders
+    phase_count: int
+    spread_z: int
+    spread_y: int
+    spread_x: int
+    block: int  # its number in `blocks_for`, and then its shape
+    block_channels: int
+    block_vectors: int
+    block_reach: int
+    sheet_bytes: int  # one channel's staged results
+    table_at: int  # offsets within an area
+    results_at: int
+    scratch_bytes: int
+
+
+class Correlate(NamedTuple):
+    """Add `sum(grad[p] * source[tap of p])` to the totals of each share of the bricks."""
+
+    source: View
+    grad: View
+    totals: int  # float64, by share, group, left and tap
+    scratch: int
+    cursor: Int64s
+    bricks: Bricks
+    window: Window
+    shares: int
+    channels: int  # of `grad`, in a group
+    taps: Int64s
+    tap_count: int
+    lefts: Int64s  # (offset of a staged channel of `grad`, bytes by which it lags) pairs
+    left_count: int
+    margin: int  # rows of zeros above and below a staged channel, as many as the longest lag
+    grid: int  # its number in `grids_for`, and then its shape, which divides both counts
+    grid_lefts: int
+    grid_rights: int
+    sheet_bytes: int
+    table_at: int
+    results_at: int
+    sheets_at: int
+    scratch_bytes: int

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from outsize.kernels.catalog import OPERATIONS, Kernel
-from outsize.kernels.jobs import LINE_WORDS
+from outsize.kernels.jobs import LINE_WORDS, word_types
 from outsize.kernels.loader import load
 from outsize.kernels.threads import ALONE, current_team
 
-# A job, and the number of parts into which it is cut.
+# A job (its `words`, if it holds records), and the number of parts into which it is cut.
 Work = tuple[tuple[Any, ...], int]
 
 _HEADER = struct.Struct("qqq")
@@ -40,5 +40,5 @@ def launch(kernel: Kernel, work: Sequence[Work], *, parallel: bool = True) -> li
 
 @functools.cache
 def _record(operation: str) -> struct.Struct:
-    fields = OPERATIONS[operation].job.__annotations__.values()
+    fields = word_types(OPERATIONS[operation].job)
     return struct.Struct("qq" + "".join("d" if field is float else "q" for field in fields))

@@ -19,6 +19,11 @@ class Target(NamedTuple):
         """The floats in one vector register."""
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 
+    @property
+    def registers(self) -> int:
+        """The number of vector registers."""
+        return 16 if self.triple.startswith("x86") and not self.has("avx512f") else 32
+
     def machine(self) -> Any:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

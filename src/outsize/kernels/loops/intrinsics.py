@@ -5,6 +5,7 @@ handles one very long vector badly. Only portable instructions are used.
 """
 
 import dataclasses
+import itertools
 import operator
 import typing
 from collections.abc import Callable, Iterator
@@ -356,6 +357,60 @@ def store(_: Any, layout: Any, base: Any, row: Any, column: Any, value: Any) -> 
     return types.void(layout, *[types.int64] * 3, value), generate
 
 
+# Parts of one register of float32
+
+
+def _lanes_between(builder: Any, lanes: int, start: Any, stop: Any) -> Any:
+    numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
+
+    def below(bound: Any) -> Any:
+        one = builder.insert_element(numbers, builder.trunc(bound, _I32), _I32(0))
+        return builder.icmp_signed("<", numbers, builder.shuffle_vector(one, one, one.type(None)))
+
+    return builder.and_(builder.not_(below(start)), below(stop))
+
+
+def _call_masked(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
+    signature = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+
+
+@_intrinsic
+def load_lanes(_: Any, layout: Any, address: Any, start: Any, stop: Any) -> Any:
+    """Read lanes `start` to `stop`. The others are zero, and their memory need not exist."""
+    block = _block_type(layout.layout)
+    [kind] = block.struct
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        mask = _lanes_between(builder, kind.count, values[2], values[3])
+        operands = [builder.inttoptr(values[1], kind.as_pointer()), _I32(4), mask, kind(None)]
+        value = _call_masked(builder, f"llvm.masked.load.v{kind.count}f32.p0", kind, operands)
+        return cgutils.make_anonymous_struct(builder, [value])
+
+    return block(layout, *[types.int64] * 3), generate
+
+
+@_intrinsic
+def store_lanes(_: Any, address: Any, count: Any, value: Any) -> Any:
+    """Write the first `count` lanes."""
+    [kind] = value.struct
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        mask = _lanes_between(builder, kind.count, _I64(0), values[1])
+        pointer = builder.inttoptr(values[0], kind.as_pointer())
+        operands = [builder.extract_value(values[2], 0), pointer, _I32(4), mask]
+        _call_masked(builder, f"llvm.masked.store.v{kind.count}f32.p0", ir.VoidType(), operands)
+
+    return types.void(types.int64, types.int64, value), generate
+
+
+@_intrinsic
+def even_lanes(_: Any, first: Any, second: Any) -> Any:
+    """Every other lane of `first`, and then of `second`."""
+    picks = ir.VectorType(_I32, first.length)(list(range(0, 2 * first.length, 2)))
+    return first(first, second), _lanewise(lambda builder, *ab: builder.shuffle_vector(*ab, picks))
+
+
 # Pointers
 
 
@@ -417,24 +472,32 @@ atomic_add = _atomic("add")
 atomic_or = _atomic("or")
 
 
+def _record_type(field: Any) -> Any:
+    if hasattr(field, "_fields"):
+        members = [_record_type(member) for member in field.__annotations__.values()]
+        return types.BaseTuple.from_types(members, field)
+    plain = {int: types.int64, float: types.float32}.get(field)
+    return plain or types.CPointer(getattr(types, typing.get_args(field)[1]))
+
+
 def job_reader(job: Any) -> Any:
     """Make `read(words, place)`, which gives the job stored there. Floats become float32."""
-    fields = [
-        {int: types.int64, float: types.float32}.get(field)
-        or types.CPointer(getattr(types, typing.get_args(field)[1]))
-        for field in job.__annotations__.values()
-    ]
-    kind = types.BaseTuple.from_types(fields, job)
+    kind = _record_type(job)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        members = []
-        for number, field in enumerate(fields):
-            word = builder.load(builder.gep(values[0], [builder.add(values[1], _I64(number))]))
+        numbers = itertools.count()
+
+        def read(field: Any) -> Any:
+            if isinstance(field, types.BaseTuple):
+                return context.make_tuple(builder, field, [read(member) for member in field])
+            place = builder.add(values[1], _I64(next(numbers)))
+            word = builder.load(builder.gep(values[0], [place]))
             if field == types.float32:
-                word = builder.fptrunc(builder.bitcast(word, ir.DoubleType()), _FLOAT)
-            elif field != types.int64:
-                word = builder.inttoptr(word, context.get_value_type(field))
-            members.append(word)
-        return context.make_tuple(builder, kind, members)
+                return builder.fptrunc(builder.bitcast(word, ir.DoubleType()), _FLOAT)
+            if field == types.int64:
+                return word
+            return builder.inttoptr(word, context.get_value_type(field))
+
+        return read(kind)
 
     return _intrinsic(lambda _, words, place: (kind(words, types.int64), generate))

@@ -1,0 +1,206 @@
+"""Direct convolution on the CPU, outside autograd, for the layers where torch's own is slow.
+
+Tensors are float32 with the axes N, C, D, H, W; an image has D = 1. Any strides will do, and a last
+axis of stride 1 is fastest. `padding` counts implicit zeros before and after each spatial axis, and
+crops where it is negative. `out` may be `add`, but must not overlap any other operand.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.errors import ArgumentError
+from outsize.kernels.convolution import convolve, correlate
+from outsize.kernels.jobs import View
+from outsize.kernels.stencils import Axis, Stencil
+
+Sizes = Sequence[int]
+Padding = Sequence[Sequence[int]]
+
+_ONES = (1, 1, 1)
+_NO_PADDING = ((0, 0), (0, 0), (0, 0))
+
+
+def wins(
+    x_shape: Sizes,
+    weight_shape: Sizes,
+    stride: Sizes,
+    dilation: Sizes,
+    groups: int,
+    dtype: torch.dtype,
+) -> bool:
+    """Whether this convolution and its gradients are faster here than in torch, channels-last."""
+    if dtype != torch.float32 or len(weight_shape) != 5:
+        return False
+    return weight_shape[1] * weight_shape[0] // groups <= 32 * 32 and max(dilation) <= 4
+
+
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    add: Tensor | None = None,
+    padding: Padding = _NO_PADDING,
+    stride: Sizes = _ONES,
+    dilation: Sizes = _ONES,
+    groups: int = 1,
+) -> Tensor:
+    """Return `conv3d(pad(x), weight, bias) + add`."""
+    _check("x", x)
+    _check("weight", weight)
+    settings = _settings(weight.shape, padding, stride, dilation)
+    stencil = _forward(x.shape, weight.shape, settings, groups)
+    return _run(stencil, x, weight.unflatten(0, (groups, -1)), bias, add, out)
+
+
+def conv_input_grad(
+    grad: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out: Tensor | None = None,
+    add: Tensor | None = None,
+    size: Sizes | None = None,
+    padding: Padding = _NO_PADDING,
+    stride: Sizes = _ONES,
+    dilation: Sizes = _ONES,
+    groups: int = 1,
+) -> Tensor:
+    """Return the gradient of `conv`'s `x`, plus `bias` and `add`: a transposed convolution.
+
+    The result has the spatial size of `out`, or `size`, or else the least that `x` can have had.
+    Any size will do, since only the padding before an axis decides what lands where.
+    """
+    _check("grad", grad)
+    _check("weight", weight)
+    settings = _settings(weight.shape, padding, stride, dilation)
+    size = out.shape[2:] if out is not None else None if size is None else tuple(size)
+    stencil = _transposed(grad.shape, weight.shape, settings, groups, size)
+    return _run(stencil, grad, weight.unflatten(0, (groups, -1)).transpose(1, 2), bias, add, out)
+
+
+def conv_weight_grad(
+    x: Tensor,
+    grad: Tensor,
+    weight_shape: Sizes,
+    *,
+    padding: Padding = _NO_PADDING,
+    stride: Sizes = _ONES,
+    dilation: Sizes = _ONES,
+    groups: int = 1,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """Return the gradient of `conv`'s `weight`. It is summed in float64, which `dtype` can keep."""
+    _check("x", x)
+    settings = _settings(weight_shape, padding, stride, dilation)
+    stencil = _forward(x.shape, tuple(weight_shape), settings, groups)
+    _check("grad", grad, _result_shape(stencil))
+    if not grad.numel():
+        return torch.zeros(tuple(weight_shape), dtype=dtype, device="cpu")
+    totals = correlate(stencil, _view(x), _view(grad))
+    return torch.from_numpy(totals).view(tuple(weight_shape)).to(dtype)
+
+
+def conv_bias_grad(grad: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Return each channel's sum, as accurate and as free of the threads as a weight's gradient."""
+    _check("grad", grad)
+    samples, channels, *size = grad.shape
+    ones = grad.new_ones(size[-1]).expand(samples, 1, *size)
+    return conv_weight_grad(grad, ones, (1, channels, 1, 1, 1), dtype=dtype).view(channels)
+
+
+_Settings = tuple[tuple[int, int, int, int, int], ...]  # filter, stride, dilation, before, after
+
+
+def _settings(weight_shape: Sizes, padding: Padding, stride: Sizes, dilation: Sizes) -> _Settings:
+    if (len(weight_shape), len(padding), len(stride), len(dilation)) != (5, 3, 3, 3):
+        raise ArgumentError("a direct convolution takes a filter and settings for three axes.")
+    if min(*weight_shape, *stride, *dilation) < 1:
+        raise ArgumentError(
+            f"the weight's shape {tuple(weight_shape)}, stride {tuple(stride)} and dilation "
+            f"{tuple(dilation)} must all be at least 1."
+        )
+    axes = zip(weight_shape[2:], stride, dilation, padding, strict=True)
+    return tuple([(k, s, d, before, after) for k, s, d, (before, after) in axes])
+
+
+@functools.lru_cache(maxsize=256)
+def _forward(shape: Sizes, weight_shape: Sizes, settings: _Settings, groups: int) -> Stencil:
+    _check_channels(shape, weight_shape, groups, weight_shape[1] * groups)
+    axes = [
+        Axis.forward((size + before + after - (k - 1) * d - 1) // s + 1, k, s, d, before)
+        for size, (k, s, d, before, after) in zip(shape[2:], settings, strict=True)
+    ]
+    return Stencil(shape[0], groups, weight_shape[1], weight_shape[0] // groups, *axes)
+
+
+@functools.lru_cache(maxsize=256)
+def _transposed(
+    shape: Sizes, weight_shape: Sizes, settings: _Settings, groups: int, sizes: Sizes | None
+) -> Stencil:
+    _check_channels(shape, weight_shape, groups, weight_shape[0])
+    least = [
+        (size - 1) * s + (k - 1) * d + 1 - before - after
+        for size, (k, s, d, before, after) in zip(shape[2:], settings, strict=True)
+    ]
+    if sizes is not None and len(sizes) != 3:
+        raise ArgumentError(f"the result must have three spatial axes, not {tuple(sizes)}.")
+    axes = [Axis.transposed(n, *own[:4]) for n, own in zip(sizes or least, settings, strict=True)]
+    return Stencil(shape[0], groups, weight_shape[0] // groups, weight_shape[1], *axes)
+
+
+def _check_channels(shape: Sizes, weight_shape: Sizes, groups: int, expected: int) -> None:
+    if groups < 1 or weight_shape[0] % groups or shape[1] != expected:
+        raise ArgumentError(
+            f"a weight of shape {tuple(weight_shape)} in {groups} groups does not fit an input "
+            f"of {shape[1]} channels."
+        )
+
+
+def _result_shape(stencil: Stencil) -> tuple[int, ...]:
+    size = stencil.z.size, stencil.y.size, stencil.x.size
+    if min(size) < 0:
+        raise ArgumentError(f"the filter does not fit the padded input: it would leave {size}.")
+    return stencil.samples, stencil.groups * stencil.outputs, *size
+
+
+def _check(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None) -> None:
+    fits = tensor.dim() == 5 if shape is None else tensor.shape == shape
+    if not (fits and tensor.dtype == torch.float32 and tensor.is_cpu):
+        raise ArgumentError(
+            f"{name} must be float32 on the CPU with the shape {shape or '(N, C, D, H, W)'}, not "
+            f"{tensor.dtype} on {tensor.device} with {tuple(tensor.shape)}."
+        )
+
+
+def _view(tensor: Tensor | None) -> View:
+    if tensor is None:
+        return View()
+    return View(tensor.data_ptr(), *[4 * stride for stride in tensor.stride()], *tensor.shape[2:])
+
+
+def _run(
+    stencil: Stencil,
+    source: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    add: Tensor | None,
+    out: Tensor | None,
+) -> Tensor:
+    shape = _result_shape(stencil)
+    out = source.new_empty(shape) if out is None else out
+    _check("out", out, shape)
+    if add is not None:
+        _check("add", add, shape)
+    if bias is not None:
+        _check("bias", bias, shape[1:2])
+        bias = bias.contiguous()
+    if math.prod(shape):
+        address = 0 if bias is None else bias.data_ptr()
+        convolve(stencil, _view(source), weights.detach().numpy(), address, _view(add), _view(out))
+    return out
