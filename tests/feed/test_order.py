@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from outsize.feed.order import draws, held_out, permutation, spread
+from outsize.feed.order import Tour, draws, held_out, permutation
 
 
 def test_draws_are_splitmix64():
@@ -20,10 +20,10 @@ def test_holding_out_depends_on_seed_and_position_alone():
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 6, 255, 256, 1000])
 def test_orders_visit_everything_once(count):
     assert sorted(permutation((5,), count)) == list(range(count))
-    assert sorted(spread((5,), count, 0, 3) + spread((5,), count, 3, 9999)) == list(range(count))
+    assert sorted(Tour((5,), count).visits(0, count)) == list(range(count))
 
 
 @pytest.mark.parametrize("count", [1025, 5000, 2**20, 10**9 + 7])
 def test_a_stretch_of_the_tour_covers_the_whole_range_evenly(count):
-    tenths = np.bincount(np.array(spread((0,), count, 20, 1020)) * 10 // count)
+    tenths = np.bincount(np.array(Tour((0,), count).visits(20, 1020)) * 10 // count)
     assert tenths.tolist() == pytest.approx([100] * 10, abs=8)

@@ -2,13 +2,14 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from outsize.errors import OutsizeError
+from outsize.errors import StorageError
 
 
 def scratch_folder(output: Path) -> Path:
@@ -20,12 +21,16 @@ def scratch_folder(output: Path) -> Path:
 
 
 class ScratchFile:
-    """Moves contiguous arrays to and from the disk without a copy."""
+    """Moves contiguous arrays to and from the disk without a copy.
+
+    Forked processes can read it at once. So can one on the same Linux host that unpickles it,
+    while the process that pickled it still has it open.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         try:
-            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            self._file: Any = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         except OSError as error:
             raise self._error(error) from None
 
@@ -33,27 +38,74 @@ class ScratchFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.raw.close()  # nothing is worth flushing, and on a full disk that would raise
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+    def __getstate__(self) -> tuple[Path, str, os.stat_result]:
+        number = self._number()
+        return self._folder, f"/proc/{os.getpid()}/fd/{number}", os.fstat(number)
+
+    def __setstate__(self, state: tuple[Path, str, os.stat_result]) -> None:
+        self._folder, link, original = state
+        try:
+            if not os.path.samestat(Path(link).stat(), original):
+                raise FileNotFoundError
+            self._file = Path(link).open("rb", buffering=0)  # noqa: SIM115
+        except OSError:
+            raise StorageError(
+                "these rows are in a scratch file of a process that has closed it, or that is on "
+                "another host. Read the files again in this process."
+            ) from None
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
 
     def write(self, offset: int, array: npt.NDArray[Any]) -> None:
         try:
-            self._file.seek(offset)
-            self._file.write(_bytes(array))
-            self._file.flush()
+            write_at(self._number(), offset, _bytes(array))
         except OSError as error:
             raise self._error(error) from None
 
-    def read(self, offset: int, into: npt.NDArray[Any]) -> None:
-        self._file.seek(offset)
-        if self._file.readinto(_bytes(into)) != into.nbytes:
-            raise OutsizeError(f"a scratch file in {self._folder} was cut short.")
+    def read(self, offset: int, *into: npt.NDArray[Any]) -> None:
+        """Fill the arrays one after another."""
+        try:
+            read_at(self._number(), offset, [_bytes(array) for array in into])
+        except (EOFError, OSError) as error:
+            raise StorageError(f"a scratch file in {self._folder} is damaged: {error}.") from None
 
-    def _error(self, error: OSError) -> OutsizeError:
-        return OutsizeError(
+    def _number(self) -> int:
+        if self._file.closed:
+            raise StorageError("these rows were closed, and their scratch file is gone.")
+        return int(self._file.fileno())
+
+    def _error(self, error: OSError) -> StorageError:
+        return StorageError(
             f"cannot write a scratch file in {self._folder}: {error.strerror}. "
             "Set TMPDIR to a writable folder with room for the data."
         )
 
 
+def write_at(file: int, offset: int, data: memoryview) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(file, data[done:], offset + done)
+
+
+def read_at(file: int, offset: int, into: Sequence[memoryview]) -> None:
+    """One call to the system, unless that stops short, as it does at 2 GiB."""
+    done = os.preadv(file, into, offset)
+    for data in into:
+        filled = min(done, len(data))
+        done -= filled
+        while filled < len(data):
+            if not (count := os.preadv(file, [data[filled:]], offset + filled)):
+                raise EOFError("it was cut short")
+            filled += count
+        offset += len(data)
+
+
 def _bytes(array: npt.NDArray[Any]) -> memoryview:
-    return array.view(np.uint8).data
+    return array.reshape(-1).view(np.uint8).data

@@ -1,9 +1,4 @@
-"""Encoded rows in a scratch file, so that text is parsed once and shuffled in bounded memory.
-
-Rows are shuffled twice. On the way in, each window's worth is permuted, which makes every block
-of the file a random sample of its stretch of the input. On the way out, a window is filled with
-blocks from all over the file and permuted again.
-"""
+"""Encoded rows in a scratch file, so that text is parsed once and shuffled in bounded memory."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,86 +6,120 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+import xxhash
 
-from outsize.feed.order import permutation, spread
+from outsize.feed.plan import Span
 from outsize.feed.scratch import ScratchFile
+from outsize.feed.windows import BLOCKS, Window, stored_order, window_at
 
 Batch = dict[str, torch.Tensor]
+Arrays = dict[str, npt.NDArray[Any]]
 
 _WINDOW_BYTES = 1 << 25
-_WINDOW_BLOCKS = 1024
-_WRITING, _TOURING, _READING = range(3)
 
 
 class Spool:
-    """Append rows, then read them in batches any number of times.
+    """Append rows, `finish`, then read any positions of any epoch.
 
-    The order depends on the seed, the epoch and the rows alone: neither on the pieces that they
-    were appended in, nor on the batch size.
+    The file is a run of equal blocks, each holding its rows of one field after another. The order
+    depends on the span and the rows alone, not on the pieces that they were appended in.
     """
 
-    def __init__(self, file: ScratchFile, seed: int, window_bytes: int = _WINDOW_BYTES) -> None:
+    def __init__(self, file: ScratchFile, seed: int = 0, window_bytes: int = _WINDOW_BYTES) -> None:
         self._file = file
         self._seed = seed
         self._window_bytes = window_bytes
-        self._written = 0
-        self._waiting = 0
-        self._window: npt.NDArray[Any] = np.empty(0)
+        self._fields: Arrays = {}  # without rows
+        self._row_bytes = self._block_rows = 0
+        self._written = self._waiting = 0
+        self._checksum = 0
+        self._forget()
 
     def __len__(self) -> int:
         return self._written + self._waiting
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_arrays": {}, "_window": None, "_order": np.empty(0, np.int64)}
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self._checksum:016x}"
+
     def append(self, batch: Mapping[str, torch.Tensor]) -> None:
         arrays = {name: tensor.numpy() for name, tensor in batch.items()}
-        if not len(self._window):
-            fields = [(name, array.dtype, array.shape[1:]) for name, array in arrays.items()]
-            row = np.dtype(fields, align=True)
-            block = max(self._window_bytes // _WINDOW_BLOCKS // row.itemsize, 1)
-            self._window = np.zeros(block * _WINDOW_BLOCKS, row)
+        if not self._fields:
+            self._fields = {name: array[:0].copy() for name, array in arrays.items()}
+            self._row_bytes = sum(a.itemsize * int(np.prod(a.shape[1:])) for a in arrays.values())
+            self._block_rows = max(self._window_bytes // BLOCKS // self._row_bytes, 1)
+            self._arrays = self._new(self._block_rows * BLOCKS)
         done, count = 0, len(next(iter(arrays.values())))
         while done < count:
-            taken = min(count - done, len(self._window) - self._waiting)
+            taken = min(count - done, self._block_rows * BLOCKS - self._waiting)
             for name, array in arrays.items():
-                self._window[name][self._waiting :][:taken] = array[done : done + taken]
+                self._arrays[name][self._waiting :][:taken] = array[done : done + taken]
             done += taken
             self._waiting += taken
-            if self._waiting == len(self._window):
+            if self._waiting == self._block_rows * BLOCKS:
                 self._flush()
 
+    def finish(self) -> None:
+        if self._waiting:
+            self._flush()
+        self._forget()
+
+    def close(self) -> None:
+        self._forget()
+        self._file.close()
+
+    def read(self, span: Span) -> Batch:
+        batch = self._new(span.stop - span.start)
+        at = span.start
+        while at < span.stop:
+            window = self._load(window_at(span._replace(start=at), len(self), self._block_rows))
+            rows = self._order[at - window.start : span.stop - window.start]
+            for name, array in self._arrays.items():
+                # Any mode but "raise" writes straight to `out`.
+                array.take(rows, 0, batch[name][at - span.start :][: len(rows)], "clip")
+            at += len(rows)
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
+
     def batches(self, size: int, epoch: int = 0) -> Iterator[Batch]:
-        """Every row once, in batches of `size` rows but for the last."""
-        self._flush()
-        rest = self._window[:0]
-        for rows, order in self._windows(epoch):
-            done = 0
-            while len(order) - done >= (wanted := size - len(rest)):
-                yield _tensors(np.concatenate([rest, rows.take(order[done : done + wanted])]))
-                done, rest = done + wanted, rest[:0].copy()
-            rest = np.concatenate([rest, rows.take(order[done:])])
-        if len(rest):
-            yield _tensors(rest)
+        if self._waiting:
+            self.finish()
+        for start in range(0, len(self), size):
+            yield self.read(Span(self._seed, True, epoch, start, min(start + size, len(self))))
+
+    def _new(self, rows: int) -> Arrays:
+        return {name: np.empty((rows, *a.shape[1:]), a.dtype) for name, a in self._fields.items()}
+
+    def _forget(self) -> None:
+        self._arrays: Arrays = {}
+        self._window: Window | None = None
+        self._order = np.empty(0, np.int64)
 
     def _flush(self) -> None:
-        if self._waiting:
-            order = permutation((self._seed, _WRITING, self._written), self._waiting)
-            self._file.write(self._written * self._window.itemsize, self._window.take(order))
-            self._written, self._waiting = len(self), 0
+        order = stored_order(self._written, self._waiting)
+        # The last block is filled up with copies of a row, which no position refers to.
+        blocks = np.pad(order, (0, -len(order) % self._block_rows)).reshape(-1, self._block_rows)
+        offset = self._written * self._row_bytes
+        for first in range(0, len(blocks), 64):
+            rows = blocks[first : first + 64]
+            fields = [a.take(rows, 0).reshape(len(rows), -1) for a in self._arrays.values()]
+            data = np.concatenate([field.view(np.uint8) for field in fields], axis=1)
+            self._file.write(offset, data)
+            self._checksum = xxhash.xxh3_64_intdigest(data.data, self._checksum)
+            offset += data.nbytes
+        self._written, self._waiting = len(self), 0
 
-    def _windows(self, epoch: int) -> Iterator[tuple[npt.NDArray[Any], npt.NDArray[np.int64]]]:
-        if not self._written:
-            return
-        block = len(self._window) // _WINDOW_BLOCKS
-        blocks = -(-self._written // block)
-        window = np.empty_like(self._window)
-        for start in range(0, blocks, _WINDOW_BLOCKS):
-            filled = 0
-            tour = spread((self._seed, _TOURING, epoch), blocks, start, start + _WINDOW_BLOCKS)
-            for first in sorted(at * block for at in tour):
-                count = min(block, self._written - first)
-                self._file.read(first * window.itemsize, window[filled : filled + count])
-                filled += count
-            yield window, permutation((self._seed, _READING, epoch, start), filled)
-
-
-def _tensors(rows: npt.NDArray[Any]) -> Batch:
-    return {name: torch.from_numpy(rows[name].copy()) for name in rows.dtype.names or ()}
+    def _load(self, window: Window) -> Window:
+        loaded, self._window = self._window, None  # an interrupted load must not pass for a whole
+        if loaded is not window and loaded != window:
+            size = self._block_rows
+            self._arrays = self._arrays or self._new(min(len(self) + size, size * BLOCKS))
+            if loaded is None or loaded.blocks != window.blocks:
+                for at, block in enumerate(window.blocks):
+                    parts = [array[at * size : (at + 1) * size] for array in self._arrays.values()]
+                    self._file.read(block * size * self._row_bytes, *parts)
+            self._order = window.order()
+        self._window = window
+        return window

@@ -12,7 +12,7 @@ from outsize.feed.records.delimited import DelimitedRecords
 from outsize.feed.records.json_lines import JsonRecords, is_json
 from outsize.feed.records.layout import Expected, find_layout
 from outsize.feed.records.parquet import MAGIC, ParquetRecords
-from outsize.feed.records.rows import Records, Rows
+from outsize.feed.records.rows import OpenRecords, Rows
 from outsize.feed.records.text import Text
 
 _SAMPLE_LINES = 1000
@@ -71,7 +71,7 @@ class RecordFile:
     def read(self, names: Iterable[str]) -> Iterator[Rows]:
         return self._records.read({name: self.position(name) for name in names})
 
-    def _open(self, file: io.BufferedReader, expected: Expected) -> Records:
+    def _open(self, file: io.BufferedReader, expected: Expected) -> OpenRecords:
         if file.peek(len(MAGIC)).startswith(MAGIC):
             return ParquetRecords(self.path, file)
         text = Text(self.path, file)

@@ -51,7 +51,7 @@ class Rows:
             raise DataError(f'{place}, column "{error.column}": {error.cause}') from None
 
 
-class Records(Protocol):
+class OpenRecords(Protocol):
     """An open file, good for one pass."""
 
     columns: tuple[str, ...]

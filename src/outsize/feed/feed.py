@@ -1,0 +1,193 @@
+"""The loop's view: passes over a dataset, and the place that they have reached."""
+
+import numbers
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
+from typing import Any, Self
+
+from outsize import cluster
+from outsize.cluster.collectives import gather_objects
+from outsize.errors import ArgumentError, ClusterError, DataError
+from outsize.feed.plan import Plan, differences
+from outsize.feed.readers import Job, Readers
+from outsize.feed.samples import Collate, source_for
+
+_LONGEST_TIMEOUT = 86_400.0
+
+
+class Feed:
+    """Batches that depend on the seed, the epoch and the position, and on nothing else.
+
+    `batch_size` is global: with `sharded`, each worker gets its share of every batch, which may
+    be empty. `readers` processes keep `prefetch` batches each ahead of the loop. A sample that
+    takes over `timeout` seconds is an error.
+
+    A pass goes on from where the last one stopped. The epoch ends with the pass that got its last
+    batch. `epoch` counts from 0, and `position` is the number of its batches given so far.
+
+    For the batch last given, `count` is this worker's samples and `total` is all workers'. A mean
+    loss times `weight` has gradients whose average over the workers is the global mean's.
+    `waited` is all the seconds that the loop has spent waiting for batches.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        prefetch: int = 2,
+        readers: int = 0,
+        drop_last: bool = False,
+        collate_fn: Collate | None = None,
+        sharded: bool = True,
+        timeout: float = 300,
+    ) -> None:
+        self._source = source_for(dataset, collate_fn)
+        fingerprint = getattr(dataset, "fingerprint", None)
+        self._plan = Plan(
+            samples=len(self._source),
+            batch_size=_whole("batch_size", batch_size, 1),
+            shuffle=bool(shuffle),
+            seed=_whole("seed", seed, 0),
+            drop_last=bool(drop_last),
+            fingerprint=fingerprint if isinstance(fingerprint, str) else None,
+        )
+        self._readers = _whole("readers", readers, 0)
+        self._prefetch = _whole("prefetch", prefetch, 1)
+        if not (isinstance(timeout, numbers.Real) and timeout > 0):
+            raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+        self._timeout = min(float(timeout), _LONGEST_TIMEOUT)
+        self._sharded = sharded
+        if self._plan.samples and not self._plan.batches:
+            warnings.warn(
+                f"drop_last leaves no batch: {self._plan.samples} samples do not fill one of "
+                f"{batch_size}.",
+                stacklevel=2,
+            )
+        self.dataset = dataset
+        self.count = self.total = 0
+        self.weight = self.waited = 0.0
+        self._epoch = self._position = 0
+        self._pass: _Pass | None = None
+
+    batch_size = property(lambda self: self._plan.batch_size)
+    shuffle = property(lambda self: self._plan.shuffle)
+    seed = property(lambda self: self._plan.seed)
+    drop_last = property(lambda self: self._plan.drop_last)
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    @property
+    def position(self) -> int:
+        return self._position
+
+    def __len__(self) -> int:
+        return self._plan.batches
+
+    def __iter__(self) -> Iterator[Any]:
+        self.close()
+        return self._batches()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the pass under way, if any, and free its readers. The feed stays usable."""
+        ending, self._pass = self._pass, None
+        if ending:
+            if ending.finished:
+                self._epoch, self._position = self._epoch + 1, 0
+            if ending.readers:
+                ending.readers.close()
+
+    def rewind(self, epoch: int | None = None) -> None:
+        """Go to the start of `epoch`, or of the current one."""
+        epoch = self._epoch if epoch is None else _whole("epoch", epoch, 0)
+        self.close()
+        self._epoch, self._position = epoch, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """A few plain values, the same on every worker. Batches read ahead do not count."""
+        return self._plan.state(self._epoch, self._position)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        place = self._plan.place(state)
+        self.close()
+        self._epoch, self._position = place
+
+    def _batches(self) -> Iterator[Any]:
+        self.close()
+        self._pass = ours = _Pass()
+        try:
+            rank, workers = self._meet()
+            asked = time.perf_counter()
+            share = partial(self._plan.share, self._epoch, rank=rank, workers=workers)
+            remaining = range(self._position, len(self))
+            if self._readers:
+                job = Job(self._source, share, self._timeout)
+                ours.readers = Readers(job, remaining, self._readers, self._prefetch)
+                ours.readers.start()
+            for position in remaining:
+                span = share(position)
+                # In a list, so that this frame does not keep the batch alive once it is given.
+                if ours.readers:
+                    ready = [ours.readers.take()]
+                else:
+                    ready = [self._source.read_here(span, self._timeout)]
+                self.count, self.total = span.stop - span.start, self._plan.total(position)
+                self.weight = self.count * workers / self.total
+                self._position = position + 1
+                ours.finished = self._position == len(self)
+                self.waited += time.perf_counter() - asked
+                yield ready.pop()
+                asked = time.perf_counter()
+                if self._pass is not ours:
+                    raise ArgumentError(
+                        "this pass was ended by a newer pass, `close`, `rewind` or a loaded state. "
+                        "A feed makes one pass at a time: for two at once, make two feeds."
+                    )
+            ours.finished = True
+        finally:
+            if self._pass is ours:
+                self.close()
+
+    def _meet(self) -> tuple[int, int]:
+        """This worker's rank and the number of workers, once they are known to agree."""
+        if len(self._source) != self._plan.samples:
+            raise DataError(
+                f"the dataset had {self._plan.samples} samples when the feed was made, and now "
+                f"has {len(self._source)}. Make a new feed."
+            )
+        if not self._sharded:
+            return 0, 1
+        cluster.join()
+        ours = {**asdict(self._plan), "epoch": self._epoch, "position": self._position}
+        first, *others = gather_objects(ours, what="the start of a pass over a feed")
+        for rank, other in enumerate(others, 1):
+            if found := differences(first, "on worker 0", other, f"on worker {rank}"):
+                raise ClusterError(
+                    f"the workers' feeds differ: {found}. Give every worker the same data and "
+                    "settings, or set sharded=False if each is to read data of its own."
+                )
+        return cluster.rank(), cluster.size()
+
+
+class _Pass:
+    readers: Readers | None = None
+    finished = False
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ArgumentError(f"{name} must be a whole number, at least {least}, not {value!r}.")
+    return int(value)
