@@ -67,17 +67,36 @@ class Insert(NamedTuple):
     used: Int64s  # one word: the number of rows, read and updated
 
 
+KEY_SCRAMBLER = 0xD6E8FEB86659FD93 - 2**64  # decides which worker holds a key
+
+
+class Route(NamedTuple):
+    """List the distinct ids by owner, and for one owner in order of first appearance."""
+
+    ids: Int64s
+    size: int
+    limit: int  # the whole table's number of rows, or -1 if it is keyed
+    workers: int
+    slots: Int64s  # each id's place in `distinct`
+    distinct: Int64s
+    ends: Int64s  # where each worker's ids end in `distinct`
+    scratch: Int64s  # `2 * size + capacity` words
+    capacity: int  # a power of two above `size`
+
+
 class Fill(NamedTuple):
     """Set rows to `shift + scale * draw`, where a draw depends on seed, key and column alone."""
 
     table: int
     first: int
     size: int
-    keys: Int64s  # without them, a row's key is its number
+    keys: Int64s  # without them, a row's key is `first_key + key_step * row`
     seed: int
     normal: int  # draws are standard normal, or else uniform in [0, 1)
     shift: float
     scale: float
+    first_key: int = 0
+    key_step: int = 1
 
 
 class Pool(NamedTuple):
@@ -132,6 +151,8 @@ class Update(NamedTuple):
     first_beta: float = 0.0  # the momentum, or Adam's 1 - beta1
     second_beta: float = 0.0  # the momentum if Nesterov's, or Adam's 1 - beta2
     epsilon: float = 0.0
+    first_key: int = 0  # as in `Fill`
+    key_step: int = 1
 
 
 class Hash(NamedTuple):
@@ -251,3 +272,36 @@ class Correlate(NamedTuple):
     results_at: int
     sheets_at: int
     scratch_bytes: int
+
+
+class Fingerprint(NamedTuple):
+    """Add to each row's sum the scrambled 8-byte words of one of its columns."""
+
+    data: int
+    stride: int  # in bytes
+    size: int  # of one row's column, in bytes
+    rows: int
+    picks: Int64s  # without them, the first `rows` rows
+    first_word: int  # how many words the earlier columns had
+    sums: Int64s
+
+
+class ReadPieces(NamedTuple):
+    """Read equal pieces of a file, or without `out` announce that they will be. Flags a failure."""
+
+    function: int  # the C library's `pread`, or without `out` its `posix_fadvise`
+    descriptor: int
+    places: Int64s  # the ascending numbers of the pieces
+    pieces: int
+    size: int  # of a piece, in bytes
+    out: int
+
+
+class Place(NamedTuple):
+    """Enter ids into an index, each with the row that it is given."""
+
+    ids: Int64s
+    size: int
+    rows: Int64s
+    pairs: Int64s
+    capacity: int

@@ -7,15 +7,19 @@ from pathlib import Path
 
 import xxhash
 
-from outsize.errors import OutsizeError
+from outsize.errors import StorageError
 
 _READ_BYTES = 4 << 20
 _SAMPLE_PIECES = 16
 _PIECE_BYTES = 64 << 10
 
 
-class DamagedError(OutsizeError):
+class DamagedError(StorageError):
     """A saved file is missing, is not what was written, or has a format that we cannot read."""
+
+
+class TooNewError(DamagedError):
+    """A saved file has a later version of its format than this release knows."""
 
 
 @dataclass(frozen=True)

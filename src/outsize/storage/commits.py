@@ -14,11 +14,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from outsize.storage.raw_files import NewFile
+
 if sys.platform != "win32":
     import fcntl
 
 _DRAFT = ".draft-"
 _ATTEMPTS = 1000
+_COPY_BYTES = 8 << 20
+_NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
 def folder_number(name: str) -> int | None:
@@ -43,7 +47,7 @@ def draft_folder(parent: Path) -> Iterator[Path]:
 
     The drafts of writers that were killed are removed first.
     """
-    _make_folders(parent)
+    make_folders(parent)
     for stale in parent.glob(f"{_DRAFT}*.lock"):
         with contextlib.suppress(OSError), stale.open("r+b") as lock:
             if _try_lock(lock):
@@ -60,7 +64,7 @@ def draft_folder(parent: Path) -> Iterator[Path]:
 def commit(draft: Path) -> Path:
     """Give `draft`, whose files are synced already, the next number. Return its new path."""
     for folder, _, _ in os.walk(draft):
-        _sync_folder(Path(folder))
+        sync_folder(Path(folder))
     for _ in range(_ATTEMPTS):
         taken = (folder_number(entry.name) or 0 for entry in draft.parent.iterdir())
         target = draft.with_name(str(max(taken) + 1))
@@ -70,9 +74,28 @@ def commit(draft: Path) -> Path:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
         else:
-            _sync_folder(target.parent)
+            sync_folder(target.parent)
             return target
     raise OSError(errno.EBUSY, "Other writers keep taking the next number", str(draft.parent))
+
+
+def retire(folder: Path) -> None:
+    """Remove a committed folder. If that is cut short, no part of it is left under its number."""
+    with draft_folder(folder.parent) as draft:
+        folder.rename(draft / folder.name)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give a file that never changes a second name, or copy and sync it where links fail."""
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        with source.open("rb") as file, NewFile(target) as copy:
+            while chunk := file.read(_COPY_BYTES):
+                copy.write(chunk)
+            copy.sync()
 
 
 def _new_lock(parent: Path) -> BinaryIO:
@@ -106,14 +129,14 @@ def _discard(lock_path: Path) -> None:
         lock_path.unlink()
 
 
-def _make_folders(path: Path) -> None:
+def make_folders(path: Path) -> None:
     missing = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     for folder in missing:
-        _sync_folder(folder.parent)
+        sync_folder(folder.parent)
 
 
-def _sync_folder(path: Path) -> None:
+def sync_folder(path: Path) -> None:
     if sys.platform == "win32":
         return
     descriptor = os.open(path, os.O_RDONLY)

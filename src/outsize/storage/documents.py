@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from outsize.storage.checksums import DamagedError, write_file
+from outsize.storage.checksums import DamagedError, TooNewError, write_file
 
 # The checksum is taken over the file's bytes with this in the checksum's own place.
 _BLANK = "0" * 32
@@ -35,7 +35,7 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     # The version comes first, because a later one may define its checksum otherwise.
     version = document.get("format_version")
     if isinstance(version, int) and version > newest:
-        raise DamagedError(
+        raise TooNewError(
             f'{path} has version {version} of the format "{kind}", but this release reads '
             f"up to version {newest}. Upgrade Outsize."
         )

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from outsize.storage.checksums import Checksum, DamagedError, write_file
+from outsize.storage.raw_files import opened, read_into
 
 DTYPES = {
     torch.float64: "F64",
@@ -38,7 +39,7 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Checksum:
-    """Create and sync `path`. No more than a chunk, or one row if that is more, is ever copied."""
+    """Create and sync `path`. No more than a chunk is ever copied."""
     return write_file(path, _chunks(tensors))
 
 
@@ -68,6 +69,41 @@ def map_tensors(path: Path) -> dict[str, torch.Tensor]:
     return tensors
 
 
+def tensor_offsets(path: Path) -> dict[str, int]:
+    """Where each tensor starts in a file that has passed its checksum."""
+    with path.open("rb") as file:
+        header = file.read(_LENGTH.unpack(file.read(_LENGTH.size))[0])
+        return {name: file.tell() + e["data_offsets"][0] for name, e in json.loads(header).items()}
+
+
+def read_tensor(path: Path, offset: int, dtype: torch.dtype, out: torch.Tensor) -> None:
+    """Fill `out`, of any dtype, strides and device, in chunks. No page of the file stays mapped."""
+    with opened(path) as descriptor:
+        for target in _pieces(out):
+            raw = torch.empty(target.numel() * dtype.itemsize, dtype=torch.uint8, device="cpu")
+            read_into(descriptor, raw.numpy().data, offset)
+            target.copy_(raw.view(dtype).view(target.shape))
+            offset += len(raw)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
+    """The elements in row-major order, a chunk at a time."""
+    for piece in _pieces(tensor):
+        chunk = piece.cpu().resolve_conj().resolve_neg().contiguous()
+        yield chunk.as_strided([chunk.numel()], [1]).view(torch.uint8).numpy().data
+
+
+def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    rows = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()
+    if not rows.numel():
+        return
+    if (step := _CHUNK_BYTES // (rows[0].numel() * rows.itemsize)) == 0:
+        for row in rows:
+            yield from _pieces(row)
+    else:
+        yield from rows.split(step)
+
+
 def _map(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         if sys.platform != "linux":
@@ -90,10 +126,4 @@ def _chunks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]
     header += b" " * (-(_LENGTH.size + len(header)) % _ALIGNMENT)
     yield _LENGTH.pack(len(header)) + header
     for _, tensor in ordered:
-        if not tensor.numel():
-            continue
-        rows = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()
-        step = max(_CHUNK_BYTES // rows[0].nbytes, 1)
-        for first in range(0, len(rows), step):
-            chunk = rows[first : first + step].cpu().contiguous()
-            yield chunk.as_strided([chunk.numel()], [1]).view(torch.uint8).numpy().data
+        yield from tensor_bytes(tensor)

@@ -8,7 +8,16 @@ from typing import Any
 
 from numpy import int32, int64
 
-from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, PADDING, SOME_ABSENT, Insert, Resolve
+from outsize.kernels.jobs import (
+    ABSENT,
+    BAD_ID,
+    BAD_OFFSETS,
+    PADDING,
+    SOME_ABSENT,
+    Insert,
+    Place,
+    Resolve,
+)
 from outsize.kernels.loops.intrinsics import address_of, jit, prefetch, read_unaligned
 from outsize.kernels.loops.noise import mix
 from outsize.kernels.loops.shares import AHEAD, share
@@ -88,4 +97,13 @@ def insert(job: Insert, part: int, parts: int) -> int:
             if not every:
                 job.rows[position] = job.pairs[place + 1] - 1
     job.used[0] = used
+    return 0
+
+
+@jit
+def place(job: Place, part: int, parts: int) -> int:
+    for position in range(job.size):
+        _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.size - 1)])
+        home = _probe(job, job.ids[position])
+        job.pairs[home], job.pairs[home + 1] = job.ids[position], job.rows[position] + 1
     return 0

@@ -456,6 +456,17 @@ def call_for_integer(_: Any, address: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+@_intrinsic
+def call_with_words(_: Any, address: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Call the C function at an address that takes four integers or pointers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(_I64, [_I64] * 4)
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+
+    return types.int64(*[types.int64] * 5), generate
+
+
 def _atomic(operation: str) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.atomic_rmw(

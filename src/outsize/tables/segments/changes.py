@@ -1,0 +1,94 @@
+"""Extend a chain by the rows that differ from it.
+
+Rows are compared by fingerprint, not tracked, so it does not matter what changed them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from torch import Tensor
+
+from outsize.storage.checksums import DamagedError
+from outsize.tables.segments.chain import Chain, first_to_merge
+from outsize.tables.segments.files import Segment, share, write_segment
+from outsize.tables.segments.records import (
+    Batch,
+    Bytes,
+    Ids,
+    Layout,
+    as_bytes,
+    chunk_rows,
+    fingerprints,
+    join,
+    record_size,
+)
+
+# Gives the ascending ids of the rows from `start` to `stop`.
+Numbering = Callable[[int, int], Ids]
+
+_FAN_IN = 16
+_WORTH_SHARING = 64 << 10
+_COMPARED_BYTES = 64 << 20
+
+
+def write_changes(
+    folder: Path,
+    layout: Layout,
+    columns: Sequence[Tensor],
+    numbering: Numbering,
+    earlier: tuple[Path, Sequence[Segment]] | None,
+) -> list[Segment]:
+    """Put a chain into `folder` that holds `columns`, and shares what it can with an `earlier` one.
+
+    The earlier chain must have no id that the columns lack.
+    """
+    count = len(columns[0])
+    if earlier is not None and count * record_size(layout) >= _WORTH_SHARING:
+        source, segments = earlier
+        # A merge needs no reading: the rows that the dropped segments held now count as changed.
+        kept = list(segments[: first_to_merge([s.rows for s in segments], count, _FAN_IN)])
+        if kept and all(segment.layout == layout for segment in kept):
+            try:
+                chain = Chain.open(source, kept)
+                new = write_segment(folder, layout, _changes(layout, columns, numbering, chain))
+            except DamagedError:
+                pass  # The rows are all in memory, so the new chain need not inherit the damage.
+            else:
+                kept = [] if new and new[0].rows == count else kept
+                share(kept, source, folder)
+                return kept + new
+    return write_segment(folder, layout, _changes(layout, columns, numbering, Chain()))
+
+
+def digest(layout: Layout, columns: Sequence[Tensor]) -> str:
+    """Equal for equal rows."""
+    total = xxhash.xxh3_128()
+    for _, chunk in _chunks(layout, columns):
+        total.update(fingerprints(chunk).data)
+    return total.hexdigest()
+
+
+def _chunks(layout: Layout, columns: Sequence[Tensor]) -> Iterator[tuple[int, list[Bytes]]]:
+    step = chunk_rows(layout, _COMPARED_BYTES)
+    for start in range(0, len(columns[0]), step):
+        yield start, [as_bytes(column[start : start + step]) for column in columns]
+
+
+def _changes(
+    layout: Layout, columns: Sequence[Tensor], numbering: Numbering, chain: Chain
+) -> Iterator[Batch]:
+    step = chunk_rows(layout)
+    for start, chunk in _chunks(layout, columns):
+        prints = fingerprints(chunk)
+        ids = numbering(start, start + len(prints))
+        differs = np.ones(len(ids), bool)
+        for reader in chain.readers:
+            _, entries = reader.between(int(ids[0]), int(ids[-1]))
+            places = slice(None) if len(entries) == len(ids) else ids.searchsorted(entries[:, 0])
+            differs[places] = prints[places] != entries[:, 1]
+        changed = np.flatnonzero(differs)
+        for first in range(0, len(changed), step):
+            picks = changed[first : first + step]
+            yield Batch(ids[picks], join(chunk, picks), prints[picks])

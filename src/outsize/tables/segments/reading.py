@@ -1,0 +1,125 @@
+"""Read one segment. Nothing is handed out before it has matched its fingerprint."""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import ReadPieces
+from outsize.kernels.launch import launch
+from outsize.storage.checksums import DamagedError
+from outsize.storage.raw_files import opened, read_into
+from outsize.tables.segments.files import INDEX, PAGE_BYTES, PAGE_ENTRIES, ROWS, Segment
+from outsize.tables.segments.records import Bytes, Ids, fields, fingerprints, record_size
+
+_READ_PIECES = Kernel("read_pieces")
+_PIECES_PER_PART = 256
+_PAGES_AT_ONCE = 1024
+# Pieces that make up this share of the stretch that they lie in are read with the gaps.
+_DENSE = 1 / 3
+
+
+class Reader:
+    """Holds 16 bytes for every 256 rows, and no open file."""
+
+    def __init__(self, folder: Path, segment: Segment) -> None:
+        self.segment = segment
+        self._index, self._rows = (folder / (segment.name + suffix) for suffix in (INDEX, ROWS))
+        for name, size in segment.sizes().items():
+            with opened(folder / name) as descriptor:
+                if (found := os.fstat(descriptor).st_size) != size:
+                    raise DamagedError(
+                        f"{folder / name} has {found:,} bytes, but {size:,} were saved."
+                    )
+        fences = np.empty((segment.pages, 2), np.int64)
+        with opened(self._index) as descriptor:
+            read_into(descriptor, fences.data, segment.pages * PAGE_BYTES)
+        if xxhash.xxh3_128_hexdigest(fences.data) != segment.checksum:
+            raise _mismatch(self._index)
+        self.first_ids, self._page_fingerprints = fences.T.copy()
+
+    def between(self, low: int, high: int) -> tuple[int, Ids]:
+        """The place of the first entry from id `low` to `high` inclusive, and all of them."""
+        start = max(int(self.first_ids.searchsorted(low, "right")) - 1, 0)
+        stop = int(self.first_ids.searchsorted(high, "right"))
+        first = start * PAGE_ENTRIES
+        entries = self._pages(np.arange(start, stop))[: self.segment.rows - first]
+        skipped = int(entries[:PAGE_ENTRIES, 0].searchsorted(low))
+        last_page = max(len(entries) - PAGE_ENTRIES, 0)
+        end = last_page + int(entries[last_page:, 0].searchsorted(high, "right"))
+        return first + skipped, entries[skipped:end]
+
+    def locate(self, ids: Ids) -> tuple[Ids, Ids]:
+        """The place of each of the ascending `ids`, or -1, and the fingerprints there."""
+        places, prints = np.full(len(ids), -1), np.zeros(len(ids), np.int64)
+        homes = np.maximum(self.first_ids.searchsorted(ids, "right") - 1, 0)
+        starts = np.flatnonzero(np.diff(homes, prepend=-1))
+        for first in range(0, len(starts), _PAGES_AT_ONCE):
+            stops = starts[first + _PAGES_AT_ONCE :][:1]
+            some = slice(starts[first], stops[0] if len(stops) else None)
+            pages = homes[starts[first : first + _PAGES_AT_ONCE]]
+            entries, wanted = self._pages(pages), ids[some]
+            held = entries[:, 0]
+            # Bisect every id's page at once, for the first entry that is not below the id.
+            at, step = pages.searchsorted(homes[some]) * PAGE_ENTRIES, PAGE_ENTRIES
+            while step := step // 2:
+                at += step * (held[at + (step - 1)] < wanted)
+            found = homes[some] * PAGE_ENTRIES + at % PAGE_ENTRIES
+            places[some], prints[some] = np.where(held[at] == wanted, found, -1), entries[at, 1]
+        return places, prints
+
+    def records(self, places: Ids, expected: Ids) -> Bytes:
+        """The records at the ascending `places`, whose fingerprints are `expected`."""
+        layout = self.segment.layout
+        records = _read(self._rows, places, record_size(layout))
+        if not np.array_equal(fingerprints(fields(records, layout)), expected):
+            raise _mismatch(self._rows)
+        return records
+
+    def _pages(self, pages: Ids) -> Ids:
+        data = _read(self._index, pages, PAGE_BYTES)
+        if not np.array_equal(fingerprints([data]), self._page_fingerprints[pages]):
+            raise _mismatch(self._index)
+        return data.view(np.int64).reshape(-1, 2)
+
+
+def _mismatch(path: Path) -> DamagedError:
+    return DamagedError(f"{path} is damaged: its bytes do not match their checksum.")
+
+
+def _read(path: Path, places: Ids, size: int) -> Bytes:
+    """Read the pieces of `size` bytes with these ascending numbers."""
+    if not len(places):
+        return np.empty((0, size), np.uint8)
+    first, span = int(places[0]), int(places[-1] - places[0]) + 1
+    with opened(path) as descriptor:
+        if len(places) >= span * _DENSE:
+            pieces = np.empty((span, size), np.uint8)
+            read_into(descriptor, pieces.data, first * size)
+            return pieces if span == len(places) else pieces.take(places - first, axis=0)
+        places, pieces = np.ascontiguousarray(places), np.empty((len(places), size), np.uint8)
+        parts = len(places) // _PIECES_PER_PART + 1
+        # The first pass asks for every piece and waits for none, so the disk sees them together.
+        for function, out in _passes(pieces):
+            job = ReadPieces(function, descriptor, places.ctypes.data, len(places), size, out)
+            if launch(_READ_PIECES, [(job, parts)])[0]:
+                for piece, place in zip(pieces, places.tolist(), strict=True):
+                    read_into(descriptor, piece.data, place * size)  # This says what is wrong.
+        return pieces
+
+
+def _passes(pieces: Bytes) -> Iterator[tuple[int, int]]:
+    with contextlib.suppress(AttributeError):  # Not every system takes advice.
+        yield _c_function("posix_fadvise"), 0
+    yield _c_function("pread"), pieces.ctypes.data
+
+
+@functools.cache
+def _c_function(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0

@@ -1,0 +1,105 @@
+"""What a snapshot's JSON files hold, and how snapshots are found. See docs/formats.md."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from outsize.storage.checksums import Checksum, DamagedError
+from outsize.storage.commits import numbered_folders
+from outsize.storage.documents import read_document, write_document
+from outsize.tables.placement import Placement
+from outsize.tables.rows import Initial
+from outsize.tables.segments.files import Segment
+from outsize.tables.segments.records import Layout
+
+MANIFEST = "snapshot.json"
+
+_FORMAT_VERSION = 1
+
+
+class Manifest(BaseModel, frozen=True):
+    created: str
+    outsize_version: str
+    torch_version: str
+    workers: int
+
+
+class SavedTensor(BaseModel, frozen=True):
+    dtype: str
+    shape: tuple[int, ...]
+    worker: int
+    """In whose file it lies. Equal tensors are written once."""
+    key: str
+
+
+class SavedTable(BaseModel, frozen=True):
+    """One worker's rows of a table, with their optimizer state."""
+
+    length: int | None
+    """Of the whole table; None if it is keyed."""
+    placement: Placement
+    initial: Initial | None
+    layout: Layout
+    rows: int
+    segments: tuple[Segment, ...]
+
+
+class SavedPart(BaseModel, frozen=True):
+    kind: Literal["module", "optimizer", "object", "list", "value"]
+    type: str
+    state: Any
+    """A tree, as `trees` encodes it."""
+
+
+class Contents(BaseModel, frozen=True):
+    """What one worker saved."""
+
+    parts: dict[str, SavedPart]
+    random: Any
+    tensors: dict[str, SavedTensor]
+    tables: dict[str, SavedTable]
+    checksum_of_tensors: Checksum
+
+
+_Document = TypeVar("_Document", Manifest, Contents)
+_FORMATS = {Manifest: "outsize.snapshot", Contents: "outsize.snapshot.worker"}
+
+
+def contents_file(snapshot: Path, worker: int) -> Path:
+    return snapshot / f"worker-{worker}.json"
+
+
+def tensors_file(snapshot: Path, worker: int) -> Path:
+    return snapshot / f"worker-{worker}.safetensors"
+
+
+def write(path: Path, document: Manifest | Contents) -> None:
+    write_document(path, _FORMATS[type(document)], _FORMAT_VERSION, document.model_dump())
+
+
+def read(path: Path, kind: type[_Document]) -> _Document:
+    try:
+        return kind.model_validate(read_document(path, _FORMATS[kind], _FORMAT_VERSION))
+    except ValidationError as error:
+        raise DamagedError(f"{path} does not describe a snapshot: {error}") from None
+
+
+def read_all(snapshot: Path) -> list[Contents]:
+    workers = read(snapshot / MANIFEST, Manifest).workers
+    return [read(contents_file(snapshot, worker), Contents) for worker in range(workers)]
+
+
+def is_snapshot(folder: Path) -> bool:
+    """True also for a snapshot that has lost some of its files."""
+    files = (folder / MANIFEST, contents_file(folder, 0), tensors_file(folder, 0))
+    return any(file.exists() for file in files)
+
+
+def find_snapshots(path: Path) -> Iterator[Path]:
+    """`path` itself if it is a snapshot, else the snapshots in it, oldest first."""
+    if is_snapshot(path):
+        yield path
+    elif path.is_dir():
+        yield from filter(is_snapshot, numbered_folders(path).values())

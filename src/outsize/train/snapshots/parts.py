@@ -1,0 +1,92 @@
+"""Sort what the user passes to `save` or `load`, and give its parameters names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from outsize.bundles.original import unwrapped
+from outsize.errors import ArgumentError
+from outsize.tables.handle import Handle
+from outsize.tables.ownership import is_table
+
+
+class Parts:
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.optimizers: dict[str, Optimizer] = {}
+        self.objects: dict[str, Any] = {}
+        self.lists: dict[str, int] = {}  # Their items are parts too, as `name[0]` and so on.
+        self.values: dict[str, Any] = {}
+        for name, part in given.items():
+            self._add(name, part)
+
+        # By the `id` of a parameter: its first name, as in "model.layer.weight".
+        self.names: dict[int, str] = {}
+        self.tables: dict[str, Tensor] = {}
+        for part, module in self.modules.items():
+            for name, parameter in module.named_parameters():
+                self.names.setdefault(id(parameter), f"{part}.{name}")
+            for owner in module.modules():
+                for parameter in owner.parameters(recurse=False):
+                    if _has_rows(owner, parameter):
+                        self.tables[self.names[id(parameter)]] = parameter
+        for part, optimizer in self.optimizers.items():
+            for parameter in parameters_of(optimizer):
+                if isinstance(parameter, Handle) and id(parameter) not in self.names:
+                    raise ArgumentError(
+                        f'"{part}" keeps state with the rows of a table. Pass the model as well.'
+                    )
+
+    def _add(self, name: str, part: Any) -> None:
+        if isinstance(part, nn.Module):
+            self.modules[name] = unwrapped(part)
+        elif isinstance(part, Optimizer):
+            self.optimizers[name] = part
+        elif _has_state(part):
+            self.objects[name] = part
+        elif isinstance(part, list | tuple) and part and all(map(_has_state, part)):
+            self.lists[name] = len(part)
+            for place, item in enumerate(part):
+                self._add(f"{name}[{place}]", item)
+        else:
+            self.values[name] = part
+
+    def table_name(self, value: object) -> str | None:
+        name = self.names.get(id(value))
+        return name if name in self.tables else None
+
+
+def _has_state(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+
+
+def _has_rows(owner: nn.Module, parameter: Tensor) -> bool:
+    """torch's own embeddings are saved by rows too, so that their snapshots are incremental."""
+    is_embedding = isinstance(owner, nn.Embedding | nn.EmbeddingBag) and parameter.dim() == 2
+    is_usual = type(parameter) is nn.Parameter and parameter.is_contiguous() and parameter.is_cpu
+    return isinstance(parameter, Handle) or (
+        (is_embedding or is_table(parameter)) and is_usual and parameter.shape[1] > 0
+    )
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    """A `state_dict` of the very parameters, with a table's weight in place of all its entries.
+
+    What lies on the meta device belongs to another worker, and is left out.
+    """
+    state = module.state_dict(keep_vars=True)
+    for path, owner in module.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        if isinstance(weight := owner._parameters.get("weight"), Handle):
+            for name in ("keys", "seed", "initial", "share"):
+                state.pop(prefix + name, None)
+            state[f"{prefix}weight"] = weight
+    for name in [name for name, value in state.items() if getattr(value, "is_meta", False)]:
+        del state[name]
+    return state

@@ -1,0 +1,164 @@
+"""Write a snapshot. All workers fill one draft folder, and worker 0 renames it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from outsize import __version__, cluster
+from outsize.errors import ArgumentError
+from outsize.storage.checksums import DamagedError
+from outsize.storage.commits import commit, draft_folder
+from outsize.storage.tensor_files import DTYPES, tensor_bytes, write_tensors
+from outsize.tables.segments.files import FOLDER
+from outsize.tables.segments.shared_folder import on_first, require_visible, together
+from outsize.train.snapshots import history, manifest, tables
+from outsize.train.snapshots.capturing import Capture
+from outsize.train.snapshots.manifest import Contents, Manifest, SavedTable, SavedTensor
+from outsize.train.snapshots.parts import Parts
+
+# For each name of a tensor or table, something that is equal where its contents are.
+_Identities = dict[str, object]
+
+
+def save(folder: str | os.PathLike[str], /, *, keep: int | None = 3, **parts: Any) -> Path:
+    """Write the next snapshot under `folder`, and return its path. Every worker calls this.
+
+    A part is a module, an optimizer, anything else with `state_dict()` and `load_state_dict()`, a
+    list of those, or a plain value. Every worker's random state is saved too. Of a table, only the
+    rows that changed since this process last saved to or loaded from `folder` are written.
+
+    Args:
+        keep: How many snapshots to leave in `folder`; None leaves all.
+    """
+    base = Path(folder)
+    step = {"subject": f"a snapshot in {base}", "what": "train.save"}
+    with contextlib.ExitStack() as stack:
+        writer = _Writer(base, keep, parts)
+        identities = together(writer.capture, **step)
+        draft = base / on_first(lambda: _new_draft(base, stack), **step)
+        saved = together(functools.partial(writer.write_tables, draft, identities), **step)
+        together(functools.partial(writer.write_rest, draft, identities, saved), **step)
+        snapshot = base / on_first(lambda: _commit(draft, keep), **step)
+    history.trust(snapshot)
+    return snapshot
+
+
+def _new_draft(base: Path, stack: contextlib.ExitStack) -> str:
+    draft = stack.enter_context(draft_folder(base))
+    (draft / FOLDER).mkdir()
+    return draft.name
+
+
+def _commit(draft: Path, keep: int | None) -> str:
+    facts = Manifest(
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        outsize_version=__version__,
+        torch_version=str(torch.__version__),
+        workers=cluster.size(),
+    )
+    manifest.write(draft / manifest.MANIFEST, facts)
+    snapshot = commit(draft)
+    history.trust(snapshot)
+    if keep is not None:
+        history.prune(snapshot.parent, keep)
+    return snapshot.name
+
+
+class _Writer:
+    """One worker's steps. What several workers hold alike is written by the first of them."""
+
+    def __init__(self, base: Path, keep: int | None, given: dict[str, Any]) -> None:
+        self._base, self._keep, self._given = base, keep, given
+
+    def capture(self) -> tuple[_Identities, _Identities]:
+        _check_arguments(self._base, self._keep, self._given)
+        self._parts = Parts(self._given)
+        self._state = state = Capture(self._parts)
+        is_alone = cluster.size() == 1
+        return {name: _identity(tensor) for name, tensor in state.tensors.items()}, {
+            name: is_alone or tables.identity(weight, state.columns[name])
+            for name, weight in self._parts.tables.items()
+        }
+
+    def write_tables(
+        self, draft: Path, identities: Sequence[tuple[_Identities, _Identities]]
+    ) -> dict[str, SavedTable]:
+        require_visible(draft, self._base)
+        earlier = _earlier_tables(self._base)
+        return {
+            name: tables.save_table(weight, self._state.columns[name], draft, earlier.get(name))
+            for name, weight in self._parts.tables.items()
+            if _writer_of(name, identities) == cluster.rank()
+        }
+
+    def write_rest(
+        self,
+        draft: Path,
+        identities: Sequence[tuple[_Identities, _Identities]],
+        saved: Sequence[dict[str, SavedTable]],
+    ) -> None:
+        rank, state = cluster.rank(), self._state
+        homes: dict[object, tuple[int, str]] = {}
+        for worker, (of_tensors, _) in enumerate(identities):
+            for name, identity in of_tensors.items():
+                homes.setdefault(identity, (worker, name))
+        tensors, own = {}, {}
+        for name, tensor in state.tensors.items():
+            worker, key = homes[identities[rank][0][name]]
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            tensors[name] = SavedTensor(dtype=dtype, shape=tensor.shape, worker=worker, key=key)
+            if (worker, key) == (rank, name):
+                own[name] = tensor if tensor.dtype in DTYPES else _as_bytes(tensor)
+        contents = Contents(
+            parts=state.saved,
+            random=state.random,
+            tensors=tensors,
+            tables={name: saved[_writer_of(name, identities)][name] for name in state.columns},
+            checksum_of_tensors=write_tensors(manifest.tensors_file(draft, rank), own),
+        )
+        manifest.write(manifest.contents_file(draft, rank), contents)
+
+
+def _writer_of(table: str, identities: Sequence[tuple[_Identities, _Identities]]) -> int:
+    held = [of_tables.get(table) for _, of_tables in identities]
+    return held.index(held[cluster.rank()])
+
+
+def _identity(tensor: Tensor) -> object:
+    digest = xxhash.xxh3_128()
+    for chunk in tensor_bytes(tensor):
+        digest.update(chunk)
+    return str(tensor.dtype), tuple(tensor.shape), digest.digest()
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
+
+
+def _earlier_tables(base: Path) -> dict[str, tuple[Path, SavedTable]]:
+    if (snapshot := history.trusted(base)) is None:
+        return {}
+    try:
+        contents = manifest.read(manifest.contents_file(snapshot, cluster.rank()), Contents)
+    except DamagedError:
+        return {}
+    return {name: (snapshot, table) for name, table in contents.tables.items()}
+
+
+def _check_arguments(base: Path, keep: object, parts: dict[str, Any]) -> None:
+    if keep is not None and (type(keep) is not int or keep < 1):
+        raise ArgumentError(f"keep must be at least 1, or None to keep all, not {keep!r}.")
+    if reserved := {"random_state", "strict"} & parts.keys():
+        raise ArgumentError(f'"{reserved.pop()}" is an option of load, and cannot name a part.')
+    if base.exists() and not base.is_dir():
+        raise ArgumentError(f"{base} is a file. Snapshots need a folder.")
+    if manifest.is_snapshot(base):
+        raise ArgumentError(f"{base} is one snapshot. Save to the folder that holds it.")

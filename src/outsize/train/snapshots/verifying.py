@@ -1,0 +1,47 @@
+"""Check every byte of a snapshot."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from outsize.storage.checksums import DamagedError, check_file
+from outsize.tables.segments import chain
+from outsize.tables.segments.files import FOLDER, Segment
+from outsize.train.snapshots.manifest import Contents, tensors_file
+
+
+def segments_of(saved: Sequence[Contents]) -> list[Segment]:
+    found = (s for contents in saved for table in contents.tables.values() for s in table.segments)
+    return list(dict.fromkeys(found))
+
+
+class Verifier:
+    """Reads a segment once, however many snapshots share it."""
+
+    def __init__(self, worker: int = 0, workers: int = 1) -> None:
+        """Several workers each take a share of the files."""
+        self._own = slice(worker, None, workers)
+        self._whole: set[object] = set()
+
+    def find_damage(self, snapshot: Path, saved: Sequence[Contents]) -> Iterator[str]:
+        """One sentence for each file that is missing or damaged."""
+        for worker, contents in list(enumerate(saved))[self._own]:
+            try:
+                check_file(tensors_file(snapshot, worker), contents.checksum_of_tensors, whole=True)
+            except DamagedError as error:
+                yield str(error)
+        folder = snapshot / FOLDER
+        for segment in sorted(segments_of(saved), key=lambda segment: segment.rows)[self._own]:
+            files = (segment, *(_inode(folder / name) for name in segment.sizes()))
+            if files not in self._whole:
+                if damage := chain.find_damage(folder, segment):
+                    yield damage
+                else:
+                    self._whole.add(files)
+
+
+def _inode(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
