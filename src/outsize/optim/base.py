@@ -154,6 +154,7 @@ def _pieces(gradient: Any, maximize: bool) -> list[Piece]:
     if type(gradient) is RowGradient:
         pending = gradient.pending
         if pending.dense is None:
+            pending.check_sent()
             return pending.scaled(-1.0) if maximize else pending.pieces
         gradient = pending.dense
     if gradient.is_sparse:

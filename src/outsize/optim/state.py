@@ -64,6 +64,12 @@ class RowState:
             state.update(
                 {slot.name: state[slot.name][:count] for slot in slots if slot.name in state}
             )
+        for slot in slots if store.is_spread else ():
+            if len(state.get(slot.name, ())) > store.rows().count:
+                raise ArgumentError(
+                    f'{_PURPOSE} "{slot.name}" has more rows than this worker holds of its sharded '
+                    "table. Use outsize.train.save and load, which deal the state with the rows."
+                )
 
     def provide(self, wanted: Sequence[Need]) -> None:
         """Pages are free until touched, so the total is checked before any is allocated."""

@@ -29,25 +29,33 @@ def take(request: Request) -> Tensor:
 
 
 def put(request: Request, values: Tensor) -> None:
-    values = _one_per_id(request, values).to(request.weight.dtype)
+    values = one_per_id(request, values).to(request.weight.dtype)
     [rows] = resolve([request])
     distinct, places = request.row_tensor().unique(return_inverse=True)
-    last = torch.zeros_like(distinct).scatter_reduce_(0, places, torch.arange(len(places)), "amax")
-    rows.matrix.data[distinct] = values[last]
+    rows.matrix.data[distinct] = values[last_positions(places, len(distinct))]
     torch.autograd.graph.increment_version(request.weight)
 
 
-def add(request: Request, values: Tensor) -> None:
+def last_positions(places: Tensor, count: int) -> Tensor:
+    """Where each of the numbers below `count` last appears in `places`."""
+    return places.new_zeros(count).scatter_reduce_(0, places, torch.arange(len(places)), "amax")
+
+
+def rounding_seed(weight: Tensor) -> int:
+    return 0 if weight.dtype == torch.float32 else draw_seed()
+
+
+def add(request: Request, values: Tensor, seed: int | None = None) -> None:
     # A copy, because the values may be rows of this very table.
-    values = private_floats(_one_per_id(request, values))
+    values = private_floats(one_per_id(request, values))
     [rows] = resolve([request])
     piece = Piece.of_rows(request.row_tensor(), values, rows.count)
-    seed = 0 if rows.dtype == torch.float32 else draw_seed()
+    seed = rounding_seed(request.weight) if seed is None else seed
     update([Change("sgd", rows, [piece], seed, (), Numbers(rate=-1.0))])
     torch.autograd.graph.increment_version(request.weight)
 
 
-def _one_per_id(request: Request, values: Tensor) -> Tensor:
+def one_per_id(request: Request, values: Tensor) -> Tensor:
     shape = (*request.shape, request.weight.shape[1])
     if not isinstance(values, Tensor) or values.shape != shape:
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__

@@ -12,6 +12,7 @@ from outsize.errors import ArgumentError
 from outsize.storage.memory import require
 from outsize.tables.modules import EmbeddingBag
 from outsize.tables.routing import run
+from outsize.tables.sharding.creation import placement
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -111,4 +112,6 @@ def _check_sizes(tables: Mapping[str, tuple[int | None, int]], options: dict[str
     if torch.device(options.get("device") or torch.get_default_device()).type == "cpu":
         sizes = [size for size in tables.values() if all(isinstance(n, int) for n in size)]
         item = (options.get("dtype") or torch.get_default_dtype()).itemsize
-        require(sum((count or 0) * width for count, width in sizes) * item, "the collection")
+        workers = placement().workers if options.get("sharded") else 1
+        nbytes = sum((count or 0) * width for count, width in sizes) * item
+        require(nbytes // workers, "the collection")

@@ -23,6 +23,7 @@ def exportable(model: nn.Module) -> Iterator[dict[str, Tensor]]:
             if not isinstance(table, Table):
                 continue
             if isinstance(handle := table.weight, Handle):
+                assert not handle.store.is_spread
                 rows = handle.store.rows()
                 own = (nn.Parameter(rows.matrix, requires_grad=False), rows.pairs)
                 weight, pairs = plain.setdefault(id(handle), own)

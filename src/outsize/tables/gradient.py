@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from outsize.cluster.collectives import exchange
+from outsize.cluster.membership import size
 from outsize.tables.handle import without_storage
 from outsize.tables.pending import Pending
 from outsize.tables.updating import Piece
@@ -100,7 +102,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _is_dense_twin(tensor: Tensor, gradient: Tensor) -> bool:
     is_plain = type(tensor) is Tensor and tensor.layout is torch.strided
-    return is_plain and tensor.shape == gradient.shape and not gradient.pending.keyed  # type: ignore[attr-defined]
+    return is_plain and tensor.shape == gradient.shape and gradient.pending.store is None  # type: ignore[attr-defined]
 
 
 def _compact_result(
@@ -138,11 +140,26 @@ def _norm(
     if dim is not None or keepdim or order < 0:
         return None
     values = pending.summed()[1]
-    return torch.linalg.vector_norm(values if len(values) else values.new_zeros(1), order)  # type: ignore[no-any-return]
+    norm: Tensor = torch.linalg.vector_norm(values if len(values) else values.new_zeros(1), order)
+    if not pending.is_spread:
+        return norm
+    norms = _from_every_worker(norm, "norm")
+    return torch.linalg.vector_norm(norms, order) if order else norms.sum()
 
 
 def _sum(pending: Pending, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor | None:
-    return None if dim or keepdim else pending.summed()[1].sum()
+    if dim or keepdim:
+        return None
+    total = pending.summed()[1].sum()
+    return _from_every_worker(total, "sum").sum() if pending.is_spread else total
+
+
+def _from_every_worker(own: Tensor, name: str) -> Tensor:
+    """A sharded gradient stands for the whole, so that clipping scales alike on every worker."""
+    workers = range(size())
+    what = f"the {name} of a sharded table's gradient"
+    found = exchange({worker: [own] for worker in workers}, workers, what=what)
+    return torch.stack([found[worker][0] for worker in workers])
 
 
 _TOTALS: dict[str, Callable[..., Tensor | None]] = {"linalg_vector_norm": _norm, "sum": _sum}
@@ -171,6 +188,8 @@ def _unscale(func: Any, gradients: list[Any], found_inf: Tensor, inverse: Tensor
         else:
             dense = gradient.pending.dense if type(gradient) is RowGradient else gradient
             func([dense], found_inf, inverse)
+    if any(type(gradient) is RowGradient and gradient.pending.is_spread for gradient in gradients):
+        found_inf.copy_(_from_every_worker(found_inf, "finiteness").amax(0))
 
 
 def _run_dense(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

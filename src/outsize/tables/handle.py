@@ -104,3 +104,17 @@ def rows_of(weight: Tensor) -> Rows:
     if type(weight) is Handle:
         return weight.store.rows()
     return checked_rows(weight)
+
+
+def store_of(weight: Tensor) -> Store:
+    assert isinstance(weight, Handle)
+    return weight.store
+
+
+def is_keyed(weight: Tensor) -> bool:
+    return type(weight) is Handle and weight.store.length is None
+
+
+def is_spread(weight: Tensor) -> bool:
+    """Whether other workers hold some of the rows."""
+    return type(weight) is Handle and weight.store.is_spread

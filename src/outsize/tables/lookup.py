@@ -13,7 +13,7 @@ from outsize.errors import UnsupportedError
 from outsize.kernels.jobs import PADDING
 from outsize.tables import ownership
 from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import Handle
+from outsize.tables.handle import Handle, is_keyed
 from outsize.tables.pending import Pending
 from outsize.tables.pooling import limit_norms, pool, scale_gradient
 from outsize.tables.request import Request
@@ -24,10 +24,19 @@ from outsize.tables.updating import Piece
 
 
 def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
+    return pool_with_gradient(requests, prepare(requests))
+
+
+def prepare(requests: Sequence[Request]) -> list[Rows]:
+    """Resolve the requests, and do what a lookup writes: insert new keys, and apply `max_norm`."""
     tables = resolve(requests)
     for request, rows in zip(requests, tables, strict=True):
         if request.settings.max_norm is not None:
             limit_norms(request, rows, in_place=True)
+    return tables
+
+
+def pool_with_gradient(requests: Sequence[Request], tables: Sequence[Rows]) -> Sequence[Tensor]:
     if not requests or not torch.is_grad_enabled():
         return pool(requests, tables)
     weights = [request.weight for request in requests]
@@ -109,8 +118,8 @@ def _is_under_ddp(requests: Sequence[Request]) -> bool:
     for request in requests:
         if type(request.weight) is Handle and request.weight.requires_grad:
             raise UnsupportedError(
-                f"{request.settings.label}: DistributedDataParallel cannot keep a keyed table "
-                "equal across workers. Give the table a number of rows."
+                f"{request.settings.label}: DistributedDataParallel cannot train "
+                f"{request.weight.store.kind}. Use outsize.train.parallel instead."
             )
     return True
 
@@ -119,11 +128,7 @@ def _piece(request: Request, values: Tensor, limit: int) -> Piece:
     settings = request.settings
     if request.winners is not None:
         return Piece.of_rows(request.row_tensor(), _to_winners(request, values.float()), limit)
-    if (
-        settings.mode is None
-        and settings.padding_idx is not None
-        and type(request.weight) is not Handle
-    ):
+    if settings.mode is None and settings.padding_idx is not None and not is_keyed(request.weight):
         rows = request.row_tensor()
         rows.masked_fill_(rows == settings.padding_idx, PADDING)
     return Piece(
@@ -155,8 +160,11 @@ def _to_winners(request: Request, values: Tensor) -> Tensor:
 def _wrap(request: Request, piece: Piece, claimed: set[int]) -> Tensor:
     """Give our optimizers the compact gradient, and any other what torch's module would."""
     weight = request.weight
-    pending = Pending(weight.shape, weight.dtype, type(weight) is Handle, [piece])
-    if pending.keyed or id(weight) in claimed:
+    if request.fetched is not None:
+        piece = piece._replace(deal=request.fetched[1])
+    store = weight.store if type(weight) is Handle else None
+    pending = Pending(weight.shape, weight.dtype, store, [piece])
+    if store is not None or id(weight) in claimed:
         return RowGradient(pending)
     if request.settings.sparse:
         return pending.to_sparse()

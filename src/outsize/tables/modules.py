@@ -1,7 +1,6 @@
 """`Embedding` and `EmbeddingBag`, with the arguments, defaults and results of torch's.
 
-They derive from torch's classes, so code that finds embeddings with `isinstance` finds these, and
-`from_pretrained` is torch's own.
+They derive from torch's classes, so code that finds embeddings with `isinstance` finds these.
 """
 
 from typing import Any
@@ -19,7 +18,8 @@ class Embedding(Table, nn.Embedding):
 
     With `num_embeddings=None` the table is keyed: any int64 is an id, and its row appears when a
     lookup in training mode first meets it. `seed` fixes the initial values; without one, a seed is
-    drawn from torch's generator.
+    drawn from torch's generator. `sharded=True` spreads the rows over the workers, all of which
+    then create the table, and call it and its methods, together.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class Embedding(Table, nn.Embedding):
         dtype: torch.dtype | None = None,
         *,
         seed: int | None = None,
+        sharded: bool = False,
     ) -> None:
         super().__init__(
             num_embeddings,
@@ -50,6 +51,7 @@ class Embedding(Table, nn.Embedding):
             device=device,
             dtype=dtype,
             seed=seed,
+            sharded=sharded,
         )
         self.weight.requires_grad_(not _freeze)
 
@@ -58,7 +60,7 @@ class Embedding(Table, nn.Embedding):
 
 
 class EmbeddingBag(Table, nn.EmbeddingBag):
-    """The sum, mean or maximum of each bag's rows. See `Embedding` for keys and seeds."""
+    """The sum, mean or maximum of each bag's rows. See `Embedding` for the other arguments."""
 
     def __init__(
         self,
@@ -76,6 +78,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
         dtype: torch.dtype | None = None,
         *,
         seed: int | None = None,
+        sharded: bool = False,
     ) -> None:
         self.mode, self.include_last_offset = mode, include_last_offset
         super().__init__(
@@ -90,6 +93,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             device=device,
             dtype=dtype,
             seed=seed,
+            sharded=sharded,
         )
 
     def forward(

@@ -8,6 +8,7 @@ from torch import Tensor
 from outsize.errors import UnsupportedError
 from outsize.storage.memory import require
 from outsize.tables.snapshot import Snapshot
+from outsize.tables.stores import Store
 from outsize.tables.updating import Piece, coalesce
 
 _MOST_PIECES = 64  # More are summed, so that accumulating for ever takes bounded memory.
@@ -16,23 +17,39 @@ _MOST_PIECES = 64  # More are summed, so that accumulating for ever takes bounde
 class Pending:
     """A sum of pieces, or a dense tensor once something has needed one."""
 
-    __slots__ = ("_summed", "dense", "dtype", "keyed", "pieces", "shape")
+    __slots__ = ("_summed", "dense", "dtype", "pieces", "shape", "store")
 
     def __init__(
-        self, shape: torch.Size, dtype: torch.dtype, keyed: bool, pieces: Iterable[Piece]
+        self, shape: torch.Size, dtype: torch.dtype, store: Store | None, pieces: Iterable[Piece]
     ) -> None:
-        self.shape, self.dtype, self.keyed = shape, dtype, keyed
+        """`store` is that of the weight, if it is a handle."""
+        self.shape, self.dtype, self.store = shape, dtype, store
         self.assign(pieces)
 
     def assign(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)
         self.dense: Tensor | None = None
         self._summed = False
-        if len(self.pieces) > _MOST_PIECES:
+        if len(self.pieces) > _MOST_PIECES and not self._is_unsent():
             self.summed()
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether other workers hold the gradient of other rows."""
+        return self.store is not None and self.store.is_spread
+
+    def _is_unsent(self) -> bool:
+        return self.is_spread and any(piece.deal is not None for piece in self.pieces)
+
+    def check_sent(self) -> None:
+        if self._is_unsent():
+            raise UnsupportedError(
+                "a sharded table's gradient has not reached the owners of its rows yet. That "
+                "happens at the end of a backward() outside no_sync(): use the gradient after one."
+            )
+
     def holding(self, pieces: Iterable[Piece]) -> "Pending":
-        return Pending(self.shape, self.dtype, self.keyed, pieces)
+        return Pending(self.shape, self.dtype, self.store, pieces)
 
     def scaled(self, factor: float) -> list[Piece]:
         return [piece._replace(factor=piece.factor * factor) for piece in self.pieces]
@@ -40,6 +57,7 @@ class Pending:
     def summed(self) -> tuple[Tensor, Tensor]:
         """The distinct rows and their float32 gradients, which must not be modified."""
         if not self._summed:
+            self.check_sent()
             limit = max((piece.limit for piece in self.pieces), default=0)
             self.pieces = [Piece.of_rows(*coalesce(self.pieces, self.shape[1]), limit)]
             self._summed = True
@@ -53,10 +71,10 @@ class Pending:
     def to_dense(self, reason: object) -> Tensor:
         if self.dense is not None:
             return self.dense
-        if self.keyed:
+        if self.store is not None:
             raise UnsupportedError(
-                f"{reason} needs a dense gradient, which a keyed table does not have. Its gradient "
-                "supports norms, clipping, scaling, and the optimizers in outsize.optim."
+                f"{reason} needs a dense gradient, which {self.store.kind} does not have. Its "
+                "gradient supports norms, clipping, scaling, and the optimizers in outsize.optim."
             )
         require(
             self.shape.numel() * self.dtype.itemsize, f"a table's dense gradient, for {reason},"

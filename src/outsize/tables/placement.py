@@ -3,11 +3,12 @@
 Snapshots do not depend on these rules: they store ids, and deal them again when they are loaded.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
-KEY_SCRAMBLER = 0xD6E8FEB86659FD93 - 2**64
+from outsize.kernels.jobs import KEY_SCRAMBLER
 
 
 class Placement(NamedTuple):
@@ -30,3 +31,15 @@ def owners(ids: Tensor, workers: int, *, keyed: bool) -> Tensor:
     if not keyed:
         return ids % workers
     return ((ids * KEY_SCRAMBLER >> 32) & 0xFFFFFFFF) * workers >> 32
+
+
+class Deal(NamedTuple):
+    """The distinct ids of one lookup, grouped by their owners."""
+
+    ids: Tensor
+    counts: list[int]  # for each worker
+    slots: Tensor  # for each id of the lookup, its place in `ids`
+
+    def split(self, tensor: Tensor) -> Sequence[Tensor]:
+        """Cut a tensor that has one entry for each of `ids` into each worker's part."""
+        return tensor.split_with_sizes(self.counts)

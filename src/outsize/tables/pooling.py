@@ -46,7 +46,8 @@ def pool(
 
 def scale_gradient(request: Request, gradient: Tensor, limit: int) -> Tensor:
     """The gradient of the per-sample weights, from the gradient of the result."""
-    rows, gradient = rows_of(request.weight), private_floats(gradient)
+    rows = rows_of(request.weight) if request.fetched is None else request.fetched[0]
+    gradient = private_floats(gradient)
     rows.check_holds(limit, gradient.shape[1])
     result = torch.zeros(request.ids.shape, dtype=torch.float32, device=CPU)
     launch(rows.kernel("weight_gradient"), [_work(request, rows, result, gradient, _SMALLEST_PART)])

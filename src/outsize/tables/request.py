@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
+from outsize.tables.placement import Deal
+from outsize.tables.rows import Rows
 
 _ID_DTYPES = (torch.int64, torch.int32)
 
@@ -24,8 +26,8 @@ class Settings(NamedTuple):
 
 class Request:
     __slots__ = (
-        "bounds", "count", "ids", "inserts", "length", "memory", "offsets", "pairs", "rows",
-        "scales", "settings", "shape", "start", "weight", "winners",
+        "bounds", "count", "fetched", "ids", "inserts", "length", "memory", "offsets", "pairs",
+        "rows", "scales", "settings", "shape", "start", "weight", "winners",
     )  # fmt: skip
 
     # Set by `resolve`: the addresses of the int64 rows and bag bounds, which lie in `memory`.
@@ -34,6 +36,8 @@ class Request:
     rows: int
     bounds: int
     winners: Tensor | None  # set by `pool`, for the gradient of a maximum
+    # For a sharded table: the rows that `rows` points into, and whose they are.
+    fetched: tuple[Rows, Deal] | None
 
     def __init__(
         self,
@@ -49,7 +53,8 @@ class Request:
         self.settings, self.weight, self.inserts, self.pairs = settings, weight, inserts, pairs
         self.ids, self.offsets, self.scales, self.length = ids, offsets, scales, 1
         self._check_integers("ids", ids)
-        shape, self.count, self.winners = ids.shape, ids.numel(), None
+        shape, self.count = ids.shape, ids.numel()
+        self.winners = self.fetched = None
         self.shape: tuple[int, ...] = shape  # of the result, less its last dimension
         if settings.mode is None:
             return

@@ -81,7 +81,7 @@ def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
         if flags & BAD_OFFSETS:
             raise request.error(_explain_offsets(request))
         if flags & BAD_ID:
-            raise IdError(f"{request.settings.label}: {_explain_ids(request)}")
+            raise outside_error(request)
     return found
 
 
@@ -90,14 +90,15 @@ def _offset_fields(request: Request, offsets: torch.Tensor) -> tuple[int, ...]:
     return offsets.data_ptr(), size, offsets.stride(0) * size, len(offsets), bags, request.bounds
 
 
-def _explain_ids(request: Request) -> str:
-    bad = (request.row_tensor() == ABSENT).view(request.ids.shape)
-    place = tuple(bad.nonzero()[0].tolist())
+def outside_error(request: Request) -> IdError:
     count, width = request.weight.shape
+    ids = request.ids.long()
+    place = tuple(((ids < 0) | (ids >= count)).nonzero()[0].tolist())
     kind = "EmbeddingBag" if request.settings.mode else "Embedding"
-    return (
-        f"id {int(request.ids[place])} at position {place[0] if len(place) == 1 else place} is "
-        f"outside [0, {count}). For unbounded ids, use {kind}(None, {width})."
+    return IdError(
+        f"{request.settings.label}: id {int(ids[place])} at position "
+        f"{place[0] if len(place) == 1 else place} is outside [0, {count}). For unbounded ids, use "
+        f"{kind}(None, {width})."
     )
 
 

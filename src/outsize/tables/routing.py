@@ -5,8 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outsize.tables.handle import is_spread
 from outsize.tables.lookup import look_up
 from outsize.tables.operator import record
+from outsize.tables.request import Request
+from outsize.tables.sharding import fetching, members, replicas
 from outsize.tables.table import Table
 
 # A table, then its ids, offsets and per-sample weights.
@@ -28,7 +31,16 @@ def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
     requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
     if _is_recorded() or any(request.pairs is not None for request in requests):
         return record(requests)
-    return look_up(requests)
+    return _run_among_workers(requests) if members.by_identity else look_up(requests)
+
+
+def _run_among_workers(requests: Sequence[Request]) -> list[Tensor]:
+    results: dict[Request, Tensor] = {}
+    if spread := [request for request in requests if is_spread(request.weight)]:
+        results.update(zip(spread, fetching.look_up(spread), strict=True))
+    if whole := [request for request in requests if request not in results]:
+        results.update(zip(whole, replicas.look_up(whole), strict=True))
+    return [results[request] for request in requests]
 
 
 def _is_recorded() -> bool:

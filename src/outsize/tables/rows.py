@@ -63,7 +63,7 @@ class Initial(NamedTuple):
 
     def fill(self, rows: Rows, first: int = 0) -> None:
         count, width = rows.count - first, rows.width
-        job = Fill(rows.address, first, count, address(rows.keys), *self)
+        job = Fill(rows.address, first, count, address(rows.keys), *self, *rows.numbering)
         launch(rows.kernel("fill"), [(job, -(-count * width // _FILLED_PER_PART))])
 
 

@@ -10,17 +10,20 @@ from torch import Tensor, nn
 
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.storage.memory import zeros
-from outsize.tables import access, keyed_state, ownership
-from outsize.tables.handle import Handle, parameter, rows_of
+from outsize.tables import access, handle_state, ownership
+from outsize.tables.handle import Handle, is_spread, parameter, rows_of, store_of
 from outsize.tables.keyed import KeyedStore
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Initial, check_dtype
+from outsize.tables.sharding import averaging, creation, joint_access
+from outsize.tables.shares import load_rows, share_of
 
 
 class Table(nn.Module):
     weight: Tensor
     num_embeddings: Any  # None for a keyed table
     name: str | None = None  # for errors; a collection sets it
+    sharded: bool = False
     _settings: Settings | None = None
 
     def __init__(
@@ -37,6 +40,7 @@ class Table(nn.Module):
         device: Any,
         dtype: torch.dtype | None,
         seed: int | None,
+        sharded: bool,
     ) -> None:
         nn.Module.__init__(self)  # Not torch's embedding constructor, which would allocate.
         if scale_grad_by_freq:
@@ -48,6 +52,7 @@ class Table(nn.Module):
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = False, sparse
         self.seed = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
+        self.sharded = bool(sharded)
         if weight is None:
             self._create(
                 torch.device(torch.get_default_device() if device is None else device), dtype
@@ -56,6 +61,9 @@ class Table(nn.Module):
             raise ArgumentError(
                 f"_weight has shape {tuple(weight.shape)}, not ({count}, {embedding_dim})."
             )
+        elif sharded:
+            _check_placement(weight.device, weight.dtype)
+            self._take_share(weight)
         else:
             _check_placement(weight.device, weight.dtype)
             self.weight = nn.Parameter(weight.detach().contiguous())
@@ -64,7 +72,9 @@ class Table(nn.Module):
         dtype = dtype or torch.get_default_dtype()
         _check_placement(device, dtype)
         shape = (self.num_embeddings, self.embedding_dim)
-        if self.num_embeddings is None:
+        if self.sharded:
+            self.weight = creation.sharded_weight(*shape, dtype)
+        elif self.num_embeddings is None:
             self.weight = parameter(KeyedStore(self.embedding_dim, dtype, Initial(0)))
         elif device.type == "meta":
             self.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
@@ -72,13 +82,37 @@ class Table(nn.Module):
             self.weight = nn.Parameter(zeros(shape, dtype, f"a table of {shape[0]} × {shape[1]}"))
         self.reset_parameters()
 
+    def _take_share(self, whole: Tensor) -> None:
+        """Become sharded, with a copy of this worker's rows of `whole`."""
+        if whole.is_meta:
+            raise ArgumentError("a sharded table cannot take its rows from a meta tensor.")
+        self.sharded, self.weight = True, creation.sharded_weight(*whole.shape, whole.dtype)
+        share = share_of(self.weight)
+        share.matrix.copy_(whole.detach()[share.placement.rank :: share.placement.workers])
+        seed = creation.common_seed(0 if self.seed is None else _signed(self.seed))
+        store_of(self.weight).initial = Initial(seed)
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, sharded: bool = False, **kwargs: Any) -> Self:
+        """As torch's. With `sharded=True` each worker reads only its rows, so map a big file."""
+        table: Self = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
+        if sharded:
+            whole = table.weight
+            table._take_share(whole)
+            table.weight.requires_grad_(whole.requires_grad)
+        return table
+
     def _initial(self) -> Initial:
-        return Initial(access.draw_seed() if self.seed is None else _signed(self.seed))
+        seed = access.draw_seed() if self.seed is None else _signed(self.seed)
+        return Initial(creation.common_seed(seed) if self.sharded else seed)
 
     def reset_parameters(self) -> None:
         """Set every row to standard normal values that depend only on the seed and the row."""
         if isinstance(self.weight, Handle):
             self.weight.store.restart(self._initial())
+            if self.padding_idx is not None and self.num_embeddings is not None:
+                zero = torch.zeros(1, self.embedding_dim, device="cpu")
+                load_rows(self.weight, torch.tensor([self.padding_idx], device="cpu"), zero)
         elif not self.weight.is_meta:
             self._initial().fill(rows_of(self.weight))
             torch.autograd.graph.increment_version(self.weight)
@@ -88,24 +122,37 @@ class Table(nn.Module):
     @property
     def row_count(self) -> int:
         """The number of rows; for a keyed table, of the keys that it has seen."""
-        return rows_of(self.weight).count
+        if not is_spread(self.weight):
+            return rows_of(self.weight).count
+        if self.num_embeddings is not None:
+            return int(self.num_embeddings)
+        return joint_access.row_count(self._label(), self.weight)
 
     def keys(self) -> Tensor:
-        """The id of every row; for a keyed table, in order of arrival."""
+        """The id of every row; for a keyed table, in order of arrival at each worker in turn."""
         keys = rows_of(self.weight).keys
-        return torch.arange(self.row_count) if keys is None else keys.clone()
+        if keys is None:
+            return torch.arange(self.row_count)
+        return (
+            joint_access.keys(self._label(), self.weight)
+            if is_spread(self.weight)
+            else keys.clone()
+        )
 
     def take(self, ids: Tensor) -> Tensor:
         """Copy rows out. A key not seen yet gives its initial value, and is not inserted."""
-        return access.take(self._bare_request(ids, inserts=False))
+        take = joint_access.take if is_spread(self.weight) else access.take
+        return take(self._bare_request(ids, inserts=False))
 
     def put(self, ids: Tensor, rows: Tensor) -> None:
         """Overwrite rows. Of an id's duplicates, the last wins."""
-        access.put(self._bare_request(ids, inserts=True), rows)
+        put = joint_access.put if is_spread(self.weight) else access.put
+        put(self._bare_request(ids, inserts=True), rows)
 
     def add(self, ids: Tensor, rows: Tensor) -> None:
         """Add to rows. An id's duplicates are summed."""
-        access.add(self._bare_request(ids, inserts=True), rows)
+        add = joint_access.add if is_spread(self.weight) else access.add
+        add(self._bare_request(ids, inserts=True), rows)
 
     def _label(self) -> str:
         if self.name is not None:
@@ -145,6 +192,8 @@ class Table(nn.Module):
     def _mark(self) -> None:
         if (weight := self._parameters.get("weight")) is not None:
             ownership.mark_table(weight)
+            if is_spread(weight):  # A deep copy is a new table.
+                averaging.enrol(weight)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Carry out `.to()` and its relatives."""
@@ -156,7 +205,7 @@ class Table(nn.Module):
         moved = fn(torch.empty(0, dtype=handle.dtype, device="cpu"))
         if not moved.is_cpu or moved.is_shared():
             raise UnsupportedError(
-                f"{self._label()}: a keyed table stays in this process's memory."
+                f"{self._label()}: {handle.store.kind} stays in this process's memory."
             )
         if moved.dtype != handle.dtype:
             check_dtype(moved.dtype)
@@ -167,7 +216,7 @@ class Table(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(self.weight, Handle):
-            destination.update(keyed_state.save(self.weight, prefix))
+            destination.update(handle_state.save(self.weight, prefix))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         handle = self._parameters.get("weight")
@@ -176,7 +225,7 @@ class Table(nn.Module):
             self._mark()
             return
         *_, missing, _, errors = args
-        keyed_state.load(handle, state_dict, prefix, missing, errors)
+        handle_state.load(handle, state_dict, prefix, missing, errors)
         with self._without_weight():
             super()._load_from_state_dict(state_dict, prefix, *args)
 

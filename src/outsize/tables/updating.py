@@ -11,6 +11,7 @@ from outsize.kernels import workspace
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Group, Scatter, Update
 from outsize.kernels.launch import Work, launch
+from outsize.tables.placement import Deal
 from outsize.tables.rows import Rows, address
 from outsize.tables.snapshot import Snapshot
 
@@ -34,6 +35,7 @@ class Piece(NamedTuple):
     scales: Tensor | None = None
     mean: bool = False
     factor: float = 1.0
+    deal: Deal | None = None  # If set, `rows` are places among its ids, yet to reach their owners.
 
     @classmethod
     def of_rows(cls, rows: Tensor, values: Tensor, limit: int) -> "Piece":
@@ -42,7 +44,7 @@ class Piece(NamedTuple):
 
 
 class Numbers(NamedTuple):
-    """The last fields of `jobs.Update`."""
+    """The fields of `jobs.Update` that a rule computes with."""
 
     rate: float
     decay: float = 0.0
@@ -73,7 +75,9 @@ def update(changes: Sequence[Change]) -> None:
     for change, (space, partitions) in zip(changes, spaces, strict=True):
         rule, rows, _, seed, state, numbers = change
         first, second = (*state, 0, 0)[:2]
-        job = Update(space, rows.address, address(rows.keys), seed, first, second, *numbers)
+        job = Update(
+            space, rows.address, address(rows.keys), seed, first, second, *numbers, *rows.numbering
+        )
         launches[rows.kernel(rule)].append((job, partitions))
     for kernel, work in launches.items():
         launch(kernel, work, parallel=parallel)

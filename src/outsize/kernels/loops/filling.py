@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from outsize.kernels.jobs import Fill
-from outsize.kernels.loops.intrinsics import Layout, address_of, jit, store
+from outsize.kernels.loops.intrinsics import Layout, jit, store
 from outsize.kernels.loops.noise import mix, mix_lanes, normal, random_bits, uniform
-from outsize.kernels.loops.shares import share
+from outsize.kernels.loops.shares import key_of, share
 
 
 def fill(layout: Layout) -> Any:
@@ -22,7 +22,7 @@ def fill(layout: Layout) -> Any:
     def task(job: Fill, part: int, parts: int) -> int:
         start, stop = share(job.size, part, parts)
         for row in range(job.first + start, job.first + stop):
-            state = mix(job.seed ^ mix(job.keys[row] if address_of(job.keys) else row))
+            state = mix(job.seed ^ mix(key_of(job, row)))
             for column in range(0, width, block):
                 bits = random_bits(layout, state, column)
                 draw = normal(bits, mix_lanes(bits + state)) if job.normal else uniform(bits)

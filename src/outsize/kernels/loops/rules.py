@@ -7,13 +7,12 @@ float32 gradient, and `ahead` is a row to prefetch. Optimizer state is float32.
 import math
 from typing import Any
 
-from numpy import float32
+from numpy import float32, uint8
 
 from outsize.kernels.jobs import Update
 from outsize.kernels.loops.grouping import Space, open_space
 from outsize.kernels.loops.intrinsics import (
     Layout,
-    address_of,
     fma,
     jit,
     load,
@@ -26,7 +25,7 @@ from outsize.kernels.loops.intrinsics import (
     sum_lanes,
 )
 from outsize.kernels.loops.noise import row_writer
-from outsize.kernels.loops.shares import AHEAD
+from outsize.kernels.loops.shares import AHEAD, key_of
 
 
 def _summer(layout: Layout) -> Any:
@@ -63,7 +62,7 @@ def _each_row(layout: Layout, rule: Any) -> Any:
             if space.links[head] >= 0 or space.scales[head] != 1:
                 gradient = space.sums + 8 * width * part
                 summed(space, group, gradient)
-            key = job.keys[row] if address_of(job.keys) else row
+            key = key_of(job, row)
             rule(job, row, key, space.group_rows[min(group + ahead, last - 1)], gradient)
         return 0
 
@@ -87,6 +86,19 @@ def coalesce(layout: Layout) -> Any:
         return 0
 
     return task
+
+
+def assign(layout: Layout) -> Any:
+    """Set each row to its gradient, and its byte of `first_state` to 1."""
+    width, block = layout.width, layout.block
+
+    @jit
+    def rule(job: Update, row: int, key: int, ahead: int, gradient: int) -> None:
+        pointer_to(uint8, job.first_state)[row] = 1
+        for column in range(0, width, block):
+            store(layout, job.table, row, column, load(layout, gradient, 0, column))
+
+    return _each_row(layout, rule)
 
 
 def _parts(layout: Layout) -> tuple[int, int, Layout, Any]:

@@ -16,5 +16,11 @@ def share(count: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @jit
+def key_of(job: Any, row: int) -> Any:
+    """The id that a row's random numbers depend on, wherever the row is stored."""
+    return job.keys[row] if address_of(job.keys) else job.first_key + job.key_step * row
+
+
+@jit
 def bag_start(job: Any, bag: int) -> Any:
     return job.bounds[bag] if address_of(job.bounds) else bag * job.length

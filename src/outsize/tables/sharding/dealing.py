@@ -1,0 +1,60 @@
+"""Deal ids to the workers that own them, each distinct id once."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import Route
+from outsize.kernels.launch import Work, launch
+from outsize.tables.placement import Deal
+from outsize.tables.rows import CPU, readable
+
+_ROUTE = Kernel("route")
+_WORTH_THREADS = 8192  # ids
+
+
+def deal(tables: Sequence[tuple[Tensor, int | None]], workers: int) -> list[Deal | None]:
+    """For each table's ids and length (None if keyed). A deal is None if an id is out of range."""
+    ends = torch.empty(len(tables), workers, dtype=torch.int64, device=CPU)
+    work: list[Work] = []
+    outputs, alive = [], []
+    for number, (ids, length) in enumerate(tables):
+        ids = readable(ids).to(torch.int64).contiguous()
+        size = ids.numel()
+        capacity = 2 << size.bit_length()
+        slots, distinct = torch.empty_like(ids), ids.new_empty(size)
+        scratch = ids.new_empty(2 * size + capacity)
+        job = Route(
+            ids.data_ptr(),
+            size,
+            -1 if length is None else length,
+            workers,
+            slots.data_ptr(),
+            distinct.data_ptr(),
+            ends.data_ptr() + 8 * workers * number,
+            scratch.data_ptr(),
+            capacity,
+        )
+        work.append((job, 1))
+        outputs.append((distinct, slots))
+        alive += [ids, scratch]
+    total = sum([len(distinct) for distinct, _ in outputs])
+    faults = launch(_ROUTE, work, parallel=total > _WORTH_THREADS)
+    return [
+        None if fault else Deal(distinct[: stops[-1]], _differences(stops), slots)
+        for (distinct, slots), stops, fault in zip(outputs, ends.tolist(), faults, strict=True)
+    ]
+
+
+def deal_keys(keys: Tensor, workers: int = 1) -> Deal:
+    """With one worker, this lists the distinct keys in order of first appearance."""
+    [dealt] = deal([(keys, None)], workers)
+    assert dealt is not None
+    return dealt
+
+
+def _differences(stops: list[int]) -> list[int]:
+    return [stop - start for start, stop in itertools.pairwise([0, *stops])]

@@ -1,0 +1,58 @@
+"""`take`, `put`, `add` and `keys` of a sharded table. Every worker calls them, with its own ids."""
+
+import torch
+from torch import Tensor
+
+from outsize.tables import access
+from outsize.tables.handle import rows_of
+from outsize.tables.request import Request
+from outsize.tables.sharding.fetching import deal_requests, own_request
+from outsize.tables.sharding.rounds import all_to_all, describe, name, sharing_faults, to_all
+
+
+def take(request: Request) -> Tensor:
+    what = describe("take() from", [request])
+    with sharing_faults(what):
+        [dealt] = deal_requests([request])
+    [ids] = all_to_all([dealt.split(dealt.ids)], what)
+    rows = access.take(own_request(request, ids)).split_with_sizes([len(part) for part in ids])
+    [answers] = all_to_all([rows], f"the answer to {what}")
+    return torch.cat(tuple(answers))[dealt.slots]
+
+
+def put(request: Request, values: Tensor) -> None:
+    """Of the workers that write one row, the last wins."""
+    what = describe("put() into", [request])
+    with sharing_faults(what):
+        values = access.one_per_id(request, values)
+        [dealt] = deal_requests([request])
+    last = access.last_positions(dealt.slots.view(-1), len(dealt.ids))
+    values = values[last].to(request.weight.dtype)
+    ids, rows = all_to_all([dealt.split(dealt.ids), dealt.split(values)], what)
+    access.put(own_request(request, ids), torch.cat(tuple(rows)))
+
+
+def add(request: Request, values: Tensor) -> None:
+    """What all workers add to one row is summed, and rounded once."""
+    what = describe("add() to", [request])
+    with sharing_faults(what):
+        values = access.one_per_id(request, values).float()
+        [dealt] = deal_requests([request])
+    sums = values.new_zeros(len(dealt.ids), values.shape[1])
+    sums.index_add_(0, dealt.slots.view(-1), values)
+    seed = torch.tensor([access.rounding_seed(request.weight)], device="cpu")
+    ids, rows, seeds = all_to_all([dealt.split(dealt.ids), dealt.split(sums), to_all(seed)], what)
+    access.add(own_request(request, ids), torch.cat(tuple(rows)), int(seeds[0]))
+
+
+def keys(label: str, weight: Tensor) -> Tensor:
+    own = rows_of(weight).keys
+    assert own is not None
+    [everyone] = all_to_all([to_all(own)], f"keys() of {name(label, weight)}")
+    return torch.cat(tuple(everyone))
+
+
+def row_count(label: str, weight: Tensor) -> int:
+    own = torch.tensor([rows_of(weight).count], device="cpu")
+    [everyone] = all_to_all([to_all(own)], f"row_count of {name(label, weight)}")
+    return sum(map(int, everyone))

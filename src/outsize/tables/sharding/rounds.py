@@ -1,0 +1,65 @@
+"""One round of messages from every worker to every worker."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.cluster.collectives import exchange
+from outsize.cluster.membership import size
+from outsize.errors import ArgumentError, IdError
+from outsize.tables.request import Request
+from outsize.tables.sharding import members
+
+# One thing to say, with a tensor for each worker: the ids of one table, say.
+Column = Sequence[Tensor]
+
+_FAULTS = (ArgumentError, IdError)
+
+
+def all_to_all(columns: Sequence[Column], what: str) -> list[Column]:
+    """Send entry `w` of each column to worker `w`. Entry `w` of each result is from worker `w`."""
+    return list(zip(*send_messages(by_worker(columns), what), strict=True))
+
+
+def to_all(tensor: Tensor) -> Column:
+    return [tensor] * size()
+
+
+def by_worker(columns: Sequence[Column]) -> list[list[Tensor]]:
+    return [[column[worker] for column in columns] for worker in range(size())]
+
+
+def send_messages(messages: Sequence[Sequence[Tensor]], what: str) -> list[list[Tensor]]:
+    """As `all_to_all`, for when workers have different numbers of things to say."""
+    incoming = exchange(dict(enumerate(messages)), range(size()), what=what)
+    for worker in range(size()):
+        if (message := incoming[worker]) and message[0].dtype == torch.uint8:
+            kind, *text = message[0].tolist()
+            raise _FAULTS[kind](f"on worker {worker}, {bytes(text).decode()}")
+    return [incoming[worker] for worker in range(size())]
+
+
+@contextlib.contextmanager
+def sharing_faults(what: str) -> Iterator[None]:
+    """Send a fault in this worker's input in place of round `what`, which must come next.
+
+    Every worker then raises it, and they remain in step, so a program may catch it and go on.
+    """
+    try:
+        yield
+    except _FAULTS as error:
+        notice = [isinstance(error, IdError), *str(error).encode()]
+        message = [torch.tensor(notice, dtype=torch.uint8, device="cpu")]
+        exchange(dict.fromkeys(range(size()), message), range(size()), what=what)
+        raise
+
+
+def describe(action: str, requests: Sequence[Request]) -> str:
+    """Name a round, so that workers which reach different tables are told so."""
+    return f"{action} {', '.join([name(r.settings.label, r.weight) for r in requests])}"
+
+
+def name(label: str, weight: Tensor) -> str:
+    return f"{label} #{members.by_identity[id(weight)].number}"

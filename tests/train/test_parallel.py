@@ -1,0 +1,210 @@
+"""A user's own loop on several workers, against torch's modules in one process."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from outsize import cluster, optim
+from outsize.cluster.collectives import gather_objects
+from outsize.errors import ArgumentError, ClusterError, UnsupportedError
+from outsize.tables import Embedding, EmbeddingBag
+from outsize.train.parallel import average_gradients, has_joint_lookups, no_sync, parallel
+
+ROWS, WIDTH = 31, 19
+EVERY = torch.arange(ROWS)
+
+
+class Model(nn.Module):
+    """Every kind of table. With `plain`, torch's own stand in for them."""
+
+    def __init__(self, plain=False):
+        super().__init__()
+        self.tables = nn.ModuleList(
+            [
+                EmbeddingBag(ROWS, WIDTH, sharded=True),
+                EmbeddingBag(None, WIDTH, sharded=True),
+                EmbeddingBag(ROWS, WIDTH, mode="max"),
+                EmbeddingBag(None, WIDTH, padding_idx=7),
+                EmbeddingBag(ROWS, WIDTH, max_norm=3.0),
+            ]
+        )
+        nn.init.normal_(self.tables[0].weight, std=0.1)
+        self.head = nn.Sequential(nn.Linear(5 * WIDTH, 8), nn.Tanh(), nn.Linear(8, 1))
+        for place, table in enumerate(self.tables if plain else ()):
+            options = {name: getattr(table, name) for name in ("mode", "padding_idx", "max_norm")}
+            self.tables[place] = nn.EmbeddingBag.from_pretrained(rows(table), False, **options)
+
+    def forward(self, ids):
+        return self.head(torch.cat([table(ids) for table in self.tables], 1))[:, 0]
+
+
+def rows(table):
+    return table.take(EVERY) if hasattr(table, "take") else table.weight.detach()
+
+
+def train(plain=False):
+    rank, workers = cluster.rank(), cluster.size()
+    torch.manual_seed(rank)
+    model = parallel(Model(plain))
+    optimizer = (torch.optim if plain else optim).Adagrad(model.parameters(), lr=0.1, eps=1e-3)
+    data = torch.Generator().manual_seed(0)
+    for size in (16, 3, 1, 10, 16):  # Some shares are empty.
+        ids, labels = torch.randint(ROWS, (size, 3), generator=data), torch.linspace(0, 1, size)
+        scores = model(ids.tensor_split(workers)[rank])
+        loss = functional.mse_loss(scores, labels.tensor_split(workers)[rank], reduction="sum")
+        optimizer.zero_grad()
+        (loss * workers / size).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+    return [*map(rows, model.tables), *(p.detach() for p in model.head.parameters())]
+
+
+def train_twice_and_check():
+    for function in CHECKS if cluster.size() == 2 else ():
+        torch.manual_seed(0)
+        function()
+    return train(), train()
+
+
+@pytest.mark.parametrize("workers", [1, 2, 4])
+def test_any_number_of_workers_gives_torchs_model_and_the_same_bits_again(workers):
+    if workers == 1:
+        results = [train_twice_and_check()]
+    else:
+        results = cluster.run(train_twice_and_check, workers=workers)
+    assert_close(results[0][0], train(plain=True))
+    for result in results:
+        for run in result:
+            assert_close(run, results[0][0], rtol=0, atol=0)
+
+
+CHECKS = []
+
+
+def check(function):
+    CHECKS.append(function)
+    return function
+
+
+def assert_equal_everywhere(value):
+    first, second = gather_objects(value, what="a test")
+    assert_close(first, second, rtol=0, atol=0)
+
+
+@check
+def workers_start_from_worker_zeros_state():
+    torch.manual_seed(cluster.rank())
+    model = nn.Sequential(Embedding(None, WIDTH), nn.Linear(WIDTH, 2), nn.BatchNorm1d(2))
+    model(torch.randint(99, (5 + cluster.rank(),)))
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    assert parallel(parallel(model)) is model
+    assert_close(model.state_dict(), gather_objects(before, what="a test")[0], rtol=0, atol=0)
+    assert has_joint_lookups(model)
+    assert not has_joint_lookups(model.eval())
+
+
+@check
+def keyed_tables_gain_the_same_keys_even_when_frozen():
+    for frozen in (False, True):
+        table = parallel(Embedding(None, WIDTH, padding_idx=0, max_norm=1.0, _freeze=frozen))
+        result = table(torch.tensor([[5, 0, -3, 5], [8, 5, 2**62, 0]])[cluster.rank()])
+        assert result.norm(dim=1).max() < 1.001
+        assert table.keys().tolist() == [5, -3, 8, 2**62]
+        assert_equal_everywhere(table.state_dict())
+    if cluster.rank() == 0:  # One worker may evaluate alone.
+        table.put(torch.tensor([5]), torch.ones(1, WIDTH))
+        with torch.no_grad():
+            assert_close(table.eval()(torch.tensor([5, 99])).norm(dim=1), torch.tensor([1.0, 0]))
+
+
+def parts(table):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"ours": table(ROWS, WIDTH), "tied": table(ROWS, WIDTH)})
+    model.update({"sparse": nn.Embedding(ROWS, WIDTH, sparse=True), "never": nn.Linear(1, 1)})
+    model.update({"dense": nn.Linear(WIDTH, WIDTH), "thawed": nn.Linear(WIDTH, WIDTH)})
+    return model
+
+
+def uneven_loss(model, rank, step):
+    """Every parameter is used by both workers, then by one, then by the other."""
+    ids = EVERY[3 * rank + step :][:6]
+    total = model["tied"](ids).square().sum()
+    if step in (0, 1 + rank):
+        vectors = model["ours"](ids) * model["sparse"](ids)
+        total += checkpoint(model["dense"], vectors, use_reentrant=False).square().mean()
+        total += model["thawed"](vectors).sum()
+    if rank == 1 and step == 2:
+        total += model["tied"].weight.sum()
+    return total
+
+
+@check
+def unused_sparse_tied_and_thawed_parameters_accumulate_as_in_torch():
+    for paused in (False, True):
+        ours, theirs = parts(Embedding), parts(nn.Embedding)
+        theirs.load_state_dict(ours.state_dict())
+        ours["thawed"].requires_grad_(False)
+        parallel(ours)["thawed"].requires_grad_(True)
+        optimizer = optim.SGD(ours.parameters(), lr=1)
+        for step in range(3):
+            with no_sync(ours if paused and step < 2 else nn.Identity()):
+                uneven_loss(ours, cluster.rank(), step).backward()
+            ((uneven_loss(theirs, 0, step) + uneven_loss(theirs, 1, step)) / 2).backward()
+        assert ours["never"].weight.grad is None
+        assert ours["sparse"].weight.grad.is_sparse
+        assert "gradient of a table" in repr(ours["ours"].weight.grad)
+        optimizer.step()
+        torch.optim.SGD(theirs.parameters(), lr=1).step()
+        assert_close(ours.state_dict(), theirs.state_dict())
+        assert_equal_everywhere(ours.state_dict())
+
+
+@check
+def a_worker_without_a_backward_pass_can_still_take_part():
+    model = parallel(nn.Sequential(Embedding(ROWS, WIDTH), nn.Linear(WIDTH, 1)))
+    if cluster.rank() == 0:
+        model(EVERY).sum().backward()
+    else:
+        average_gradients(model)
+    assert model[1].bias.grad == ROWS / 2
+    assert_close(model[0].weight.grad, model[1].weight.detach().expand(ROWS, -1) / 2)
+
+
+@check
+def two_models_are_averaged_apart_also_through_reentrant_checkpoints():
+    first, second = parallel(nn.Linear(1, 1)), parallel(nn.Linear(1, 1))
+    x = torch.full((1,), 1.0 + cluster.rank(), requires_grad=True)
+    with no_sync(second):
+        (checkpoint(first, x, use_reentrant=True) + first(x) + second(x)).backward()
+    assert (first.weight.grad, second.weight.grad) == (3, x)
+    torch.autograd.grad(first(x), [x, first.weight])
+    average_gradients(second)
+    assert (first.weight.grad, second.weight.grad) == (3, 1.5)
+
+
+@check
+def batch_norm_keeps_worker_zeros_running_statistics():
+    ours, alone = parallel(nn.BatchNorm1d(3)), nn.BatchNorm1d(3)
+    for batch in torch.randn(2, 2, 4, 3):
+        ours(batch[cluster.rank()]).sum().backward()
+        alone(batch[0])
+    assert_close(ours.state_dict(), alone.state_dict(), rtol=0, atol=0)
+
+
+@check
+def what_could_not_stay_equal_is_refused():
+    with pytest.raises(
+        ClusterError, match=r'0 has "weight" with shape \(1, 1\).* 1 has .*\(2, 1\)'
+    ):
+        parallel(nn.Linear(1, 1 + cluster.rank()))
+    with pytest.raises(UnsupportedError, match=r"max_norm.*outsize\.tables"):
+        parallel(nn.Embedding(3, 3, max_norm=1.0))
+    with pytest.raises(ArgumentError, match="has no values yet"):
+        parallel(nn.LazyLinear(1))
+    model = parallel(nn.Sequential(nn.Linear(1, 1))).append(nn.Linear(1, 1))
+    with pytest.raises(ArgumentError, match="added or replaced after"):
+        model(torch.ones(1)).backward()
+    parallel(model)(torch.ones(1)).backward()
