@@ -22,7 +22,15 @@ from typer.testing import CliRunner
 
 from outsize import OutsizeError, bundles
 from outsize.cli.main import build_app
-from outsize.serve.settings import Batching, Limits, Loading, ModelSettings, Network, Settings
+from outsize.serve.settings import (
+    Batching,
+    Channel,
+    Limits,
+    Loading,
+    ModelSettings,
+    Network,
+    Settings,
+)
 
 WAIT = 120
 SERVE = [sys.executable, "-m", "outsize", "serve"]
@@ -188,7 +196,8 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
     Path("monitoring").write_text('prometheus_config { enable: true path: "/metrics" }')
     Path("token").write_text("s3cret\r\n")
     flags = """--model_base_path=overridden --model_config_file=models --port=9000
-        --rest_api_port=0 --grpc_socket_path=socket --grpc_channel_arguments=grpc.a=1
+        --rest_api_port=0 --grpc_socket_path=socket
+        --grpc_channel_arguments=grpc.max_concurrent_streams=7
         --grpc_max_threads=4 --rest_api_timeout_in_ms=1500 --rest_api_enable_cors_support=TRUE
         --enable_grpc_healthcheck_service --model_config_file_poll_wait_seconds=60
         --file_system_poll_wait_seconds=0 --allow_version_labels_for_unavailable_models
@@ -217,7 +226,7 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
             rest_port=None,
             grpc_port=9000,
             grpc_socket=Path("socket"),
-            grpc_options=(("grpc.a", 1),),
+            channel=Channel(streams=7),
             token=b"s3cret",
             cors=True,
             rest_seconds=1.5,

@@ -38,7 +38,7 @@ class Server:
             tuple(models),
             limits=Limits(**limits or {}),
             network=Network(**{"rest_port": 0, "grpc_port": 0} | (network or {})),
-            **{"poll_seconds": 0} | settings,
+            **{"poll_seconds": 0, "startup_seconds": WAIT} | settings,
         )
         self.begin = functools.partial(asyncio.run_coroutine_threadsafe, loop=loop)
         self._stack = contextlib.AsyncExitStack()

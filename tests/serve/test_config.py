@@ -10,8 +10,8 @@ from outsize.serve.codes import ServingError
 from outsize.serve.config import batching
 from outsize.serve.config.batching import read_batching, read_platform_batching
 from outsize.serve.config.models import read_models
-from outsize.serve.config.network import read_metrics_path, read_ssl_config, to_grpc_options
-from outsize.serve.settings import Batching, Execution, ModelSettings, Policy
+from outsize.serve.config.network import read_metrics_path, read_ssl_config, to_channel
+from outsize.serve.settings import Batching, Channel, Execution, ModelSettings, Policy
 
 AS_PEOPLE_WRITE = """
 # Two models, [one,] of them ours.
@@ -130,10 +130,19 @@ def test_the_smaller_files_and_flags(file):
     assert read_metrics_path(file("prometheus_config { enable: false }")) is None
     unreachable = f'model_config_list {{ config {{ name: "a" base_path: "{"a" * 300}" }} }}'
     assert read_models(file(unreachable))[0].name == "a"
-    assert to_grpc_options("grpc.a=1, grpc.b=x") == (("grpc.a", 1), ("grpc.b", "x"))
     with pytest.raises(ServingError, match="line 1") as raised:
         read_ssl_config(file('server_key: "SECRET" server_cert "'))
     assert "SECRET" not in str(raised.value)
+
+
+def test_channel_arguments_are_honoured_ignored_or_refused(caplog):
+    text = """grpc.max_connection_age_ms=1500, grpc.max_receive_message_length=-1, grpc.b=x,
+        grpc.max_connection_idle_ms=2147483647"""
+    assert to_channel(text) == Channel(age_seconds=1.5, idle_seconds=float("inf"))
+    assert caplog.messages == ['"grpc.b" is ignored: the server\'s HTTP/2 has no such setting']
+    for bad in ("grpc.b", "grpc.max_concurrent_streams=0", "grpc.keepalive_time_ms=1s"):
+        with pytest.raises(ServingError, match=bad.partition("=")[0]):
+            to_channel(bad)
 
 
 def test_a_polled_file_is_followed_and_a_bad_one_changes_nothing(stage, caplog):

@@ -20,11 +20,11 @@ from outsize.serve.codecs import (
     predict_json,
     predict_proto,
 )
+from outsize.serve.codecs.compression import decompress
 from outsize.serve.codecs.json_reading import parse_json
 from outsize.serve.codecs.warmup import split_records
 from outsize.serve.codes import ServingError
 from outsize.serve.config.models import read_models
-from outsize.serve.rest.messages import decompress
 from outsize.serve.schema import message_class
 from outsize.serve.servable import DTYPE_NAMES, DTYPES, Interface, Port, Signature
 

@@ -1,11 +1,15 @@
 """Claim a port, and say why if that fails."""
 
+import contextlib
 import errno
 import ipaddress
 import os
 import socket
+from collections.abc import Iterator
+from pathlib import Path
 
 from outsize.errors import ArgumentError
+from outsize.serve.listening import BACKLOG
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
@@ -21,11 +25,49 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
             bound.close()
             raise
     except OSError as error:
-        raise cannot_listen(host, port, flag, error) from None
+        raise _cannot_listen(host, port, flag, error) from None
     return bound
 
 
-def cannot_listen(host: str, port: int, flag: str, error: OSError) -> ArgumentError:
+@contextlib.contextmanager
+def bound_path(path: Path) -> Iterator[socket.socket]:
+    """A Unix socket that does not listen yet. One that a dead server has left is replaced."""
+    with socket.socket(socket.AF_UNIX) as bound:
+        try:
+            if path.is_socket() and _is_dead(path):
+                path.unlink()
+            bound.bind(os.fspath(path))
+            own = path.stat()
+        except OSError as error:
+            raise ArgumentError(
+                f"cannot listen on {path}: {error.strerror or error}. "
+                "Choose another --grpc_socket_path."
+            ) from None
+        try:
+            yield bound
+        finally:
+            with contextlib.suppress(OSError):
+                found = path.stat()  # While we drained, a successor may have taken the name.
+                if (found.st_ino, found.st_mtime_ns) == (own.st_ino, own.st_mtime_ns):
+                    path.unlink()
+
+
+def listen(bound: socket.socket, flag: str) -> socket.socket:
+    try:
+        bound.listen(BACKLOG)
+    except OSError as error:  # Another server has bound the same port, and opened it first.
+        host, port = bound.getsockname()[:2]
+        raise _cannot_listen(host, port, flag, error) from None
+    return bound
+
+
+def _is_dead(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(os.fspath(path)) == errno.ECONNREFUSED
+
+
+def _cannot_listen(host: str, port: int, flag: str, error: OSError) -> ArgumentError:
     is_lookup = isinstance(error, socket.gaierror) or error.errno is None
     reason = str(error) if is_lookup else os.strerror(error.errno or 0)
     culprit = flag if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"

@@ -34,7 +34,7 @@ async def serving(settings: Settings, launcher: Launcher) -> AsyncIterator[Runni
     """Answer requests inside the block. On leaving it, finish those that have begun.
 
     The ports are claimed first, so that a clash shows at once, and opened last, so that whoever
-    connects finds loaded what was on disk.
+    connects finds loaded what was on disk, unless that is slow to load.
     """
     service, network = Service(settings, launcher), settings.network
     listeners: list[RestListener | GrpcListener] = []
@@ -44,10 +44,9 @@ async def serving(settings: Settings, launcher: Launcher) -> AsyncIterator[Runni
             listeners.append(rest := RestListener(service, network.rest_port))
         if network.grpc_port is not None or network.grpc_socket:
             listeners.append(rpc := GrpcListener(service))
-        service.configure(settings.models)
-        await service.refresh()
+        await service.start()
         for listener in listeners:
-            await listener.open()
+            listener.open()
         if settings.config_file and settings.config_poll_seconds:
             follower = asyncio.create_task(_follow(service, settings.config_file))
         yield Running(service, rest.address if rest else None, rpc.address if rpc else None)

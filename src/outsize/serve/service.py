@@ -2,14 +2,13 @@
 
 import asyncio
 import os
-import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import TracebackType
-from typing import Self
 
 from outsize.serve.allowance import Allowance
 from outsize.serve.codes import Code, ServingError, invalid, quoted
+from outsize.serve.deadlines import Deadlines
 from outsize.serve.metrics import ModelMetrics, exposition
 from outsize.serve.processes.launcher import Launcher
 from outsize.serve.processes.offloading import Offloader
@@ -25,6 +24,9 @@ class Service:
         self.models: dict[str, Model] = {}
         self.codecs = Offloader(launcher, _cores(), settings.limits.run_seconds)
         self.bodies = Allowance(max(settings.limits.queued_bytes, 2 * settings.limits.body_bytes))
+        self.calls: Counter[str] = Counter()
+        """How many are in progress on each port, where there are several models."""
+        self.deadlines = Deadlines()
         self.stopping = asyncio.Event()
         # Requests for models that do not exist share one label, or clients could mint labels.
         self.unknown_model = ModelMetrics()
@@ -63,6 +65,15 @@ class Service:
         models = [(name, model.metrics) for name, model in self.models.items()]
         return exposition([*models, ("", self.unknown_model)])
 
+    async def start(self) -> None:
+        """Load the operator's models. One that is slow to load holds up the others only so long."""
+        self.configure(self.settings.models)
+        loading = {model.refresh() for model in self.models.values()}
+        while loading:
+            _, loading = await asyncio.wait(loading, timeout=self.settings.startup_seconds)
+            if any(model.available for model in self.models.values()):
+                return
+
     def configure(self, models: Sequence[ModelSettings]) -> None:
         """Replace the list of models with the operator's. Each then loads at its own pace."""
         self._apply(models)
@@ -79,8 +90,20 @@ class Service:
                     f"{quoted(model.base_path, 500)} is not under a folder that the operator has "
                     "named. Start the server with --model_roots.",
                 )
+        known = {(name, model.settings.base_path) for name, model in self.models.items()}
+        moved = [model for model in models if (model.name, model.base_path) not in known]
+        await asyncio.to_thread(_check_folders, moved)
         self._apply(models)
-        return await self.refresh()
+        failures = await self.refresh()
+        return failures + [
+            ServingError(
+                Code.NOT_FOUND,
+                f"model {quoted(settings.name)}: {quoted(settings.base_path, 500)} has none of the "
+                "versions that its policy names, so those from before go on serving.",
+            )
+            for settings in moved
+            if (served := self.models.get(settings.name)) and served.serves_another_path()
+        ]
 
     async def refresh(self) -> list[ServingError]:
         """Match every model's folder. Returns the loads that failed."""
@@ -143,69 +166,16 @@ class Service:
         return number
 
 
-class Call:
-    """One request, as a `with` block. Its version stays loaded, and its outcome is counted."""
-
-    __slots__ = (
-        *("_api", "_charged", "_entrypoint", "_held", "_metrics", "_received", "_started"),
-        *("_version", "service"),
-    )
-
-    def __init__(self, service: Service, entrypoint: str, received: int = 0) -> None:
-        """The transport has counted `received` bytes against the allowance already."""
-        self.service = service
-        self._entrypoint = entrypoint
-        self._started = time.monotonic()
-        self._api = ""
-        self._received, self._held = received, 0
-        self._charged: Model | None = None
-        self._metrics: ModelMetrics | None = None
-        self._version: Version | None = None
-
-    def lease(self, spec: ModelSpec, api: str) -> Version:
-        """Call it at most once, and after `hold`."""
-        model = self.service.models.get(spec.name)
-        self._api, self._metrics = api, model.metrics if model else self.service.unknown_model
-        self._version = self.service.find(spec)
-        self._version.users.enter()
-        if model and len(self.service.models) > 1:
-            self._charge(model)
-        return self._version
-
-    def hold(self, body: bytes) -> bytes:
-        """Count a body against the server's allowance until the call ends."""
-        self.service.bodies.take(len(body))
-        self._held += len(body)
-        return body
-
-    def _charge(self, model: Model) -> None:
-        """A model holds no more of the allowance than it leaves, so a slow one starves no other."""
-        total = model.body_bytes + self._received + self._held
-        if model.body_bytes and total > self.service.bodies.left:
-            message = "the model is at its share of --max_queued_bytes. Try later."
-            raise ServingError(Code.UNAVAILABLE, message)
-        self._charged, model.body_bytes = model, total
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        self.service.bodies.give_back(self._held)
-        if self._charged:
-            self._charged.body_bytes -= self._received + self._held
-        if self._version:
-            self._version.users.leave()
-        if self._metrics:
-            seconds = time.monotonic() - self._started
-            self._metrics.answered(self._api, self._entrypoint, _code(error), seconds)
-
-
-def _code(error: BaseException | None) -> Code:
-    if error is None:
-        return Code.OK
-    if isinstance(error, ServingError):
-        return error.code
-    return Code.CANCELLED if isinstance(error, asyncio.CancelledError) else Code.INTERNAL
+def _check_folders(models: Iterable[ModelSettings]) -> None:
+    for model in models:
+        try:
+            os.scandir(model.base_path).close()
+        except OSError as error:
+            raise ServingError(
+                Code.NOT_FOUND,
+                f"model {quoted(model.name)}: cannot list {quoted(model.base_path, 500)}: "
+                f"{error.strerror}. Nothing has changed.",
+            ) from None
 
 
 def _resolved(root: Path) -> Path:

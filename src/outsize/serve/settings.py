@@ -1,5 +1,6 @@
 """What the operator decides. `outsize --help` imports this, so it imports nothing slow."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,6 +88,22 @@ class Tls:
 
 
 @dataclass(frozen=True)
+class Channel:
+    """For each gRPC connection."""
+
+    streams: int = 1024
+    receive_bytes: int = 2**31 - 1
+    send_bytes: int = 2**31 - 1
+    idle_seconds: float = 620
+    age_seconds: float = math.inf
+    """Then the client is asked to connect again, and its calls have `grace_seconds` to finish."""
+    grace_seconds: float = math.inf
+    ping_seconds: float = 7200
+    """Of silence, before the client is pinged."""
+    ping_timeout_seconds: float = 20
+
+
+@dataclass(frozen=True)
 class Network:
     """A port of None is off. One of 0 is any that is free."""
 
@@ -94,7 +111,7 @@ class Network:
     rest_port: int | None = 8501
     grpc_port: int | None = 8500
     grpc_socket: Path | None = None
-    grpc_options: tuple[tuple[str, int | str], ...] = ()
+    channel: Channel = Channel()
     rest_tls: Tls | None = None
     grpc_tls: Tls | None = None
     token: bytes | None = field(default=None, repr=False)
@@ -112,6 +129,8 @@ class Settings:
     config_poll_seconds: float = 0
     poll_seconds: float = 1
     """0 scans the base paths only when the list of models is set."""
+    startup_seconds: float = 10
+    """How long the ports wait for the other loads, once there is something to serve."""
     roots: tuple[Path, ...] = ()
     """Where a reload call may point, besides the base paths that the operator has named."""
     allow_early_labels: bool = False

@@ -87,7 +87,8 @@ def command(
         "rest_api_port", "For HTTP. 0 is off.", min=0, max=65535)] = Network.rest_port or 0,
     grpc_socket: Annotated[str, _file("grpc_socket_path", "A Unix socket for gRPC.")] = "",
     grpc_options: Annotated[str, _flag(
-        "grpc_channel_arguments", "gRPC's own options.", metavar="KEY=VALUE,...")] = "",
+        "grpc_channel_arguments", "Streams, sizes, ages and pings of gRPC connections.",
+        metavar="KEY=VALUE,...")] = "",
     rest_millis: Annotated[int, _flag(
         "rest_api_timeout_in_ms", "The deadline of a REST request.", min=1)
     ] = int(Network.rest_seconds * 1000),
@@ -124,6 +125,9 @@ def command(
     ] = Limits.run_seconds,
     load_seconds: Annotated[float, _flag(
         "max_load_seconds", "For a version to load and warm.", min=0.001)] = Limits.load_seconds,
+    startup_seconds: Annotated[float, _flag(
+        "max_startup_seconds", "For the other loads, before the ports open for one that is done.",
+        min=0.001)] = Settings.startup_seconds,
 
     version: Annotated[bool, _flag("version", "Print the version.")] = False,
 ) -> None:
@@ -174,6 +178,7 @@ def command(
             config_file=config,
             config_poll_seconds=config_poll,
             poll_seconds=poll,
+            startup_seconds=startup_seconds,
             roots=tuple(filter(None, map(_path, roots.split(",")))),
             allow_early_labels=early_labels,
             check_methods=check_methods,
@@ -203,7 +208,7 @@ def command(
                 rest_port=rest_port or None,
                 grpc_port=grpc_port or None,
                 grpc_socket=_path(grpc_socket),
-                grpc_options=network.to_grpc_options(grpc_options),
+                channel=network.to_channel(grpc_options),
                 rest_tls=tls,
                 grpc_tls=grpc_tls,
                 token=network.read_token(token) if token else None,

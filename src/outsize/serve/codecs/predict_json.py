@@ -74,10 +74,12 @@ def _from_rows(rows: Any, signature: Signature) -> dict[str, Any]:
     if len(signature.inputs) == 1 and not _is_named(rows[0]):
         return {signature.inputs[0].name: rows}
     names = {port.name for port in signature.inputs}
+    # Such a row comes from a file with other columns too. A misspelt name still shows as missing.
+    takes_records = all(port.raw for port in signature.inputs)
     for index, row in enumerate(rows):
         if not isinstance(row, dict):
             raise invalid(f"instance {index} must be an object. {signature.usage()}")
-        if row.keys() != names:
+        if row.keys() != names and not (takes_records and row.keys() > names):
             missing, extra = sorted(names - row.keys()), sorted(row.keys() - names)
             fault = f"lacks {quoted(missing[0])}" if missing else f"has a stray {quoted(extra[0])}"
             raise invalid(f"instance {index} {fault}. {signature.usage()}")

@@ -36,6 +36,8 @@ TYPES = {
 _ENUM = message_class("tensorflow.TensorProto").DESCRIPTOR.fields_by_name["dtype"].enum_type
 _NUMBERS = {dtype: _ENUM.values_by_name[found.name].number for dtype, found in TYPES.items()}
 _BY_NUMBER = {number: dtype for dtype, number in _NUMBERS.items()}
+# What a string that is declared but not sent costs, beside its text. Each is an object to handle.
+_STRING_BYTES = 248
 
 
 class Request(NamedTuple):
@@ -104,13 +106,15 @@ def _from_field(tensor: Any, dtype: str, count: int, name: str, budget: Budget) 
         values = values.view(DTYPES[dtype])
     if len(values) >= count:
         return values[:count].copy() if len(values) > count else values
-    array = np.zeros(count, values.dtype)
     if dtype == "string":
         last = values[-1] if len(values) else b""
-        budget.pay(len(last) * count, name)
+        budget.pay((len(last) + _STRING_BYTES) * (count - len(values)), name)
+        array = np.empty(count, object)
         array.fill(last)
-    elif len(values):
-        array[:] = values[-1]
+    else:
+        array = np.zeros(count, values.dtype)
+        if len(values):
+            array[:] = values[-1]
     array[: len(values)] = values
     return array
 

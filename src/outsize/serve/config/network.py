@@ -1,12 +1,29 @@
 """The files and flags that say how the ports behave: TLS, the token, metrics, gRPC's options."""
 
+import logging
+import math
 import re
 from pathlib import Path
+from typing import Any
 
 from outsize.serve.access import server_context
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.config.text import reading
-from outsize.serve.settings import Network, Tls
+from outsize.serve.settings import Channel, Network, Tls
+
+log = logging.getLogger(__name__)
+
+_LARGEST = 2**31 - 1
+_CHANNEL_ARGUMENTS = {
+    "grpc.max_concurrent_streams": "streams",
+    "grpc.max_receive_message_length": "receive_bytes",
+    "grpc.max_send_message_length": "send_bytes",
+    "grpc.max_connection_idle_ms": "idle_seconds",
+    "grpc.max_connection_age_ms": "age_seconds",
+    "grpc.max_connection_age_grace_ms": "grace_seconds",
+    "grpc.keepalive_time_ms": "ping_seconds",
+    "grpc.keepalive_timeout_ms": "ping_timeout_seconds",
+}
 
 
 def read_tls(certificate: Path | None, key: Path | None, authority: Path | None) -> Tls | None:
@@ -39,17 +56,27 @@ def read_metrics_path(path: Path) -> str | None:
         return f"/{route}".replace("//", "/", 1) if config.prometheus_config.enable else None
 
 
-def to_grpc_options(text: str) -> tuple[tuple[str, int | str], ...]:
-    options: list[tuple[str, int | str]] = []
+def to_channel(text: str) -> Channel:
+    """From gRPC's channel arguments."""
+    fields: dict[str, Any] = {}
     for pair in filter(None, map(str.strip, text.split(","))):
         key, equals, value = map(str.strip, pair.partition("="))
         if not (key and equals):
             raise invalid(f"--grpc_channel_arguments takes key=value pairs, not {quoted(pair)}.")
-        options.append((key, int(value) if re.fullmatch("-?[0-9]+", value) else value))
-    return tuple(options)
+        if (name := _CHANNEL_ARGUMENTS.get(key)) is None:
+            log.warning("%s is ignored: the server's HTTP/2 has no such setting", quoted(key))
+        elif value == "-1" and name.endswith("_bytes"):
+            fields[name] = _LARGEST
+        elif not (re.fullmatch("[0-9]{1,19}", value) and (int(value) or name == "grace_seconds")):
+            raise invalid(f"{key} must be a positive whole number, not {quoted(value)}.")
+        elif name.endswith("_seconds"):  # To gRPC, the largest means never.
+            fields[name] = int(value) / 1000 if int(value) < _LARGEST else math.inf
+        else:
+            fields[name] = min(int(value), _LARGEST)
+    return Channel(**fields)
 
 
 def _checked(tls: Tls) -> Tls:
-    """gRPC would only say that it cannot bind."""
+    """So that a fault is told with the name of its file."""
     server_context(tls)
     return tls

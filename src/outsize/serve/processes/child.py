@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import os
-import pickle
 import signal
 import socket
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from outsize.serve.codes import Code, ServingError
-from outsize.serve.processes.frames import LENGTH, frame
+from outsize.serve.processes.frames import LENGTH, frame, unframe
 
 T = TypeVar("T")
 
@@ -70,10 +69,10 @@ class Child(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._received += data
-        size = len(self._received) - LENGTH.size
-        if size >= 0 and size == LENGTH.unpack_from(self._received)[0]:
+        size = len(self._received)
+        if size >= LENGTH.size and size == LENGTH.unpack_from(self._received)[0]:
             reply, self._received = self._received, bytearray()
-            self._settle(pickle.loads(memoryview(reply)[LENGTH.size :]))
+            self._settle(unframe(reply))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.kill()

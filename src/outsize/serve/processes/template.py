@@ -8,7 +8,6 @@ import ctypes
 import gc
 import importlib
 import os
-import pickle
 import selectors
 import signal
 import socket
@@ -17,7 +16,7 @@ import traceback
 from typing import NoReturn
 
 from outsize.serve.codes import ServingError
-from outsize.serve.processes.frames import LENGTH, frame
+from outsize.serve.processes.frames import LENGTH, frame, unframe
 
 _PR_SET_PDEATHSIG = 1
 
@@ -101,16 +100,19 @@ def _run_child(channel: socket.socket, parent: int) -> NoReturn:
 def _answer_calls(channel: socket.socket) -> None:
     channel.setblocking(True)
     incoming = channel.makefile("rb")
-    while header := incoming.read(LENGTH.size):
-        length, data = _answer(incoming.read(*LENGTH.unpack(header)))
-        channel.sendall(length + data)
-        del data
+    while length := incoming.read(LENGTH.size):
+        call = bytearray(*LENGTH.unpack(length))
+        if incoming.readinto(memoryview(call)[LENGTH.size :]) < len(call) - LENGTH.size:
+            return
+        for piece in _answer(call):
+            channel.sendall(piece)
+        del call, piece
 
 
-def _answer(call: bytes) -> tuple[bytes, bytes]:
+def _answer(call: bytearray) -> list[bytes | memoryview]:
     """The reply is whether the call succeeded, then its result, refusal or traceback."""
     try:
-        function, args = pickle.loads(call)
+        function, args = unframe(call)
         return frame((True, function(*args)))
     except ServingError as error:
         return frame((False, error))

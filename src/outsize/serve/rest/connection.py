@@ -4,16 +4,14 @@ import asyncio
 import re
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
 from typing import cast
 
 import httptools
 
-from outsize.serve.allowance import Allowance
 from outsize.serve.codes import Code, ServingError, TooLargeError
+from outsize.serve.listening import Door
 from outsize.serve.rest.messages import Reply, Request, failure, refusal
-from outsize.serve.settings import Limits
+from outsize.serve.rest.routes import Router
 
 _HEAD_BYTES = 64 << 10
 _ORIGIN = re.compile(rb"^https?://[^/]*", re.IGNORECASE)
@@ -22,21 +20,8 @@ _IDLE_SECONDS = 620
 # After a refusal, what the client is still sending is read and dropped. Closing at once would
 # reset the connection, and the client would never see why.
 _LINGER_SECONDS = 5
-
-
-@dataclass
-class Door:
-    """What the connections of one port share."""
-
-    limits: Limits
-    bodies: Allowance
-    screen: Callable[[Request], None]
-    """Sees a request before its body is read, and may raise `ServingError`."""
-    answer: Callable[[Request], Awaitable[Reply]]
-    headers: bytes = b""
-    """For every reply."""
-    connections: set["Connection"] = field(default_factory=set)
-    closing: bool = False
+# A client that has just connected has a request on its way, which a stopping server waits for.
+_FIRST_REQUEST_SECONDS = 0.5
 
 
 class _StopReadingError(Exception):
@@ -44,12 +29,13 @@ class _StopReadingError(Exception):
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, door: Door, is_surplus: bool) -> None:
+    def __init__(self, door: Door, router: Router, is_surplus: bool) -> None:
         """A connection that `is_surplus` is only told so."""
-        self._door = door
+        self._door, self._router = door, router
+        self._loop = asyncio.get_running_loop()
         self._is_surplus = is_surplus
         self._parser = httptools.HttpRequestParser(self)
-        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
         self._deadline = time.monotonic() + door.limits.read_seconds
         # The request that is arriving.
         self._is_receiving = False
@@ -73,8 +59,9 @@ class Connection(asyncio.Protocol):
         else:
             self._transport.abort()
 
-    def close_if_idle(self) -> None:
-        if not (self._answering or self._waiting or self._is_receiving):
+    def wind_down(self) -> None:
+        is_busy = self._answering or self._waiting or self._is_receiving
+        if not is_busy and time.monotonic() > self._expected_until:
             self._transport.close()
 
     def abort(self) -> None:
@@ -85,6 +72,7 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._door.connections.add(self)
+        self._expected_until = time.monotonic() + _FIRST_REQUEST_SECONDS
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._answering:
@@ -122,7 +110,7 @@ class Connection(asyncio.Protocol):
     # From the parser.
 
     def on_message_begin(self) -> None:
-        self._is_receiving = True
+        self._is_receiving, self._expected_until = True, 0
         self._url, self._headers, self._head_bytes = b"", {}, 0
         self._deadline = time.monotonic() + self._door.limits.read_seconds
 
@@ -149,10 +137,10 @@ class Connection(asyncio.Protocol):
         try:
             if self._is_surplus:
                 raise ServingError(Code.UNAVAILABLE, "the server is at its --max_connections.")
-            self._door.screen(self._request)
-            self._check_size(
-                int(self._headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
-            )
+            self._router.screen(self._request)
+            size = int(self._headers.get(b"content-length", b"").strip().lstrip(b"0") or 0)
+            self._check_size(size)
+            self._door.bodies.check(size)
         except ServingError as error:
             raise self._stop(failure(error)) from None
         expects = self._headers.get(b"expect")
@@ -218,7 +206,7 @@ class Connection(asyncio.Protocol):
         if self._waiting and not (self._answering or self._is_blocked):
             item = self._waiting.popleft()
             if isinstance(item, Request):
-                self._answering = asyncio.create_task(self._answer(item))
+                self._answering = self._loop.create_task(self._answer(item))
             else:
                 self._write(item, keep_alive=False)
                 self._is_receiving = False
@@ -234,12 +222,13 @@ class Connection(asyncio.Protocol):
             (self._transport.pause_reading if self._is_paused else self._transport.resume_reading)()
 
     async def _answer(self, request: Request) -> None:
-        reply = await self._door.answer(request)
+        reply = await self._router.answer(request)
         self._answering = None
         if self._transport.is_closing():
             return
         self._release(len(request.body))
-        is_last = self._door.closing and not (self._waiting or self._is_receiving)
+        is_unwelcome = self._door.closing or (reply.status == 503 and self._door.is_crowded)
+        is_last = is_unwelcome and not (self._waiting or self._is_receiving)
         keep_alive = request.keep_alive and not is_last
         self._write(reply, keep_alive, has_body=request.method != "HEAD")
         if keep_alive:
@@ -252,7 +241,7 @@ class Connection(asyncio.Protocol):
     def _write(self, reply: Reply, keep_alive: bool, has_body: bool = True) -> None:
         # An HTTP/1.0 client, such as ApacheBench, has to be told that the connection stays.
         fate = b"Connection: keep-alive\r\n" if keep_alive else b"Connection: close\r\n"
-        self._transport.writelines([reply.head(self._door.headers + fate), reply.body * has_body])
+        self._transport.writelines([reply.head(self._router.headers + fate), reply.body * has_body])
 
 
 _HEAD_TOO_LONG = refusal(431, f"the request's headers are over {_HEAD_BYTES:,} bytes.")

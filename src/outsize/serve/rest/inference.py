@@ -1,5 +1,6 @@
 """The Open Inference Protocol over REST."""
 
+from outsize.serve.call import Call
 from outsize.serve.codecs import (
     LIGHT_BINARY_BYTES,
     LIGHT_BINARY_VALUES,
@@ -15,7 +16,6 @@ from outsize.serve.descriptions import (
 )
 from outsize.serve.rest.messages import Reply, Request, json_reply
 from outsize.serve.servable import DEFAULT_SIGNATURE, ModelSpec
-from outsize.serve.service import Call
 
 _BINARY_HEADERS = (
     b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
@@ -23,22 +23,17 @@ _BINARY_HEADERS = (
 
 
 async def infer(call: Call, spec: ModelSpec, request: Request) -> Reply:
-    version, codecs, limits = (
-        call.lease(spec, "infer"),
-        call.service.codecs,
-        call.service.settings.limits,
-    )
-    json_bytes = _json_bytes(request)
-    asked = await codecs.run(
+    version, json_bytes = call.lease(spec, "infer"), _json_bytes(request)
+    asked = await call.decode(
         json_bytes > LIGHT_JSON_BYTES or len(request.body) > LIGHT_BINARY_BYTES,
         inference_json.decode_request,
-        *(request.body, json_bytes, limits.json_depth, limits.body_bytes),
+        *(request.body, json_bytes, call.service.settings.limits.json_depth),
     )
     outputs = await version.scheduler.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
-    text, binaries = await codecs.run(
-        count_values(outputs) > LIGHT_BINARY_VALUES,
-        inference_json.encode_reply,
-        *(outputs, spec.name, version.number, asked._replace(inputs={})),
+    if heavy := count_values(outputs) > LIGHT_BINARY_VALUES:
+        asked = asked._replace(inputs={})
+    text, binaries = await call.run(
+        heavy, inference_json.encode_reply, outputs, spec.name, version.number, asked
     )
     if binaries:
         return Reply(b"".join([text, *binaries]), headers=_BINARY_HEADERS % len(text))

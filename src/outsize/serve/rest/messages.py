@@ -1,12 +1,11 @@
 """An HTTP request, and the reply to it."""
 
 import json
-import zlib
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple
 
-from outsize.serve.codes import Code, ServingError, TooLargeError, invalid
+from outsize.serve.codes import Code, ServingError, TooLargeError
 
 _HTTP_STATUS = {
     Code.INVALID_ARGUMENT: 400,
@@ -26,7 +25,6 @@ _HTTP_STATUS = {
 _STATUS_LINES = {int(s): f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
 _STATUS_LINES[499] = b"HTTP/1.1 499 Client Closed Request\r\n"
 _JSON = b"Content-Type: application/json\r\n"
-_GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 
 
 @dataclass(slots=True)
@@ -63,16 +61,3 @@ def refusal(status: int, message: str) -> Reply:
 def failure(error: ServingError) -> Reply:
     status = 413 if isinstance(error, TooLargeError) else _HTTP_STATUS.get(error.code, 500)
     return refusal(status, error.message)
-
-
-def decompress(body: bytes, limit: int) -> bytes:
-    inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
-    try:
-        plain = inflater.decompress(body, limit + 1)
-    except zlib.error as error:
-        raise invalid(f"the request body is not whole gzip data: {error}.") from None
-    if len(plain) > limit:
-        raise TooLargeError("the request body, decompressed,", limit)
-    if not inflater.eof or inflater.unused_data:
-        raise invalid("the request body is not whole gzip data, in one piece.")
-    return plain

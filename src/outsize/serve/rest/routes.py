@@ -1,6 +1,5 @@
 """From a method and a path to a handler, under the token and the deadline."""
 
-import asyncio
 import dataclasses
 import functools
 import re
@@ -10,12 +9,13 @@ from urllib.parse import unquote
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from outsize.serve.access import check_token
+from outsize.serve.call import Call
 from outsize.serve.codecs.inference import to_spec
 from outsize.serve.codes import Code, ServingError, explained, invalid, quoted
 from outsize.serve.rest import inference, tensorflow
-from outsize.serve.rest.messages import Reply, Request, decompress, failure
+from outsize.serve.rest.messages import Reply, Request, failure
 from outsize.serve.servable import ModelSpec
-from outsize.serve.service import Call, Service
+from outsize.serve.service import Service
 
 Handler = Callable[[Call, ModelSpec, Request], Awaitable[Reply]]
 
@@ -46,12 +46,18 @@ _USAGE = (
     "POST M:predict. The Open Inference Protocol is under /v2."
 )
 _CACHED_PATH_LENGTH = 256
+_CORS = (
+    b"Access-Control-Allow-Origin: *\r\nAccess-Control-Allow-Methods: GET, POST\r\n"
+    b"Access-Control-Allow-Headers: Authorization, Content-Encoding, Content-Type\r\n"
+)
 
 
 class Router:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._network = service.settings.network
+        self.headers = _CORS if self._network.cors else b""
+        """For every reply."""
         self._routes = list(_ROUTES)
         if self._network.metrics_path:
             self._routes.append(("GET", re.escape(self._network.metrics_path), _metrics))
@@ -60,6 +66,9 @@ class Router:
         self._cached_route = functools.lru_cache(1024)(self._route)
 
     def screen(self, request: Request) -> None:
+        """Sees a request before its body is read, and may raise `ServingError`."""
+        if self._network.token is None:
+            return
         is_open = request.path in _OPEN_PATHS or request.method == "OPTIONS"
         if not is_open or _has_body(request):
             check_token(self._network.token, request.headers.get(b"authorization", b""))
@@ -69,16 +78,10 @@ class Router:
         route = self._cached_route if len(request.path) <= _CACHED_PATH_LENGTH else self._route
         try:
             handler, spec = route(request.method, request.path)
-            with Call(self._service, "REST", len(request.body)) as call:
-                try:
-                    async with asyncio.timeout(self._network.rest_seconds):
-                        if b"content-encoding" in request.headers:
-                            request = await self._decompressed(call, request)
-                        return await handler(call, spec, request)
-                except TimeoutError:
-                    seconds = self._network.rest_seconds
-                    message = f"gave up after {seconds:g} s of waiting for the model."
-                    raise ServingError(Code.DEADLINE_EXCEEDED, message) from None
+            with Call(self._service, "REST", len(request.body), self._network.rest_seconds) as call:
+                if b"content-encoding" in request.headers:
+                    request = await self._decompressed(call, request)
+                return await handler(call, spec, request)
         except Exception as error:
             return failure(explained(error))
 
@@ -93,14 +96,12 @@ class Router:
 
     async def _decompressed(self, call: Call, request: Request) -> Request:
         coding = request.headers[b"content-encoding"].decode(errors="replace").strip().lower()
-        if coding == "identity":
+        if coding in ("", "identity"):
             return request
         if coding not in ("gzip", "deflate"):
             raise invalid(f"Content-Encoding {quoted(coding)} is not supported. Use gzip or none.")
         limit = self._service.settings.limits.body_bytes
-        # zlib lets go of the interpreter's lock.
-        body = await asyncio.to_thread(decompress, request.body, limit)
-        return dataclasses.replace(request, body=call.hold(body))
+        return dataclasses.replace(request, body=await call.decompress(request.body, limit))
 
 
 def _has_body(request: Request) -> bool:

@@ -1,5 +1,6 @@
 """TensorFlow Serving's REST API."""
 
+from outsize.serve.call import Call
 from outsize.serve.codecs import (
     LIGHT_JSON_BYTES,
     LIGHT_JSON_VALUES,
@@ -10,19 +11,18 @@ from outsize.serve.codecs import (
 from outsize.serve.descriptions import describe_models, describe_signatures, describe_status
 from outsize.serve.rest.messages import Reply, Request, json_reply
 from outsize.serve.servable import ModelSpec
-from outsize.serve.service import Call
 
 
 async def predict(call: Call, spec: ModelSpec, request: Request) -> Reply:
-    version, codecs = call.lease(spec, "predict"), call.service.codecs
-    asked = await codecs.run(
+    version = call.lease(spec, "predict")
+    asked = await call.run(
         len(request.body) > LIGHT_JSON_BYTES,
         predict_json.decode_request,
         *(request.body, version.interface, call.service.settings.limits.json_depth),
     )
     outputs = await version.scheduler.predict(asked.signature, asked.inputs)
     heavy = count_values(outputs) > LIGHT_JSON_VALUES
-    return Reply(await codecs.run(heavy, predict_json.encode_reply, outputs, asked.by_row) + b"\n")
+    return Reply(await call.run(heavy, predict_json.encode_reply, outputs, asked.by_row) + b"\n")
 
 
 async def classify(call: Call, spec: ModelSpec, request: Request) -> Reply:
@@ -53,13 +53,13 @@ async def models(call: Call, *_: object) -> Reply:
 
 async def _run_examples(call: Call, spec: ModelSpec, body: bytes, method: str) -> Reply:
     version = call.lease(spec, method.rpartition("/")[2])
-    codecs, settings = call.service.codecs, call.service.settings
-    task, inputs = await codecs.run(
+    settings = call.service.settings
+    task, inputs = await call.decode(
         len(body) > LIGHT_JSON_BYTES // 8,
         examples.decode_json,
-        *(body, method, settings.limits.json_depth, settings.limits.body_bytes),
+        *(body, method, settings.limits.json_depth),
     )
     examples.check_task(task, version.interface, settings.check_methods)
     outputs = await version.scheduler.predict(task.signature, inputs)
     heavy, rows = count_values(outputs) > LIGHT_JSON_VALUES, examples.count_examples(inputs)
-    return Reply(await codecs.run(heavy, examples.encode_json, method, outputs, rows) + b"\n")
+    return Reply(await call.run(heavy, examples.encode_json, method, outputs, rows) + b"\n")

@@ -1,8 +1,8 @@
-"""The gRPC port. Handlers take and return bytes, so only `listener` knows the transport."""
+"""The gRPC port. Handlers take and return bytes, so only `exchange` knows the transport."""
 
 from collections.abc import Awaitable, Callable
 
-from outsize.serve.service import Call
+from outsize.serve.call import Call
 
 __all__: list[str] = []
 

@@ -2,10 +2,11 @@
 
 from collections.abc import AsyncIterator
 
+from outsize.serve.call import Call
 from outsize.serve.codes import Code, ServingError, quoted
 from outsize.serve.rpc import inference, tensorflow
 from outsize.serve.schema import message_class, parse
-from outsize.serve.service import Call, Service
+from outsize.serve.service import Service
 
 NAME = "grpc.health.v1.Health"
 

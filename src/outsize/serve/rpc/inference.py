@@ -1,5 +1,6 @@
 """The Open Inference Protocol over gRPC."""
 
+from outsize.serve.call import Call
 from outsize.serve.codecs import (
     LIGHT_BINARY_BYTES,
     LIGHT_BINARY_VALUES,
@@ -13,21 +14,21 @@ from outsize.serve.descriptions import (
     describe_repository,
 )
 from outsize.serve.rpc import Handler
+from outsize.serve.rpc.wire import peek_name
 from outsize.serve.schema import message_class, parse
 from outsize.serve.servable import DEFAULT_SIGNATURE, ModelSpec
-from outsize.serve.service import Call
 
 
 async def _infer(call: Call, data: bytes) -> bytes:
-    codecs, limit = call.service.codecs, call.service.settings.limits.body_bytes
+    call.peek = lambda: peek_name(data, 1)
     heavy = len(data) > LIGHT_BINARY_BYTES
-    spec, asked = await codecs.run(heavy, inference_proto.decode_request, data, limit)
+    spec, asked = await call.decode(heavy, inference_proto.decode_request, data)
     version = call.lease(spec, "infer")
     outputs = await version.scheduler.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
-    return await codecs.run(
-        count_values(outputs) > LIGHT_BINARY_VALUES,
-        inference_proto.encode_reply,
-        *(outputs, spec.name, version.number, asked._replace(inputs={})),
+    if heavy := count_values(outputs) > LIGHT_BINARY_VALUES:
+        asked = asked._replace(inputs={})
+    return await call.run(
+        heavy, inference_proto.encode_reply, outputs, spec.name, version.number, asked
     )
 
 

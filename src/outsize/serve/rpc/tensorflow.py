@@ -4,6 +4,7 @@ import functools
 
 from google.protobuf import json_format
 
+from outsize.serve.call import Call
 from outsize.serve.codecs import (
     LIGHT_BINARY_BYTES,
     LIGHT_BINARY_VALUES,
@@ -17,28 +18,28 @@ from outsize.serve.codes import invalid
 from outsize.serve.config.models import to_models
 from outsize.serve.descriptions import describe_signatures
 from outsize.serve.rpc import Handler
+from outsize.serve.rpc.wire import peek_name
 from outsize.serve.schema import message_class, parse
-from outsize.serve.service import Call
 
 _PACKAGE = "tensorflow.serving"
 _RELOAD_BYTES = 4 << 20
 
 
 async def _predict(call: Call, data: bytes) -> bytes:
-    codecs, settings = call.service.codecs, call.service.settings
-    heavy = len(data) > LIGHT_BINARY_BYTES
-    asked = await codecs.run(heavy, predict_proto.decode_request, data, settings.limits.body_bytes)
+    call.peek = lambda: peek_name(data, 2)
+    settings, heavy = call.service.settings, len(data) > LIGHT_BINARY_BYTES
+    asked = await call.decode(heavy, predict_proto.decode_request, data)
     version = call.lease(asked.spec, "predict")
     outputs = await version.scheduler.predict(asked.signature, asked.inputs, asked.outputs)
     answerer = Answerer(version.model, version.number, asked.signature)
     heavy, as_content = count_values(outputs) > LIGHT_BINARY_VALUES, settings.network.tensor_content
-    return await codecs.run(heavy, predict_proto.encode_reply, outputs, answerer, as_content)
+    return await call.run(heavy, predict_proto.encode_reply, outputs, answerer, as_content)
 
 
 async def _run_examples(method: str | None, call: Call, data: bytes) -> bytes:
-    codecs, settings = call.service.codecs, call.service.settings
-    heavy = len(data) > LIGHT_BINARY_BYTES
-    asked = await codecs.run(heavy, examples.decode_proto, data, method, settings.limits.body_bytes)
+    call.peek = lambda: peek_name(data, 2 if method else 3)
+    settings, heavy = call.service.settings, len(data) > LIGHT_BINARY_BYTES
+    asked = await call.decode(heavy, examples.decode_proto, data, method)
     version = call.lease(asked.spec, method.rpartition("/")[2] if method else "multi_inference")
     for task in asked.tasks:
         examples.check_task(task, version.interface, settings.check_methods)
@@ -52,7 +53,7 @@ async def _run_examples(method: str | None, call: Call, data: bytes) -> bytes:
     ]
     heavy = sum(count_values(outputs) for *_, outputs in answers) > LIGHT_JSON_VALUES
     rows = examples.count_examples(asked.inputs)
-    return await codecs.run(heavy, examples.encode_proto, answers, rows, method is None)
+    return await call.run(heavy, examples.encode_proto, answers, rows, method is None)
 
 
 async def _metadata(call: Call, data: bytes) -> bytes:

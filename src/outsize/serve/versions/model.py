@@ -5,6 +5,7 @@ import contextlib
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from enum import IntEnum
@@ -53,6 +54,8 @@ class Model:
         self.available: dict[int, Version] = {}
         self.body_bytes = 0
         """Of the requests that it has yet to answer."""
+        self.calls: Counter[str] = Counter()
+        """How many those are, on each port."""
         self._site = site
         # In order of loading. A number appears twice while its rewritten folder takes over.
         self._loaded: dict[Candidate, Version] = {}
@@ -67,6 +70,10 @@ class Model:
         """Of the versions since the server started, newest first."""
         serving = {number: VersionStatus(number, State.AVAILABLE) for number in self.available}
         return sorted((self._history | serving).values(), key=lambda status: -status.version)
+
+    def serves_another_path(self) -> bool:
+        """It does if its base path has changed to one from which nothing has loaded."""
+        return any(loaded.path.parent != self.settings.base_path for loaded in self._loaded)
 
     def watch(self) -> None:
         """Poll the folder, and retry failed loads, until `close`."""

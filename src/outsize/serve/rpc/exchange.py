@@ -1,0 +1,168 @@
+"""One gRPC call on one HTTP/2 stream: screen its headers, gather its message, and answer it."""
+
+import asyncio
+import math
+import time
+
+from outsize.serve.access import check_token
+from outsize.serve.call import Call
+from outsize.serve.codes import Code, ServingError, TooLargeError, explained, invalid, quoted
+from outsize.serve.http2.connection import Connection
+from outsize.serve.http2.headers import Headers
+from outsize.serve.http2.sending import Stream
+from outsize.serve.rpc import Handler, health, inference, tensorflow, wire
+from outsize.serve.rpc.wire import PREFIX
+from outsize.serve.service import Service
+
+_SERVICES = tensorflow.SERVICES | inference.SERVICES | {health.NAME: {"Check": health.check}}
+_METHODS: dict[bytes, Handler | None] = {
+    f"/{service}/{name}".encode(): handler
+    for service, methods in _SERVICES.items()
+    for name, handler in methods.items()
+}
+_METHODS[f"/{health.NAME}/Watch".encode()] = None  # The one whose reply is a stream.
+# A probe has no token. It gets little room, which would be taken from the clients that have one.
+_PROBES = {
+    p for p in _METHODS if p.endswith((b"/Check", b"/Watch", b"/ServerLive", b"/ServerReady"))
+}
+_PROBE_BYTES = 1024
+_CALLS_PER_CONNECTION = 4
+
+
+class Switchboard:
+    """What the calls of one server share."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        self.network, self.limits = service.settings.network, service.settings.limits
+        self.message_bytes = min(self.limits.body_bytes, self.network.channel.receive_bytes)
+        self.loop = asyncio.get_running_loop()
+        self.calls = 0
+
+    def begin(self, connection: Connection, stream: Stream, headers: Headers) -> "Exchange | None":
+        status = 200
+        try:
+            if headers[b":method"] != b"POST":
+                status = 405
+            elif not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+                status = 415
+            if status != 200:
+                raise invalid("this port speaks gRPC. REST is on the --rest_api_port.")
+            if (
+                connection.is_surplus
+                or self.calls >= self.limits.connections * _CALLS_PER_CONNECTION
+            ):
+                raise ServingError(Code.UNAVAILABLE, "the server is at its --max_connections.")
+            path = headers[b":path"]
+            if self.network.token and path not in _PROBES:
+                check_token(self.network.token, headers.get(b"authorization", b""))
+            if path not in _METHODS:
+                name = quoted(path.decode(errors="replace"))
+                raise ServingError(Code.UNIMPLEMENTED, f"there is no method {name}.")
+            return Exchange(self, connection, stream, headers)
+        except ServingError as error:
+            _refuse(connection, stream, error, status)
+            return None
+
+
+class Exchange:
+    __slots__ = (
+        *("_board", "_body", "_connection", "_headers", "_held", "_seconds", "_size", "_stream"),
+        "_task",
+    )
+
+    def __init__(
+        self, board: Switchboard, connection: Connection, stream: Stream, headers: Headers
+    ) -> None:
+        timeout = headers.get(b"grpc-timeout")
+        self._seconds = math.inf if timeout is None else wire.to_seconds(timeout)
+        self._board, self._connection = board, connection
+        self._stream, self._headers = stream, headers
+        self._body = bytearray()
+        self._held = self._size = 0  # Each with the prefix.
+        self._task: asyncio.Task[None] | None = None
+        board.calls += 1
+
+    def receive(self, chunk: bytes) -> None:
+        try:
+            self._board.service.bodies.take(len(chunk))
+            self._held += len(chunk)
+            self._body += chunk
+            if not self._size and self._held >= PREFIX.size:
+                self._size = PREFIX.size + self._screen_prefix()
+            if 0 < self._size < self._held:
+                raise invalid("the call has more than one request.")
+        except ServingError as error:
+            _refuse(self._connection, self._stream, error)
+
+    def complete(self) -> None:
+        if self._held and self._held == self._size:
+            self._task = self._board.loop.create_task(self._answer())
+        else:
+            fault = "the request is cut short." if self._held else "the call has no request."
+            _refuse(self._connection, self._stream, invalid(fault))
+
+    def time_out(self) -> None:
+        message = f"the request did not arrive within {self._board.limits.read_seconds:g} s."
+        _refuse(self._connection, self._stream, ServingError(Code.DEADLINE_EXCEEDED, message))
+
+    def close(self) -> None:
+        self._board.calls -= 1
+        self._board.service.bodies.give_back(self._held)
+        if self._task:
+            self._task.cancel()  # A call whose client has left is not run.
+
+    def _screen_prefix(self) -> int:
+        """Refuse a message by what it declares, before it is sent."""
+        is_compressed, size = PREFIX.unpack_from(self._body)
+        if is_compressed:
+            coding = self._headers.get(b"grpc-encoding", b"")
+            if is_compressed > 1 or coding not in wire.COMPRESSIONS:
+                name = quoted(coding.decode(errors="replace"))
+                message = f"grpc-encoding {name} is not supported. Use gzip, deflate or none."
+                raise ServingError(Code.UNIMPLEMENTED, message)
+        if size > (limit := self._limit()):
+            raise TooLargeError("the request", limit)
+        self._board.service.bodies.check(PREFIX.size + size - self._held)
+        return int(size)
+
+    def _limit(self) -> int:
+        return _PROBE_BYTES if self._headers[b":path"] in _PROBES else self._board.message_bytes
+
+    async def _answer(self) -> None:
+        board, stream, handler = self._board, self._stream, _METHODS[self._headers[b":path"]]
+        is_compressed, data = self._body[0], bytes(memoryview(self._body)[PREFIX.size :])
+        self._body.clear()
+        headers, reply = wire.HEADERS, b""
+        try:
+            seconds = self._seconds - (time.monotonic() - stream.opened)
+            with Call(board.service, "GRPC", self._held, seconds) as call:
+                if is_compressed:
+                    data = await call.decompress(data, self._limit())
+                if handler:
+                    reply = self._framed(await handler(call, data))
+                else:
+                    async for status in health.watch(board.service, data):
+                        self._connection.send(stream, headers, self._framed(status), b"")
+                        headers = b""
+        except Exception as error:
+            self._task = None
+            if headers:
+                _refuse(self._connection, stream, explained(error))
+            else:
+                self._connection.send(stream, b"", b"", wire.failure(explained(error)))
+        else:
+            self._task = None
+            self._connection.send(stream, headers, reply, wire.SUCCESS)
+
+    def _framed(self, message: bytes) -> bytes:
+        if len(message) > (limit := self._board.network.channel.send_bytes):
+            text = f"the reply is over grpc.max_send_message_length, which is {limit:,} bytes."
+            raise ServingError(Code.RESOURCE_EXHAUSTED, text)
+        return PREFIX.pack(0, len(message)) + message
+
+
+def _refuse(connection: Connection, stream: Stream, error: ServingError, status: int = 200) -> None:
+    connection.send(stream, b"", b"", wire.refusal(error, status))
+    if connection.is_surplus or (error.code is Code.UNAVAILABLE and connection.door.is_crowded):
+        connection.wind_down()
