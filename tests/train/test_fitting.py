@@ -1,201 +1,218 @@
-"""What the built-in models learn with their defaults, judged on rows that they never saw."""
+import copy
+import json
+import signal
+from itertools import count
 
-from contextlib import ExitStack
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
+from torch.testing import assert_close
+from torch.utils.data import TensorDataset
 
-from outsize.errors import ArgumentError, DataError
-from outsize.feed.names import parse_names
-from outsize.feed.scratch import ScratchFile
-from outsize.feed.spool import Spool
-from outsize.train.fitting import fit_model
-from outsize.train.ingest import ingest
-from outsize.train.progress import Progress
-from outsize.train.settings import Settings
-
-NOISE = 0.3
-
-
-@pytest.fixture
-def fit(tmp_path):
-    """Train on a file or on columns. Return a function that predicts, and the report."""
-
-    def fit(source, model="mf", **options):
-        if isinstance(source, dict):
-            pyarrow.parquet.write_table(pa.table(source), tmp_path / "train")
-            source = tmp_path / "train"
-        settings = Settings(file=source, out=tmp_path, **{"label": "y", **options})
-        with ExitStack() as stack:
-            train, valid, kept = (stack.enter_context(ScratchFile(tmp_path)) for _ in range(3))
-            data = ingest(settings, Spool(train, 0), Spool(valid, 0), Progress())
-            fitted, report = fit_model(model, data, settings, kept, Progress())
-
-        @torch.no_grad()
-        def predict(columns):
-            return fitted(**data.encoding.encode(columns))["prediction"].numpy()
-
-        return predict, report
-
-    return fit
+from outsize import optim, train
+from outsize.errors import ArgumentError, OutsizeError
+from outsize.feed import Feed
+from outsize.tables import Embedding
 
 
-def ratings(users, items, rows, bias=0.4):
-    """Biases, and a rank-2 interaction with a spread of 0.7 that no bias can explain."""
-    random = np.random.default_rng(0)
-    user, item = random.integers(users, size=rows), random.integers(items, size=rows)
-    left, right = random.normal(size=(users, 3))[user], random.normal(size=(items, 3))[item]
-    y = bias * (left[:, 0] + right[:, 0]) + (left * right)[:, 1:].sum(1) / 2
-    return {"user": user, "item": item, "y": 3 + y + random.normal(0, NOISE, rows)}
+def samples(count, seed=0):
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(inputs, inputs[:, :3].argmax(1))
 
 
-def split(columns):
-    fifth = np.random.default_rng(1).random(len(columns["y"])) < 0.2
-    return ({name: values[rows] for name, values in columns.items()} for rows in (~fifth, fifth))
+def records(folder, kind):
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line[kind]["loss"]) for line in lines if kind in line]
 
 
-def rmse(predictions, labels):
-    return np.sqrt(np.mean(np.square(predictions - labels)))
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_accumulating_uneven_batches_equals_torchs_loop_on_whole_ones(reduction, tmp_path):
+    model, data = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3)), samples(23)
+    twin, loss = copy.deepcopy(model), nn.CrossEntropyLoss(reduction=reduction)
+    optimizer = torch.optim.SGD(twin.parameters(), 0.1, momentum=0.9)
+    schedule, expected, limit = StepLR(optimizer, 2, 0.5), [], {"mean": 0.5, "sum": 6}[reduction]
+    for inputs, target in [data[:15], data[15:]] * 3:
+        optimizer.zero_grad()
+        expected.append(functional.cross_entropy(twin(inputs), target).item())
+        loss(twin(inputs), target).backward()
+        nn.utils.clip_grad_norm_(twin.parameters(), limit)
+        optimizer.step()
+        schedule.step()
 
-
-def log_loss(predictions, labels):
-    return -np.mean(np.log(np.where(labels > 0, predictions, 1 - predictions)))
-
-
-@pytest.mark.parametrize(
-    ("model", "shape"),
-    [
-        ("mf", (60, 60, 3000)),
-        ("deepfm", (100, 100, 8000)),
-        ("dlrm", (100, 100, 8000)),
-    ],
-)
-def test_factors_learn_what_biases_cannot(fit, model, shape):
-    train, test = split(ratings(*shape))
-    predict, _ = fit(train, model, epochs=16)
-    assert rmse(predict(test), test["y"]) < 1.5 * NOISE  # biases alone get 2.5 times the noise
-
-
-def test_training_outlasts_the_drift_before_factors_grow_on_sparse_data(fit):
-    train, test = split(ratings(300, 300, 6000, bias=0))
-    predict, _ = fit(train, epochs=14)
-    assert rmse(predict(test), test["y"]) < 0.8 * test["y"].std()
-
-
-def test_a_file_sorted_by_label_trains_as_well_as_any(fit):
-    train, test = split(ratings(60, 60, 3000))
-    predict, _ = fit({name: c[train["y"].argsort()] for name, c in train.items()}, epochs=16)
-    assert rmse(predict(test), test["y"]) < 1.5 * NOISE
-
-
-def test_noise_is_not_learnt(fit):
-    train, test = split(
-        {**ratings(300, 300, 4000), "y": np.random.default_rng(2).normal(size=4000)}
+    feed, optimizer = Feed(data, 5), optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    next(iter(feed))  # A look at the first batch does not lose it.
+    options = {"accumulate": 3, "clip_norm": limit, "schedule": StepLR(optimizer, 2, 0.5)}
+    result = train.fit(
+        model, feed, loss, optimizer, epochs=3, folder=tmp_path, log_every=1, **options
     )
-    predict, report = fit(train)
-    assert report.epochs < 20  # of 40
-    assert rmse(predict(test), test["y"]) < 1.05 * test["y"].std()
+    assert (result.steps, result.epochs, model.training) == (6, 3, False)
+    assert_close(model.state_dict(), twin.state_dict())
+    assert [value for _, value in records(tmp_path, "train")] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize("model", ["mf", "deepfm", "dlrm"])
-def test_numbers_of_any_scale_and_their_absence_are_learnt(fit, model):
-    random = np.random.default_rng(0)
-    signal, missing = random.normal(size=3000), random.random(3000) < 0.3
-    chance = 1 / (1 + np.exp(-np.where(missing, -3, 2 * signal)))
-    train, test = split(
+def test_metrics_are_those_of_all_validation_samples_at_once(capsys):
+    def confidence(output, target):
+        return output.softmax(1).amax(1).mean()
+
+    model, valid = nn.Linear(4, 7), samples(23, seed=1)
+    result = train.fit(
+        *(model, Feed(samples(20), 5), functional.cross_entropy, optim.SGD(model.parameters())),
+        steps=7,
+        valid=Feed(valid, 10),
+        valid_every=3,
+        metrics=["accuracy", "top5", confidence],
+    )
+    inputs, target = valid[:]
+    output = model(inputs).detach()
+    places = (output > output.gather(1, target[:, None])).sum(1)
+    assert result.metrics == pytest.approx(
         {
-            "shop": random.integers(5, size=3000),
-            "count": np.where(missing, np.nan, np.exp(20 + signal)),
-            "constant": np.full(3000, 7),
-            "empty": np.full(3000, np.nan),
-            "y": np.where(random.random(3000) < chance, 1, -1),
-            "chance": chance,
+            "loss": functional.cross_entropy(output, target).item(),
+            "accuracy": (places == 0).sum().item() / 23,
+            "top5": (places < 5).sum().item() / 23,
+            "confidence": confidence(output, target).item(),
         }
     )
-    numeric = ("count", "constant", "empty")
-    predict, _ = fit(train, model, categorical=("shop",), numeric=numeric, epochs=4)
-    assert log_loss(predict(test), test["y"]) < 1.1 * log_loss(test["chance"], test["y"])
-    surprising = {**test, "constant": test["empty"], "empty": test["constant"]}
-    assert np.array_equal(predict(surprising), predict(test))
+    assert [record["step"] for record in result.history] == [3, 6, 7]
+    assert "epoch  2  step 7  validation: loss" in capsys.readouterr().err
 
 
-def test_the_unit_of_the_label_does_not_matter(fit):
-    train, test = split(ratings(30, 30, 600))
-    plain, _ = fit(train, epochs=3)
-    scaled, _ = fit({**train, "y": train["y"] * 1e6 - 5e7}, epochs=3)
-    np.testing.assert_allclose((scaled(test) + 5e7) / 1e6, plain(test), atol=1e-2)
+class Noisy(nn.Module):
+    """Draws random numbers in eval mode too, and gains keys as it goes."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = Embedding(None, 4)
+        self.layers = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
+
+    def forward(self, x):
+        return self.layers(x + self.table((x[:, 0] * 9).long()) + torch.rand(()))
 
 
-def test_the_seed_alone_decides_the_bits(fit):
-    train, test = split(ratings(30, 30, 600))
-    first = fit(train, "deepfm", epochs=2)[0](test)
-    torch.manual_seed(99)
-    assert np.array_equal(first, fit(train, "deepfm", epochs=2)[0](test))
-    assert not np.array_equal(first, fit(train, "deepfm", epochs=2, seed=1)[0](test))
+def noisy_run(folder, interrupt_at=0, number=signal.SIGTERM, data=None, lr=0.3, **options):
+    """`interrupt_at` counts the calls of the loss, of which each epoch has 4 and then 3 more."""
+    calls = count(1)
+
+    def loss(output, target):
+        if next(calls) == interrupt_at:
+            signal.raise_signal(number)
+            signal.raise_signal(number)  # as when the terminal and a launcher both send it
+        return functional.cross_entropy(output, target)
+
+    torch.manual_seed(0)
+    model = Noisy()
+    optimizer = optim.Adam(model.parameters(), lr)
+    options = {"epochs": 30, "patience": 3, "log_every": 3, "keep_snapshots": 1, **options}
+    result = train.fit(
+        *(model, Feed(data or samples(20), 5, shuffle=True), loss, optimizer),
+        schedule=ReduceLROnPlateau(optimizer, patience=1),
+        valid=Feed(samples(9, seed=1), 3),
+        keep_best=True,
+        folder=folder,
+        **options,
+    )
+    return model.state_dict(), result
 
 
-def test_held_out_rows_end_up_in_the_model_and_a_validation_file_does_not(fit, tmp_path):
-    columns = {"id": np.arange(300), "y": np.arange(300) % 3}
-    _, report = fit(columns, epochs=1)
-    assert report.valid_rows > 0
-    assert report.train_rows + report.valid_rows == report.table_rows == 300
+def test_a_run_stopped_anywhere_resumes_to_the_same_bits_best_weights_and_metrics(tmp_path, capsys):
+    from tensorboard.compat.proto.event_pb2 import Event
 
-    (tmp_path / "valid").write_text("y,id\n0,new\n3,newer\n")
-    _, report = fit(columns, epochs=1, valid=tmp_path / "valid")
-    assert (report.train_rows, report.valid_rows, report.table_rows) == (300, 2, 300)
-    assert report.baseline == pytest.approx({"rmse": rmse(1, np.array([0, 3]))})
+    weights, result = noisy_run(tmp_path / "whole")
+    assert result.kept_step == result.steps - 3 * 4 > 0
+    assert_close(noisy_run(tmp_path / "short", epochs=result.kept_step // 4)[0], weights)
+
+    folder, handler = tmp_path / "broken", signal.getsignal(signal.SIGTERM)
+    # Within an epoch, at its last step, within its validation, and at the end of that.
+    for call, step in ((2, 2), (2, 4), (1, 4), (3, 5)):
+        with pytest.raises(SystemExit) as stop:
+            noisy_run(folder, call, resume=True, tensorboard=True)
+        assert stop.value.code == 143
+        assert f"Stopped by SIGTERM after step {step}," in capsys.readouterr().err
+    with pytest.raises(KeyboardInterrupt):
+        noisy_run(folder, (result.steps // 4 - 2) * 7, signal.SIGINT, resume=True)
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 99, "train": {"loss": 1}}\n{"step": 1')
+    resumed, same = noisy_run(folder, resume=True, tensorboard=True)
+
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert same == result
+    assert_close(resumed, weights, rtol=0, atol=0)
+    for kind in ("train", "valid"):
+        assert records(folder, kind) == records(tmp_path / "whole", kind)
+    assert [path.name for path in (folder / "best").iterdir()] == [str(result.kept_step)]
+
+    (file,) = (folder / "tensorboard").iterdir()
+    data, shown = file.read_bytes(), []
+    while data:  # A record is a length, a checksum, an event and another checksum.
+        end = 12 + int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12:end]), data[end + 4 :]
+        shown += [
+            (event.step, v.simple_value) for v in event.summary.value if v.tag == "valid/loss"
+        ]
+    assert_close(torch.tensor(shown), torch.tensor(records(folder, "valid")))
 
 
-def test_two_rows_are_enough_to_train_without_validation(fit):
-    predict, report = fit({"id": ["a", "b"], "y": [False, True]}, valid_fraction=0)
-    assert (report.epochs, report.metrics) == (5, {})
-    low, unseen, high = predict({"id": ["a", "c", "b"]})
-    assert low < unseen < high
+def test_an_earlier_run_is_continued_only_on_request_and_with_the_same_settings(tmp_path, capsys):
+    noisy_run(tmp_path, epochs=1, resume=True)
+    assert "starts afresh" in capsys.readouterr().err
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    for options, message in [
+        ({}, "snapshots of an earlier run. Pass resume=True"),
+        ({"resume": True, "accumulate": 2}, "accumulate was 1 and is now 2"),
+        ({"resume": True, "lr": 0.1}, r"optimizer.0.lr was 0.3 and is now 0.1"),
+        ({"resume": True, "data": samples(25)}, "feed.samples was 20 and is now 25"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            noisy_run(tmp_path, epochs=1, **options)
+    assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    longer = noisy_run(tmp_path, epochs=2, resume=True)[0]
+    assert_close(longer, noisy_run(tmp_path / "whole", epochs=2)[0], rtol=0, atol=0)
+
+
+def test_without_an_interval_snapshots_come_by_the_clock(tmp_path, monkeypatch):
+    monkeypatch.setattr("outsize.train.loop._SNAPSHOT_SECONDS", 0)
+    noisy_run(tmp_path, epochs=1, keep_snapshots=9)
+    assert len(list((tmp_path / "snapshots").iterdir())) == 4
 
 
 @pytest.mark.parametrize(
-    ("options", "error", "message"),
+    ("loss", "message"),
     [
-        ({"categorical": ("id", "Y")}, ArgumentError, '"Y" is named more than once'),
-        ({"numeric": ("id",)}, ArgumentError, "at least one --categorical"),
-        ({"task": "binary"}, DataError, 'row 2, column "y": 5 is not a class'),
-        ({"valid_fraction": 0.9999}, DataError, "every row .* was held out"),
-        ({"valid_fraction": 1}, ArgumentError, "--valid-fraction must be"),
-        ({"epochs": 0}, ArgumentError, "--epochs must be at least 1, not 0"),
+        (lambda output, _: output.mean() * torch.inf, "at step 1: the loss is -?inf"),
+        (lambda output, _: (output * 0).sqrt().mean(), 'at step 1: "weight" holds NaN'),
     ],
 )
-def test_senseless_settings_are_refused(fit, options, error, message):
-    with pytest.raises(error, match=message):
-        fit({"id": [1, 2], "y": [1, 5]}, **options)
+@pytest.mark.parametrize("saves", [False, True])
+def test_divergence_is_an_error_and_is_never_saved(loss, message, saves, tmp_path):
+    model = nn.Linear(4, 3)
+    with pytest.raises(OutsizeError, match=f"diverged in epoch 1, {message}"):
+        train.fit(
+            *(model, Feed(samples(5), 5), loss, optim.SGD(model.parameters())),
+            steps=1,
+            folder=tmp_path if saves else None,
+        )
+    assert not (tmp_path / "snapshots").exists()
 
 
-def test_mf_on_movietweetings(fit, real_data, tmp_path):
-    lines = np.array((real_data / "movietweetings/ratings.dat").read_text().splitlines())
-    train, test = split({"y": lines})
-    (tmp_path / "train.dat").write_text("\n".join(train["y"]))
-    predict, _ = fit(
-        tmp_path / "train.dat", columns=("user", "item", "y", "time"), categorical=("user", "item")
-    )
-    user, item, y, _ = np.array([line.split("::") for line in test["y"]], int).T
-    assert rmse(predict({"user": user, "item": item}), y) <= 1.60
-
-
-@pytest.mark.parametrize("model", ["deepfm", "dlrm"])
-def test_click_models_beat_a_constant_on_criteo(fit, real_data, model):
-    names = parse_names("y,I1..I13,C1..C26")
-    predict, report = fit(real_data / "criteo/train.tsv", model, columns=names, numeric=names[1:14])
-    assert report.metrics["log_loss"] < report.baseline["log_loss"]
-
-    rows = [line.split("\t") for line in (real_data / "criteo/test.tsv").read_text().splitlines()]
-    test = dict(zip(names, zip(*rows, strict=True), strict=True))
-    y = np.array(test["y"], int)
-    assert log_loss(predict(test), y) < log_loss(y.mean(), y)
-
-
-@pytest.mark.parametrize("index", ["", "Unnamed: 0", "__index_level_0__"])
-def test_a_row_index_is_not_a_category(fit, index):
-    _, report = fit({index: [0, 1, 2], "id": ["a", "b", "a"], "y": [1, 2, 3]}, epochs=1)
-    assert report.table_rows == 2
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epochs": None}, "give epochs, steps, or both"),
+        ({"epochs": 0}, "epochs must be a whole number of at least 1, not 0"),
+        ({"feed": samples(4)}, "feed must be a Feed, not a TensorDataset"),
+        ({"feed": Feed([], 2)}, "no batch to train on"),
+        ({"feed": Feed(torch.ones(4, 4), 2)}, "give `forward`"),
+        ({"forward": lambda model, batch: model(batch[0])}, r"must return \(output, target\)"),
+        ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"one number.* gave shape \(2,\)"),
+        ({"resume": True}, "resume needs folder="),
+        ({"patience": 2}, "patience needs valid="),
+        ({"valid": Feed(samples(2), 2), "metrics": ["acuracy"]}, 'Did you mean "accuracy"'),
+    ],
+)
+def test_senseless_arguments_are_refused(options, message):
+    model = nn.Linear(4, 3)
+    usual = {"feed": Feed(samples(4), 2), "loss": functional.cross_entropy, "epochs": 1}
+    with pytest.raises(ArgumentError, match=message):
+        train.fit(model, optimizer=optim.SGD(model.parameters()), **{**usual, **options})

@@ -1,108 +1,160 @@
-"""Fit a built-in model to encoded rows."""
+"""Train a user's own model."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
 
-import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from outsize.feed.scratch import ScratchFile
-from outsize.feed.spool import Batch, Spool
-from outsize.train.ingest import Dataset
-from outsize.train.kept_weights import KeptWeights
-from outsize.train.loop import Validation, run_epochs
-from outsize.train.metrics import metrics_for
-from outsize.train.models.recipe import KeyCounts, choose_batch_size, make_learner
-from outsize.train.models.record_model import RecordModel
-from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead, compress
-from outsize.train.progress import Progress
-from outsize.train.settings import ModelName, Settings
-from outsize.train.statistics import Moments
+from outsize.errors import ArgumentError
+from outsize.feed import Feed
+from outsize.train.archive import Archive, Keeping, open_archive
+from outsize.train.differences import data_identity
+from outsize.train.display import Display
+from outsize.train.journal import require_tensorboard
+from outsize.train.loop import Loop, Result
+from outsize.train.objective import Forward, Objective, WantedMetrics, forward_batch
+from outsize.train.pace import Pace
+from outsize.train.parallel import parallel
+from outsize.train.signals import Stopped, usual_exception
 
-_EPOCHS = 40
-_EPOCHS_UNVALIDATED = 5
-_SCAN_ROWS = 4096
-
-
-@dataclass(frozen=True)
-class Report:
-    """`metrics` are the kept epoch's on the validation rows; `baseline` is the mean label's."""
-
-    model: ModelName
-    train_rows: int
-    valid_rows: int
-    table_rows: int
-    epochs: int
-    kept_epoch: int
-    metrics: Mapping[str, float]
-    baseline: Mapping[str, float]
+T = TypeVar("T")
 
 
-def fit_model(
-    name: ModelName, data: Dataset, settings: Settings, scratch: ScratchFile, progress: Progress
-) -> tuple[RecordModel, Report]:
-    def shown(spool: Spool, size: int, epoch: int, stage: str) -> Iterator[Batch]:
-        for step, batch in enumerate(spool.batches(size, epoch)):
-            progress.advance(stage, step * size / len(spool))
-            yield batch
+def fit(
+    model: nn.Module,
+    feed: Feed,
+    loss: Callable[[Any, Any], Tensor],
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    epochs: int | None = None,
+    steps: int | None = None,
+    forward: Forward = forward_batch,
+    schedule: LRScheduler | Sequence[LRScheduler] | None = None,
+    accumulate: int = 1,
+    clip_norm: float | None = None,
+    valid: Feed | None = None,
+    valid_every: int | None = None,
+    metrics: WantedMetrics = (),
+    patience: int | None = None,
+    keep_best: bool = False,
+    folder: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    snapshot_every: int | None = None,
+    keep_snapshots: int = 3,
+    log_every: int | None = None,
+    tensorboard: bool = False,
+    quiet: bool = False,
+) -> Result:
+    """Train `model` in place, and leave it in eval mode. Among workers, every one calls this.
 
-    def measure(predict: Callable[[Batch], torch.Tensor]) -> Mapping[str, float]:
-        metrics = metrics_for(data.encoding.task)
-        for batch in shown(data.valid, _SCAN_ROWS, 0, "validating"):
-            labels = batch.pop("label")
-            metrics.add(predict(batch), labels)
-        return metrics.result()
+    On Ctrl-C or SIGTERM, all workers finish the same step, save a snapshot, and raise
+    `KeyboardInterrupt` or `SystemExit`. Intervals are counted in steps of the optimizer.
 
-    counts = KeyCounts(len(data.encoding.categorical))
-    scaling, head = _survey(shown(data.train, _SCAN_ROWS, 0, "counting"), data, counts)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(settings.seed)
-        model = RecordModel(name, data.encoding.categorical, settings.dim, scaling, head)
-    size = settings.batch_size or choose_batch_size(len(data.train))
-    learner = make_learner(model, counts, steps=-(-len(data.train) // size))
-
-    validation, baseline = None, {}
-    if len(data.valid):
-        baseline = dict(measure(lambda batch: head(torch.zeros(len(batch["categorical"])))))
-        validation = Validation(
-            lambda: measure(lambda batch: model(**batch)["prediction"]),
-            metrics_for(data.encoding.task).loss,
-            KeptWeights(model, scratch),
-        )
-    outcome = run_epochs(
-        learner,
-        lambda epoch: shown(data.train, size, epoch, f"epoch {epoch}"),
-        settings.epochs or (_EPOCHS if validation else _EPOCHS_UNVALIDATED),
-        validation,
-        progress,
+    Args:
+        loss: From an output and a target to the mean over the batch. A module whose `reduction`
+            is "sum" gives the sum instead.
+        epochs, steps: How long to train, counted from the start of the run. The earlier counts.
+        forward: From the model and a batch to the output and the target. By default a batch is
+            `(*inputs, target)`, or a mapping of the model's arguments and "label".
+        schedule: Stepped after every step; `ReduceLROnPlateau` after every validation.
+        accumulate: Batches for each step. The gradient is that of all their samples at once.
+        clip_norm: The largest norm of the gradients of all parameters together.
+        valid: Used every `valid_every` steps, or else every epoch, and at the end.
+        metrics: For the validation: any of "accuracy", "top5", "rmse" and "auc", and functions
+            like `loss`, which go by their names.
+        patience: Stop after this many validations in a row without a lower loss.
+        keep_best: End with the weights that had the lowest validation loss.
+        folder: Where snapshots and metrics go. All workers must see the same one.
+        resume: Go on from the newest whole snapshot in `folder`, if there is one.
+        snapshot_every: By default every ten minutes. There is always one at the end.
+        log_every: By default every 100 steps and at the end of an epoch.
+    """
+    given = dict(locals())
+    _check(given)
+    if tensorboard:
+        require_tensorboard()
+    objective = Objective(parallel(model), loss, forward, metrics)
+    learner = objective.learner(_listed(optimizer), _listed(schedule), clip_norm)
+    pace = Pace(
+        batches=len(feed),
+        accumulate=accumulate,
+        epochs=epochs,
+        steps=steps,
+        log_every=log_every,
+        snapshot_every=snapshot_every,
     )
+    validation = None
+    if valid is not None:
+        validation = objective.validation(valid, valid_every, None, patience, keep_best)
+    settings = {name: given[name] for name in ("accumulate", "clip_norm", "keep_best")} | {
+        "feed": data_identity(feed),
+        "optimizer": dict(enumerate(map(_described, learner.optimizers))),
+        "schedule": [type(each).__name__ for each in learner.schedules],
+        "loss": getattr(loss, "__name__", type(loss).__name__),
+        "valid": None if valid is None else {**data_identity(valid), "every": valid_every},
+    }
+    with Display(quiet=quiet) as display:
+        opened: Any = nullcontext(Archive())
+        if folder is not None:
+            keeping = Keeping(
+                folder=Path(folder).expanduser(),
+                resume=resume,
+                settings=settings,
+                keep=keep_snapshots,
+                tensorboard=tensorboard,
+            )
+            opened = open_archive(keeping, learner, feed, display.note)
+        try:
+            with opened as archive:
+                return Loop(learner, feed, pace, validation, archive, display).run()
+        except Stopped as stop:
+            display.note(f"{stop} To go on, pass resume=True." if stop.snapshot else str(stop))
+            raise usual_exception(stop.number) from None
 
-    if validation and not settings.valid:
-        # The held-out rows have done their job, and some categories occur nowhere else.
-        for batch in data.valid.batches(_SCAN_ROWS):
-            counts.add(batch["categorical"])
-        learner.learn(shown(data.valid, size, 0, "held-out rows"), outcome.kept_epoch)
 
-    return model.eval(), Report(
-        model=name,
-        train_rows=len(data.train),
-        valid_rows=len(data.valid),
-        table_rows=sum(model.factors[column].row_count for column in model.columns),
-        epochs=outcome.epochs,
-        kept_epoch=outcome.kept_epoch,
-        metrics=outcome.metrics,
-        baseline=baseline,
-    )
+_COUNTS = (
+    *("epochs", "steps", "accumulate", "valid_every", "patience"),
+    *("snapshot_every", "keep_snapshots", "log_every"),
+)
+_NEEDS = {
+    "valid": ("valid_every", "metrics", "patience", "keep_best"),
+    "folder": ("resume", "snapshot_every", "tensorboard", "keep_best"),
+}
 
 
-def _survey(
-    batches: Iterator[Batch], data: Dataset, counts: KeyCounts
-) -> tuple[NumericScaling, RegressionHead | BinaryHead]:
-    """One pass to fill `counts` and to find the scale of the numbers and the labels."""
-    binary = data.encoding.task == "binary"
-    numeric, labels = Moments(len(data.encoding.numeric)), Moments(1)
-    for batch in batches:
-        counts.add(batch["categorical"])
-        labels.add((batch["label"] > 0 if binary else batch["label"])[:, None])
-        if "numeric" in batch:
-            numeric.add(compress(batch["numeric"]))
-    return NumericScaling(numeric), BinaryHead(labels) if binary else RegressionHead(labels)
+def _check(given: Mapping[str, Any]) -> None:
+    for name, value in (("feed", given["feed"]), ("valid", given["valid"])):
+        if not isinstance(value, Feed) and (name == "feed" or value is not None):
+            raise ArgumentError(
+                f"{name} must be a Feed, not a {type(value).__name__}. "
+                "Pass outsize.feed.Feed(dataset, batch_size)."
+            )
+    if given["valid"] is given["feed"]:
+        raise ArgumentError("valid needs a Feed of its own, which may read the same dataset.")
+    for name in _COUNTS:
+        if (value := given[name]) is not None and (type(value) is not int or value < 1):
+            raise ArgumentError(f"{name} must be a whole number of at least 1, not {value!r}.")
+    if given["clip_norm"] is not None and not given["clip_norm"] > 0:
+        raise ArgumentError(f"clip_norm must be above 0, not {given['clip_norm']}.")
+    for needed, names in _NEEDS.items():
+        for name in names:
+            if given[name] and given[needed] is None:
+                raise ArgumentError(f"{name} needs {needed}= as well.")
+    optimizers = _listed(given["optimizer"])
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise ArgumentError("optimizer must be a torch.optim.Optimizer, or a list of them.")
+
+
+def _listed(value: T | Sequence[T] | None) -> list[T]:
+    return list(value) if isinstance(value, Sequence) else [] if value is None else [value]
+
+
+def _described(optimizer: Optimizer) -> dict[str, Any]:
+    """Its groups will not do, as a schedule changes them."""
+    numbers = {k: v for k, v in optimizer.defaults.items() if type(v) in (int, float, tuple)}
+    return {"name": type(optimizer).__name__, **numbers}

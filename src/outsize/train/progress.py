@@ -1,6 +1,7 @@
 """How a run tells its caller what it is doing."""
 
 from collections.abc import Mapping
+from typing import Any
 
 
 class Progress:
@@ -12,5 +13,5 @@ class Progress:
     def advance(self, stage: str, fraction: float) -> None:
         """Called often, so it must be cheap."""
 
-    def epoch_done(self, epoch: int, metrics: Mapping[str, float]) -> None:
-        """`epoch` counts from 1. `metrics` is empty without validation rows."""
+    def measured(self, record: Mapping[str, Any]) -> None:
+        """A line of `metrics.jsonl` that is worth showing."""

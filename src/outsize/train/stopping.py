@@ -25,3 +25,7 @@ def should_stop(losses: Sequence[float]) -> bool:
         return True
     earlier = losses[:-_FLAT_EPOCHS]
     return bool(earlier) and best >= min(earlier) * (1 - _GAIN)
+
+
+def out_of_patience(losses: Sequence[float], patience: int | None) -> bool:
+    return patience is not None and len(losses) - best_epoch(losses) >= patience

@@ -1,9 +1,13 @@
-from dataclasses import asdict
+import json
+import shlex
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
+
+from outsize.errors import ArgumentError
 
 
 class Model(StrEnum):
@@ -18,17 +22,24 @@ class Task(StrEnum):
 
 
 def command(
-    file: Annotated[Path, Argument(help="Delimited text, JSON Lines or Parquet.")],
-    label: Annotated[str, Option(metavar="NAME", help="The column to predict.")],
-    out: Annotated[Path, Option(help="The model's folder. Each run adds a version.")],
+    files: Annotated[
+        list[Path],
+        Argument(
+            metavar="JOB.toml | FILES...",
+            help="A job file, or record files: delimited text, JSON Lines or Parquet.",
+        ),
+    ],
+    label: Annotated[str | None, Option(metavar="NAME", help="The column to predict.")] = None,
+    out: Annotated[Path | None, Option(help="The model's folder. Each run adds a version.")] = None,
     categorical: Annotated[
         str | None,
         Option(metavar="NAMES", help="Columns of ids and categories. [default: all the rest]"),
     ] = None,
-    numeric: Annotated[str, Option(metavar="NAMES", help="Columns of numbers.")] = "",
+    numeric: Annotated[str | None, Option(metavar="NAMES", help="Columns of numbers.")] = None,
     columns: Annotated[
-        str, Option(metavar="NAMES", help="All columns, in order, if the file has no header.")
-    ] = "",
+        str | None,
+        Option(metavar="NAMES", help="All columns, in order, if the file has no header."),
+    ] = None,
     model: Annotated[
         Model | None, Option(help="[default: mf for two categorical columns, else deepfm]")
     ] = None,
@@ -42,42 +53,75 @@ def command(
     epochs: Annotated[
         int | None, Option(help="At most this many. [default: 40, or 5 without validation]")
     ] = None,
-    dim: Annotated[int, Option(help="Factors for each category.")] = 16,
-    batch_size: Annotated[int | None, Option(help="[default: by the number of rows]")] = None,
-    seed: Annotated[int, Option(help="The same seed gives the same model.")] = 0,
+    steps: Annotated[int | None, Option(help="At most this many steps of the optimizer.")] = None,
+    dim: Annotated[int | None, Option(help="Factors for each category. [default: 16]")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Of all workers together. [default: by the number of rows]")
+    ] = None,
+    seed: Annotated[
+        int | None, Option(help="The same seed gives the same model. [default: 0]")
+    ] = None,
+    weights: Annotated[
+        Path | None, Option(help="Start from a saved model, a snapshot or a state_dict.")
+    ] = None,
+    workers: Annotated[int | None, Option(help="Processes on this machine. [default: 1]")] = None,
+    resume: Annotated[
+        bool, Option("--resume", help="Go on from the last run's newest whole snapshot.")
+    ] = False,
+    max_restarts: Annotated[
+        int | None, Option(help="Resume this often after a worker dies. [default: 0]")
+    ] = None,
+    snapshot_every: Annotated[
+        int | None, Option(metavar="STEPS", help="[default: every ten minutes]")
+    ] = None,
+    tensorboard: Annotated[
+        bool | None, Option("--tensorboard", help="Write the metrics for TensorBoard too.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Train a model on a record file, and save it.
+    """Train a model as a job file says, or a built-in one on record files, and save it.
+
+    Record files need --label and --out. With a job file, a flag wins over the file.
 
     NAMES is a list such as user,item. In it, C1..C26 stands for C1, C2 and so on.
     """
-    import json
+    given = {f"--{name.replace('_', '-')}": value for name, value in locals().items()}
+    is_job = any(file.suffix.lower() == ".toml" for file in files)
+    if is_job and len(files) > 1:
+        raise ArgumentError("a job file comes alone, as it names its own data.")
+    if not is_job and (label is None or out is None):
+        raise ArgumentError(
+            f"{'--label' if label is None else '--out'} is missing. Give record files with --label "
+            "and --out, or a job file whose name ends in .toml."
+        )
 
-    from outsize.cli.display import Display, summary
-    from outsize.feed.names import parse_names
-    from outsize.train.settings import Settings
+    from outsize import cluster
+    from outsize.cli.display import summary
+    from outsize.train.jobs.reading import FLAGS, job_from_file, job_from_flags
+    from outsize.train.jobs.running import run_job
+    from outsize.train.signals import Stopped
 
-    settings = Settings(
-        file=file,
-        out=out,
-        label=label.strip(),
-        categorical=None if categorical is None else parse_names(categorical),
-        numeric=parse_names(numeric),
-        columns=parse_names(columns),
-        task=task.value if task else None,
-        model=model.value if model else None,
-        valid=valid,
-        valid_fraction=valid_fraction,
-        epochs=epochs,
-        dim=dim,
-        batch_size=batch_size,
-        seed=seed,
-    )
-    with Display() as display:
-        from outsize.train.job import run_job
+    flags = {
+        flag: value.value if isinstance(value, StrEnum) else value
+        for flag in FLAGS
+        if (value := given[flag]) is not None
+    }
+    file = files[0].expanduser()
+    job = job_from_file(file, flags) if is_job else job_from_flags(files, flags)
+    try:
+        outcome = run_job(job, resume=resume, folder=file.absolute().parent if is_job else None)
+    except Stopped as stop:
+        if cluster.rank() == 0:
+            print(f"{stop}\n{_how_to_resume()}", file=sys.stderr)
+        raise Exit(128 + stop.number) from None
+    if cluster.rank() == 0:
+        print(json.dumps(outcome.as_json()) if as_json else summary(outcome))
 
-        version, report = run_job(settings, display)
-    if as_json:
-        print(json.dumps({"version": str(version), **asdict(report)}))
-    else:
-        print(summary(version, report))
+
+def _how_to_resume() -> str:
+    from outsize import cluster
+
+    if cluster.size() > 1 or sys.argv[1:2] != ["train"]:
+        return "To go on, run the same command with --resume."
+    words = [word for word in sys.argv[1:] if word != "--resume"]
+    return f"To go on: outsize {shlex.join(words)} --resume"

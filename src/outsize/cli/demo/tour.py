@@ -11,10 +11,10 @@ import torch
 
 from outsize.cli.demo.click_log import CATEGORICAL, LABEL, NUMERIC, write_click_log
 from outsize.cli.demo.server import Server, serving
-from outsize.cli.display import Display, summary
-from outsize.train.job import run_job
+from outsize.cli.display import summary
+from outsize.train.jobs.reading import job_from_flags
+from outsize.train.jobs.running import run_job
 from outsize.train.metrics import BinaryMetrics
-from outsize.train.settings import ModelName, Settings
 
 _REQUESTS = 200
 
@@ -25,7 +25,7 @@ def run_demo(rows: int) -> None:
         file, out = Path(folder, "clicks.csv"), Path(folder, "clicks")
         log = write_click_log(file, rows)
         oracle = BinaryMetrics()
-        oracle.add(*(torch.tensor(log[name].to_numpy()) for name in ("chance", LABEL)))
+        oracle.add(torch.tensor(log["chance"].to_numpy()), torch.tensor(log[LABEL].to_numpy()))
         _say(
             f"Wrote {rows:,} rows to {file}. They are generated, not real clicks.\n"
             f"The true probabilities would score an AUC of {oracle.result()['auc']:.4f}."
@@ -42,18 +42,15 @@ def run_demo(rows: int) -> None:
     _say(f"\nDone in {time.perf_counter() - start:.0f} s. The server and the files are gone.")
 
 
-def _train(file: Path, out: Path, model: ModelName, epochs: int) -> None:
+def _train(file: Path, out: Path, model: str, epochs: int) -> None:
     _say(
         f"\n$ outsize train {file.name} --label {LABEL} --numeric {','.join(NUMERIC)} "
         f"--model {model} --epochs {epochs} --out {out.name}"
     )
-    settings = Settings(
-        file=file, out=out, label=LABEL, numeric=NUMERIC, model=model, epochs=epochs
-    )
+    flags = {"--label": LABEL, "--numeric": NUMERIC, "--model": model, "--epochs": epochs}
     start = time.perf_counter()
-    with Display() as display:
-        version, report = run_job(settings, display)
-    _say(f"{summary(version, report)}\nThat took {time.perf_counter() - start:.1f} s in all.")
+    outcome = run_job(job_from_flags([file], {**flags, "--out": out}))
+    _say(f"{summary(outcome)}\nThat took {time.perf_counter() - start:.1f} s in all.")
 
 
 def _query(server: Server, version: int, instances: Sequence[Mapping[str, object]]) -> None:

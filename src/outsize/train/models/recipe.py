@@ -10,10 +10,10 @@ import math
 
 import torch
 
-from outsize import optim
+from outsize import cluster, optim
 from outsize.feed.spool import Batch
 from outsize.tables import Embedding
-from outsize.train.loop import Learner
+from outsize.train.learner import Learner
 from outsize.train.models.record_model import RecordModel
 
 # Precisions of the priors, for standardised labels and two categorical columns.
@@ -27,10 +27,10 @@ _ADAM_DECAY = 0.4  # per epoch, however many steps that is
 
 
 class KeyCounts:
-    """How often each category occurs, in one keyed table for all columns."""
+    """How often each category occurs, in one keyed table for all columns. All workers call it."""
 
     def __init__(self, columns: int) -> None:
-        self._table = Embedding(None, 1, seed=0)
+        self._table = Embedding(None, 1, seed=0, sharded=cluster.size() > 1)
         torch.nn.init.zeros_(self._table.weight)
         self._column = torch.arange(columns)  # keys are hashes, so a small offset parts columns
 
@@ -48,7 +48,7 @@ def choose_batch_size(rows: int) -> int:
 
 
 def make_learner(model: RecordModel, counts: KeyCounts, steps: int) -> Learner:
-    """`steps` is the number of batches in an epoch."""
+    """`steps` is the number of steps in an epoch."""
     # The more columns add up to one score, the less each should contribute, and the slower move.
     others = max(len(model.columns) - 1, 1)
     bias_prior = _BIAS_PRIOR * others
@@ -81,4 +81,4 @@ def make_learner(model: RecordModel, counts: KeyCounts, steps: int) -> Learner:
             {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
         ]
         optimizers.append(torch.optim.AdamW(groups, _ADAM_RATE))
-    return Learner(model, loss, optimizers)
+    return Learner(model, loss, optimizers, summed=True)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from outsize import cluster
 from outsize.tables import EmbeddingBagCollection
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead
-from outsize.train.settings import ModelName
 
 _INITIAL_SPREAD = 0.02
 
@@ -21,7 +21,7 @@ class RecordModel(nn.Module):
 
     def __init__(
         self,
-        name: ModelName,
+        name: str,
         columns: Sequence[str],
         dim: int,
         scaling: NumericScaling,
@@ -29,8 +29,12 @@ class RecordModel(nn.Module):
     ) -> None:
         super().__init__()
         self.columns = tuple(columns)
-        self.biases = EmbeddingBagCollection(dict.fromkeys(columns, (None, 1)), mode="sum")
-        self.factors = EmbeddingBagCollection(dict.fromkeys(columns, (None, dim)), mode="sum")
+        self.biases, self.factors = (
+            EmbeddingBagCollection(
+                dict.fromkeys(columns, (None, width)), mode="sum", sharded=cluster.size() > 1
+            )
+            for width in (1, dim)
+        )
         for column in columns:
             nn.init.zeros_(self.biases[column].weight)
             nn.init.normal_(self.factors[column].weight, std=_INITIAL_SPREAD)

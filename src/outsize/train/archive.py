@@ -1,0 +1,190 @@
+"""A run's folder: its snapshots, its best weights and its metrics.
+
+snapshots/7/     everything that the next step depends on
+best/1200/       the weights of step 1200, while a snapshot may still return to them
+metrics.jsonl
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outsize import cluster
+from outsize.errors import ArgumentError, StorageError
+from outsize.feed import Feed
+from outsize.storage.commits import numbered_folders
+from outsize.tables.segments.shared_folder import on_first, require_visible, together
+from outsize.train import snapshots
+from outsize.train.differences import differences
+from outsize.train.journal import Journal
+from outsize.train.learner import Learner
+from outsize.train.locking import LOCK, locked
+from outsize.train.snapshots.manifest import find_snapshots
+
+
+@dataclass
+class Standing:
+    """The loop's own state."""
+
+    step: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)  # of the validations
+    best: int | None = None  # the step whose weights are set aside
+    earlier_best: list[int | None] = field(default_factory=list)  # that of each recent snapshot
+    journal_bytes: int = 0
+    # Sums over the steps that have not been logged yet.
+    loss: float = 0.0
+    samples: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+    def close_interval(self, rate: float) -> dict[str, float]:
+        means = {"loss": self.loss / self.samples, "rate": rate, "samples": self.samples}
+        times = {"seconds": round(self.seconds, 6), "waited": round(self.waited, 6)}
+        self.loss, self.samples, self.seconds, self.waited = 0.0, 0, 0.0, 0.0
+        return means | times
+
+
+class Archive:
+    """This one is for a run without a folder, and keeps nothing."""
+
+    def __init__(self) -> None:
+        self.standing = Standing()
+        self.newest: Path | None = None  # snapshot
+
+    def record(self, record: Mapping[str, Any]) -> None:
+        pass
+
+    def is_behind(self) -> bool:
+        """Whether a snapshot now would hold anything new."""
+        return False
+
+    def snapshot(self) -> None:
+        pass
+
+    def keep_as_best(self) -> None:
+        pass
+
+    def restore_best(self) -> int:
+        """Return the step whose weights the model then has."""
+        return self.standing.step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keeping:
+    folder: Path
+    resume: bool
+    settings: Mapping[str, Any]  # what a resumed run must have in common with its snapshot
+    keep: int = 3
+    tensorboard: bool = False
+    rewinds_optimizers: bool = False  # with the best weights, for a caller that trains on
+
+
+def has_snapshots(folder: Path) -> bool:
+    return any(find_snapshots(folder / "snapshots"))
+
+
+@contextmanager
+def open_archive(
+    keeping: Keeping, learner: Learner, feed: Feed, note: Callable[[str], None]
+) -> Iterator[Archive]:
+    """Take the folder for this run alone, and restore the newest snapshot if that is asked for."""
+    folder = keeping.folder
+    with ExitStack() as stack:
+        step = {"subject": str(folder), "what": "opening the run's folder"}
+        on_first(lambda: stack.enter_context(locked(folder)), **step)
+        together(lambda: require_visible(folder / LOCK, folder), **step)
+        archive = _FolderArchive(keeping, learner, feed)
+        if on_first(lambda: has_snapshots(folder), **step):
+            if not keeping.resume:
+                raise ArgumentError(
+                    f"{folder} holds the snapshots of an earlier run. Pass resume=True to go on "
+                    "with it, or name another folder."
+                )
+            archive.resume()
+            note(f"Resuming {folder} after step {archive.standing.step:,}.")
+        elif keeping.resume:
+            note(f"There is no snapshot in {folder}, so training starts afresh.")
+        if cluster.rank() == 0:
+            archive.journal = Journal(folder, archive.standing.journal_bytes, keeping.tensorboard)
+            stack.callback(archive.journal.close)
+        yield archive
+
+
+class _FolderArchive(Archive):
+    def __init__(self, keeping: Keeping, learner: Learner, feed: Feed) -> None:
+        super().__init__()
+        self.journal: Journal | None = None
+        self._keeping, self._snapshots = keeping, keeping.folder / "snapshots"
+        self._settings = json.loads(json.dumps(keeping.settings, default=str))
+        self._weights: dict[str, Any] = {"model": learner.model}
+        optimizers = {"optimizers": list(learner.optimizers)}
+        self._parts: dict[str, Any] = {**self._weights, **optimizers, "feed": feed}
+        if learner.schedules:
+            self._parts["schedules"] = list(learner.schedules)
+        if keeping.rewinds_optimizers:
+            self._weights |= optimizers
+        self._saved = (0, 0)
+
+    def resume(self) -> None:
+        values = snapshots.load(self._snapshots, random_state=False)
+        if values is None or not values.keys() >= {"settings", "standing"}:
+            raise ArgumentError(f"{self._snapshots} was not written by this loop.")
+        if found := "; ".join(differences(values["settings"], self._settings)):
+            raise ArgumentError(
+                f"cannot resume {self._keeping.folder}: {found}. "
+                "Resume with the same data and settings, or start a new run."
+            )
+        snapshots.load(values.path, random_state=True, **self._parts)
+        self.standing = Standing(**values["standing"])
+        self.newest = values.path
+        self._saved = self._moment()
+
+    def record(self, record: Mapping[str, Any]) -> None:
+        if self.journal:
+            self.journal.write(record)
+
+    def is_behind(self) -> bool:
+        return self._saved != self._moment()
+
+    def snapshot(self) -> None:
+        at, keep = self.standing, self._keeping.keep
+        at.journal_bytes = on_first(
+            lambda: self.journal.sync() if self.journal else 0,
+            subject=str(self._keeping.folder / "metrics.jsonl"),
+            what="syncing the metrics",
+        )
+        at.earlier_best = [*at.earlier_best, at.best][-keep:]
+        self.newest = snapshots.save(
+            self._snapshots, keep=keep, settings=self._settings, standing=asdict(at), **self._parts
+        )
+        self._saved = self._moment()
+        self._drop_unneeded_weights()
+
+    def keep_as_best(self) -> None:
+        self.standing.best = self.standing.step
+        snapshots.save(self._best(), keep=1, **self._weights)
+        self._drop_unneeded_weights()
+
+    def restore_best(self) -> int:
+        at = self.standing
+        if at.best is None or at.best == at.step:
+            return at.step
+        if snapshots.load(self._best(), random_state=False, **self._weights) is None:
+            raise StorageError(f"the best weights, {self._best()}, have been deleted.")
+        return at.best
+
+    def _best(self) -> Path:
+        return self._keeping.folder / "best" / str(self.standing.best)
+
+    def _moment(self) -> tuple[int, int]:
+        return self.standing.step, len(self.standing.history)
+
+    def _drop_unneeded_weights(self) -> None:
+        if cluster.rank() == 0 and self.standing.best:
+            for step, folder in numbered_folders(self._best().parent).items():
+                if step != self.standing.best and step not in self.standing.earlier_best:
+                    shutil.rmtree(folder, ignore_errors=True)

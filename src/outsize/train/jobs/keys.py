@@ -1,0 +1,181 @@
+"""The keys of a job. The flags of `outsize train` set the same ones."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+
+from outsize.feed.encoding import Task
+from outsize.feed.names import parse_names
+from outsize.train.models.interactions import INTERACTIONS
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"must be a number, not {str(value).lower()}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+def _names(value: Any) -> Any:
+    """In a string, commas part the names. In a list, they belong to a name."""
+    if isinstance(value, str):
+        return parse_names(value)
+    if isinstance(value, list) and all(isinstance(name, str) for name in value):
+        parts = (parse_names(name) if ".." in name else [name.strip()] for name in value)
+        return [name for part in parts for name in part]
+    return value
+
+
+def _located(path: Path, info: ValidationInfo) -> Path:
+    base: Path = (info.context or {}).get("base", Path())
+    return base / os.path.expanduser(path)  # noqa: PTH111 (which leaves "~name" if it is unknown)
+
+
+_Number = BeforeValidator(_not_a_switch)
+Count = Annotated[int, Field(ge=1), _Number]
+Natural = Annotated[int, Field(ge=0), _Number]
+Real = Annotated[float, Field(allow_inf_nan=False), _Number]
+Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+Text = Annotated[str, AfterValidator(str.strip)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Place = Annotated[Path, AfterValidator(_located)]
+Places = Annotated[tuple[Place, ...], BeforeValidator(_listed)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class OpenSection(BaseModel):
+    """Its further keys are the arguments of what it names, and are checked against those."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Model(Section):
+    name: Text | None = None
+    args: dict[str, Any] = {}
+    dim: Annotated[Count, Field(le=4096)] = 16
+    forward: Text | None = None
+    weights: Place | None = None
+    strict: bool = True
+    bundle: bool = True
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.name is None or self.name in INTERACTIONS
+
+
+class Data(Section):
+    source: Text = "records"
+    path: Places = ()
+    args: dict[str, Any] = {}
+    transform: Text | None = None
+    collate: Text | None = None
+    label: Text | None = None
+    categorical: Names | None = None
+    numeric: Names = ()
+    columns: Names = ()
+    task: Task | None = None
+    shuffle: bool = True
+    drop_last: bool = False
+    prefetch: Count = 2
+    readers: Natural = 0
+
+
+class Valid(Section):
+    source: Text | None = None
+    path: Places = ()
+    args: dict[str, Any] | None = None
+    transform: Text | None = None
+    fraction: Annotated[Rate, Field(lt=1)] | None = None
+    every: Count | None = None
+    batch_size: Count | None = None
+    batches: Count | None = None
+    metrics: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
+    patience: Count | None = None
+    keep_best: bool | None = None
+
+    @property
+    def has_own_data(self) -> bool:
+        return bool(self.source or self.path or self.args is not None)
+
+
+class Loss(OpenSection):
+    name: Text
+
+
+class Group(OpenSection):
+    match: Annotated[tuple[str, ...], BeforeValidator(_listed)]
+    lr: Rate | None = None
+    frozen: bool = False
+
+
+class Optimizer(OpenSection):
+    name: Text
+    lr: Rate | None = None
+    groups: tuple[Group, ...] = ()
+
+
+class Schedule(OpenSection):
+    name: Text = "fixed"
+    warmup: Natural = 0
+
+
+class Snapshots(Section):
+    every: Count | None = None
+    keep: Count = 3
+
+
+class Log(Section):
+    every: Count | None = None
+    tensorboard: bool = False
+
+
+def _named(value: Any) -> Any:
+    """`loss = "mse"` is short for a section with only that name."""
+    return {"name": value} if isinstance(value, str) else value
+
+
+_Short = BeforeValidator(_named)
+
+
+class Job(Section):
+    out: Place
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count | None = None
+    accumulate: Count = 1
+    clip_norm: Annotated[Real, Field(gt=0)] | None = None
+    seed: Annotated[Natural, Field(lt=2**63)] = 0
+    workers: Count | None = None
+    max_restarts: Natural = 0
+    model: Annotated[Model, _Short] = Model()
+    data: Data
+    valid: Valid = Valid()
+    loss: Annotated[Loss | None, _Short] = None
+    optimizer: Annotated[Optimizer | None, _Short] = None
+    schedule: Annotated[Schedule, _Short] = Schedule()
+    snapshots: Snapshots = Snapshots()
+    log: Log = Log()
+
+
+SECTIONS: dict[str, type[BaseModel]] = {
+    "model": Model,
+    "data": Data,
+    "valid": Valid,
+    "loss": Loss,
+    "optimizer": Optimizer,
+    "schedule": Schedule,
+    "snapshots": Snapshots,
+    "log": Log,
+}

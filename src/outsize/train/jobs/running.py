@@ -1,0 +1,107 @@
+"""Run a job on its workers, from the data to a saved version."""
+
+import os
+import secrets
+from contextlib import ExitStack, chdir, nullcontext
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from outsize import bundles, cluster
+from outsize.cluster.membership import attempt
+from outsize.errors import BundleError
+from outsize.feed import Records
+from outsize.tables.segments.shared_folder import on_first
+from outsize.train.display import Display
+from outsize.train.jobs.built_in import train_built_in
+from outsize.train.jobs.keys import Job
+from outsize.train.jobs.own import train_own
+from outsize.train.jobs.runs import Start
+from outsize.train.jobs.sources import read_records
+from outsize.train.jobs.training import Report, Trained, Training
+from outsize.train.signals import Stopped
+
+
+@dataclass(frozen=True)
+class Outcome:
+    version: Path | None  # None if the job asked for no bundle
+    run: Path
+    report: Report
+
+    def as_json(self) -> dict[str, Any]:
+        version = self.version and str(self.version)
+        return {"version": version, "run": str(self.run), **asdict(self.report)}
+
+
+def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Outcome:
+    """Raise `Stopped` after a signal. The user's code runs in `folder`, and is found there."""
+    cluster.join()
+    launch = os.environ.get("TORCHELASTIC_RUN_ID", "" if cluster.size() > 1 else None)
+    wants_processes = (job.workers or 1) > 1 or job.max_restarts > 0
+    with ExitStack() as stack:
+        with Display() as display:
+            if launch is not None and wants_processes:
+                display.note("Under torchrun, its own flags set the workers and the restarts.")
+            # Here and not in each worker, so that local workers and restarts share one reading.
+            records = read_records(job, display) if job.data.source == "records" else None
+        if records is not None:
+            stack.enter_context(records)
+        if launch is not None or not wants_processes:
+            ending = _work(job, Start(resume, launch or ""), records, folder)
+        else:
+            arguments = (job, Start(resume, secrets.token_hex(8)), records, folder)
+            ending, *_ = cluster.run(
+                _work, *arguments, workers=job.workers or 1, max_restarts=job.max_restarts
+            )
+    if isinstance(ending, Stopped):
+        raise ending
+    return ending
+
+
+def _work(
+    job: Job, start: Start, records: Records | None, folder: Path | None
+) -> Outcome | Stopped:
+    """A stop is returned, since to the launcher anything raised is a failure."""
+    with chdir(folder) if folder else nullcontext(), Display() as display:
+        if attempt():
+            display.note(f"Restart {attempt()}, after a worker failed.")
+        training = Training(job, replace(start, is_restart=attempt() > 0), display, records)
+        try:
+            trained = (train_built_in if job.model.is_built_in else train_own)(training)
+        except Stopped as stop:
+            return stop
+        return _save(training, trained)
+
+
+def _save(training: Training, trained: Trained) -> Outcome:
+    job, run, report = training.job, training.run, trained.report
+    step = {"subject": str(run.folder), "what": "the run's result"}
+
+    def saved_before() -> Path | None:
+        earlier = run.result() or {}
+        if earlier.get("version") and earlier.get("steps") == report.steps:
+            version = job.out / Path(earlier["version"]).name
+            return version if version.exists() else None
+        return None
+
+    if version := on_first(saved_before, **step):
+        training.progress.note(f"{run.folder} had finished already.")
+    elif job.model.bundle:
+        training.progress.advance("saving", 0)
+        try:
+            version = bundles.save(
+                trained.model,
+                trained.example(),
+                job.out,
+                encoding=trained.encoding,
+                independent_rows=job.model.is_built_in,
+                metadata={"seed": job.seed, **trained.metadata, **asdict(report)},
+            )
+        except BundleError as error:
+            raise BundleError(
+                f"{error}\nThe training is kept in {run.folder}. Mend the model or set "
+                "model.bundle = false, and run again with --resume."
+            ) from error
+    outcome = Outcome(version, run.folder, report)
+    on_first(lambda: run.finish(outcome.as_json()), **step)
+    return outcome

@@ -1,0 +1,107 @@
+"""One step of the optimizers, the same for any number of workers."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from outsize import cluster
+from outsize.errors import ArgumentError
+from outsize.train.parallel import average_gradients, has_joint_lookups, no_sync
+
+
+class Share(NamedTuple):
+    """This worker's `count` samples of a batch of `total`, and the feed's weight for them."""
+
+    batch: Any
+    count: int  # type: ignore[assignment]
+    total: int
+    weight: float
+
+
+@dataclass(frozen=True)
+class Learner:
+    model: nn.Module
+    loss: Callable[[Any, int], Tensor]  # of a batch, in an epoch counted from 1
+    optimizers: Sequence[torch.optim.Optimizer]
+    schedules: Sequence[LRScheduler] = ()
+    summed: bool = False  # whether the loss is a sum over the samples, and not their mean
+    clip_norm: float | None = None
+
+    def must_run_empty_shares(self) -> bool:
+        """Many models fail on no samples, so they get none unless other workers wait for them."""
+        return has_joint_lookups(self.model)
+
+    @property
+    def rate(self) -> float:
+        return float(self.optimizers[0].param_groups[0]["lr"])
+
+    def differentiate(self, shares: Sequence[Share], epoch: int) -> float:
+        """Leave the gradient of all the batches, as if they were one, on every worker.
+
+        Summed over the workers, the result is the sum of the samples' losses.
+        """
+        samples = sum(share.total for share in shares)
+        found = 0.0
+        for place, share in enumerate(shares, 1):
+            last = place == len(shares)
+            if not share.count and not self.must_run_empty_shares():
+                if last:
+                    average_gradients(self.model)
+                continue
+            # Averaging over the workers divides by their number, which this makes up for.
+            stands_for = share.weight * share.total
+            scale = stands_for / max(share.count, 1) if self.summed else stands_for / samples
+            with nullcontext() if last else no_sync(self.model):
+                loss = checked_loss(self.loss(share.batch, epoch))
+                (loss if scale == 1 else loss * scale).backward()
+            if share.count:  # The mean of no samples is NaN.
+                found += loss.item() * (scale if self.summed else stands_for)
+        return found / cluster.size()
+
+    def update(self) -> None:
+        if self.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._parameters, self.clip_norm)
+        for optimizer in self.optimizers:
+            optimizer.step()
+        self.forget_gradients()
+        for schedule in self.schedules:
+            if not isinstance(schedule, ReduceLROnPlateau):
+                schedule.step()
+
+    def forget_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def validated(self, loss: float) -> None:
+        for schedule in self.schedules:
+            if isinstance(schedule, ReduceLROnPlateau):
+                schedule.step(loss)
+
+    def spoilt_weight(self) -> str | None:
+        """The name of a parameter that holds NaN, which a finite loss can leave behind."""
+        for name, parameter in self.model.named_parameters():
+            plain = type(parameter) is nn.Parameter and parameter.is_floating_point()
+            if plain and parameter.numel() and math.isnan(parameter.detach().max()):
+                return name
+        return None
+
+    @cached_property
+    def _parameters(self) -> list[Tensor]:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return [parameter for group in groups for parameter in group["params"]]
+
+
+def checked_loss(loss: object) -> Tensor:
+    if isinstance(loss, Tensor) and loss.numel() == 1:
+        return loss
+    found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+    raise ArgumentError(
+        f"the loss must be a tensor of one number, the mean over the batch, but it gave {found}."
+    )

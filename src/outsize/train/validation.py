@@ -1,0 +1,48 @@
+"""Measure a model on the validation samples of all workers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+
+from outsize.cluster import collectives
+from outsize.feed import Feed
+from outsize.train.metrics import Metric
+
+
+@dataclass(frozen=True)
+class Validation:
+    feed: Feed
+    forward: Callable[[Any], tuple[Any, Any]]  # from a batch to the output and the target
+    metrics: Callable[[], Sequence[Metric]]
+    loss: str = "loss"  # the metric that decides, lower being better
+    every: int | None = None  # steps, or else at the end of each epoch
+    batches: int | None = None  # at most
+    should_stop: Callable[[Sequence[float]], bool] = lambda losses: False
+    keep_best: bool = False
+
+    def measure(self, runs_empty: bool, between: Callable[[float], None]) -> dict[str, float]:
+        """Every call sees the same batches, and leaves torch's random state as it was.
+
+        `between` gets the fraction done before each batch, and may raise.
+        """
+        metrics = self.metrics()
+        length = min(len(self.feed), self.batches or len(self.feed))
+        self.feed.rewind(0)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            try:
+                for done, batch in enumerate(islice(self.feed, length)):
+                    between(done / length)
+                    if self.feed.count:
+                        output, target = self.forward(batch)
+                        for metric in metrics:
+                            metric.add(output, target, self.feed.count)
+                    elif runs_empty:
+                        self.forward(batch)
+            finally:
+                self.feed.close()
+        sums = [tensor for metric in metrics for tensor in metric.sums]
+        collectives.all_reduce(sums, what="the validation metrics")
+        return {name: value for metric in metrics for name, value in metric.result().items()}
