@@ -20,6 +20,7 @@ from outsize.bundles.original import evaluating, unwrapped
 from outsize.bundles.rehearsal import rehearse
 from outsize.bundles.signature import input_specs, output_specs
 from outsize.bundles.state import move_out
+from outsize.bundles.workers import gathered, on_first_worker
 from outsize.errors import ArgumentError, BundleError, UnsupportedError
 from outsize.feed.encoding import Encoding
 from outsize.storage.checksums import write_file
@@ -41,6 +42,7 @@ def save(
 
     The version appears only after it has been reloaded and has agreed with `model`, on the example
     and at other batch sizes. `model` is left as it was, but must not be used during the call.
+    Among workers, all call this, and worker 0 writes its model and everyone's sharded rows.
 
     Args:
         example_args: Positional arguments for `model`; one row is enough. The bundle keeps them.
@@ -52,36 +54,55 @@ def save(
         metadata: Anything that JSON can hold.
     """
     base = Path(base_path)
-    _check_arguments(model, example_args, base, encoding)
-    metadata = _as_json(metadata or {})
-    model = unwrapped(model)
-    with TRACING, evaluating(model), torch.autocast("cpu", enabled=False):
-        example = Example.of(model, example_args)
-        shapes, axes = free_sizes(model, example_args, dynamic_shapes)
+
+    def write() -> Path:
+        _check_arguments(model, example_args, base, encoding)
+        described = {
+            "independent_rows": independent_rows,
+            "encoding": encoding.to_json() if encoding else None,
+            "metadata": _as_json(metadata or {}),
+        }
+        return _write(unwrapped(model), example_args, base, dynamic_shapes, described)
+
+    return on_first_worker(write, base)
+
+
+def _write(
+    model: nn.Module,
+    args: tuple[Any, ...],
+    base: Path,
+    dynamic_shapes: Any,
+    described: dict[str, Any],
+) -> Path:
+    with (
+        TRACING,
+        evaluating(model),
+        torch.autocast("cpu", enabled=False),
+        draft_folder(base) as draft,
+        gathered(model, draft) as written,
+    ):
+        example = Example.of(model, args)
+        shapes, axes = free_sizes(model, args, dynamic_shapes)
         grown = traceable_example(model, example, axes)
-        with draft_folder(base) as draft:
-            with exportable(model) as tables:
-                exported = export(model, grown, shapes)
-                tensors, files = move_out(
-                    exported, [*tables.values(), *_torch_tables(model)], draft
-                )
-            replace_named_tuples(exported)
-            files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
-            manifest = Manifest(
-                created=datetime.now(UTC).isoformat(timespec="seconds"),
-                outsize_version=__version__,
-                torch_version=str(torch.__version__),
-                inputs=tuple(input_specs(exported).values()),
-                outputs=tuple(output_specs(exported).values()),
-                independent_rows=independent_rows,
-                encoding=encoding.to_json() if encoding else None,
-                metadata=metadata,
-                tensors=tuple(tensors),
-                files=files,
-            )
-            write_manifest(draft, manifest)
-            rehearse(load(draft).program, model, example, axes, declared=dynamic_shapes is not None)
-            return commit(draft)
+        with exportable(model) as tables:
+            exported = export(model, grown, shapes)
+            every_table = [*tables.values(), *_torch_tables(model)]
+            tensors, files = move_out(exported, every_table, draft, written)
+        replace_named_tuples(exported)
+        files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
+        manifest = Manifest(
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            outsize_version=__version__,
+            torch_version=str(torch.__version__),
+            inputs=tuple(input_specs(exported).values()),
+            outputs=tuple(output_specs(exported).values()),
+            tensors=tuple(tensors),
+            files=files,
+            **described,
+        )
+        write_manifest(draft, manifest)
+        rehearse(load(draft).program, model, example, axes, declared=dynamic_shapes is not None)
+        return commit(draft)
 
 
 def _check_arguments(model: object, args: object, base: Path, encoding: Encoding | None) -> None:

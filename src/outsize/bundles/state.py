@@ -1,8 +1,8 @@
 """Move an exported program's tensors out to files of their own, and back in."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,8 +17,20 @@ from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
 _TABLE_BYTES = 64 << 20
 
 
+class Written(NamedTuple):
+    """A table that is in its file already."""
+
+    name: str
+    file: str
+    checksum: Checksum
+    tensor: torch.Tensor  # mapped
+
+
 def move_out(
-    program: ExportedProgram, tables: Iterable[torch.Tensor], folder: Path
+    program: ExportedProgram,
+    tables: Iterable[torch.Tensor],
+    folder: Path,
+    written: Sequence[Written],
 ) -> tuple[list[Stored], dict[str, Checksum]]:
     """Write the tensors under `folder`, and leave one-element stand-ins in `program`.
 
@@ -35,17 +47,25 @@ def move_out(
     for identity, places in tied.items():
         names = tuple(name for _, name in places)
         tensor = places[0][0][names[0]]
-        is_table = identity in table_identities or tensor.nbytes >= _TABLE_BYTES
-        file = f"tables/{len(files) - 1}.safetensors" if is_table else WEIGHTS
-        files.setdefault(file, {})[names[0]] = tensor
+        if done := next((entry for entry in written if entry.name in names), None):
+            file, names = done.file, tuple(dict.fromkeys((done.name, *names)))
+        else:
+            is_table = identity in table_identities or tensor.nbytes >= _TABLE_BYTES
+            file = table_file(len(written) + len(files) - 1) if is_table else WEIGHTS
+            files.setdefault(file, {})[names[0]] = tensor
         dtype = dtype_name(tensor.dtype)
         stored.append(Stored(names=names, file=file, dtype=dtype, shape=tuple(tensor.shape)))
         for holder, name in places:
             holder[name] = _like(holder[name], torch.zeros(1, dtype=tensor.dtype))
 
     if len(files) > 1:
-        (folder / "tables").mkdir()
-    return stored, {file: write_tensors(folder / file, held) for file, held in files.items()}
+        (folder / "tables").mkdir(exist_ok=True)
+    checksums = {file: write_tensors(folder / file, held) for file, held in files.items()}
+    return stored, checksums | {entry.file: entry.checksum for entry in written}
+
+
+def table_file(number: int) -> str:
+    return f"tables/{number}.safetensors"
 
 
 def move_in(program: ExportedProgram, stored: Iterable[Stored], folder: Path) -> None:

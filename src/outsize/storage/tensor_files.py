@@ -4,12 +4,13 @@ The library's own writer gives no checksum and needs every tensor whole and cont
 reader's mapping is refused when the file is larger than memory.
 """
 
+import itertools
 import json
 import math
 import mmap
 import struct
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
@@ -41,6 +42,15 @@ _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Checksum:
     """Create and sync `path`. No more than a chunk is ever copied."""
     return write_file(path, _chunks(tensors))
+
+
+def write_pieces(
+    path: Path, name: str, like: torch.Tensor, pieces: Iterable[torch.Tensor]
+) -> Checksum:
+    """Write one tensor, with the shape and dtype of `like`, from runs of its rows."""
+    header = next(_chunks({name: like}))
+    body = itertools.chain.from_iterable(map(tensor_bytes, pieces))
+    return write_file(path, itertools.chain([header], body))
 
 
 def map_tensors(path: Path) -> dict[str, torch.Tensor]:

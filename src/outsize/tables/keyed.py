@@ -24,7 +24,7 @@ class KeyedStore(Store):
         super().__init__(None, initial, placement)
         self._matrix = GrowingTensor((0, width), dtype, _PURPOSE)
         self._keys = GrowingTensor((0,), torch.int64, _PURPOSE)
-        self._pairs = _build_index(self._keys.tensor, 0)
+        self._pairs = build_index(self._keys.tensor, 0)
         self._lock = threading.Lock()
 
     def rows(self) -> Rows:
@@ -39,7 +39,7 @@ class KeyedStore(Store):
             used = torch.tensor([before], device="cpu")
             try:
                 if 2 * (before + absent) > len(self._pairs):
-                    self._pairs = _build_index(self._keys.tensor, before + absent)
+                    self._pairs = build_index(self._keys.tensor, before + absent)
                 self._resize(before + absent)
                 _insert(ids, rows.data_ptr(), self._pairs, self._keys.tensor, used)
             finally:
@@ -50,7 +50,7 @@ class KeyedStore(Store):
     def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
         """Hold a copy of these rows, in this order, and nothing else."""
         keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        pairs = _build_index(keys, len(keys))
+        pairs = build_index(keys, len(keys))
         with self._lock:
             common = min(len(keys), len(self._keys.tensor))
             moved = (keys[:common] != self._keys.tensor[:common]).nonzero()
@@ -72,7 +72,7 @@ class KeyedStore(Store):
         self._keys.resize(count)
 
 
-def _build_index(keys: Tensor, room: int) -> Tensor:
+def build_index(keys: Tensor, room: int) -> Tensor:
     """Index `keys`, with space for `room` keys at no more than half full."""
     pairs = zeros((2 << max(room - 1, 0).bit_length(), 2), torch.int64, f"the index of {_PURPOSE}")
     used = torch.zeros(1, dtype=torch.int64, device="cpu")

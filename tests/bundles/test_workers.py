@@ -1,0 +1,68 @@
+"""Two workers save one bundle, which one process loads."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from outsize import bundles, cluster, optim
+from outsize.bundles import workers
+from outsize.errors import ArgumentError, BundleError
+from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
+from outsize.train.parallel import parallel
+
+ROWS, WIDTH = 31, 19
+EVERY = torch.arange(ROWS)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"numbered": (ROWS, WIDTH), "keyed": (None, WIDTH), "unused": (None, WIDTH)}
+        self.many = EmbeddingBagCollection(sizes, sharded=True)
+        self.limited = Embedding(ROWS, WIDTH, max_norm=1.0, sharded=True)
+        self.tied = EmbeddingBag(ROWS, WIDTH, sharded=True)
+        self.tied.weight = self.many["numbered"].weight
+        self.whole = Embedding(None, WIDTH, max_norm=1.0)
+        self.head = nn.Linear(5 * WIDTH, 1)
+
+    def forward(self, ids):
+        parts = [*self.many({"numbered": ids, "keyed": ids * -(2**40)}).values()]
+        parts += [self.limited(ids), self.tied(ids[:, None]), self.whole(ids)]
+        return self.head(torch.cat(parts, 1))
+
+
+def train_and_save(base):
+    model = parallel(Model())
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+
+    def step():
+        optimizer.zero_grad()
+        model(EVERY[cluster.rank() : 25 : 2]).sum().backward()
+        optimizer.step()
+
+    step()
+    with pytest.raises(ArgumentError, match="same base_path"):
+        bundles.save(model, (EVERY,), base / str(cluster.rank()))
+    with pytest.raises(BundleError, match="the model fails on example_args"):
+        bundles.save(model, (EVERY.float(),), base)
+    with (
+        mock.patch.object(workers, "write_pieces", side_effect=OSError("no space left")),
+        pytest.raises(BundleError if cluster.rank() else OSError, match="no space left"),
+    ):
+        bundles.save(model, (EVERY,), base)
+    step()
+    with mock.patch.object(workers, "_CHUNK_BYTES", 6 * WIDTH * 4):
+        folder = bundles.save(model, (EVERY[:2],), base)
+    assert model.training
+    with torch.no_grad():
+        return folder, model.eval()(EVERY)
+
+
+def test_every_worker_calls_save_and_one_bundle_holds_all_rows(tmp_path):
+    (folder, expected), (other_folder, _) = cluster.run(train_and_save, tmp_path, workers=2)
+    assert list(tmp_path.iterdir()) == [folder] == [other_folder]
+    assert_close(bundles.load(tmp_path)(EVERY), expected)
+    assert len(list(folder.glob("tables/*"))) == 8  # Five tables, and three indexes.
