@@ -6,6 +6,8 @@ from collections.abc import Iterable
 
 def closest(name: str, known: Iterable[str]) -> str | None:
     spelled = {each.lower(): each for each in known}
+    if "lr" in spelled:  # which looks nothing like its other names
+        spelled |= dict.fromkeys(("learning_rate", "base_lr", "rate"), "lr")
     close = difflib.get_close_matches(name.lower().replace("-", "_"), spelled, n=1)
     return spelled[close[0]] if close else None
 

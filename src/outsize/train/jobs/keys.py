@@ -1,6 +1,7 @@
 """The keys of a job. The flags of `outsize train` set the same ones."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +32,14 @@ def _names(value: Any) -> Any:
     return value
 
 
+def _meant(value: Any) -> Any:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("must not be empty")
+    if isinstance(value, str) and re.search(r"[\0-\x1f]", value):  # as "data\train" has
+        raise ValueError(f"is {value!r}. Write paths with /, or between 'single quotes'")
+    return value
+
+
 def _located(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
     return base / os.path.expanduser(path)  # noqa: PTH111 (which leaves "~name" if it is unknown)
@@ -43,7 +52,7 @@ Real = Annotated[float, Field(allow_inf_nan=False), _Number]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
 Text = Annotated[str, AfterValidator(str.strip)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
-Place = Annotated[Path, AfterValidator(_located)]
+Place = Annotated[Path, BeforeValidator(_meant), AfterValidator(_located)]
 Places = Annotated[tuple[Place, ...], BeforeValidator(_listed)]
 
 
