@@ -1,0 +1,177 @@
+"""Run a model over a volume, from a tensor or a file to a tensor or a file."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from outsize import cluster
+from outsize.errors import ArgumentError
+from outsize.units import parse_size
+from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, open_volume
+from outsize.volumes.graph import Value
+from outsize.volumes.jobs import Job
+from outsize.volumes.plans import Plan
+from outsize.volumes.programs import Exported
+from outsize.volumes.running.forward import Progress
+from outsize.volumes.scratch import choose_folder, existing
+
+Place = Tensor | str | os.PathLike[str]
+Folder = str | os.PathLike[str] | None
+
+
+def apply(
+    model: nn.Module | ExportedProgram,
+    source: Place | Sequence[Place],
+    out: Place | Sequence[Place | None] | None = None,
+    memory: int | str = "2GiB",
+    *,
+    scratch: Folder = None,
+    sharded: bool = False,
+    progress: Progress | None = None,
+) -> Any:
+    """Return what the model gives on the whole volume in eval mode, computed tile by tile.
+
+    `source` is a tensor or a file, or one for each input. `out` is a file to write or a tensor to
+    fill, or one for each result; a file is returned as its path. `memory` bounds what the run adds
+    to the resident size, apart from results in tensors. `progress` is called with the fraction
+    done. With `sharded`, every worker calls this, with the same files or with its own slab.
+    """
+    sharded = sharded and _among_workers()
+    with _prepared(model, source, out, memory, scratch, sharded, 1) as (job, places):
+        run = job.start(progress, [*places])
+        with contextlib.ExitStack() as stack:
+            for value, place in places.items():
+                if isinstance(place, Tensor):
+                    _check_fits(place, run.shape(value), value.dtype, [*job.sources.values()])
+                else:
+                    stack.enter_context(place)
+            results = run.forward(places, job.memory)
+    return job.assemble([one.path if isinstance(one, VolumeWriter) else one for one in results])
+
+
+def plan(
+    model: nn.Module | ExportedProgram,
+    source: Place | Sequence[Place],
+    out: Place | Sequence[Place | None] | None = None,
+    memory: int | str = "2GiB",
+    *,
+    scratch: Folder = None,
+    workers: int = 1,
+) -> Plan:
+    """What `apply` would do with these arguments, alone or in even slabs on `workers`."""
+    if workers < 1:
+        raise ArgumentError(f"workers must be at least 1, not {workers}.")
+    with (
+        torch.random.fork_rng([]),
+        _prepared(model, source, out, memory, scratch, False, workers) as (job, _),
+    ):
+        return job.plan()
+
+
+def _among_workers() -> bool:
+    cluster.join()
+    return cluster.size() > 1
+
+
+@contextlib.contextmanager
+def _prepared(
+    model: Any,
+    source: Any,
+    out: Any,
+    memory: int | str,
+    scratch: Folder,
+    sharded: bool,
+    workers: int,
+) -> Iterator[tuple[Job, dict[Value, Tensor | VolumeWriter]]]:
+    budget, outs = parse_size(memory), _listed(out, "out") if out is not None else []
+    module = Exported(model) if isinstance(model, ExportedProgram) else model
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(
+            f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}."
+        )
+    paths = [Path(one).expanduser() for one in outs if isinstance(one, str | os.PathLike)]
+    folder = choose_folder(scratch, [*map(existing, paths)])
+    with contextlib.ExitStack() as stack, torch.no_grad(), _evaluating(module):
+        sources = [
+            stack.enter_context(open_volume(one, scratch=folder, axes=_axes(module)))
+            if isinstance(one, str | os.PathLike)
+            else one
+            for one in _listed(source, "source")
+        ]
+        job = Job(module, sources, {}, sharded=sharded, workers=workers)
+        if outs and len(outs) != len(job.graph.outputs):
+            raise ArgumentError(
+                f"the model gives {len(job.graph.outputs)} results, but out has places for {len(outs)}."
+            )
+        like = next((one for one in sources if isinstance(one, VolumeFile)), None)
+        places: dict[Value, Tensor | VolumeWriter] = {}
+        for value, place in zip(job.graph.outputs, outs, strict=False):
+            if isinstance(place, Tensor):
+                places[value] = place
+            elif place is not None:
+                options = {"like": like, "scratch": folder, "shared": sharded}
+                places[value] = create_volume(place, _file_shape(value), value.dtype, **options)
+        job.prepare(
+            budget, folder, {v: w for v, w in places.items() if isinstance(w, VolumeWriter)}
+        )
+        yield job, places
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    places = [*given] if isinstance(given, tuple | list) else [given]
+    for place in places:
+        if not isinstance(place, Tensor | str | os.PathLike | None):
+            raise ArgumentError(f"{name} must be a tensor or a path, not {type(place).__name__}.")
+    return places
+
+
+@contextlib.contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    with contextlib.suppress(NotImplementedError):  # An exported program's module has one mode.
+        model.eval()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(NotImplementedError):
+            model.train(modes[model])
+        for module, training in modes.items():
+            module.training = training
+
+
+def _axes(model: nn.Module) -> int:
+    """A file does not say which of its axes are spatial, so go by what the model takes."""
+    if isinstance(model, Exported):
+        return 2 if model.examples[0].ndim == 4 else 3
+    ranks = {parameter.ndim for parameter in model.parameters()}
+    flat = any(type(module).__name__.endswith("2d") for module in model.modules())
+    return 2 if 5 not in ranks and (4 in ranks or flat) else 3
+
+
+def _file_shape(value: Value) -> tuple[int, ...]:
+    if not value.volume or len(value.leading) > 2:
+        raise ArgumentError(
+            f"a result of shape {list(value.shape)} is not a volume, and cannot go to a file."
+        )
+    return (*(*value.leading, 1, 1)[:2], *value.spatial)
+
+
+def _check_fits(
+    out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, sources: list[Any]
+) -> None:
+    if (out.shape, out.dtype, out.is_cpu) != (shape, dtype, True):
+        raise ArgumentError(
+            f"out must be {dtype} {list(shape)} on the CPU, not {out.dtype} {list(out.shape)} on "
+            f"{out.device}."
+        )
+    memory = [
+        source.untyped_storage().data_ptr() for source in sources if isinstance(source, Tensor)
+    ]
+    if out.numel() and out.untyped_storage().data_ptr() in memory:
+        raise ArgumentError("out shares memory with the input, which later tiles still read.")

@@ -1,0 +1,229 @@
+"""A model as a list of values, each made by one operator from earlier ones.
+
+A *volume* is too big to hold, and is computed by region. Every other value is *whole*: a weight,
+a statistic of a volume, or something computed from those alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from outsize.volumes.buffers import Buffers
+from outsize.volumes.regions import Region, lengths
+
+Indices = npt.NDArray[np.int64]
+Gradients = list[Tensor | None]
+
+
+@dataclass(eq=False)
+class Value:
+    index: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    axes: int
+    volume: bool
+    requires_grad: bool
+    channels_last: bool = False
+    op: Operator | Reduction | Function | None = None
+    """None for the model's inputs and weights."""
+    inputs: tuple[Value, ...] = ()
+    """What `op` reads by region."""
+    wholes: tuple[Value, ...] = ()
+
+    @property
+    def leading(self) -> tuple[int, ...]:
+        return self.shape[: -self.axes]
+
+    @property
+    def spatial(self) -> tuple[int, ...]:
+        return self.shape[-self.axes :]
+
+    @property
+    def voxel_bytes(self) -> int:
+        return math.prod(self.leading) * self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def operator(self) -> Operator:
+        assert isinstance(self.op, Operator)
+        return self.op
+
+    def shape_of(self, region: Region) -> tuple[int, ...]:
+        return (*self.leading, *lengths(region))
+
+
+@dataclass
+class Tile:
+    """One operator's task: compute `region` of `value`."""
+
+    value: Value
+    region: Region
+    inputs: list[Tensor]
+    regions: list[Region]
+    """What each of `inputs` holds: the operator's footprint, less what lies outside the volume."""
+    wholes: list[Tensor]
+    buffers: Buffers
+    target: Tensor | None = None
+    """Where the result is going, in case the operator can put it there itself."""
+    spare: bool = False
+    """Whether the first input may be overwritten."""
+
+    def empty(self) -> Tensor:
+        if self.target is not None:
+            return self.target
+        value = self.value
+        return self.buffers.take(value.shape_of(self.region), value.dtype, value.channels_last)
+
+
+class Operator:
+    """Computes any region of a volume from regions of others. By default, from the same region."""
+
+    name: str
+    views = False
+    """Whether the result may share memory with an input."""
+    wraps = False
+    """Whether a footprint past one end of an axis means the voxels at the other end."""
+    # Estimates for the planner: nanoseconds of one core, and bytes.
+    time_per_voxel = 0.0
+    time_per_call = 40_000.0
+    workspace = (0, 0)
+    """Per voxel of the first input, and per voxel of the result."""
+
+    def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
+        """For spans of the result along one axis, the spans of input `at` that they depend on."""
+        return start, stop
+
+    def padded(self, x: list[Indices], result: list[Indices]) -> tuple[list[Indices], ...]:
+        """The lengths that `workspace` is for, given those of the first input and the result."""
+        return x, result
+
+    def run(self, tile: Tile) -> Tensor:
+        raise NotImplementedError
+
+    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        """The gradients of the inputs, then of the wholes. By default, autograd's of `run`."""
+        count = len(tile.inputs)
+
+        def run(*tensors: Tensor) -> Tensor:
+            return self.run(replace(tile, inputs=[*tensors[:count]], wholes=[*tensors[count:]]))
+
+        return pull_through(run, [*tile.inputs, *tile.wholes], grad, wanted)
+
+
+class Reduction:
+    """Summarises a volume in a whole value, from tiles in any number and of any shape."""
+
+    name: str
+
+    def partial(self, x: Tensor, region: Region, buffers: Buffers) -> Tensor:
+        raise NotImplementedError
+
+    def merge(self, first: Tensor, second: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def pull(
+        self, x: Tensor, region: Region, result: Tensor, grad: Tensor, buffers: Buffers
+    ) -> Tensor:
+        """The gradient of the tile `x`, given the merged result and its gradient."""
+        raise NotImplementedError
+
+
+@dataclass
+class Function:
+    """Computes a whole value from whole values."""
+
+    name: str
+    run: Callable[..., Tensor]
+
+
+def pull_through(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor], grad: Tensor, wanted: Sequence[bool]
+) -> Gradients:
+    leaves = [t.detach().requires_grad_(want) for t, want in zip(tensors, wanted, strict=True)]
+    with torch.enable_grad():
+        result = function(*leaves)
+    if not result.requires_grad:
+        return [None] * len(leaves)
+    asked = [leaf for leaf in leaves if leaf.requires_grad]
+    grads = iter(torch.autograd.grad(result, asked, grad, allow_unused=True))
+    return [next(grads) if want else None for want in wanted]
+
+
+@dataclass
+class Graph:
+    axes: int
+    draw_seed: Callable[[], int]
+    learns: bool = field(default_factory=torch.is_grad_enabled)
+    values: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    constants: dict[Value, Tensor] = field(default_factory=dict)
+    updates: list[tuple[Value, Callable[[Tensor], None]]] = field(default_factory=list)
+    """Changes to the model's buffers, each made from a value once the run is over."""
+    calls: list[str] = field(default_factory=list)
+    """What was traced. Graphs with equal calls can share a plan."""
+
+    def add(
+        self,
+        op: Operator | Reduction | Function | None,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        inputs: Sequence[Value] = (),
+        wholes: Sequence[Value] = (),
+    ) -> Value:
+        reads = (*inputs, *wholes)
+        learns = torch.is_grad_enabled() and any(value.requires_grad for value in reads)
+        value = Value(
+            index=len(self.values),
+            shape=tuple(shape),
+            dtype=dtype,
+            axes=self.axes,
+            volume=isinstance(op, Operator),
+            requires_grad=learns and dtype.is_floating_point,
+            op=op,
+            inputs=tuple(inputs),
+            wholes=tuple(wholes),
+        )
+        if value.volume and len(shape) == self.axes + 2 and shape[1] > 1:
+            value.channels_last = any(source.channels_last for source in inputs)
+        self.values.append(value)
+        return value
+
+    def constant(self, tensor: Tensor) -> Value:
+        for value, known in self.constants.items():
+            if known is tensor:
+                return value
+        value = self.add(None, tensor.shape, tensor.dtype)
+        value.requires_grad = self.learns and tensor.requires_grad
+        self.constants[value] = tensor
+        return value
+
+    def compute(self, name: str, function: Callable[..., Tensor], *wholes: Value) -> Value:
+        """Add a function of whole values, whose shape is found by trying it."""
+        trial = function(*(self.stand_in(value) for value in wholes))
+        return self.add(Function(name, function), trial.shape, trial.dtype, wholes=wholes)
+
+    def stand_in(self, value: Value, by_region: bool = False) -> Tensor:
+        """Something to try an operator on: one voxel of a volume, or all of a whole value."""
+        if by_region:
+            return torch.ones(*value.leading, *[1] * self.axes, dtype=value.dtype)
+        if value in self.constants:
+            return self.constants[value].detach()
+        return torch.ones(value.shape, dtype=value.dtype)
+
+    def live(self) -> list[Value]:
+        """The values that the outputs depend on, in the order of their making."""
+        needed = {*self.outputs, *(value for value, _ in self.updates)}
+        for value in reversed(self.values):
+            if value in needed:
+                needed.update(value.inputs, value.wholes)
+        return [value for value in self.values if value in needed]

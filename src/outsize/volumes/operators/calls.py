@@ -1,0 +1,123 @@
+"""A call to one of torch's operators, and the table of rules that turn calls into values."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from outsize.errors import ArgumentError, UnsupportedError
+from outsize.volumes.graph import Graph, Value
+
+
+@dataclass
+class Call:
+    """Tensors among the arguments have become values. `call["dim"]` is an argument by name."""
+
+    graph: Graph
+    name: str
+    """Of the operator's form that does not work in place."""
+    schema: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        named = {argument.name: argument.default_value for argument in self.schema.arguments}
+        return named | dict(zip(named, self.args, strict=False)) | self.kwargs
+
+    def __getitem__(self, name: str) -> Any:
+        return self.named[name]
+
+    @cached_property
+    def values(self) -> list[Value]:
+        leaves = pytree.tree_leaves((self.args, self.kwargs))
+        return [leaf for leaf in leaves if isinstance(leaf, Value)]
+
+    @property
+    def x(self) -> Value:
+        return self.values[0]
+
+    def per_axis(self, name: str, default: Sequence[int] = ()) -> tuple[int, ...]:
+        given = self.named.get(name) or default
+        given = (given,) if isinstance(given, int) else tuple(given)
+        return given * self.graph.axes if len(given) == 1 else given
+
+    def function(self, order: Sequence[Value], suffix: str = "") -> Callable[..., Any]:
+        """The call as a function of one tensor for each value in `order`."""
+        operator = getattr(torch.ops.aten, self.name + suffix)
+
+        def function(*tensors: Tensor) -> Any:
+            given = dict(zip(order, tensors, strict=True))
+
+            def fill(argument: Any) -> Any:
+                if isinstance(argument, list | tuple):
+                    return [fill(item) for item in argument]
+                return given[argument] if isinstance(argument, Value) else argument
+
+            return operator(*fill(self.args), **{k: fill(v) for k, v in self.kwargs.items()})
+
+        return function
+
+    def expect_layer(self, axes: int) -> None:
+        """Insist on a volume of N, C and `axes` more, with nothing but weights beside it."""
+        if axes != self.graph.axes or len(self.x.shape) != axes + 2:
+            raise ArgumentError(
+                f"{self.name} takes a tensor with axes N, C and {axes} more, but got "
+                f"{list(self.x.shape)} from an input with {self.graph.axes} spatial axes."
+            )
+        if any(value.volume for value in self.values[1:]):
+            self.refuse("has a volume for its weights")
+
+    def mismatch(self, shapes: Sequence[Sequence[int]]) -> ArgumentError:
+        return ArgumentError(
+            f"{self.name} got sizes that do not match, as it would on the whole volume: "
+            f"{' and '.join(str(list(shape)) for shape in shapes)}. Pad or crop the input to a "
+            "size that the model takes."
+        )
+
+    def refuse(self, reason: str = "mixes positions, or has no rule") -> NoReturn:
+        raise UnsupportedError(f"{self.name} cannot be tiled exactly: it {reason}.")
+
+
+Result = Value | Sequence[Value | None]
+Rule = Callable[[Call], Result]
+RULES: dict[str, Rule] = {}
+ALSO_WHOLE: set[str] = set()
+"""The rules that take whole values too. Other calls without a volume simply run."""
+
+
+def rule(names: str, *, also_whole: bool = False) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), function))
+        ALSO_WHOLE.update(names.split() if also_whole else ())
+        return function
+
+    return register
+
+
+def each_result(
+    function: Callable[..., Any], trial: Any, add: Callable[[Callable[..., Tensor], Tensor], Value]
+) -> Result:
+    """Add a value for each tensor that `function` returned in a trial."""
+    if isinstance(trial, Tensor):
+        return add(function, trial)
+
+    def pick(at: int) -> Callable[..., Tensor]:
+        return lambda *tensors: function(*tensors)[at]
+
+    return [add(pick(at), part) for at, part in enumerate(trial)]
+
+
+def whole(call: Call) -> Result:
+    """The rule for any operator on whole values."""
+    function = call.function(call.values)
+    trial = function(*map(call.graph.stand_in, call.values))
+    if not isinstance(trial, Tensor | tuple | list):
+        call.refuse("makes the model's course depend on the values in the volume")
+    return each_result(
+        function, trial, lambda part, _: call.graph.compute(call.name, part, *call.values)
+    )

@@ -1,0 +1,162 @@
+"""Operators that treat each position alone: pointwise ones, and those along batch or channels."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.volumes.graph import Gradients, Graph, Operator, Tile, Value
+from outsize.volumes.operators.calls import Call, Result, each_result, rule
+
+UNTAGGED = """
+    prelu _prelu_kernel leaky_relu relu6 elu selu celu gelu silu mish hardswish hardsigmoid hardtanh
+    softplus softshrink hardshrink threshold log_sigmoid where masked_fill clip square rsub negative
+    multiply divide true_divide subtract floor_divide absolute type_as _to_copy clone zeros_like
+    ones_like full_like __and__ __or__ __xor__
+"""
+"""Pointwise operators that some version of torch does not tag so."""
+
+
+class Local(Operator):
+    def __init__(self, name: str, function: Callable[..., Tensor], views: bool = True) -> None:
+        self.name, self.function, self.views = name, function, views
+        self.in_place: Callable[..., Tensor] | None = None
+
+    def run(self, tile: Tile) -> Tensor:
+        function = self.in_place if tile.spare and self.in_place else self.function
+        return function(*tile.inputs, *tile.wholes)
+
+
+class Sum(Operator):
+    """Of two volumes of one shape and dtype."""
+
+    name = "add"
+
+    def run(self, tile: Tile) -> Tensor:
+        first, second = tile.inputs
+        return torch.add(first, second, out=first if tile.spare else tile.empty())
+
+    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        return [grad, grad]
+
+
+def add_local(graph: Graph, name: str, function: Callable[[Tensor], Tensor], x: Value) -> Value:
+    trial = function(graph.stand_in(x, by_region=True))
+    shape = (*trial.shape[: -graph.axes], *x.spatial)
+    return graph.add(Local(name, function), shape, trial.dtype, [x])
+
+
+def local(call: Call, *, views: bool = True, broadcasts: bool = False) -> Result:
+    """The rule for a call that does the same to any region as it does to the whole."""
+    graph = call.graph
+    varies = [v.volume or (broadcasts and max(v.spatial, default=1) > 1) for v in call.values]
+    inputs = [value for value, flag in zip(call.values, varies, strict=True) if flag]
+    wholes = [value for value, flag in zip(call.values, varies, strict=True) if not flag]
+    order = [*inputs, *wholes]
+    inputs = [_with_every_axis(graph, value) for value in inputs]
+    if not broadcasts and len({value.spatial for value in inputs}) > 1:
+        call.refuse(f"joins volumes of sizes {[list(value.spatial) for value in inputs]}")
+    spatial = _broadcast(call, [value.spatial for value in inputs])
+    function = call.function(order)
+    trial = function(*(graph.stand_in(v, True) for v in inputs), *map(graph.stand_in, wholes))
+
+    def add(part: Callable[..., Tensor], result: Tensor) -> Value:
+        op = Local(call.name, part, views)
+        shape = (*result.shape[: -graph.axes], *spatial)
+        value = graph.add(op, shape, result.dtype, inputs, wholes)
+        op.workspace = (inputs[0].voxel_bytes, value.voxel_bytes)
+        same = inputs[0] is call.args[0] and (call.x.shape, call.x.dtype) == (shape, result.dtype)
+        if broadcasts and same and call.name in _IN_PLACE:
+            op.in_place = call.function(order, "_")
+        return value
+
+    return each_result(function, trial, add)
+
+
+_IN_PLACE = {"add", "sub", "mul", "div", "relu", "leaky_relu", "elu", "silu", "sigmoid", "tanh"}
+
+
+def _with_every_axis(graph: Graph, value: Value) -> Value:
+    shape = (1,) * (graph.axes - len(value.shape)) + value.shape
+    return value if shape == value.shape else graph.compute("view", lambda t: t.view(shape), value)
+
+
+def _broadcast(call: Call, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    if any(len({*sizes} - {1}) > 1 for sizes in zip(*shapes, strict=True)):
+        raise call.mismatch(shapes)
+    return tuple(map(max, zip(*shapes, strict=True)))
+
+
+@rule(UNTAGGED)
+def pointwise(call: Call) -> Result:
+    if call.name == "where" and len(call.args) == 1:
+        call.refuse("lists positions")
+    if call.name == "prelu":
+        return _prelu(call)
+    return local(call, views=call.name == "type_as", broadcasts=True)
+
+
+def _prelu(call: Call) -> Result:
+    result = local(call, views=False)
+    assert isinstance(result, Value)
+    op = result.op
+    assert isinstance(op, Local)
+    if call["weight"].shape in ((), (1,)):
+        op.in_place = lambda x, slope: torch.nn.functional.leaky_relu_(x, float(slope))
+    return result
+
+
+@rule("add")
+def add(call: Call) -> Result:
+    kinds = {(value.volume, value.shape, value.dtype) for value in call.values}
+    if len(call.values) == 2 and len(kinds) == 1 and call["alpha"] == 1:
+        return call.graph.add(Sum(), call.x.shape, call.x.dtype, call.values)
+    return pointwise(call)
+
+
+@rule("to")
+def cast(call: Call) -> Result:
+    trial = call.function(call.values)(*(call.graph.stand_in(v, v.volume) for v in call.values))
+    if trial.device.type != "cpu":
+        call.refuse(f"moves the volume to {trial.device}")
+    if trial.dtype == call.x.dtype and not call["copy"]:
+        return call.x
+    return add_local(call.graph, "to", lambda x: x.to(trial.dtype), call.x)
+
+
+@rule("contiguous alias", also_whole=True)
+def identity(call: Call) -> Result:
+    return call.x
+
+
+@rule("detach", also_whole=True)
+def detach(call: Call) -> Result:
+    with torch.no_grad():
+        if call.x.volume:
+            return add_local(call.graph, "detach", Tensor.detach, call.x)
+        return call.graph.compute("detach", Tensor.detach, call.x)
+
+
+def named_dims(call: Call, rank: int) -> list[int]:
+    """The axes that a call works along. One that names none works along all."""
+    dims: list[int] = []
+    for name in ("dim", "dims", "dim0", "dim1"):
+        given = call.named.get(name)
+        dims += [given] if isinstance(given, int) else given or []
+    if any(not -rank <= dim < rank for dim in dims):
+        raise IndexError(f"{call.name} got dim {dims} for a tensor with {rank} axes.")
+    return sorted(dim % rank for dim in dims) or list(range(rank))
+
+
+@rule("""
+    softmax _softmax log_softmax _log_softmax argmax argmin prod cumsum cumprod logsumexp any all
+    norm linalg_vector_norm linalg_norm glu select split split_with_sizes chunk unbind index_select
+    squeeze transpose sort topk unsqueeze stack
+""")
+def along_channels(call: Call) -> Result:
+    rank = len(call.x.shape) + (call.name in ("unsqueeze", "stack"))
+    if call.name == "index_select" and call["index"].volume:
+        call.refuse()
+    if named_dims(call, rank)[-1] >= rank - call.graph.axes:
+        call.refuse("works along a spatial axis, and only batch and channels are supported")
+    return local(call, broadcasts=call.name == "stack")

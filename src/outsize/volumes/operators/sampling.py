@@ -1,0 +1,167 @@
+"""Operators that take each voxel from one or two places per axis: crops, borders and resizing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.errors import ArgumentError
+from outsize.volumes.buffers import is_channels_last
+from outsize.volumes.graph import Indices, Operator, Tile, Value
+from outsize.volumes.operators.calls import Call, Result, rule
+from outsize.volumes.operators.local import local, named_dims
+from outsize.volumes.operators.shapes import pad_constant
+
+
+class Taps(NamedTuple):
+    """For each position along an axis of the result, the positions in the input that it blends."""
+
+    first: Indices
+    second: Indices
+    weight: Tensor | None = None
+    """Of `second`."""
+
+
+def _from(positions: Indices) -> Taps:
+    return Taps(positions, positions)
+
+
+class Sampling(Operator):
+    """Taps are worked out once for the whole axis, so no tile can round differently."""
+
+    views = True
+
+    def __init__(self, name: str, taps: Sequence[Taps], x: Value) -> None:
+        self.name, self._taps = name, taps
+        self.workspace = (3 * x.voxel_bytes, 3 * x.voxel_bytes)
+        self.time_per_voxel, self.time_per_call = 0.5 * x.voxel_bytes, 150_000
+
+    def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
+        first, second, _ = self._taps[axis]
+        edges = np.stack([start, stop], axis=1).ravel()
+        lowest = np.minimum.reduceat(np.append(first, 0), edges)[::2]
+        return lowest, np.maximum.reduceat(np.append(second, 0), edges)[::2] + 1
+
+    def run(self, tile: Tile) -> Tensor:
+        x, axes = tile.inputs[0], len(self._taps)
+        moved = x.ndim == axes + 2 and is_channels_last(x)
+        x = x.movedim(1, -1) if moved else x
+        for axis in reversed(range(axes)):  # The slowest to gather goes while there is least.
+            first, second, weight = self._taps[axis]
+            span, origin = slice(*tile.region[axis]), tile.regions[0][axis][0]
+            dim = x.ndim - axes - moved + axis
+            near = _gather(x, dim, first[span] - origin)
+            if weight is not None:
+                blend = weight[span].to(x.dtype).view(-1, *[1] * (x.ndim - dim - 1))
+                near = torch.addcmul(
+                    near * (1 - blend), _gather(x, dim, second[span] - origin), blend
+                )
+            x = near
+        return x.movedim(-1, 1) if moved else x
+
+
+def _gather(x: Tensor, dim: int, positions: Indices) -> Tensor:
+    if (np.diff(positions) == 1).all():
+        return x.narrow(dim, int(positions[0]), len(positions))
+    return x.index_select(dim, torch.from_numpy(positions))
+
+
+def _sample(call: Call, taps: Sequence[Taps], wraps: bool = False) -> Value:
+    op, x = Sampling(call.name, taps, call.x), call.x
+    op.wraps = wraps
+    return call.graph.add(op, (*x.leading, *(len(tap.first) for tap in taps)), x.dtype, [x])
+
+
+@rule("slice narrow flip")
+def crop_or_flip(call: Call) -> Result:
+    x = call.x
+    axes = [dim - len(x.leading) for dim in named_dims(call, len(x.shape))]
+    if axes[-1] < 0:
+        return local(call)
+    if axes[0] < 0:
+        call.refuse("flips channels and positions in one call")
+    positions = [np.arange(size) for size in x.spatial]
+    for axis in axes:
+        if call.name == "flip":
+            kept = slice(None, None, -1)
+        elif call.name == "slice":
+            kept = slice(call["start"], call["end"], call["step"])
+        else:
+            start = call["start"] % x.spatial[axis]
+            if start + call["length"] > x.spatial[axis]:
+                raise call.mismatch([[start + call["length"]], x.spatial])
+            kept = slice(start, start + call["length"])
+        positions[axis] = positions[axis][kept]
+    return _sample(call, [*map(_from, positions)])
+
+
+@rule("pad constant_pad_nd reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d")
+def pad(call: Call) -> Result:
+    implied = {"con": "constant", "ref": "reflect", "rep": "replicate"}
+    mode, amounts = call.named.get("mode") or implied[call.name[:3]], call.args[1]
+    if mode == "constant":
+        return pad_constant(call, amounts, call["value"] or 0)
+    if len(amounts) > 2 * call.graph.axes:
+        call.refuse(f"pads channels in {mode} mode")
+    amounts = [*amounts, *[0] * (2 * call.graph.axes - len(amounts))]
+    taps = []
+    for size, before, after in zip(call.x.spatial, amounts[-2::-2], amounts[::-2], strict=True):
+        if max(before, after) > {"reflect": size - 1, "circular": size}.get(mode, math.inf):
+            raise ArgumentError(f"{mode} padding of {before, after} is too wide for {size} voxels.")
+        positions = np.arange(-before, size + after)
+        if mode == "reflect":
+            positions = size - 1 - abs(size - 1 - abs(positions))
+        elif mode == "replicate":
+            positions = positions.clip(0, size - 1)
+        elif min(before, after) < 0 < max(before, after):
+            call.refuse("both crops and wraps one axis")
+        taps.append(_from(positions))
+    return _sample(call, taps, wraps=mode == "circular")
+
+
+@rule(
+    """upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    upsample_bilinear2d upsample_trilinear3d""",
+    also_whole=True,
+)
+def resize(call: Call) -> Result:
+    axes, x = int(call.name[-2]), call.x
+    call.expect_layer(axes)
+    if "scale_factors" in call.named:
+        scales = call["scale_factors"] or [None] * axes
+    else:
+        scales = [call[f"scales_{axis}"] for axis in "dhw"[-axes:]]
+    sizes = call["output_size"] or [int(n * by) for n, by in zip(x.spatial, scales, strict=True)]
+    if "nearest" in call.name:
+        taps = [*map(_nearest, [call.name] * axes, x.spatial, sizes, scales)]
+    else:
+        real = np.float64 if x.dtype == torch.float64 else np.float32
+        corners = call["align_corners"]
+        taps = [
+            _linear(*axis, corners, real) for axis in zip(x.spatial, sizes, scales, strict=True)
+        ]
+    return _sample(call, taps)
+
+
+def _nearest(name: str, old: int, new: int, scale: float | None) -> Taps:
+    """Torch's rounding has special cases, so ask it where a ramp's voxels go."""
+    ones = [1] * (int(name[-2]) - 1)
+    ramp = torch.arange(old, dtype=torch.float32).view(1, 1, old, *ones)
+    moved = getattr(torch.ops.aten, name).default(ramp, [new, *ones], scale)
+    return _from(moved.flatten().long().numpy())
+
+
+def _linear(old: int, new: int, scale: float | None, corners: bool, real: Any) -> Taps:
+    if old == new:
+        return _from(np.arange(old))
+    if corners:
+        source = real(old - 1) / real(max(new - 1, 1)) * np.arange(new, dtype=real)
+    else:
+        step = real(1 / scale) if scale else real(old) / real(new)
+        source = (float(step) * (np.arange(new) + 0.5) - 0.5).astype(real).clip(min=0)
+    first = source.astype(np.int64).clip(max=old - 1)
+    weight = torch.from_numpy((source - first).clip(0, 1))
+    return Taps(first, (first + 1).clip(max=old - 1), weight)

@@ -1,0 +1,160 @@
+"""Estimate the time and the memory of one pass, for every shape of tile at once.
+
+Footprints are separable, so each axis is traced alone and the three are multiplied out. Times are
+nanoseconds, and only serve to compare. Memory is meant never to be too low.
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from outsize.volumes.graph import Indices, Value
+from outsize.volumes.planning.chains import Chain, Spans, as_spans
+from outsize.volumes.regions import Span, cut, slabs
+
+Grid = npt.NDArray[np.float64]
+"""A number for each shape of tile."""
+
+_SLACK = 1.5  # for blocks that are larger than asked, and those that lie idle
+_CACHE_BYTES = 12 << 20  # for each thread
+_TIME_PER_BYTE = 0.06  # of one core, in the cache
+_TIME_PER_RUN = 1500  # of consecutive bytes in a file
+_TIME_PER_TILE = 60_000
+_ROW_START = 24  # A row takes as long as if it had this many more voxels.
+
+
+class Choice(NamedTuple):
+    tile: tuple[int, ...]
+    count: int
+    """Of tiles, over all workers."""
+    time: float
+    memory: int
+
+
+class _Axis(NamedTuple):
+    lengths: list[int]
+    counts: Indices
+    tiles: Spans
+    """Those of every length, one after another."""
+
+
+@functools.lru_cache(maxsize=64)
+def _candidates(spans: tuple[Span, ...]) -> _Axis:
+    size = max(stop - start for start, stop in spans)
+    parts = (base << shift for base in (2, 3) for shift in range(size.bit_length()))
+    even = {-(-size // count) for count in parts}
+    # Tiles that start at multiples of 4 need narrower halos after a stride.
+    lengths = {size, *(-(-n // 4) * 4 for n in even if n >= 8), *(n for n in (1, 2, 4) if n < size)}
+    ordered = sorted(lengths, reverse=True)
+    cuts = [[tile for span in spans for tile in cut(span, length)] for length in ordered]
+    tiles = as_spans([tile for tiles in cuts for tile in tiles])
+    return _Axis(ordered, np.array([*map(len, cuts)]), tiles)
+
+
+def _outer(factors: Sequence[Indices | Grid]) -> Grid:
+    product: Grid = functools.reduce(np.multiply.outer, factors, np.float64(1))
+    return product
+
+
+class Costs:
+    def __init__(self, chain: Chain, reduces: bool, seams: Sequence[int], threads: int) -> None:
+        self._chain, self._reduces, self._workers = chain, reduces, len(seams) - 1
+        first, *others = chain.root.spatial
+        spans = [tuple(slabs(seams, first)), *(((0, size),) for size in others)]
+        self._axes = [*map(_candidates, spans)]
+        values = (*chain.reads, *chain.steps)
+        self._sums: dict[Value, list[Indices]] = {value: [] for value in values}
+        self._longest: dict[Value, list[Indices]] = {value: [] for value in values}
+        for index, axis in enumerate(self._axes):
+            firsts = np.cumsum(axis.counts) - axis.counts
+            for value, (start, stop) in chain.footprints(index, axis.tiles)[0].items():
+                self._sums[value].append(np.add.reduceat(stop - start, firsts))
+                self._longest[value].append(np.maximum.reduceat(stop - start, firsts))
+        self._voxels = {value: _outer(lengths) for value, lengths in self._longest.items()}
+        self._counts = _outer([axis.counts for axis in self._axes])
+        self._threads = threads
+
+    def _workspace(self, step: Value) -> Grid:
+        per_input, per_result = step.operator.workspace
+        x, result = step.operator.padded(self._longest[step.inputs[0]], self._longest[step])
+        return per_input * _outer(x) + per_result * _outer(result)
+
+    def _memory(self, backward: bool) -> Grid:
+        chain, sizes = self._chain, {v: n * v.voxel_bytes for v, n in self._voxels.items()}
+        summing = self._voxels[chain.root] * math.prod(chain.root.leading) * 12
+        peak = sizes[chain.root] + (summing if self._reduces else 0)
+        if backward:  # Every value is kept, and has a gradient.
+            for step in chain.steps:
+                peak = np.maximum(
+                    peak, 2 * self._workspace(step) + sum(sizes[v] for v in step.inputs)
+                )
+            return peak + sizes[chain.root] + 2 * sum(sizes.values())
+        ends = {value: step.index for value, step in chain.last_use.items()} | {
+            chain.root: math.inf
+        }
+        for step in reversed(chain.steps):
+            for source in step.inputs if step.operator.views else ():
+                ends[source] = max(ends[source], ends[step])
+        live: set[Value] = set()
+        total = np.zeros_like(peak)
+        for step in chain.steps:
+            for value in {step, *step.inputs} - live:
+                total += sizes[value]
+                live.add(value)
+            peak = np.maximum(peak, total + self._workspace(step))
+            for value in [value for value in live if ends[value] <= step.index]:
+                total -= sizes[value]
+                live.remove(value)
+        return np.maximum(peak, total + (summing if self._reduces else 0))
+
+    def _time(self, memory: Grid, files: Mapping[Value, int]) -> Grid:
+        chain, rows = self._chain, _ROW_START * self._axes[-1].counts
+        computing, moving, calls = np.zeros_like(memory), np.zeros_like(memory), _TIME_PER_TILE
+        for value, sums in self._sums.items():
+            voxels = _outer([*sums[:-1], sums[-1] + rows])
+            sweeps = 2 + 4 * (self._reduces and value is chain.root)
+            moving += voxels * (value.voxel_bytes * sweeps * _TIME_PER_BYTE)
+            if value not in chain.reads:
+                computing += voxels * value.operator.time_per_voxel
+                calls += value.operator.time_per_call
+        misses = 1 + np.minimum(memory / (_CACHE_BYTES * self._threads), 2)
+        time = (computing + moving * misses) / self._threads
+        time += self._counts * (calls + 150_000 * self._reduces)
+        for value, fastest in files.items():
+            runs, counts = [*self._sums[value]], self._axes[fastest].counts
+            runs[fastest] = np.where(counts > 1, counts, 0.02)
+            planes = 1 if value.channels_last else math.prod(value.leading)
+            time += _outer(runs) * (planes * _TIME_PER_RUN)
+        return time / self._workers
+
+    def options(self, backward: bool, files: Mapping[Value, int]) -> "Options":
+        """`files` has the values that are read from or written to one, and its fastest axis."""
+        memory = self._memory(backward)
+        time = self._time(memory, files) * (3 if backward else 1)
+        wholes = {v for step in self._chain.steps for v in step.wholes}
+        copies = 2 * max((value.nbytes for value in wholes), default=0)
+        if backward:  # Gradients are summed in float64.
+            wholes.update(value for value in self._chain.reads if not value.volume)
+            copies = 2 * copies + sum(8 * math.prod(v.shape) for v in wholes if v.requires_grad)
+        return Options(
+            [axis.lengths for axis in self._axes], self._counts, time, memory * _SLACK + copies
+        )
+
+
+class Options(NamedTuple):
+    lengths: list[list[int]]
+    counts: Grid
+    time: Grid
+    memory: Grid
+
+    def best(self, room: float) -> Choice:
+        """The fastest that fits, or else the smallest."""
+        fits = self.memory <= room
+        scores = np.where(fits, self.time, np.inf) if fits.any() else self.memory
+        at = np.unravel_index(scores.argmin(), scores.shape)
+        tile = tuple(lengths[index] for lengths, index in zip(self.lengths, at, strict=True))
+        return Choice(tile, int(self.counts[at]), float(self.time[at]), math.ceil(self.memory[at]))

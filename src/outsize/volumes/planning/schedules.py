@@ -1,0 +1,185 @@
+"""Choose which volumes to store, where, and the tiles of each pass.
+
+A pass ends at each volume that is stored, summarised or returned, and computes again whatever lies
+between that and the stored ones. Storing saves halos and repeats, but costs memory or disk.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from outsize.volumes.graph import Graph, Operator, Reduction, Value
+from outsize.volumes.planning.chains import Chain
+from outsize.volumes.planning.costs import Choice, Costs
+from outsize.volumes.regions import slabs
+
+_TIME_TO_STORE, _TIME_TO_SPILL, _TIME_TO_FETCH = 0.15, 0.6, 0.25  # nanoseconds for a byte
+_TILE_BYTES = 96 << 20  # for each thread; larger tiles gain nothing
+
+Place = tuple[Literal["value", "gradient", "halo", "gradient halo"], int]
+"""Something that takes room: a volume or its gradient, or the halos of the pass that ends there."""
+
+
+class Limits(NamedTuple):
+    room: int
+    """Bytes for tiles and stored volumes."""
+    seams: tuple[int, ...]
+    """Where the input's slabs start and end."""
+    threads: int
+    files: tuple[tuple[int, int], ...]
+    """The inputs and outputs that are files, and the fastest spatial axis of each."""
+
+
+class Pass(NamedTuple):
+    root: int
+    backward: bool
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Values go by index, so that a schedule serves every graph that was traced alike."""
+
+    passes: tuple[Pass, ...]
+    stored: frozenset[int]
+    spilled: frozenset[Place]
+    memory: int
+    """More than the room, if nothing fits."""
+    disk: int
+
+
+class _Item(NamedTuple):
+    place: Place
+    nbytes: int
+    during: range
+    reads: int
+
+
+class _Layout(NamedTuple):
+    time: float
+    passes: list[tuple[Chain, bool, Choice]]
+    held: list[int]
+    """Bytes of stored volumes in memory, during each pass."""
+    spilled: list[_Item]
+
+
+class _Planner:
+    def __init__(self, graph: Graph, limits: Limits) -> None:
+        self.limits, self.live = limits, graph.live()
+        self.files = {graph.values[index]: axis for index, axis in limits.files}
+        self.reduced = {v.inputs[0] for v in self.live if isinstance(v.op, Reduction)}
+        self.ends = self.reduced | {value for value in graph.outputs if value.volume}
+        self.computed = [value for value in self.live if isinstance(value.op, Operator)]
+        wrapped = {value.inputs[0] for value in self.computed if value.operator.wraps}
+        self.forced = wrapped.intersection(self.computed)
+        self.spread = {v for v in self.live if v.volume and (v.op or v not in self.files)}
+        self.learns = any(value.requires_grad for value in graph.outputs)
+        self._known: dict[Chain, tuple[Chain, dict[bool, Choice], int]] = {}
+
+    def _costs(self, chain: Chain) -> Costs:
+        return Costs(chain, chain.root in self.reduced, self.limits.seams, self.limits.threads)
+
+    def _assess(self, chain: Chain) -> tuple[Chain, dict[bool, Choice], int]:
+        """Tiles that leave most of the room to stored volumes, and the bytes of a worker's halos."""
+        if chain not in self._known:
+            costs, room, choices = self._costs(chain), self.limits.room, {}
+            for backward in (False, True)[: 1 + (self.learns and chain.root.requires_grad)]:
+                options = costs.options(backward, {})
+                modest = options.best(min(room / 4, _TILE_BYTES * self.limits.threads))
+                large = options.best(room)
+                choices[backward] = modest if modest.time < 1.5 * large.time else large
+            halos: Counter[int] = Counter()
+            for halo in chain.halos(self.limits.seams, self.spread):
+                halos[halo.reader] += halo.nbytes
+            self._known[chain] = chain, choices, max(halos.values(), default=0)
+        return self._known[chain]
+
+    def _slab_bytes(self, value: Value) -> int:
+        size = value.spatial[0]
+        return value.nbytes // size * max(b - a for a, b in slabs(self.limits.seams, size))
+
+    def lay_out(self, stored: set[Value]) -> _Layout:
+        roots = sorted(stored | self.ends, key=lambda value: value.index)
+        assessed = [self._assess(Chain.ending_at(root, stored)) for root in roots]
+        order = [(*one, False) for one in assessed] + [(*one, True) for one in assessed[::-1]]
+        passes: list[tuple[Chain, bool, Choice]] = []
+        items, uses = [], {(v, way): [] for v in stored for way in (False, True)}
+        for chain, choices, halo_bytes, backward in order:
+            if backward not in choices:
+                continue
+            now = len(passes)
+            passes.append((chain, backward, choices[backward]))
+            for value in (chain.root, *chain.reads):
+                uses.get((value, backward), []).append(now)
+            if halo_bytes:
+                place: Place = ("gradient halo" if backward else "halo", chain.root.index)
+                items.append(_Item(place, halo_bytes * (1 + backward), range(now, now + 1), 3))
+        for value in stored:
+            forth, back, nbytes = uses[value, False], uses[value, True], self._slab_bytes(value)
+            during = range(forth[0], len(passes) if back else forth[-1] + 1)
+            items.append(_Item(("value", value.index), nbytes, during, len(forth + back) - 1))
+            if back and value.requires_grad:
+                during = range(back[0], back[-1] + 1)
+                items.append(_Item(("gradient", value.index), nbytes, during, 3 * len(back)))
+        return self._place(passes, items)
+
+    def _place(self, passes: list[tuple[Chain, bool, Choice]], items: Iterable[_Item]) -> _Layout:
+        """Memory goes first to what is read most for the time that it takes up room."""
+        free = [self.limits.room - choice.memory for _, _, choice in passes]
+        time = sum(choice.time for _, _, choice in passes) - 1e15 * sum(min(n, 0) for n in free)
+        held, spilled = [0] * len(passes), []
+        for item in sorted(
+            items, key=lambda item: (len(item.during) / (2 + item.reads), item.place)
+        ):
+            if all(held[now] + item.nbytes <= free[now] for now in item.during):
+                time += item.nbytes * _TIME_TO_STORE
+                for now in item.during:
+                    held[now] += item.nbytes
+            else:
+                time += item.nbytes * (_TIME_TO_SPILL + item.reads * _TIME_TO_FETCH)
+                spilled.append(item)
+        return _Layout(time, passes, held, spilled)
+
+    def search(self) -> set[Value]:
+        """Start from storing what is dear to compute, and change one volume at a time."""
+        uses = Counter(source for value in self.computed for source in value.inputs)
+        dear = {v for v in uses if isinstance(v.op, Operator) and v.operator.time_per_voxel}
+        shared = {v for v in self.computed if uses[v] + (v in self.ends) > 1}
+        stored = dear | self.forced
+        best = self.lay_out(stored).time
+        for _ in range(4):
+            before = best
+            for value in sorted((dear | shared) - self.forced, key=lambda v: (-v.nbytes, v.index)):
+                if (time := self.lay_out(stored ^ {value}).time) < best:
+                    best, stored = time, stored ^ {value}
+            if best > 0.99 * before:
+                break
+        return stored
+
+    def settle(self, stored: set[Value]) -> Schedule:
+        """Choose each pass's tiles again, now that it is known what it reads from files."""
+        layout, passes = self.lay_out(stored), []
+        spilled = frozenset(item.place for item in layout.spilled)
+        files = {v: v.axes - 1 for v in stored if ("value", v.index) in spilled} | self.files
+        for (chain, backward, _), held in zip(layout.passes, layout.held, strict=True):
+            touched = {v: files[v] for v in (chain.root, *chain.reads) if v in files}
+            choice = self._costs(chain).options(backward, touched).best(self.limits.room - held)
+            passes.append(Pass(chain.root.index, backward, choice))
+        memory = (one.choice.memory + held for one, held in zip(passes, layout.held, strict=True))
+        disk = (
+            sum(item.nbytes for item in layout.spilled if now in item.during)
+            for now in range(len(passes))
+        )
+        indices = frozenset(value.index for value in stored)
+        return Schedule(tuple(passes), indices, spilled, max(memory), max(disk))
+
+
+def make_schedule(graph: Graph, limits: Limits) -> Schedule:
+    planner = _Planner(graph, limits)
+    if limits.room > 0 and (found := planner.settle(planner.search())).memory <= limits.room:
+        return found
+    # Passes of one operator have the narrowest halos.
+    return planner.settle(
+        {source for v in planner.computed for source in v.inputs if isinstance(source.op, Operator)}
+    )

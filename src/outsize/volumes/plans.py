@@ -1,0 +1,53 @@
+"""What a run would do, for people to read."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from outsize.units import format_size
+from outsize.volumes.graph import Graph, Reduction
+from outsize.volumes.planning.chains import Chain
+from outsize.volumes.planning.schedules import Schedule
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Print it for a table of the passes. Memory and disk are for each worker, in bytes."""
+
+    passes: int
+    tiles: int
+    memory: int
+    """The most that the run adds to the resident size, apart from results in memory."""
+    disk: int
+    """The most that it holds in the scratch folder."""
+    scratch: Path
+    _rows: Sequence[Sequence[str]] = field(repr=False)
+
+    def __str__(self) -> str:
+        rows = [("Pass", "Volume", "Tile", "Tiles", "Result", "Operators"), *self._rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        disk = f"{format_size(self.disk)} of disk in {self.scratch}" if self.disk else "no disk"
+        counts = f"{self.passes} pass{'es' * (self.passes != 1)}, {self.tiles:,} tile{'s' * (self.tiles != 1)}"
+        return "\n".join([*lines, f"{counts}, {format_size(self.memory)} of memory, {disk}."])
+
+
+def describe(graph: Graph, schedule: Schedule, memory: int, disk: int, scratch: Path) -> Plan:
+    stored = {graph.values[index] for index in schedule.stored}
+    reduced = {value.inputs[0] for value in graph.live() if isinstance(value.op, Reduction)}
+    rows = []
+    for number, (index, backward, choice) in enumerate(schedule.passes, 1):
+        root = graph.values[index]
+        place = "disk" if ("value", index) in schedule.spilled else "memory"
+        ends = {"statistics": reduced, place: stored, "output": graph.outputs}
+        result = ", ".join(name for name, values in ends.items() if root in values)
+        names = [step.operator.name for step in Chain.ending_at(root, stored).steps]
+        runs = [(name, len([*group])) for name, group in itertools.groupby(names)]
+        operators = ", ".join(name if count == 1 else f"{count} {name}" for name, count in runs)
+        sizes = ("×".join(map(str, shape)) for shape in (root.shape, choice.tile))
+        rows.append(
+            (str(number), *sizes, str(choice.count), "gradients" if backward else result, operators)
+        )
+    tiles = sum(one.choice.count for one in schedule.passes)
+    return Plan(len(rows), tiles, memory, disk, scratch, rows)

@@ -1,0 +1,69 @@
+"""An exported program as a module that takes only the sizes that it was exported for."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from outsize.errors import ArgumentError
+
+_ADVICE = (
+    "Export it with free sizes, as in dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
+)
+
+
+class Exported(nn.Module):
+    def __init__(self, program: ExportedProgram) -> None:
+        super().__init__()
+        names = program.graph_signature.user_inputs
+        nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
+        self.examples = [node.meta.get("val") for node in nodes if node.name in names]
+        self._ranges, self._structure = program.range_constraints, program.call_spec.in_spec
+        # Not a submodule, since its mode was fixed when it was exported.
+        self._module = [program.module()]
+        self.weights = nn.ParameterList(self._module[0].parameters())
+
+    def forward(self, *volumes: Tensor) -> Any:
+        if len(volumes) != self._structure.num_leaves:
+            raise ArgumentError(
+                f"the model takes {self._structure.num_leaves} inputs, but got {len(volumes)}."
+            )
+        for volume, example in zip(volumes, self.examples, strict=True):
+            self._check(volume, example)
+        args, kwargs = pytree.tree_unflatten(volumes, self._structure)
+        try:
+            # `forward` holds torch's guards, which know how the sizes must relate.
+            return self._module[0].forward(*args, **kwargs)
+        except AssertionError as error:
+            shapes = " and ".join(str(list(volume.shape)) for volume in volumes)
+            raise ArgumentError(
+                f"the model was not exported for {shapes}: {error}. Pad or crop the input, or "
+                "export the model at this size."
+            ) from None
+
+    def _check(self, volume: Tensor, example: Tensor) -> None:
+        allowed = [self._bounds(size) for size in example.shape]
+        sizes = zip(volume.shape, allowed, strict=False)
+        if volume.ndim != example.ndim or not all(low <= n <= high for n, (low, high) in sizes):
+            declared = ", ".join(_spell(*bounds) for bounds in allowed)
+            raise ArgumentError(
+                f"the model was exported for [{declared}], but the input is {list(volume.shape)}. "
+                + _ADVICE
+            )
+
+    def _bounds(self, size: int | torch.SymInt) -> tuple[float, float]:
+        if isinstance(size, int):
+            return size, size
+        bounds = self._ranges.get(size.node.expr)
+        if bounds is None:
+            return 1, float("inf")
+        # Export assumes 2 or more of every free size, but holds for 1 too.
+        return float(bounds.lower) if bounds.lower > 2 else 1, float(bounds.upper)
+
+
+def _spell(low: float, high: float) -> str:
+    if high == float("inf"):
+        return "any" if low == 1 else f"{low:.0f} or more"
+    return f"{low:.0f}" if low == high else f"{low:.0f} to {high:.0f}"

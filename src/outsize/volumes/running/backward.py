@@ -1,0 +1,109 @@
+"""The backward passes: each computes its tiles again, and adds to the gradients of what it read.
+
+Among workers, a whole value's gradient is a share of a sum until something needs all of it.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from outsize.cluster import collectives
+from outsize.volumes.buffers import allocate
+from outsize.volumes.graph import Function, Value, pull_through
+from outsize.volumes.planning.chains import Chain
+from outsize.volumes.planning.schedules import Pass
+from outsize.volumes.running import halos
+from outsize.volumes.running.forward import Run
+from outsize.volumes.running.stores import Slab, Store
+
+
+class Backward:
+    def __init__(self, run: Run, seeds: Mapping[Value, Tensor]) -> None:
+        """`seeds` are the gradients of outputs."""
+        self._run = run
+        self._stores: dict[Value, Store] = {}
+        self._seeds = {
+            value: run.store(value, grad) for value, grad in seeds.items() if value.volume
+        }
+        self._wholes = {value: grad for value, grad in seeds.items() if not value.volume}
+        self._reached = set(seeds)
+        for value in reversed(run.live):
+            if value in self._reached:
+                self._reached.update(v for v in (*value.inputs, *value.wholes) if v.requires_grad)
+
+    def run(self, memory: int) -> dict[Value, Tensor]:
+        """Return the gradients of the inputs and the constants."""
+        run = self._run
+        inputs = [value for value in self._reached if value.volume and not value.op]
+        grads = {value: allocate(run.shape(value), value.dtype) for value in inputs}
+        self._stores = {value: run.store(value, grad) for value, grad in grads.items()}
+        slabs = [run.stores[value].slabs[0].data for value in run.stored & run.stores.keys()]
+        held = sum(slab.nbytes for slab in slabs if isinstance(slab, Tensor))
+        with run.buffers.allowing(memory - held), torch.autocast("cpu", enabled=False):
+            return grads | self._constants()
+
+    def _constants(self) -> dict[Value, Tensor]:
+        run, passes = self._run, self._run.passes(backward=True)
+        for value in reversed(run.live):
+            if value not in self._reached:
+                continue
+            if isinstance(value.op, Function):
+                tensors = [run.wholes[source] for source in value.wholes]
+                wanted = [source.requires_grad for source in value.wholes]
+                grads = pull_through(value.op.run, tensors, self._take(value), wanted)
+                for source, grad in zip(value.wholes, grads, strict=True):
+                    self._give(source, grad)
+            elif value in passes:
+                self._pass(*passes[value])
+        found = {
+            value: self._take(value) for value in run.graph.constants if value in self._reached
+        }
+        if run.sharded:
+            collectives.all_reduce([*found.values()], what="summing the gradients of weights")
+        run.report(1.0)
+        return found
+
+    def _give(self, value: Value, grad: Tensor | None) -> None:
+        if grad is not None:
+            self._wholes[value] = self._take(value).add(grad).to(value.dtype)
+
+    def _take(self, value: Value) -> Tensor:
+        grad = self._wholes.pop(value, None)
+        return torch.zeros(value.shape, dtype=value.dtype) if grad is None else grad
+
+    def _pass(self, one: Pass, chain: Chain) -> None:
+        run, root, buffers = self._run, chain.root, self._run.buffers
+        seeds = [self._seeds[root]] if root in self._seeds else []
+        if root in run.stored and root in self._stores:
+            seeds.append(self._stores.pop(root))
+        reductions = [
+            (v, op, self._take(v)) for v, op in run.reductions[root] if v in self._reached
+        ]
+        if not seeds and not reductions:
+            return
+        if run.sharded:
+            collectives.all_reduce([grad for *_, grad in reductions], what="summing statistics")
+        used = [*chain.reads, *(value for step in chain.steps for value in step.wholes)]
+        wholes = [value for value in used if value.requires_grad and not value.volume]
+        sums = {value: torch.zeros(value.shape, dtype=torch.float64) for value in wholes}
+        for value in chain.reads:
+            if value.requires_grad and value.volume and value not in self._stores:
+                self._stores[value] = Store(value, run.new_slab(value, ("gradient", value.index)))
+        found = [halo for halo in run.halos(chain) if halo.value.requires_grad]
+        stores = run.widened(self._stores, found, ("gradient halo", root.index))
+        for value in sums.keys() & chain.reads:
+            stores[value] = Store(value, Slab((0, value.spatial[0]), sums[value]))
+        for visit in run.visits(one, chain):
+            visit.recompute()
+            grads = [seed.read(visit.region, buffers) for seed in seeds]
+            if reductions:
+                x = visit.root()
+                grads += [
+                    op.pull(x, visit.region, run.wholes[v], g, buffers) for v, op, g in reductions
+                ]
+                del x
+            visit.backward(grads, stores, sums)
+        halos.move(found, stores, buffers, back=True)
+        for value, total in sums.items():
+            self._give(value, total)

@@ -1,0 +1,160 @@
+"""The forward passes of a schedule, and the state that the backward ones start from."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.cluster import collectives, rank
+from outsize.volumes.buffers import Buffers, allocate
+from outsize.volumes.files import VolumeFile, VolumeWriter
+from outsize.volumes.graph import Function, Graph, Reduction, Value
+from outsize.volumes.planning.chains import Chain, Halo
+from outsize.volumes.planning.schedules import Pass, Place, Schedule
+from outsize.volumes.regions import Span, slabs, tile_count, whole
+from outsize.volumes.running import halos
+from outsize.volumes.running.stores import Slab, Store, new_slab
+from outsize.volumes.running.sweeps import Sweep, Visit
+
+Progress = Callable[[float], object]
+
+
+class Run:
+    def __init__(
+        self,
+        graph: Graph,
+        schedule: Schedule,
+        seams: Sequence[int],
+        inputs: Mapping[Value, Tensor | VolumeFile],
+        scratch: Path,
+        progress: Progress | None,
+    ) -> None:
+        self.graph, self.schedule, self.live = graph, schedule, graph.live()
+        self._seams, self._scratch, self._progress = seams, scratch, progress
+        self.sharded = len(seams) > 2
+        self.stores = {value: self.store(value, data) for value, data in inputs.items()}
+        self.buffers = Buffers()
+        self.wholes = {value: tensor.detach() for value, tensor in graph.constants.items()}
+        self.stored = {graph.values[index] for index in schedule.stored}
+        self._spread = self.stored | {v for v, data in inputs.items() if isinstance(data, Tensor)}
+        self.reductions: dict[Value, list[tuple[Value, Reduction]]] = {v: [] for v in self.live}
+        for value in self.live:
+            if isinstance(value.op, Reduction):
+                self.reductions[value.inputs[0]].append((value, value.op))
+
+    def span(self, value: Value) -> Span:
+        """This worker's slab."""
+        return slabs(self._seams, value.spatial[0])[rank() if self.sharded else 0]
+
+    def store(self, value: Value, data: Tensor | VolumeFile | VolumeWriter) -> Store:
+        """A tensor holds this worker's slab, and a file the whole volume."""
+        if isinstance(data, Tensor):
+            return Store(value, Slab(self.span(value), data.detach()))
+        return Store(value, Slab((0, value.spatial[0]), data))
+
+    def shape(self, value: Value) -> tuple[int, ...]:
+        """Of this worker's slab, or of a whole value."""
+        if not value.volume:
+            return value.shape
+        return value.shape_of((self.span(value), *whole(value.spatial[1:])))
+
+    def new_slab(self, value: Value, place: Place, span: Span | None = None) -> Slab:
+        start, stop = span = span or self.span(value)
+        if place in self.schedule.spilled:
+            return new_slab(value, span, self._scratch)
+        self.buffers.make_room(value.nbytes // value.spatial[0] * (stop - start))
+        return new_slab(value, span, None)
+
+    def passes(self, backward: bool) -> dict[Value, tuple[Pass, Chain]]:
+        chosen = {
+            self.graph.values[p.root]: p for p in self.schedule.passes if p.backward == backward
+        }
+        return {root: (one, Chain.ending_at(root, self.stored)) for root, one in chosen.items()}
+
+    def halos(self, chain: Chain) -> list[Halo]:
+        return chain.halos(self._seams, self._spread)
+
+    def widened(
+        self, stores: Mapping[Value, Store], found: Sequence[Halo], place: Place
+    ) -> dict[Value, Store]:
+        """The stores, with room for this worker's halos."""
+        wide = dict(stores)
+        for halo in found:
+            if halo.reader == rank():
+                slab = self.new_slab(halo.value, place, halo.span)
+                wide[halo.value] = Store(halo.value, *wide[halo.value].slabs, slab)
+        return wide
+
+    def visits(self, one: Pass, chain: Chain) -> Iterator[Visit]:
+        """This worker's tiles in a pass. Its halos are fetched first."""
+        found = self.halos(chain)
+        place: Place = ("gradient halo" if one.backward else "halo", one.root)
+        stores = self.widened(self.stores, found, place)
+        halos.move(found, stores, self.buffers)
+        for value in chain.reads:
+            if not value.volume:
+                stores[value] = Store(value, Slab((0, value.spatial[0]), self.wholes[value]))
+        make_room = functools.partial(self.buffers.make_room, one.choice.memory * 2 // 3)
+        region = (self.span(chain.root), *whole(chain.root.spatial[1:]))
+        peers = [other for other in self.schedule.passes if other.backward == one.backward]
+        times = [other.choice.time for other in peers]
+        before, count = sum(times[: peers.index(one)]), tile_count(region, one.choice.tile)
+        sweep = Sweep(chain, stores, self.wholes, self.buffers, make_room)
+        for done, visit in enumerate(sweep.visits(region, one.choice.tile), 1):
+            yield visit
+            self.report(min((before + one.choice.time * done / count) / sum(times), 0.999))
+
+    def report(self, fraction: float) -> None:
+        if self._progress:
+            self._progress(fraction)
+
+    def forward(self, given: Mapping[Value, Tensor | VolumeWriter], memory: int) -> list[Any]:
+        """Return the outputs, in the places `given` or in new tensors."""
+        fresh = [value for value in self.graph.outputs if value not in given]
+        results = {**given, **{value: allocate(self.shape(value), value.dtype) for value in fresh}}
+        with self.buffers.allowing(memory), torch.autocast("cpu", enabled=False):
+            self._forward({v: self.store(v, data) for v, data in results.items() if v.volume})
+        for value, result in results.items():
+            if isinstance(result, Tensor) and not value.volume:
+                result.copy_(self.wholes[value])
+        return [results[value] for value in self.graph.outputs]
+
+    def _forward(self, outputs: Mapping[Value, Store]) -> None:
+        """Stored volumes remain only if a backward pass reads them."""
+        passes = self.passes(backward=False)
+        last = {v: root for root, (_, chain) in passes.items() for v in (root, *chain.reads)}
+        kept = {v for root, (_, chain) in self.passes(True).items() for v in (root, *chain.reads)}
+        for value in self.live:
+            if isinstance(value.op, Function):
+                self.wholes[value] = value.op.run(*(self.wholes[v] for v in value.wholes))
+            elif value in passes:
+                self._pass(*passes[value], outputs)
+                for done in self.stored - kept:
+                    if last[done] is value:
+                        del self.stores[done]
+        self.report(1.0)
+
+    def _pass(self, one: Pass, chain: Chain, outputs: Mapping[Value, Store]) -> None:
+        root = chain.root
+        sinks = [outputs[root]] if root in outputs else []
+        if root in self.stored:
+            self.stores[root] = Store(root, self.new_slab(root, ("value", root.index)))
+            sinks.insert(0, self.stores[root])
+        found: dict[Value, list[Tensor]] = {value: [] for value, _ in self.reductions[root]}
+        for visit in self.visits(one, chain):
+            target = sinks[0].view(visit.region) if sinks else None
+            tile = visit.forward(target)
+            for sink in sinks[tile is target :]:
+                sink.write(visit.region, tile)
+            for value, op in self.reductions[root]:
+                partial = op.partial(tile, visit.region, self.buffers)
+                found[value] = [functools.reduce(op.merge, found[value], partial)]
+            del tile
+        for value, op in self.reductions[root]:
+            shares = [found[value]]
+            if self.sharded:
+                shares = collectives.gather_objects(found[value], what="merging statistics")
+            self.wholes[value] = functools.reduce(op.merge, [part for s in shares for part in s])

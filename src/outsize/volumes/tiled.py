@@ -1,0 +1,114 @@
+"""A module that runs another one tile by tile, forwards and backwards."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.utils import _pytree as pytree
+
+from outsize import cluster
+from outsize.errors import ArgumentError
+from outsize.units import format_size, parse_size
+from outsize.volumes.graph import Value
+from outsize.volumes.jobs import Job
+from outsize.volumes.plans import Plan
+from outsize.volumes.running.backward import Backward
+from outsize.volumes.running.forward import Progress, Run
+from outsize.volumes.scratch import choose_folder
+from outsize.volumes.tracing import Symbol
+
+
+class Tiled(nn.Module):
+    """Gives `model`'s results and gradients on the whole volume, within `memory`.
+
+    It shares the model's parameters and follows its mode. `progress` is called with the fraction
+    done, of the forward and then of the backward. With `sharded`, every worker passes its own slab
+    and gets its slab of the result, and parameters get the gradient of the sum of workers' losses.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        memory: int | str = "2GiB",
+        *,
+        scratch: str | os.PathLike[str] | None = None,
+        sharded: bool = False,
+        progress: Progress | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(f"model must be an nn.Module, not {type(model).__name__}.")
+        super().__init__()
+        self.model, self.training = model, model.training
+        self._memory, self._scratch = parse_size(memory), scratch
+        self._sharded, self._progress = sharded, progress
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(leaf, Symbol) for leaf in pytree.tree_leaves((args, kwargs))):
+            return self.model(*args, **kwargs)  # Part of a larger model that is being tiled.
+        with _counting_batches(self.model) as keep:
+            job = self._job(args, kwargs)
+            run = job.start(self._progress)
+            tensors = job.sources | {
+                v: job.graph.constants[v] for v in run.live if v in job.graph.constants
+            }
+            results = _Passes.apply(run, job.memory, [*tensors], *tensors.values())
+            with torch.no_grad():
+                for value, update in job.graph.updates:
+                    update(run.wholes[value])
+            keep()
+        return job.assemble(results)
+
+    def plan(self, *args: Any, **kwargs: Any) -> Plan:
+        """What a call with these arguments would do, with its backward if gradients are on."""
+        with _counting_batches(self.model), torch.random.fork_rng([]):
+            return self._job(args, kwargs).plan()
+
+    def _job(self, args: Any, kwargs: Any) -> Job:
+        if self._sharded:
+            cluster.join()
+        job = Job(self.model, args, kwargs, sharded=self._sharded and cluster.size() > 1)
+        job.prepare(self._memory, choose_folder(self._scratch), {})
+        return job
+
+    def extra_repr(self) -> str:
+        return f"memory={format_size(self._memory)!r}" + ", sharded=True" * self._sharded
+
+
+@contextlib.contextmanager
+def _counting_batches(model: nn.Module) -> Iterator[Any]:
+    """Tracing moves batch norm's counters. They go back unless the yielded function is called."""
+    counts = [
+        (b, b.clone()) for name, b in model.named_buffers() if name.endswith("batches_tracked")
+    ]
+    try:
+        yield counts.clear
+    finally:
+        for counter, before in counts:
+            counter.copy_(before)
+
+
+class _Passes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Run, memory: int, values: list[Value], *tensors: Tensor) -> Any:
+        results = run.forward({}, memory)
+        ctx.run, ctx.memory, ctx.values = run, memory, values
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        outputs = zip(run.graph.outputs, results, strict=True)
+        ctx.mark_non_differentiable(*(result for v, result in outputs if not v.requires_grad))
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        _ = ctx.saved_tensors  # Raises if one was changed in place, or if this ran before.
+        run = ctx.run
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            del ctx.run  # The loss may live on, but the stored volumes need not.
+        outputs = zip(run.graph.outputs, grads, strict=True)
+        found = Backward(run, {v: grad for v, grad in outputs if grad is not None}).run(ctx.memory)
+        return None, None, None, *map(found.get, ctx.values)

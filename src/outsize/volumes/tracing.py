@@ -1,0 +1,175 @@
+"""Turn a model into a graph, by running its `forward` on tensors that have a shape but no data.
+
+That takes milliseconds, so it is done on every call, and a graph is never out of date. Whatever
+the model computes from its weights alone runs as usual, under autograd.
+"""
+
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from outsize.errors import ArgumentError, OutsizeError, UnsupportedError
+from outsize.volumes.graph import Graph, Value
+from outsize.volumes.operators.calls import ALSO_WHOLE, RULES, Call, Result, whole
+from outsize.volumes.operators.convolution import fuse_sums
+from outsize.volumes.operators.local import pointwise
+
+_READS_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "unique"}
+
+
+class Symbol(Tensor):
+    graph: Graph
+    value: Value | str
+    """Or why the tensor cannot be used."""
+    aliases: list["Symbol"]
+    """The tensors that would share its memory, itself included."""
+
+    @staticmethod
+    def __new__(cls: type[Self], graph: Graph, value: Value | str, like: Value) -> Self:  # type: ignore[misc]
+        symbol: Self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype)
+        symbol.graph, symbol.value, symbol.aliases = graph, value, [symbol]
+        return symbol
+
+    def __repr__(self, **_: Any) -> str:
+        return f"<traced tensor {list(self.shape)}>"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Below autograd, operators such as instance_norm arrive in one piece.
+        with torch._C.DisableTorchFunctionSubclass(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return func(*args, **kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        name = func.overloadpacket.__name__
+        if name == "sym_size":
+            return args[0].shape[args[1]]
+        if name == "_assert_tensor_metadata":
+            return None
+        return _record(func, args, kwargs or {})
+
+
+def _value(graph: Graph, tensor: Tensor) -> Value:
+    if not isinstance(tensor, Symbol):
+        if tensor.device.type != "cpu":
+            raise UnsupportedError(f"volumes run on the CPU, but a tensor is on {tensor.device}.")
+        return graph.constant(tensor)
+    if tensor.graph is not graph:
+        raise UnsupportedError("the model keeps an activation from one call to the next.")
+    if isinstance(tensor.value, str):
+        raise UnsupportedError(f"{tensor.value} cannot be tiled exactly.")
+    return tensor.value
+
+
+def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    first = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Symbol))
+    graph, name, schema = first.graph, func.overloadpacket.__name__, func._schema
+    in_place = name.endswith("_") and not name.endswith("__")
+    values = pytree.tree_map_only(Tensor, functools.partial(_value, graph), (tuple(args), kwargs))
+    call = Call(graph, name.removesuffix("_") if in_place else name, schema, *values)
+    if in_place and first is not args[0]:
+        call.refuse("writes into a tensor that does not come from the input; do not work in place")
+    result = _apply_rule(call, func)
+    graph.calls.append(repr((name, pytree.tree_map_only(Value, lambda v: v.index, values))))
+    made = [result] if isinstance(result, Value) else result
+    if any(value is not None and min(value.shape, default=1) < 1 for value in made):
+        raise ArgumentError(f"the input is too small for the model: {name} leaves nothing of it.")
+    if result is first.value:
+        return first
+    if in_place:
+        return _overwrite(call, first, result)
+    assert made[0] is not None
+    unknown = f"the indices or statistics that {name} returns"
+    symbols = [Symbol(graph, value or unknown, value or made[0]) for value in made]
+    if schema.returns[0].alias_info and name != "to":
+        first.aliases.extend(symbols)
+        for symbol in symbols:
+            symbol.aliases = first.aliases
+    if isinstance(result, Value):
+        return symbols[0]
+    return tuple(symbols) if len(schema.returns) > 1 else symbols
+
+
+def _apply_rule(call: Call, func: Any) -> Result:
+    if any(value.requires_grad for value in call.values) and _in_custom_function(call.graph):
+        call.refuse("is inside an autograd.Function, whose own backward would be left out")
+    if call.name in _READS_VALUES:
+        call.refuse("makes the model's course depend on the values in the volume")
+    if func.namespace != "aten" or any(argument.is_out for argument in call.schema.arguments):
+        call.refuse()
+    if call.name in ALSO_WHOLE:
+        return RULES[call.name](call)
+    if torch.Tag.nondeterministic_seeded in func.tags:
+        call.refuse("draws random numbers")
+    if not hasattr(torch.ops.aten, call.name):
+        call.refuse()
+    if not any(value.volume for value in call.values):
+        return whole(call)
+    if call.name in RULES:
+        return RULES[call.name](call)
+    return pointwise(call) if _is_pointwise(call.name) else call.refuse()
+
+
+def _in_custom_function(graph: Graph) -> bool:
+    return graph.learns and not torch._C._is_fwd_grad_enabled()
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name)
+    return any(torch.Tag.pointwise in getattr(packet, form).tags for form in packet.overloads())
+
+
+def _overwrite(call: Call, symbol: Symbol, result: Result) -> Symbol:
+    if not isinstance(result, Value) or (result.shape, result.dtype) != (
+        call.x.shape,
+        call.x.dtype,
+    ):
+        call.refuse("changes a shape or dtype in place")
+    for alias in symbol.aliases:
+        alias.value = f"a tensor that {call.name}_ changed through a view"
+    symbol.value = result
+    return symbol
+
+
+def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[Sequence[Any]], Any]:
+    """Fill `graph`, whose inputs are among the arguments.
+
+    Returns a function that gives the model's result, from one thing for each of `graph.outputs`.
+    """
+    args, kwargs = pytree.tree_map_only(Value, lambda v: Symbol(graph, v, v), (args, kwargs))
+    try:
+        with torch.autocast("cpu", enabled=False):
+            leaves, structure = pytree.tree_flatten(model(*args, **kwargs))
+    except OutsizeError as error:
+        raise type(error)(f"{_locate(model, error)}{error}") from error
+    found = {at: _value(graph, leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Symbol)}
+    if not found:
+        raise ArgumentError(
+            "the model must return tensors that depend on its input, alone or in tuples, lists "
+            "or dicts."
+        )
+    graph.outputs = list(dict.fromkeys(found.values()))
+    fuse_sums(graph)
+
+    def assemble(results: Sequence[Any]) -> Any:
+        given = dict(zip(graph.outputs, results, strict=True))
+        filled = [given[found[at]] if at in found else leaf for at, leaf in enumerate(leaves)]
+        return pytree.tree_unflatten(filled, structure)
+
+    return assemble
+
+
+def _locate(model: nn.Module, error: Exception) -> str:
+    """The innermost layer that was running."""
+    names = {id(module): name for name, module in model.named_modules()}
+    layers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for layer in reversed(layers):
+        if names.get(id(layer)):
+            return f'layer "{names[id(layer)]}" ({type(layer).__name__}): '
+    return ""
