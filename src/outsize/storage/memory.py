@@ -1,8 +1,10 @@
 """Big tensors in anonymous memory: on huge pages, free until touched, and able to grow."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,8 @@ from outsize.units import format_size
 
 _HUGE_PAGE = 2 << 20
 _WORTH_CHECKING = 16 << 20
+_WORTH_RELEASING = 16 << 20
+_MAPPED: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 _PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 _CGROUP_FILES = {  # by controller: the folder, the limit, the usage, and reclaimable statistics
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -67,8 +71,28 @@ def require(nbytes: int, purpose: str) -> None:
         )
 
 
-def zeros(shape: tuple[int, ...], dtype: torch.dtype, purpose: str) -> torch.Tensor:
-    return GrowingTensor(shape, dtype, purpose, grows=False).tensor
+def zeros(
+    shape: tuple[int, ...], dtype: torch.dtype, purpose: str, *, inherited: bool = False
+) -> torch.Tensor:
+    """Set `inherited` for what a user may put in a dataset: `release_inherited` then spares it."""
+    memory = GrowingTensor(shape, dtype, purpose, grows=False)
+    if inherited:
+        _MAPPED.discard(memory._pages)
+    return memory.tensor
+
+
+def release_inherited() -> None:
+    """In a forked child that needs none of them, let go of the parent's big tensors.
+
+    While a child holds on to a page, the parent's first write to it makes a second copy. Touching
+    one of these tensors afterwards is a segmentation fault, never a wrong value.
+    """
+    libc = ctypes.CDLL(None)
+    for pages in _MAPPED:
+        if len(pages) >= _WORTH_RELEASING:
+            address = ctypes.c_void_p(np.frombuffer(pages, np.uint8).ctypes.data)
+            if not libc.mprotect(address, ctypes.c_size_t(len(pages)), 0):  # PROT_NONE
+                pages.madvise(mmap.MADV_DONTNEED)
 
 
 class GrowingTensor:
@@ -121,11 +145,13 @@ class GrowingTensor:
 
     def _map(self, nbytes: int) -> mmap.mmap:
         try:
-            return mmap.mmap(-1, _whole_pages(nbytes), **_PRIVATE)
+            pages = mmap.mmap(-1, _whole_pages(nbytes), **_PRIVATE)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(
                 f"{self._purpose} needs {format_size(nbytes)}, which the system refused: {error}."
             ) from error
+        _MAPPED.add(pages)
+        return pages
 
     def _view(self, rows: int) -> torch.Tensor:
         if not rows:
