@@ -1,7 +1,10 @@
+import itertools
+from collections import Counter
+
 import numpy as np
 import pytest
 
-from outsize.feed.order import Tour, draws, held_out, permutation
+from outsize.feed.order import Tour, draws, held_out, permutation, shuffled
 
 
 def test_draws_are_splitmix64():
@@ -27,3 +30,30 @@ def test_orders_visit_everything_once(count):
 def test_a_stretch_of_the_tour_covers_the_whole_range_evenly(count):
     tenths = np.bincount(np.array(Tour((0,), count).visits(20, 1020)) * 10 // count)
     assert tenths.tolist() == pytest.approx([100] * 10, abs=8)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 17, 8192, 8193, 70_001])
+def test_a_shuffle_holds_everything_once_however_it_is_cut(count):
+    whole = shuffled((1, 2), count, 0, count)
+    assert np.array_equal(np.sort(whole), np.arange(count))
+    cuts = itertools.pairwise([0, count // 3, count // 3, count - 1, count])
+    assert np.array_equal(whole, np.concatenate([shuffled((1, 2), count, *cut) for cut in cuts]))
+
+
+def test_the_order_that_snapshots_refer_to_is_fixed():
+    assert shuffled((0, 0), 7, 0, 7).tolist() == [2, 4, 0, 3, 1, 6, 5]
+    assert shuffled((5, 1), 10**9, 10**9 - 2, 10**9).tolist() == [924580526, 964854191]
+
+
+@pytest.mark.parametrize("count", [10**9 + 7, 2**63 - 1])
+def test_a_huge_shuffle_needs_no_table_and_shows_no_pattern(count):
+    found = shuffled((0, 0), count, count - 20_000, count)
+    assert len(np.unique(found)) == 20_000
+    tenths = (found / count * 10).astype(int)
+    pairs = np.bincount(tenths[:-1] * 10 + tenths[1:])
+    assert np.square(pairs - 200).sum() / 200 < 150  # chi-squared, 99 degrees of freedom
+
+
+def test_all_orders_of_a_few_samples_are_equally_likely():
+    orders = Counter(tuple(shuffled((0, epoch), 3, 0, 3)) for epoch in range(600))
+    assert list(orders.values()) == pytest.approx([100] * 6, abs=30)

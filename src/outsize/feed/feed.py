@@ -59,7 +59,7 @@ class Feed:
         )
         self._readers = _whole("readers", readers, 0)
         self._prefetch = _whole("prefetch", prefetch, 1)
-        if not (isinstance(timeout, numbers.Real) and timeout > 0):
+        if not (isinstance(timeout, int | float) and timeout > 0):
             raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         self._timeout = min(float(timeout), _LONGEST_TIMEOUT)
         self._sharded = sharded
@@ -75,10 +75,21 @@ class Feed:
         self._epoch = self._position = 0
         self._pass: _Pass | None = None
 
-    batch_size = property(lambda self: self._plan.batch_size)
-    shuffle = property(lambda self: self._plan.shuffle)
-    seed = property(lambda self: self._plan.seed)
-    drop_last = property(lambda self: self._plan.drop_last)
+    @property
+    def batch_size(self) -> int:
+        return self._plan.batch_size
+
+    @property
+    def shuffle(self) -> bool:
+        return self._plan.shuffle
+
+    @property
+    def seed(self) -> int:
+        return self._plan.seed
+
+    @property
+    def drop_last(self) -> bool:
+        return self._plan.drop_last
 
     @property
     def epoch(self) -> int:

@@ -14,6 +14,9 @@ from collections.abc import Callable
 
 import torch
 
+from outsize.errors import OutOfMemoryError
+from outsize.storage.memory import release_inherited
+
 # Terminals and schedulers send these to the whole process group. The training process may want
 # to finish its step and save, so it alone decides when its readers stop.
 _LEFT_TO_THE_PARENT = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -30,7 +33,12 @@ def fork(work: Callable[[], None], record: Callable[[int], None]) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about torch's threads
-            pid = os.fork()
+            try:
+                pid = os.fork()
+            except OSError as error:
+                raise OutOfMemoryError(
+                    f"the system refused to start a reader: {error.strerror}. Use fewer readers."
+                ) from None
         if not pid:
             try:
                 _settle(parent, from_main)
@@ -46,6 +54,7 @@ def fork(work: Callable[[], None], record: Callable[[int], None]) -> None:
 
 def _settle(parent: int, from_main: bool) -> None:
     gc.freeze()  # collecting the parent's objects would copy their pages and run their finalizers
+    release_inherited()
     signal.set_wakeup_fd(-1)
     for number in _LEFT_TO_THE_PARENT:
         signal.signal(number, signal.SIG_IGN)

@@ -20,8 +20,12 @@ from outsize.feed.sources import Source
 from outsize.feed.stalls import BATCH, TICKS, Cursor, culprit, stall_error
 
 _ATTEMPTS = 3
-_MOST_AHEAD = 256  # so many orders fit in the smallest pipe, so giving one never blocks
+_MOST_AHEAD = 256  # this many orders fit in the smallest pipe, so giving one never blocks
 _ORDER = struct.Struct("=qI?")
+_ADVICE = {
+    "SIGKILL": "If memory ran out, use fewer readers or less prefetch.",
+    "SIGSEGV": "If the dataset reads a big embedding table, which readers cannot, use readers=0.",
+}
 
 
 class Order(NamedTuple):
@@ -42,7 +46,7 @@ class Readers:
     def __init__(self, job: Job, batches: range, readers: int, prefetch: int) -> None:
         self._waiting = iter(batches)
         self._ahead = min(prefetch, _MOST_AHEAD)
-        self._slots = Slots()
+        self._slots = Slots(readers * self._ahead)
         self._turns = deque(Reader(job, self._slots) for _ in batches[:readers])
         self._owner = os.getpid()
 
@@ -164,6 +168,3 @@ class Reader:
                 f"{self._job.span(order.batch).describe()} cannot be sent from its reader: "
                 f"{error}. Return tensors and other values that pickle, or use readers=0."
             ) from error
-
-
-_ADVICE = {"SIGKILL": "If memory ran out, use fewer readers or less prefetch."}

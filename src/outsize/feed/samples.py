@@ -1,5 +1,6 @@
 """Make batches from an indexable torch dataset."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from outsize.feed.stalls import BATCH, COLLATING, Cursor, Stalled, alarm, culpri
 
 Collate = Callable[[Any], Any]
 Indices = npt.NDArray[np.int64]
+Seeds = list[list[int]]
 
 
 def source_for(dataset: Any, collate: Collate | None) -> Source:
@@ -25,16 +27,16 @@ def source_for(dataset: Any, collate: Collate | None) -> Source:
         if collate:
             raise ArgumentError(f"{kind} makes whole batches, so it takes no collate_fn.")
         return dataset
+    if isinstance(dataset, str | os.PathLike):
+        raise ArgumentError(
+            f"{dataset} is not a dataset. Open a path with Records, ImageFolder or CaffeLMDB."
+        )
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not indexable:
         raise UnsupportedError(
             f"{kind} cannot be indexed. A feed divides samples among workers and resumes by "
             "position, which a stream allows only by replaying it. Give a dataset with `__len__` "
             "and `__getitem__`, or `Records` for files of rows."
-        )
-    if isinstance(dataset, str | bytes):
-        raise ArgumentError(
-            f"{dataset!r} is not a dataset. Open a path with Records, ImageFolder or CaffeLMDB."
         )
     *subsets, base = _layers(dataset)
     if collate is None and type(base) is TensorDataset:
@@ -78,15 +80,16 @@ class Samples(Source):
 
     def read_here(self, span: Span, timeout: float) -> Any:
         with randomness.as_in_a_reader():
-            for singly in (False, True):
-                try:
-                    with alarm(self._cursor, timeout):
-                        return self.read(span, self._cursor, singly=singly)
-                except Stalled as stall:
-                    if singly or self._cursor.index != BATCH:
-                        what = culprit(self._cursor.index, span.describe())
-                        raise stall_error(what, timeout) from stall
-        raise AssertionError
+            return self._read_in_time(span, timeout, singly=False)
+
+    def _read_in_time(self, span: Span, timeout: float, *, singly: bool) -> Any:
+        try:
+            with alarm(self._cursor, timeout):
+                return self.read(span, self._cursor, singly=singly)
+        except Stalled as stall:
+            if singly or self._cursor.index != BATCH:
+                raise stall_error(culprit(self._cursor.index, span.describe()), timeout) from stall
+        return self._read_in_time(span, timeout, singly=True)  # to find which sample it is
 
     def read(self, span: Span, cursor: Cursor, *, singly: bool = False) -> Any:
         if span.start < span.stop:
@@ -97,11 +100,10 @@ class Samples(Source):
 
     def _batch(self, span: Span, indices: Indices, cursor: Cursor, singly: bool) -> Any:
         seeds = randomness.seeds_for((span.seed, span.epoch, randomness.SAMPLES), indices)
-        samples = None
-        if self._batched and not singly:
-            samples = self._together(indices.tolist(), seeds[0], cursor)
-        if samples is None:
-            samples = self._one_by_one(indices.tolist(), seeds, cursor)
+        if self._batched:
+            samples = self._get_items(indices.tolist(), seeds, cursor, singly)
+        else:
+            samples = _one_by_one(self._dataset.__getitem__, indices.tolist(), seeds, cursor)
 
         cursor.move(COLLATING)
         key = (span.seed, span.epoch, randomness.COLLATION)
@@ -109,35 +111,52 @@ class Samples(Source):
         try:
             return self._collate(samples)
         except Exception as error:
-            shown = ", ".join(map(str, indices[:8].tolist())) + ", ..." * (len(indices) > 8)
-            raise DataError(f"collating samples {shown} raised {_told(error)}") from error
+            raise DataError(f"collating {_named(indices)} raised {_told(error)}") from error
 
-    def _together(self, indices: list[int], seeds: list[int], cursor: Cursor) -> Any:
-        """What `__getitems__` gives, or None if the samples have to be read one by one."""
-        cursor.move(BATCH)
-        randomness.seed_all(seeds)
-        try:
-            samples = self._dataset.__getitems__(indices)
-        except Exception as error:
-            self._one_by_one(indices, [seeds] * len(indices), cursor)  # to name the sample
-            raise DataError(f"__getitems__({indices}) raised {_told(error)}") from error
-        # One call would draw for all samples from one stream, which depends on how workers split
-        # the batch. A result that is collated already cannot be pieced together, so it stands.
-        divisible = isinstance(samples, list) and len(samples) == len(indices)
-        return None if divisible and randomness.used_since(seeds) else samples
+    def _get_items(self, indices: list[int], seeds: Seeds, cursor: Cursor, singly: bool) -> Any:
+        """One call of `__getitems__` if that serves, and else one for each sample.
 
-    def _one_by_one(self, indices: list[int], seeds: list[list[int]], cursor: Cursor) -> list[Any]:
-        samples = []
-        for index, own in zip(indices, seeds, strict=True):
-            cursor.move(index)
-            randomness.seed_all(own)
+        A single call draws for all samples from one stream, which depends on how workers split
+        the batch. But what it has collated by itself cannot be pieced together, so that stands.
+        """
+        get = self._dataset.__getitems__
+        for together in (False, True) if singly else (True, False):
+            if not together:
+                parts = _one_by_one(lambda index: get([index]), indices, seeds, cursor)
+                if all(isinstance(part, list) and len(part) == 1 for part in parts):
+                    return [part[0] for part in parts]
+                continue
+            cursor.move(BATCH)
+            randomness.seed_all(seeds[0])
             try:
-                samples.append(self._dataset[index])
+                samples = get(indices)
             except Exception as error:
-                if isinstance(error, OutsizeError):
-                    raise DataError(f"sample {index}: {error}") from error
-                raise DataError(f"sample {index} raised {_told(error)}") from error
+                _one_by_one(lambda index: get([index]), indices, seeds, cursor)  # names the sample
+                raise DataError(f"reading {_named(indices)} raised {_told(error)}") from error
+            divisible = isinstance(samples, list) and len(samples) == len(indices)
+            if not (divisible and randomness.used_since(seeds[0])):
+                break
         return samples
+
+
+def _one_by_one(
+    get: Callable[[int], Any], indices: list[int], seeds: Seeds, cursor: Cursor
+) -> list[Any]:
+    samples = []
+    for index, own in zip(indices, seeds, strict=True):
+        cursor.move(index)
+        randomness.seed_all(own)
+        try:
+            samples.append(get(index))
+        except OutsizeError as error:
+            raise DataError(f"sample {index}: {error}") from error
+        except Exception as error:
+            raise DataError(f"sample {index} raised {_told(error)}") from error
+    return samples
+
+
+def _named(indices: Indices | list[int]) -> str:
+    return "samples " + ", ".join(map(str, indices[:8])) + ", ..." * (len(indices) > 8)
 
 
 def _told(error: Exception) -> str:

@@ -69,10 +69,18 @@ class ScratchFile:
         except OSError as error:
             raise self._error(error) from None
 
-    def read(self, offset: int, *into: npt.NDArray[Any]) -> None:
-        """Fill the arrays one after another."""
+    def read(self, offset: int, into: npt.NDArray[Any]) -> None:
+        self.read_blocks([offset], [into])
+
+    def read_blocks(self, offsets: Sequence[int], into: Sequence[npt.NDArray[Any]]) -> None:
+        """Fill each array with an equal piece from each offset, where the pieces lie end to end."""
+        file, pieces = self._number(), []
+        for data in map(_bytes, into):
+            size = len(data) // len(offsets)
+            pieces.append([data[at * size : (at + 1) * size] for at in range(len(offsets))])
         try:
-            read_at(self._number(), offset, [_bytes(array) for array in into])
+            for offset, block in zip(offsets, zip(*pieces, strict=True), strict=True):
+                read_at(file, offset, block)
         except (EOFError, OSError) as error:
             raise StorageError(f"a scratch file in {self._folder} is damaged: {error}.") from None
 
@@ -96,7 +104,8 @@ def write_at(file: int, offset: int, data: memoryview) -> None:
 
 def read_at(file: int, offset: int, into: Sequence[memoryview]) -> None:
     """One call to the system, unless that stops short, as it does at 2 GiB."""
-    done = os.preadv(file, into, offset)
+    if (done := os.preadv(file, into, offset)) == sum(map(len, into)):
+        return
     for data in into:
         filled = min(done, len(data))
         done -= filled

@@ -4,10 +4,12 @@ The memory is a sparse file without a name. It is not in /dev/shm, which contain
 and the system reclaims it whichever process dies. Its slots are reused, so their pages stay warm.
 """
 
+import contextlib
 import io
 import mmap
 import os
 import pickle
+import resource
 import struct
 import tempfile
 import weakref
@@ -18,8 +20,9 @@ import numpy as np
 import torch
 
 from outsize.feed.scratch import read_at, write_at
+from outsize.units import format_size
 
-_STRIDE = 1 << 36  # from one slot to the next, and so the most that a batch may take
+_LARGEST_SLOT = 1 << 36
 _HEADER = struct.Struct("=QQ")  # where the table of contents starts and stops
 _ALIGNMENT = 64
 _LENT_FROM = 1 << 18  # smaller arrays are copied, so that keeping the labels holds no slot
@@ -29,7 +32,12 @@ _LOANS = 3
 class Slots:
     """Make this before forking. Readers `put`; the training process does all else."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_claimed: int) -> None:
+        self._stride = _LARGEST_SLOT
+        limit, _ = resource.getrlimit(resource.RLIMIT_FSIZE)  # which counts a file's holes too
+        if limit != resource.RLIM_INFINITY:
+            room = min(limit // (most_claimed + _LOANS), _LARGEST_SLOT)
+            self._stride = max(room // mmap.PAGESIZE, 1) * mmap.PAGESIZE
         if hasattr(os, "memfd_create"):
             self._file: Any = io.FileIO(os.memfd_create("outsize-feed"), "r+")
         else:
@@ -55,13 +63,16 @@ class Slots:
         buffers: list[pickle.PickleBuffer] = []
         stream = io.BytesIO()
         _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
-        file, base, stop = self._file.fileno(), slot * _STRIDE, _ALIGNMENT
-        places = []
-        for data in (buffer.raw() for buffer in buffers):
-            places.append((stop, stop + len(data)))
-            write_at(file, base + stop, data)
-            stop += len(data) + -len(data) % _ALIGNMENT
+        places, stop = [], _ALIGNMENT
+        for size in (len(buffer.raw()) for buffer in buffers):
+            places.append((stop, stop + size))
+            stop += size + -size % _ALIGNMENT
         contents = pickle.dumps((stream.getvalue(), places))
+        if stop + len(contents) > self._stride:
+            raise ValueError(f"it takes over {format_size(self._stride)} (see `ulimit -f`)")
+        file, base = self._file.fileno(), slot * self._stride
+        for (start, _), buffer in zip(places, buffers, strict=True):
+            write_at(file, base + start, buffer.raw())
         write_at(file, base + stop, memoryview(contents))
         write_at(file, base, memoryview(_HEADER.pack(stop, stop + len(contents))))
 
@@ -73,7 +84,7 @@ class Slots:
         start, stop = _HEADER.unpack(self._copy(slot, 0, _HEADER.size))
         stream, places = pickle.loads(self._copy(slot, start, stop))
         if len(self._lent) < _LOANS and any(b - a >= _LENT_FROM for a, b in places):
-            pages = mmap.mmap(self._file.fileno(), stop, offset=slot * _STRIDE)
+            pages = mmap.mmap(self._file.fileno(), stop, offset=slot * self._stride)
             self._lent.add(slot)
             weakref.finalize(pages, self._give_back, slot)
             buffers = [
@@ -92,14 +103,16 @@ class Slots:
     def _copy(self, slot: int, start: int, stop: int) -> memoryview:
         # Aligned as torch's own tensors are, since a matmul's last bits may depend on that.
         data = torch.empty(stop - start, dtype=torch.uint8, device="cpu").numpy().data
-        read_at(self._file.fileno(), slot * _STRIDE + start, [data])
+        read_at(self._file.fileno(), slot * self._stride + start, [data])
         return data
 
     def _discard(self, slot: int) -> None:
-        size = min(os.fstat(self._file.fileno()).st_size - slot * _STRIDE, _STRIDE)
-        if size > 0:
-            with mmap.mmap(self._file.fileno(), size, offset=slot * _STRIDE) as pages:
-                pages.madvise(mmap.MADV_REMOVE)
+        size = min(os.fstat(self._file.fileno()).st_size - slot * self._stride, self._stride)
+        with (
+            contextlib.suppress(OSError, OverflowError, ValueError),  # it was never written
+            mmap.mmap(self._file.fileno(), size, offset=slot * self._stride) as pages,
+        ):
+            pages.madvise(mmap.MADV_REMOVE)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

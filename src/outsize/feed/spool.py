@@ -1,6 +1,6 @@
 """Encoded rows in a scratch file, so that text is parsed once and shuffled in bounded memory."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,20 +25,22 @@ class Spool:
     depends on the span and the rows alone, not on the pieces that they were appended in.
     """
 
-    def __init__(self, file: ScratchFile, seed: int = 0, window_bytes: int = _WINDOW_BYTES) -> None:
+    def __init__(self, file: ScratchFile, window_bytes: int = _WINDOW_BYTES) -> None:
         self._file = file
-        self._seed = seed
         self._window_bytes = window_bytes
         self._fields: Arrays = {}  # without rows
         self._row_bytes = self._block_rows = 0
         self._written = self._waiting = 0
         self._checksum = 0
-        self._forget()
+        self._arrays: Arrays = {}  # the stretch being written, or the window being read
+        self._window: Window | None = None
+        self._order = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return self._written + self._waiting
 
     def __getstate__(self) -> dict[str, Any]:
+        """Without the loaded window."""
         return {**vars(self), "_arrays": {}, "_window": None, "_order": np.empty(0, np.int64)}
 
     @property
@@ -72,30 +74,21 @@ class Spool:
         self._file.close()
 
     def read(self, span: Span) -> Batch:
-        batch = self._new(span.stop - span.start)
-        at = span.start
-        while at < span.stop:
-            window = self._load(window_at(span._replace(start=at), len(self), self._block_rows))
-            rows = self._order[at - window.start : span.stop - window.start]
-            for name, array in self._arrays.items():
-                # Any mode but "raise" writes straight to `out`.
-                array.take(rows, 0, batch[name][at - span.start :][: len(rows)], "clip")
-            at += len(rows)
-        return {name: torch.from_numpy(array) for name, array in batch.items()}
-
-    def batches(self, size: int, epoch: int = 0) -> Iterator[Batch]:
-        if self._waiting:
-            self.finish()
-        for start in range(0, len(self), size):
-            yield self.read(Span(self._seed, True, epoch, start, min(start + size, len(self))))
+        pieces = []
+        while span.start < span.stop:
+            window = self._load(window_at(span, len(self), self._block_rows))
+            rows = self._order[span.start - window.start : span.stop - window.start]
+            pieces.append(_gather(self._arrays, rows))
+            span = span._replace(start=span.start + len(rows))
+        if len(pieces) > 1:
+            return {name: torch.cat([piece[name] for piece in pieces]) for name in self._fields}
+        return pieces[0] if pieces else _gather(self._fields, self._order[:0])
 
     def _new(self, rows: int) -> Arrays:
         return {name: np.empty((rows, *a.shape[1:]), a.dtype) for name, a in self._fields.items()}
 
     def _forget(self) -> None:
-        self._arrays: Arrays = {}
-        self._window: Window | None = None
-        self._order = np.empty(0, np.int64)
+        self._arrays, self._window, self._order = {}, None, np.empty(0, np.int64)
 
     def _flush(self) -> None:
         order = stored_order(self._written, self._waiting)
@@ -117,9 +110,16 @@ class Spool:
             size = self._block_rows
             self._arrays = self._arrays or self._new(min(len(self) + size, size * BLOCKS))
             if loaded is None or loaded.blocks != window.blocks:
-                for at, block in enumerate(window.blocks):
-                    parts = [array[at * size : (at + 1) * size] for array in self._arrays.values()]
-                    self._file.read(block * size * self._row_bytes, *parts)
+                self._file.read_blocks(
+                    [block * size * self._row_bytes for block in window.blocks],
+                    [array[: len(window.blocks) * size] for array in self._arrays.values()],
+                )
             self._order = window.order()
         self._window = window
         return window
+
+
+def _gather(arrays: Arrays, rows: npt.NDArray[np.int64]) -> Batch:
+    """Random rows wait on memory, so torch's threads beat NumPy's one."""
+    index = torch.from_numpy(rows)
+    return {name: torch.from_numpy(array).index_select(0, index) for name, array in arrays.items()}
