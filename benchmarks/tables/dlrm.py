@@ -25,9 +25,10 @@ def _layers(sizes: list[int]) -> list[nn.Module]:
 
 
 class Dlrm(nn.Module):
-    def __init__(self, load: Workload, names: list[str]) -> None:
+    def __init__(self, load: Workload, names: list[str], *, sharded: bool = False) -> None:
         super().__init__()
-        self.tables = EmbeddingBagCollection(dict.fromkeys(names, (load.rows, load.width)), "sum")
+        sizes = dict.fromkeys(names, (load.rows, load.width))
+        self.tables = EmbeddingBagCollection(sizes, "sum", sharded=sharded)
         self.products = PairProducts(load.tables + 1)
         self.bottom = nn.Sequential(*_layers([NUMERIC, *BOTTOM]))
         self.top = nn.Sequential(*_layers([load.width + self.products.size, *TOP])[:-1])

@@ -1,0 +1,1 @@
+"""A DLRM with sharded tables on two workers, against TorchRec's."""
