@@ -82,6 +82,7 @@ def test_a_flag_wins_and_its_path_starts_at_the_working_folder(read, tmp_path, m
         ("[data]", "[schedule]\ngamma = 0.1\n[data]", 'schedule "fixed": there is no argument'),
         ('"mse"', "mse", 'line 4, column 8), in: loss = mse. Text goes between "quotes"'),
         ('"mse"', "\u201cmse\u201d", "Quotes must be straight"),
+        ("loss = ", "loss =\u00a0", "no-break space"),
         ("~/café", r"C:\Users", "Write paths with /"),
         ("~/café", r"data\train", "Write paths with /"),
     ],

@@ -1,5 +1,6 @@
 """Train a built-in model on record files."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from outsize.feed.spool import Batch
 from outsize.train.archive import Archive
 from outsize.train.jobs.optimizers import make_optimizer
 from outsize.train.jobs.sources import blank_example, open_datasets
-from outsize.train.jobs.training import Trained, Training
+from outsize.train.jobs.training import Report, Trained, Training
 from outsize.train.learner import Learner
 from outsize.train.loop import Loop
 from outsize.train.metrics import metrics_for
@@ -71,7 +72,7 @@ def train_built_in(training: Training) -> Trained:
             pass
         rest = Feed(data.valid, feed.batch_size, shuffle=True, seed=job.seed)
         try:
-            _learn_held_out(learner, rest, report.kept_epoch, training)
+            _learn_held_out(learner, rest, report, training)
         except Stopped as stop:  # The last snapshot stands, and a resumed run repeats the pass.
             raise Stopped(stop.number, report.steps, training.snapshot) from None
     rows = sum(model.factors[column].row_count for column in model.columns)
@@ -104,14 +105,17 @@ def _mean_label(model: RecordModel, batch: Batch) -> tuple[Any, Any]:
     return model.head(torch.zeros(len(batch["label"]))), batch["label"]
 
 
-def _learn_held_out(learner: Learner, feed: Feed, epoch: int, training: Training) -> None:
+def _learn_held_out(learner: Learner, feed: Feed, report: Report, training: Training) -> None:
     """The held-out rows have done their job, and some categories occur nowhere else."""
 
     class Shown(Progress):
         def advance(self, stage: str, fraction: float) -> None:
             training.progress.advance("held-out rows", fraction)
 
-    job = training.job
+    job, epoch = training.job, report.kept_epoch
+    # The optimizers went back with the weights. This is the rate that Adagrad had slowed to since.
+    for group in (group for optimizer in learner.optimizers for group in optimizer.param_groups):
+        group["lr"] *= math.sqrt(report.kept_step / report.steps)
     last = replace(
         learner, loss=lambda batch, _: learner.loss(batch, epoch), clip_norm=job.clip_norm
     )

@@ -85,6 +85,8 @@ def _parse(path: Path) -> dict[str, Any]:
             hint = " Write paths with /, or between 'single quotes'."
         elif re.search("[\u2018\u2019\u201c\u201d]", line):
             hint = " Quotes must be straight."
+        elif re.search(r"[^\S \t]", line):
+            hint = " It has a no-break space, or another that is not a plain one."
         elif "Invalid value" in str(error):
             hint = ' Text goes between "quotes", and true and false are in lower case.'
         raise ArgumentError(

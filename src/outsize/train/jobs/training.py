@@ -94,7 +94,7 @@ class Training:
         keeping = Keeping(
             folder=self.run.folder,
             resume=start.resume or start.is_restart,
-            settings=_settings(job, feed, pace, validation),
+            settings=_settings(job, name, feed, pace, validation),
             keep=job.snapshots.keep,
             tensorboard=job.log.tensorboard,
             rewinds_optimizers=job.model.is_built_in,
@@ -117,13 +117,17 @@ class Training:
 
     def _start_from(self, path: Path, learner: Learner) -> None:
         self.progress.advance("reading the starting weights", 0)
-        left = load_weights(learner.model, path, strict=self.job.model.strict)
+        advice = "To load only what fits, set model.strict = false in a job file."
+        left = load_weights(learner.model, path, strict=self.job.model.strict, advice=advice)
         but = f", but for {', '.join(left)}" if left else ""
         self.progress.note(f"Starting from the weights in {path}{but}.")
 
 
-def _settings(job: Job, feed: Feed, pace: Pace, validation: Validation | None) -> dict[str, Any]:
+def _settings(
+    job: Job, name: str, feed: Feed, pace: Pace, validation: Validation | None
+) -> dict[str, Any]:
     settings = job.model_dump(exclude=_FREE)
+    settings["model"]["name"], settings["batch_size"] = name, feed.batch_size  # as they were chosen
     settings["schedule"] |= schedule_arguments(job.schedule, pace.length)
     feeds = {"data": feed, "valid": validation.feed} if validation else {"data": feed}
     for section, each in feeds.items():

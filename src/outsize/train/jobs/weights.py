@@ -23,12 +23,15 @@ _KEYED_ENTRIES = ("keys", "seed", "initial")
 _WRAPPERS = ("module.", "_orig_mod.")  # DistributedDataParallel's and torch.compile's
 
 
-def load_weights(model: nn.Module, path: Path, *, strict: bool) -> list[str]:
-    """Without `strict`, what is missing or has another shape stays as it is. Return its names."""
+def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = "") -> list[str]:
+    """Without `strict`, what is missing or has another shape stays as it is. Return its names.
+
+    `advice` ends the error if only some of the weights fit.
+    """
     if path.is_file():
-        return _load_state(model, _read_file(path), path, strict)
+        return _load_state(model, _read_file(path), path, strict, advice)
     if any(map(is_bundle, [path, *numbered_folders(path).values()])):
-        return _load_state(model, _read_bundle(find_versions(path)[-1]), path, strict)
+        return _load_state(model, _read_bundle(find_versions(path)[-1]), path, strict, advice)
     folder = path / "snapshots" if (path / "snapshots").is_dir() else path
     if snapshots.load(folder, random_state=False, strict=strict, model=model) is None:
         raise ArgumentError(f"{path} holds neither a saved model nor a snapshot.")
@@ -74,7 +77,9 @@ def _keys_of(index: Tensor) -> Tensor:
     return used[used[:, 1].argsort(), 0]
 
 
-def _load_state(model: nn.Module, state: dict[str, Any], path: Path, strict: bool) -> list[str]:
+def _load_state(
+    model: nn.Module, state: dict[str, Any], path: Path, strict: bool, advice: str
+) -> list[str]:
     own = model.state_dict(keep_vars=True)
     for prefix in _WRAPPERS:
         if all(name.startswith(prefix) and name not in own for name in state):
@@ -104,7 +109,7 @@ def _load_state(model: nn.Module, state: dict[str, Any], path: Path, strict: boo
     if not chosen or (strict and (faults or spare)):
         found = [f'"{name}" {fault}' for name, fault in faults.items()][:5]
         found += [f"the model has no {listed(spare)}"] if spare else []
-        fix = " To load only what fits, set model.strict = false." if chosen else ""
+        fix = f" {advice}" if chosen and advice else ""
         raise ArgumentError(f"{path} does not fit the model: {'; '.join(found)}.{fix}")
     try:
         model.load_state_dict(chosen, strict=False)
