@@ -39,7 +39,7 @@ OPERATIONS = {
     "rowwise_adagrad": Operation("rules", jobs.Update, _ALL),
     "adam": Operation("rules", jobs.Update, _ALL),
     "convolve": Operation("convolving", jobs.Convolve, tuned=True),
-    "correlate": Operation("convolving", jobs.Correlate, tuned=True),
+    "correlate": Operation("correlating", jobs.Correlate, tuned=True),
 }
 
 

@@ -5,15 +5,16 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from outsize.kernels.bricks import plan_convolve, plan_correlate
+from outsize.kernels.bricks import LINE_BYTES
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Convolve, Correlate, View, words
 from outsize.kernels.launch import launch
+from outsize.kernels.loader import load
+from outsize.kernels.schedules import schedule_convolve, schedule_correlate
 from outsize.kernels.stencils import Stencil
 from outsize.kernels.target import host
 from outsize.kernels.threads import current_team
 
-_LINE = 64
 _kept = threading.local()
 
 
@@ -22,28 +23,40 @@ def convolve(
 ) -> None:
     """`weights` has the axes (groups, outputs, inputs, *filter). `bias` is an address, or 0."""
     threads = current_team().size
-    plan = plan_convolve(stencil, host(), threads)
-    packed = weights.reshape(stencil.groups, -1).take(plan.order, axis=1)
-    parts = min(threads, plan.fields["bricks"].total)
-    cursor, scratch = _scratch(parts * plan.fields["scratch_bytes"])
-    job = Convolve(source, out, add, packed.ctypes.data, bias, scratch, cursor, **plan.fields)
-    launch(Kernel("convolve"), [(words(job), parts)])
+    schedule = schedule_convolve(stencil, host(), threads)
+    packed = weights.reshape(stencil.groups, -1).take(schedule.order, axis=1)
+    parts = min(threads, schedule.fields["bricks"].total)
+    cursor, scratch = _scratch(parts * schedule.fields["scratch_bytes"])
+    job = Convolve(source, out, add, packed.ctypes.data, bias, scratch, cursor, **schedule.fields)
+    _launch(Kernel("convolve"), job, parts)
 
 
 def correlate(stencil: Stencil, source: View, grad: View) -> NDArray[np.float64]:
     """Return the gradient of `convolve`'s weights, with one row per group."""
-    plan = plan_correlate(stencil, host())
-    fields = plan.fields
+    schedule = schedule_correlate(stencil, host())
+    fields = schedule.fields
     parts = min(current_team().size, fields["shares"])
     totals = np.zeros(
         (fields["shares"], stencil.groups, fields["left_count"] * fields["tap_count"])
     )
     cursor, scratch = _scratch(parts * fields["scratch_bytes"])
     job = Correlate(source, grad, totals.ctypes.data, scratch, cursor, **fields)
-    launch(Kernel("correlate"), [(words(job), parts)])
+    _launch(Kernel("correlate"), job, parts)
     with np.errstate(invalid="ignore"):  # Opposite infinities make a NaN, as they do in torch.
-        gradient: NDArray[np.float64] = totals.sum(axis=0).take(plan.order, axis=1)
+        gradient: NDArray[np.float64] = totals.sum(axis=0).take(schedule.order, axis=1)
     return gradient
+
+
+def scratch_bytes(forward: Stencil, backward: Stencil) -> int:
+    """The most that one thread needs for a convolution and its gradients."""
+    schedules = [schedule_convolve(stencil, host(), 1) for stencil in (forward, backward)]
+    schedules.append(schedule_correlate(forward, host()))
+    return max(int(schedule.fields["scratch_bytes"]) for schedule in schedules)
+
+
+def _launch(kernel: Kernel, job: Convolve | Correlate, parts: int) -> None:
+    load(kernel, apart=True)  # The compiler would not fit in the caller's memory budget.
+    launch(kernel, [(words(job), parts)])
 
 
 def _scratch(size: int) -> tuple[int, int]:
@@ -51,10 +64,10 @@ def _scratch(size: int) -> tuple[int, int]:
 
     The memory is kept, since fresh pages would cost more than a small tile's convolution.
     """
-    if len(getattr(_kept, "memory", ())) < size + 2 * _LINE:
+    if len(getattr(_kept, "memory", ())) < size + 2 * LINE_BYTES:
         _kept.memory = None
-        _kept.memory = np.zeros(size + 2 * _LINE, np.uint8)
+        _kept.memory = np.zeros(size + 2 * LINE_BYTES, np.uint8)
     address = _kept.memory.ctypes.data
-    skip = -address % _LINE
+    skip = -address % LINE_BYTES
     _kept.memory[skip : skip + 8] = 0
-    return address + skip, address + skip + _LINE
+    return address + skip, address + skip + LINE_BYTES

@@ -212,7 +212,8 @@ class Window(NamedTuple):
     phases_y: int
     phases_x: int
     halo: int  # the rows that a layer has beyond the brick's
-    pitch: int  # floats in a staged row
+    columns: int  # that a staged row needs
+    pitch: int  # floats from one to the next
     layer_bytes: int
     plane_bytes: int
 
@@ -232,8 +233,7 @@ class Convolve(NamedTuple):
     channels: int  # of results, in a group
     taps: Int64s  # (plane of the window, offset in bytes within it) pairs
     tap_count: int
-    phases: int  # for each: its first tap, its number of taps, and its three remainders
-    phase_count: int
+    phases: int  # int64: each one's first tap, in the order of their remainders, and `tap_count`
     spread_z: int
     spread_y: int
     spread_x: int
@@ -270,6 +270,7 @@ class Correlate(NamedTuple):
     sheet_bytes: int
     table_at: int
     results_at: int
+    sums_at: int
     sheets_at: int
     scratch_bytes: int
 

@@ -1,5 +1,6 @@
 """Bring a kernel into this process, from the cache if possible."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -8,7 +9,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from outsize.errors import OutsizeError
 from outsize.kernels import cache
+from outsize.kernels.ahead import compile_ahead
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.target import host
 
@@ -24,13 +27,24 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def load(kernel: Kernel) -> Any:
-    """Return the kernel as a C function of one pointer, which releases the GIL while it runs."""
+def load(kernel: Kernel, *, apart: bool = False) -> Any:
+    """Return the kernel as a C function of one pointer, which releases the GIL while it runs.
+
+    With `apart`, any compiling is left to a child process, so that this one does not grow.
+    """
     if kernel not in _functions:
         with _lock:
             if kernel not in _functions:
-                _functions[kernel] = _link(cache.read(kernel) or _compile(kernel))
+                code = cache.read(kernel) or (_compile_apart(kernel) if apart else None)
+                _functions[kernel] = _link(code or _compile(kernel))
     return _functions[kernel]
+
+
+def _compile_apart(kernel: Kernel) -> bytes | None:
+    # If the child fails, compiling here either works or gives the reason.
+    with contextlib.suppress(OutsizeError, OSError):
+        compile_ahead(kernel)
+    return cache.read(kernel)
 
 
 def _compile(kernel: Kernel) -> bytes:

@@ -1,13 +1,12 @@
 """Describe a convolution, or its transpose, as the taps that each result reads."""
 
 import itertools
-import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Triple = tuple[int, int, int]
+from outsize.kernels.jobs import Window
 
 
 class Phase(NamedTuple):
@@ -80,8 +79,9 @@ class Stencil(NamedTuple):
     x: Axis
 
     @property
-    def filter_size(self) -> int:
-        return self.z.filter * self.y.filter * self.x.filter
+    def weight_shape(self) -> tuple[int, ...]:
+        """Of one group."""
+        return self.outputs, self.inputs, self.z.filter, self.y.filter, self.x.filter
 
     @property
     def layers(self) -> int:
@@ -91,19 +91,13 @@ class Stencil(NamedTuple):
     def phases(self) -> list[tuple[Phase, Phase, Phase]]:
         return list(itertools.product(self.z.phases, self.y.phases, self.x.phases))
 
-    def taps(
-        self, phases: tuple[Phase, Phase, Phase], pitch: int, layer_bytes: int
-    ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Return, by channel and three axes, each tap's (plane, offset) and place in the filter."""
-        channels = np.arange(self.inputs)
+    def taps(self, phases: tuple[Phase, Phase, Phase], window: Window) -> NDArray[np.int64]:
+        """Return each tap's (plane, offset in bytes), by channel and the three axes."""
         z, y, x = (
             np.array(phase.shifts, np.int64) - axis.start
             for phase, axis in zip(phases, (self.z, self.y, self.x), strict=True)
         )
-        channel, z, y, x = np.meshgrid(channels, z, y, x, indexing="ij")
+        channel, z, y, x = np.ix_(np.arange(self.inputs), z, y, x)
         layer = (y % self.y.step * self.x.layers + x % self.x.step) * self.inputs + channel
-        offset = layer * layer_bytes + 4 * (y // self.y.step * pitch + x // self.x.step)
-        sizes = (self.inputs, self.z.filter, self.y.filter, self.x.filter)
-        places = np.arange(math.prod(sizes)).reshape(sizes)
-        chosen = np.ix_(channels, *(np.array(phase.taps, np.int64) for phase in phases))
-        return np.stack([z, offset], axis=-1), places[chosen]
+        inside = y // self.y.step * window.pitch + x // self.x.step
+        return np.stack(np.broadcast_arrays(z, layer * window.layer_bytes + 4 * inside), axis=-1)

@@ -25,8 +25,12 @@ class Target(NamedTuple):
         return 16 if self.triple.startswith("x86") and not self.has("avx512f") else 32
 
     def machine(self) -> Any:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        if self.triple == llvm.get_process_triple():  # Each target's tables take memory.
+            llvm.initialize_native_target()
+            llvm.initialize_native_asmprinter()
+        else:
+            llvm.initialize_all_targets()
+            llvm.initialize_all_asmprinters()
         # A loaded kernel may lie anywhere in the address space, far from its constants and libc.
         return llvm.Target.from_triple(self.triple).create_target_machine(
             cpu=self.cpu, features=self.features, opt=2, codemodel="jitdefault", jit=True

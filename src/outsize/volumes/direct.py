@@ -13,13 +13,17 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
-from outsize.kernels.convolution import convolve, correlate
+from outsize.kernels.convolution import convolve, correlate, scratch_bytes
 from outsize.kernels.jobs import View
 from outsize.kernels.stencils import Axis, Stencil
 
 Sizes = Sequence[int]
 Padding = Sequence[Sequence[int]]
 
+_FIXED_BYTES = 32 << 20  # the loaded kernels, their schedules and the totals of a weight gradient
+_THREAD_BYTES = 2 << 20
+_MOST_WEIGHTS = 1 << 17
+_UNFOLDED_ROWS = 20480
 _ONES = (1, 1, 1)
 _NO_PADDING = ((0, 0), (0, 0), (0, 0))
 
@@ -32,10 +36,25 @@ def wins(
     groups: int,
     dtype: torch.dtype,
 ) -> bool:
-    """Whether this convolution and its gradients are faster here than in torch, channels-last."""
-    if dtype != torch.float32 or len(weight_shape) != 5:
+    """Whether this convolution and its gradients are faster here than in torch, channels-last.
+
+    If so, none of them needs more than `working_bytes`, whatever the size of `x`.
+    """
+    if dtype != torch.float32 or len(weight_shape) != 5 or min(weight_shape) < 1:
         return False
-    return weight_shape[1] * weight_shape[0] // groups <= 32 * 32 and max(dilation) <= 4
+    # Torch does well when channels fill its vectors, except on small inputs, which it unfolds.
+    inputs, outputs = weight_shape[1], weight_shape[0] // groups
+    is_small = x_shape[0] == groups == 1 and math.prod(x_shape[:4]) <= _UNFOLDED_ROWS
+    if min(inputs, outputs) >= 16 and inputs * outputs > 32 * 32 and not is_small:
+        return False
+    return _fits(
+        tuple(weight_shape), _settings(weight_shape, _NO_PADDING, stride, dilation), groups
+    )
+
+
+def working_bytes() -> int:
+    """The most that calls for which `wins` holds add to the resident size, results apart."""
+    return _FIXED_BYTES + torch.get_num_threads() * _THREAD_BYTES
 
 
 def conv(
@@ -129,7 +148,7 @@ def _settings(weight_shape: Sizes, padding: Padding, stride: Sizes, dilation: Si
     return tuple([(k, s, d, before, after) for k, s, d, (before, after) in axes])
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=512)
 def _forward(shape: Sizes, weight_shape: Sizes, settings: _Settings, groups: int) -> Stencil:
     _check_channels(shape, weight_shape, groups, weight_shape[1] * groups)
     axes = [
@@ -139,7 +158,7 @@ def _forward(shape: Sizes, weight_shape: Sizes, settings: _Settings, groups: int
     return Stencil(shape[0], groups, weight_shape[1], weight_shape[0] // groups, *axes)
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=512)
 def _transposed(
     shape: Sizes, weight_shape: Sizes, settings: _Settings, groups: int, sizes: Sizes | None
 ) -> Stencil:
@@ -152,6 +171,17 @@ def _transposed(
         raise ArgumentError(f"the result must have three spatial axes, not {tuple(sizes)}.")
     axes = [Axis.transposed(n, *own[:4]) for n, own in zip(sizes or least, settings, strict=True)]
     return Stencil(shape[0], groups, weight_shape[0] // groups, weight_shape[1], *axes)
+
+
+@functools.cache
+def _fits(weight_shape: Sizes, settings: _Settings, groups: int) -> bool:
+    """Many channels, or a wide dilation, make even the least brick too large for the cache."""
+    if math.prod(weight_shape) > _MOST_WEIGHTS:
+        return False
+    sizes = [(k - 1) * d + 1024 * s for k, s, d, _, _ in settings]
+    forward = _forward((1, weight_shape[1] * groups, *sizes), weight_shape, settings, groups)
+    backward = _transposed(_result_shape(forward), weight_shape, settings, groups, None)
+    return scratch_bytes(forward, backward) <= _THREAD_BYTES * 3 // 4
 
 
 def _check_channels(shape: Sizes, weight_shape: Sizes, groups: int, expected: int) -> None:

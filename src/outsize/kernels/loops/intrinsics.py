@@ -357,58 +357,38 @@ def store(_: Any, layout: Any, base: Any, row: Any, column: Any, value: Any) -> 
     return types.void(layout, *[types.int64] * 3, value), generate
 
 
-# Parts of one register of float32
-
-
-def _lanes_between(builder: Any, lanes: int, start: Any, stop: Any) -> Any:
-    numbers = ir.VectorType(_I32, lanes)(list(range(lanes)))
-
-    def below(bound: Any) -> Any:
-        one = builder.insert_element(numbers, builder.trunc(bound, _I32), _I32(0))
-        return builder.icmp_signed("<", numbers, builder.shuffle_vector(one, one, one.type(None)))
-
-    return builder.and_(builder.not_(below(start)), below(stop))
-
-
-def _call_masked(builder: Any, name: str, result: Any, operands: list[Any]) -> Any:
-    signature = ir.FunctionType(result, [operand.type for operand in operands])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), operands)
+# Single registers
 
 
 @_intrinsic
-def load_lanes(_: Any, layout: Any, address: Any, start: Any, stop: Any) -> Any:
-    """Read lanes `start` to `stop`. The others are zero, and their memory need not exist."""
-    block = _block_type(layout.layout)
-    [kind] = block.struct
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        mask = _lanes_between(builder, kind.count, values[2], values[3])
-        operands = [builder.inttoptr(values[1], kind.as_pointer()), _I32(4), mask, kind(None)]
-        value = _call_masked(builder, f"llvm.masked.load.v{kind.count}f32.p0", kind, operands)
-        return cgutils.make_anonymous_struct(builder, [value])
-
-    return block(layout, *[types.int64] * 3), generate
-
-
-@_intrinsic
-def store_lanes(_: Any, address: Any, count: Any, value: Any) -> Any:
-    """Write the first `count` lanes."""
-    [kind] = value.struct
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        mask = _lanes_between(builder, kind.count, _I64(0), values[1])
-        pointer = builder.inttoptr(values[0], kind.as_pointer())
-        operands = [builder.extract_value(values[2], 0), pointer, _I32(4), mask]
-        _call_masked(builder, f"llvm.masked.store.v{kind.count}f32.p0", ir.VoidType(), operands)
-
-    return types.void(types.int64, types.int64, value), generate
-
-
-@_intrinsic
-def even_lanes(_: Any, first: Any, second: Any) -> Any:
-    """Every other lane of `first`, and then of `second`."""
-    picks = ir.VectorType(_I32, first.length)(list(range(0, 2 * first.length, 2)))
+def every_other(_: Any, first: Any, second: Any) -> Any:
+    """The even lanes of `first`, and then the odd ones of `second`."""
+    size = first.length
+    picks = ir.VectorType(_I32, size)([*range(0, size, 2), *range(size + 1, 2 * size, 2)])
     return first(first, second), _lanewise(lambda builder, *ab: builder.shuffle_vector(*ab, picks))
+
+
+@_intrinsic
+def interleave(_: Any, evens: Any, odds: Any) -> Any:
+    """The lower halves of both, lane by lane in turn."""
+    size = evens.length
+    picks = ir.VectorType(_I32, size)([lane // 2 + lane % 2 * size for lane in range(size)])
+    return evens(evens, odds), _lanewise(lambda builder, *ab: builder.shuffle_vector(*ab, picks))
+
+
+# Loops
+
+
+def keep_rolled(builder: Any) -> None:
+    """Emit no instruction, but one that LLVM may not copy into the remainder of a loop."""
+    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+    builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+
+@_intrinsic
+def rolled(_: Any) -> Any:
+    """Keep the loops around this from being unrolled, which bloats short ones to no gain."""
+    return types.void(), lambda _, builder, *__: keep_rolled(builder)
 
 
 # Pointers

@@ -8,6 +8,7 @@ from numba import extending, types
 from numba.core import cgutils
 
 from outsize.kernels.blocks import Block, Grid
+from outsize.kernels.loops.intrinsics import keep_rolled
 
 _FLOAT, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
@@ -59,17 +60,6 @@ class _Code:
         fma = cgutils.get_or_insert_function(builder.module, signature, name)
         builder.store(builder.call(fma, [a, b, builder.load(total)]), total)
 
-    def sum_each(self, vectors: list[Any]) -> Any:
-        """Return a vector whose lane `i` is the sum of the lanes of `vectors[i]`."""
-        vectors = vectors + [self.vector(None)] * (self.lanes - len(vectors))
-        evens, odds = range(0, 2 * self.lanes, 2), range(1, 2 * self.lanes, 2)
-        while len(vectors) > 1:
-            vectors = [
-                self.builder.fadd(self.pick(a, b, evens), self.pick(a, b, odds))
-                for a, b in zip(vectors[::2], vectors[1::2], strict=True)
-            ]
-        return vectors[0]
-
 
 def _filter(code: _Code, block: Block, *arguments: Any) -> None:
     taps, count, weights, place, pitch, results, channel_bytes = arguments
@@ -77,6 +67,7 @@ def _filter(code: _Code, block: Block, *arguments: Any) -> None:
     step = pitch if reach > 1 else _I64(4 * code.lanes)
     sums = code.sums(channels, vectors)
     with cgutils.for_range(builder, count) as loop:
+        keep_rolled(builder)
         source = builder.add(code.load(taps, code.times(loop.index, 8), _I64), place)
         own = builder.add(weights, code.times(loop.index, 4 * reach * channels))
         if channels > vectors:  # Whichever are fewer stay in registers while the others pass by.
@@ -101,8 +92,9 @@ def _filter(code: _Code, block: Block, *arguments: Any) -> None:
             address = (code.advance if reach > 1 else builder.add)(address, step)
 
 
-def _dot(code: _Code, grid: Grid, lefts: Any, rights: Any, vectors: Any, results: Any) -> None:
-    builder = code.builder
+def _dot(code: _Code, grid: Grid, *arguments: Any) -> None:
+    lefts, rights, start, stop, results = arguments
+    builder, size = code.builder, 4 * code.lanes
     sums = code.sums(*grid)
     held, passing = (
         [code.load(table, 8 * number, _I64) for number in range(count)]
@@ -111,16 +103,31 @@ def _dot(code: _Code, grid: Grid, lefts: Any, rights: Any, vectors: Any, results
     by_held = sums
     if grid.lefts > grid.rights:
         held, passing, by_held = passing, held, [list(row) for row in zip(*sums, strict=True)]
-    with cgutils.for_range(builder, vectors) as loop:
-        place = code.times(loop.index, 4 * code.lanes)
+    with cgutils.for_range(builder, stop, start) as loop:
+        keep_rolled(builder)
+        place = code.times(loop.index, size)
         values = [code.load(address, place) for address in held]
         for number, address in enumerate(passing):
             other = code.load(address, place)
             for totals, value in zip(by_held, values, strict=True):
                 code.accumulate(totals[number], value, other)
-    flat = [builder.load(total) for totals in sums for total in totals]
-    for first in range(0, len(flat), code.lanes):
-        code.store(results, 4 * first, code.sum_each(flat[first : first + code.lanes]))
+    for number, total in enumerate(total for totals in sums for total in totals):
+        both = builder.fadd(code.load(results, size * number), builder.load(total))
+        code.store(results, size * number, both)
+
+
+def _fold(code: _Code, sums: Any, results: Any) -> None:
+    offsets = range(0, 4 * code.lanes**2, 4 * code.lanes)
+    vectors = [code.load(sums, offset) for offset in offsets]
+    evens, odds = range(0, 2 * code.lanes, 2), range(1, 2 * code.lanes, 2)
+    while len(vectors) > 1:
+        vectors = [
+            code.builder.fadd(code.pick(a, b, evens), code.pick(a, b, odds))
+            for a, b in zip(vectors[::2], vectors[1::2], strict=True)
+        ]
+    for offset in offsets:
+        code.store(sums, offset, code.vector(None))
+    code.store(results, 0, vectors[0])
 
 
 def _one_of(emit: Callable[..., None], shapes: Sequence[Any], lanes: int, count: int) -> Any:
@@ -151,8 +158,18 @@ def block_filter(blocks: Sequence[Block], lanes: int) -> Any:
 
 
 def grid_dot(grids: Sequence[Grid], lanes: int) -> Any:
-    """Make `dot(number, (lefts, rights, vectors, results))`, over two tables of addresses.
+    """Make `dot(number, (lefts, rights, start, stop, sums))`, over two tables of addresses.
 
-    It writes the grid's products in row-major order, and rounds that up to whole vectors.
+    It adds the products of vectors `start` to `stop` to a row-major grid of vectors at `sums`.
     """
-    return _one_of(_dot, grids, lanes, 4)
+    return _one_of(_dot, grids, lanes, 5)
+
+
+def lane_folder(lanes: int) -> Any:
+    """Make `fold(sums, results)`, which turns `lanes` vectors into one of their sums, and zeros."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        _fold(_Code(builder, lanes), *values)
+
+    signature = types.void(types.int64, types.int64)
+    return extending.intrinsic(lambda _, sums, results: (signature, generate))

@@ -1,6 +1,7 @@
 """Copy bricks of a volume to and from a thread's scratch memory.
 
 Staged rows are dense, padded with zeros and free of strides, so the inner loops know no borders.
+A row's last vector overlaps the one before it: masked loads stall when they reach past the data.
 """
 
 from typing import Any
@@ -10,15 +11,17 @@ from numpy import float32, int64
 from outsize.kernels.jobs import Bricks, View, Window
 from outsize.kernels.loops.intrinsics import (
     Layout,
-    even_lanes,
+    every_other,
+    interleave,
     jit,
     load,
-    load_lanes,
     pointer_to,
+    rolled,
     splat,
     store,
-    store_lanes,
 )
+
+Corner = tuple[int, int, int]
 
 
 @jit
@@ -32,10 +35,17 @@ def locate(bricks: Bricks, number: int) -> tuple[int, int, int, int, int]:
 
 
 @jit
+def address_in(view: View, sample: int, channel: int, corner: Corner) -> int:
+    inside = corner[0] * view.plane + corner[1] * view.row + corner[2] * view.column
+    return view.address + sample * view.sample + channel * view.channel + inside
+
+
+@jit
 def point_at_taps(table: int, taps: Any, count: int, ring: int, window: Window, z: int) -> None:
     """Turn (plane, offset) pairs into addresses in the ring as it is for the results' plane `z`."""
     addresses, turn = pointer_to(int64, table), z * window.step_z % window.planes
     for tap in range(count):
+        rolled()
         slot = turn + taps[2 * tap]
         slot -= window.planes if slot >= window.planes else 0
         addresses[tap] = ring + slot * window.plane_bytes + taps[2 * tap + 1]
@@ -46,25 +56,36 @@ def row_reader(vector: Layout) -> Any:
 
     @jit
     def read_row(target: int, size: int, source: int, step: int, start: int, stop: int) -> None:
-        """Take elements `start` to `stop` from `source`; the rest of `size`, rounded up, is 0."""
-        if step == 4:
-            for at in range(0, size, lanes):
-                if start <= at and at + lanes <= stop:
-                    value = load(vector, source, 0, at)
-                else:
-                    value = load_lanes(vector, source + 4 * at, start - at, stop - at)
-                store(vector, target, 0, at, value)
-        elif step == 8:
-            for at in range(0, size, lanes):
-                low, high = 2 * (start - at), 2 * (stop - at) - 1
-                first = load_lanes(vector, source + 8 * at, low, high)
-                second = load_lanes(vector, source + 8 * at + 4 * lanes, low - lanes, high - lanes)
-                store(vector, target, 0, at, even_lanes(first, second))
+        """Take elements `start` to `stop` from `source`, and zero the rest of `size`.
+
+        Less than a vector after the row may be zeroed too.
+        """
+        at, last = start, stop - lanes
+        for head in range(0, start, lanes):
+            rolled()
+            store(vector, target, 0, head, splat(vector, 0.0))
+        if step == 4 and start <= last:
+            while at < last:
+                rolled()
+                store(vector, target, 0, at, load(vector, source, 0, at))
+                at += lanes
+            store(vector, target, 0, last, load(vector, source, 0, last))
+        elif step == 8 and start <= last:
+            while at < stop:
+                rolled()
+                own = min(at, last)
+                first = load(vector, source, 0, 2 * own)
+                second = load(vector, source, 0, 2 * own + lanes - 1)
+                store(vector, target, 0, own, every_other(first, second))
+                at += lanes
         else:
-            for at in range(0, size, lanes):
-                store(vector, target, 0, at, splat(vector, 0.0))
-            for at in range(start, stop):
+            while at < stop:
+                rolled()
                 pointer_to(float32, target)[at] = pointer_to(float32, source + at * step)[0]
+                at += 1
+        for tail in range(stop, size, lanes):
+            rolled()
+            store(vector, target, 0, tail, splat(vector, 0.0))
 
     return read_row
 
@@ -74,13 +95,7 @@ def ring_filler(vector: Layout) -> Any:
 
     @jit
     def fill_ring(
-        ring: int,
-        view: View,
-        window: Window,
-        origin: int,
-        corner: tuple[int, int, int],
-        rows: int,
-        fresh: bool,
+        ring: int, view: View, window: Window, origin: int, corner: Corner, rows: int, fresh: bool
     ) -> None:
         """Stage what `rows` rows of results at `corner` need, and the plane before did not."""
         z, y, x = corner
@@ -91,8 +106,8 @@ def ring_filler(vector: Layout) -> Any:
             for phase in range(window.phases_y * window.phases_x):
                 top = y * window.step_y + window.start_y + phase // window.phases_x
                 left = x * step + window.start_x + phase % window.phases_x
-                start = max(-(left // step), 0)
-                stop = min(-((left - view.width) // step), pitch) if 0 <= depth < view.depth else 0
+                stop = max(min(-((left - view.width) // step), window.columns), 0)
+                start = min(max(-(left // step), 0), stop)
                 for channel in range(window.channels):
                     source = origin + channel * view.channel + depth * view.plane
                     for row in range(rows + window.halo):
@@ -103,7 +118,9 @@ def ring_filler(vector: Layout) -> Any:
                             source + height * view.row + left * view.column,
                             step * view.column,
                             start,
-                            stop if 0 <= height < view.height else 0,
+                            stop
+                            if 0 <= height < view.height and 0 <= depth < view.depth
+                            else start,
                         )
                     layer += window.layer_bytes
 
@@ -115,24 +132,46 @@ def row_writer(vector: Layout) -> Any:
 
     @jit
     def write_row(
-        target: int, step: int, size: int, source: int, bias: float, add: int, add_step: int
+        target: tuple[int, int],
+        add: tuple[int, int],
+        source: int,
+        ways: int,
+        gap: int,
+        size: int,
+        bias: float,
     ) -> None:
-        """Write `source + bias + add`. `add` may be 0 for none, or the target itself."""
-        if step == 4 and (add == 0 or add_step == 4):
-            whole = size - size % lanes
-            for at in range(0, whole, lanes):
+        """Write `bias + add + results`, where the results interleave `ways` rows `gap` bytes apart.
+
+        `target` and `add` are an address and a step. `add` may be 0 for none, or the target itself.
+        """
+        (out, step), (other, other_step) = target, add
+        at, dense = 0, step == 4 and (other == 0 or other_step == 4)
+        if dense and ways == 1 and size >= lanes:
+            last = size - lanes
+            end = load(vector, source, 0, last) + bias
+            end = end + load(vector, other, 0, last) if other else end
+            while at < last:
+                rolled()
                 value = load(vector, source, 0, at) + bias
-                store(vector, target, 0, at, value + load(vector, add, 0, at) if add else value)
-            if whole < size:
-                value = load(vector, source, 0, whole) + bias
-                if add:
-                    value = value + load_lanes(vector, add + 4 * whole, 0, size - whole)
-                store_lanes(target + 4 * whole, size - whole, value)
-        else:
-            for at in range(size):
-                one = pointer_to(float32, source)[at] + bias
-                if add:
-                    one += pointer_to(float32, add + at * add_step)[0]
-                pointer_to(float32, target + at * step)[0] = one
+                store(vector, out, 0, at, value + load(vector, other, 0, at) if other else value)
+                at += lanes
+            store(vector, out, 0, last, end)
+            return
+        while dense and ways == 2 and at + lanes <= size:
+            rolled()
+            evens, odds = load(vector, source, 0, at >> 1), load(vector, source + gap, 0, at >> 1)
+            value = interleave(evens, odds) + bias
+            store(vector, out, 0, at, value + load(vector, other, 0, at) if other else value)
+            at += lanes
+        way, place = 0, at >> 1
+        while at < size:
+            rolled()
+            one = pointer_to(float32, source + way * gap)[place] + bias
+            if other:
+                one += pointer_to(float32, other + at * other_step)[0]
+            pointer_to(float32, out + at * step)[0] = one
+            at, way = at + 1, way + 1
+            if way == ways:
+                way, place = 0, place + 1
 
     return write_row
