@@ -1,5 +1,9 @@
 """A user's own loop on several workers, against torch's modules in one process."""
 
+import copy
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -11,7 +15,7 @@ from outsize import cluster, optim
 from outsize.cluster.collectives import gather_objects
 from outsize.errors import ArgumentError, ClusterError, UnsupportedError
 from outsize.tables import Embedding, EmbeddingBag
-from outsize.train.parallel import average_gradients, has_joint_lookups, no_sync, parallel
+from outsize.train.parallel import average_gradients, needs_every_worker, no_sync, parallel
 
 ROWS, WIDTH = 31, 19
 EVERY = torch.arange(ROWS)
@@ -102,8 +106,8 @@ def workers_start_from_worker_zeros_state():
     before = {name: value.clone() for name, value in model.state_dict().items()}
     assert parallel(parallel(model)) is model
     assert_close(model.state_dict(), gather_objects(before, what="a test")[0], rtol=0, atol=0)
-    assert has_joint_lookups(model)
-    assert not has_joint_lookups(model.eval())
+    assert needs_every_worker(model)
+    assert not needs_every_worker(model.eval())
 
 
 @check
@@ -186,8 +190,38 @@ def two_models_are_averaged_apart_also_through_reentrant_checkpoints():
 
 
 @check
-def batch_norm_keeps_worker_zeros_running_statistics():
-    ours, alone = parallel(nn.BatchNorm1d(3)), nn.BatchNorm1d(3)
+def batch_norm_sees_the_whole_batch():
+    layers = [
+        (nn.BatchNorm1d(3), (3,)),
+        (nn.BatchNorm2d(3, momentum=None, affine=False), (3, 2, 5)),
+        (nn.BatchNorm1d(3, track_running_stats=False).double().eval(), (3, 4)),
+        (nn.SyncBatchNorm(3), (3,)),
+    ]
+    for layer, shape in layers:
+        for parameter in layer.parameters():
+            nn.init.normal_(parameter)
+        ours = parallel(layer)
+        alone = copy.deepcopy(ours) if shape != (3,) else nn.BatchNorm1d(3)
+        alone.load_state_dict(ours.state_dict())
+        assert needs_every_worker(ours)
+        for sizes in ((5, 1), (0, 4)):
+            dtype = torch.float64 if len(shape) == 2 else torch.float32
+            x, gradient = torch.randn(2, sum(sizes), *shape, dtype=dtype) + 3
+            own = x.split(sizes)[cluster.rank()].clone().requires_grad_()
+            found, wanted = ours(own), alone(x.requires_grad_())
+            found.backward(2 * gradient.split(sizes)[cluster.rank()])
+            wanted.backward(gradient)
+            assert_close(found, wanted.split(sizes)[cluster.rank()])
+            assert_close(own.grad / 2, x.grad.split(sizes)[cluster.rank()])
+        assert_close([p.grad for p in ours.parameters()], [p.grad for p in alone.parameters()])
+        assert_close(ours.state_dict(), alone.state_dict())
+    with pytest.raises(ArgumentError, match="all workers together have 1"):
+        ours(torch.ones(cluster.rank(), 3))
+
+
+@check
+def without_sync_batch_norm_worker_zeros_running_statistics_are_kept():
+    ours, alone = parallel(nn.BatchNorm1d(3), sync_batch_norm=False), nn.BatchNorm1d(3)
     for batch in torch.randn(2, 2, 4, 3):
         ours(batch[cluster.rank()]).sum().backward()
         alone(batch[0])
@@ -208,3 +242,9 @@ def what_could_not_stay_equal_is_refused():
     with pytest.raises(ArgumentError, match="added or replaced after"):
         model(torch.ones(1)).backward()
     parallel(model)(torch.ones(1)).backward()
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
+    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(example, {"__name__": "__main__"})

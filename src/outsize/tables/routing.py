@@ -29,7 +29,7 @@ def run(calls: Sequence[Call]) -> Sequence[Tensor]:
 
 def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
     requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
-    if _is_recorded() or any(request.pairs is not None for request in requests):
+    if is_recorded() or any(request.pairs is not None for request in requests):
         return record(requests)
     return _run_among_workers(requests) if members.by_identity else look_up(requests)
 
@@ -43,7 +43,7 @@ def _run_among_workers(requests: Sequence[Request]) -> list[Tensor]:
     return [results[request] for request in requests]
 
 
-def _is_recorded() -> bool:
+def is_recorded() -> bool:
     """A tracer would see only the allocation of a kernel's result."""
     if torch.compiler.is_exporting() or torch._C._is_tracing():
         return True

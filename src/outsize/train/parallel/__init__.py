@@ -1,0 +1,11 @@
+"""Data parallelism for a user's own model, with or without tables."""
+
+from outsize.train.parallel.preparing import (
+    average_gradients,
+    needs_every_worker,
+    no_sync,
+    parallel,
+)
+
+has_joint_lookups = needs_every_worker
+__all__ = ["average_gradients", "has_joint_lookups", "needs_every_worker", "no_sync", "parallel"]

@@ -1,0 +1,49 @@
+"""Give every worker worker 0's values."""
+
+import torch
+from torch import Tensor, nn
+
+from outsize import cluster
+from outsize.cluster.collectives import broadcast, exchange, gather_objects
+from outsize.tables.handle import Handle
+from outsize.tables.keyed import KeyedStore
+
+
+def take_from_first(tensor: Tensor, what: str) -> None:
+    if not isinstance(tensor, Handle):
+        if tensor.layout is torch.strided:
+            broadcast(tensor.data, 0, what=what)
+    elif not tensor.store.is_spread:
+        store, is_first = tensor.store, cluster.rank() == 0
+        assert isinstance(store, KeyedStore)
+        rows = store.rows()
+        initial = gather_objects(store.initial, what=what)[0]
+        keys = broadcast(rows.keys if is_first else None, 0, what=what)
+        matrix = broadcast(rows.matrix if is_first else None, 0, what=what)
+        del rows
+        if not is_first:
+            store.replace(keys, matrix, initial)
+
+
+def share_buffers(parts: list[nn.Module]) -> None:
+    """Only those that a `state_dict` holds: the others are caches, which may differ."""
+    places = [
+        (part, name, buffer)
+        for part in parts
+        for name, buffer in part._buffers.items()
+        if buffer is not None
+        and buffer.layout is torch.strided
+        and name not in part._non_persistent_buffers_set
+    ]
+    if not places:
+        return
+    what = "sharing worker 0's buffers"
+    if cluster.rank() == 0:
+        own = [buffer for _, _, buffer in places]
+        exchange(dict.fromkeys(range(1, cluster.size()), own), [], what=what)
+        return
+    for (part, name, buffer), first in zip(places, exchange({}, [0], what=what)[0], strict=True):
+        if first.shape != buffer.shape:
+            setattr(part, name, first.clone())
+        elif not torch.equal(first, buffer):
+            buffer.data.copy_(first)  # Through `data`: a retained graph must not see a new version.
