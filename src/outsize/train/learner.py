@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from outsize import cluster
 from outsize.errors import ArgumentError
-from outsize.train.parallel import average_gradients, has_joint_lookups, no_sync
+from outsize.train.parallel import average_gradients, needs_every_worker, no_sync
 
 
 class Share(NamedTuple):
@@ -36,7 +36,7 @@ class Learner:
 
     def must_run_empty_shares(self) -> bool:
         """Many models fail on no samples, so they get none unless other workers wait for them."""
-        return has_joint_lookups(self.model)
+        return needs_every_worker(self.model)
 
     @property
     def rate(self) -> float:
