@@ -5,8 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from outsize import bundles
+from outsize import bundles, optim
 from outsize.cli.main import main
+from outsize.tables import EmbeddingBagCollection
+from outsize.train.snapshots import save
 
 
 @pytest.fixture
@@ -58,3 +60,35 @@ def test_every_version_is_verified_and_every_bad_file_is_named(inspect, first, t
 
 def test_a_folder_without_a_bundle_is_an_error(inspect, tmp_path):
     assert "holds neither bundle.json nor a numbered version" in inspect(tmp_path)[0]
+
+
+def test_snapshots_and_tables_are_described_and_verified(inspect, tmp_path):
+    tables = EmbeddingBagCollection({"item": (10**9, 8)}, path=tmp_path / "tables")
+    optimizer = optim.Adagrad(tables.parameters())
+    for step in range(2):
+        tables({"item": torch.tensor([5, step])})["item"].sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        snapshot = save(tmp_path / "run", model=tables, optimizer=optimizer, step=step)
+    code, out = inspect(snapshot)
+    assert code == 0
+    assert [" ".join(line.split()) for line in out.splitlines()][2:-1] == [
+        "workers 1",
+        "parts model: EmbeddingBagCollection, 0 numbers outside the tables",
+        "optimizer: Adagrad",
+        "step: 1",
+        "tables model.embedding_bags.item.weight: float32 [1000000000, 8], sum; 3 rows, 2 segments",
+    ]
+    code, out = inspect(tmp_path / "tables")
+    assert code == 0
+    assert "1000000000 × 8 of float32" in out
+    assert "sum, after 2 steps" in out
+
+    [path] = (path for path in snapshot.glob("segments/*.rows") if path.stat().st_nlink == 2)
+    with path.open("r+b") as file:
+        file.write(b"oops")
+    error, out = inspect(tmp_path / "run")
+    assert f"{path} is damaged" in error
+    assert [line.split()[1] for line in out.splitlines() if "verified" in line] == ["yes:", "NO:"]
+    (lost := tmp_path / "tables/item/segments" / path.name).unlink()
+    assert f"{lost} is missing" in inspect(tmp_path / "tables/item")[0]

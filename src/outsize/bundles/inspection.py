@@ -3,26 +3,12 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from outsize.bundles.manifest import Manifest, find_damage, find_versions, read_manifest
 from outsize.errors import BundleError
+from outsize.storage.reports import Report
 from outsize.units import format_size
-
-
-@dataclass(frozen=True)
-class Report:
-    folder: Path
-    facts: list[tuple[str, str]]
-    damage: list[str]
-
-    def __str__(self) -> str:
-        lines, previous = [str(self.folder)], ""
-        for label, text in self.facts:
-            lines.append(f"  {'' if label == previous else label:<12} {text}")
-            previous = label
-        return "\n".join(lines)
 
 
 def inspect(path: Path) -> Iterator[Report]:
@@ -31,13 +17,11 @@ def inspect(path: Path) -> Iterator[Report]:
         try:
             manifest = read_manifest(folder)
         except BundleError as error:
-            yield Report(folder, [("verified", "NO: its manifest cannot be read")], [str(error)])
+            yield Report.unreadable(folder, error)
             continue
         damage = list(find_damage(folder, manifest, every_byte=True))
-        size = format_size(sum(file.size for file in manifest.files.values()))
-        verdict = f"{len(manifest.files)} files, {size}"
-        verdict = f"NO: {len(damage)} of {verdict}, failed" if damage else f"yes: {verdict}"
-        yield Report(folder, [*_facts(manifest), ("verified", verdict)], damage)
+        sizes = [file.size for file in manifest.files.values()]
+        yield Report.verified(folder, _facts(manifest), sizes, damage)
 
 
 def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:

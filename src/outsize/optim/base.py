@@ -1,17 +1,17 @@
 """What all our optimizers share: sort the parameters, and step every table in one launch."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.optim.state import RowState, Slot, needs
+from outsize.optim.state import RowState, Slot, columns, needs, on_disk
 from outsize.tables import ownership
+from outsize.tables.disk.store import disk_store
 from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import Handle, rows_of
-from outsize.tables.rows import Rows
+from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of
 from outsize.tables.updating import Change, Numbers, Piece, update
 
 Group = dict[str, Any]
@@ -32,7 +32,6 @@ class _Table(NamedTuple):
     weight: Tensor
     group: Group
     rule: Rule
-    rows: Rows
     pieces: list[Piece]
     state: dict[str, Any]
     place: int  # among all the optimizer's parameters
@@ -100,9 +99,8 @@ class TableOptimizer(torch.optim.Optimizer):
                     if (gradient := param.grad) is None:
                         continue
                     if type(gradient) is RowGradient or ownership.is_table(param):
-                        rows, state = rows_of(param), self.state[param]
-                        pieces = _pieces(gradient, group["maximize"])
-                        tables.append(_Table(param, group, rule, rows, pieces, state, place))
+                        pieces = _pieces(param, gradient, group["maximize"])
+                        tables.append(_Table(param, group, rule, pieces, self.state[param], place))
                     else:
                         params.append(param)
                 self._check_dense(params)
@@ -118,24 +116,51 @@ class TableOptimizer(torch.optim.Optimizer):
         """Raise if `_step_dense` would, while no table has been changed yet."""
 
     def _step_tables(self, tables: list[_Table]) -> None:
-        wanted = []
-        for table in tables:
-            if type(table.weight) is Handle:
-                self._row_state.follow(table.state, table.rule.slots, table.weight.store)
-            wanted += needs(table.state, table.rule.slots, table.rows)
+        wanted, cached, all_rows = [], {}, []
+        for weight, _, rule, _, state, place in tables:
+            if type(weight) is Handle and (store := disk_store(weight)):
+                cached[place] = store, on_disk(state, rule.slots, store)
+            elif type(weight) is Handle:
+                self._row_state.follow(state, rule.slots, weight.store)
+            all_rows.append(rows := rows_of(weight))
+            wanted += [] if place in cached else needs(state, rule.slots, rows)
         if wanted:
             self._row_state.provide(wanted)
         changes = []
-        for _, group, rule, rows, pieces, state, place in tables:
+        for (_, group, rule, pieces, state, place), rows in zip(tables, all_rows, strict=True):
             step = int(state.get("step", 0)) + 1
             seed = step << 20 ^ place  # State alone decides it, so a resumed run repeats it.
-            addresses = [state[slot.name].data_ptr() for slot in rule.slots]
+            slots = cached[place][1] if place in cached else [state[s.name] for s in rule.slots]
+            addresses = [slot.data_ptr() for slot in slots]
             numbers = self._numbers(group, step)
             changes.append(Change(rule.name, rows, pieces, seed, addresses, numbers))
         update(changes)
         for table in tables:
             table.state["step"] = table.state.get("step", 0) + 1
+            if table.place in cached:
+                cached[table.place][0].step = int(table.state["step"])
         torch.autograd.graph.increment_version([table.weight for table in tables])
+
+    def _settle(self) -> dict[int, Sequence[Slot]]:
+        """Line the state up with the rows, as the next step would, so that both can be saved.
+
+        Return the slots that each table has, by the `id` of its weight.
+        """
+        found: dict[int, Sequence[Slot]] = {}
+        for group in self.param_groups:
+            slots = self._rule(group).slots
+            for weight in filter(ownership.is_table, group["params"]):
+                if store := disk_store(weight):
+                    if store.keeps(columns(slots, weight.shape[1])):
+                        self.state[weight].setdefault("step", store.step)
+                        found[id(weight)] = slots
+                    continue
+                state = self.state.get(weight, {})
+                found[id(weight)] = held = [slot for slot in slots if slot.name in state]
+                if held and is_keyed(weight):
+                    self._row_state.follow(state, held, weight.store)
+                    self._row_state.provide(needs(state, held, rows_of(weight)))
+        return found
 
     def _dense_state(
         self, params: list[Tensor], name: str, make: Callable[[Tensor], Tensor]
@@ -149,7 +174,7 @@ class TableOptimizer(torch.optim.Optimizer):
         return self._dense_state(params, "step", lambda param: torch.zeros((), dtype=torch.float32))
 
 
-def _pieces(gradient: Any, maximize: bool) -> list[Piece]:
+def _pieces(weight: Tensor, gradient: Any, maximize: bool) -> list[Piece]:
     """A table's gradient is compact, unless DDP reduced it or its weight was also used directly."""
     if type(gradient) is RowGradient:
         pending = gradient.pending
@@ -157,6 +182,8 @@ def _pieces(gradient: Any, maximize: bool) -> list[Piece]:
             pending.check_sent()
             return pending.scaled(-1.0) if maximize else pending.pieces
         gradient = pending.dense
+    if is_paged(weight):
+        raise UnsupportedError("an on-disk table's gradient must come from its own lookups.")
     if gradient.is_sparse:
         gradient = gradient.coalesce()
     if gradient.is_sparse and gradient.sparse_dim() == 1:

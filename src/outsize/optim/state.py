@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.errors import ArgumentError
+from outsize.errors import ArgumentError, UnsupportedError
 from outsize.storage.memory import GrowingTensor, require
+from outsize.tables.disk.store import DiskStore
 from outsize.tables.rows import Rows
+from outsize.tables.segments.records import Column, Layout
 from outsize.tables.stores import Store
 
 _PURPOSE = "the optimizer's state"
@@ -46,12 +48,38 @@ def _is_usable(held: Tensor) -> bool:
     )
 
 
+def columns(slots: Sequence[Slot], width: int) -> Layout:
+    """How an on-disk table keeps these slots."""
+    return tuple(
+        Column(slot.name, "float32", (width,) if slot.per_element else (), float(slot.initial))
+        for slot in slots
+    )
+
+
+def on_disk(state: dict[str, Any], slots: Sequence[Slot], store: DiskStore) -> list[Tensor]:
+    """The slots of the rows in memory. The table has them, and the count of steps, from before."""
+    if loaded := [slot.name for slot in slots if slot.name in state]:
+        raise UnsupportedError(
+            f'an on-disk table keeps {_PURPOSE} with its rows, and cannot take "{loaded[0]}" from '
+            "load_state_dict. Use outsize.train.save and load."
+        )
+    tensors = store.state(columns(slots, store.rows().width))
+    state.setdefault("step", store.step)
+    return tensors
+
+
 class RowState:
     """Allocates state, and extends it as keyed tables grow."""
 
     def __init__(self) -> None:
         self._memory: dict[tuple[int, str], GrowingTensor] = {}
         self._replacements: dict[int, int] = {}
+
+    def adopt(self, state: dict[str, Any], memory: GrowingTensor) -> None:
+        """Take over the memory behind a loaded slot, so that it grows without a copy."""
+        for name, held in state.items():
+            if held is memory.tensor:
+                self._memory[id(state), name] = memory
 
     def follow(self, state: dict[str, Any], slots: Sequence[Slot], store: Store) -> None:
         """Drop the state of rows that a loaded `state_dict` gave to other keys since the last step.

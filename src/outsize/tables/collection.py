@@ -1,5 +1,6 @@
 """Many bag tables, looked up together."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from outsize.errors import ArgumentError
 from outsize.storage.memory import require
+from outsize.tables.disk.creation import budget_of, divide, folder_of
 from outsize.tables.modules import EmbeddingBag
 from outsize.tables.routing import run
 from outsize.tables.sharding.creation import placement
@@ -20,6 +22,7 @@ class EmbeddingBagCollection(nn.Module):
 
     `tables` maps each name to `(num_embeddings, embedding_dim)`. The other arguments are
     `EmbeddingBag`'s, and apply to every table. A table's seed comes from `seed` and its name.
+    With `path`, each table gets a folder in it, and they share the budget `memory`.
     """
 
     def __init__(
@@ -28,20 +31,32 @@ class EmbeddingBagCollection(nn.Module):
         mode: str = "mean",
         *,
         seed: int | None = None,
+        path: str | os.PathLike[str] | None = None,
+        memory: int | str | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
-        _check_sizes(tables, options)
+        _check_sizes(tables)
+        if path is None:
+            _check_room(tables, options)
+        budgets = {} if path is None else divide(budget_of(memory), tables)
         self.embedding_bags = nn.ModuleDict()  # as in TorchRec, so that state_dict keys match
         self._attributes: dict[str, str] = {}
         for name, size in tables.items():
             own_seed = None if seed is None else xxhash.xxh64_intdigest(name.encode(), seed % 2**64)
-            table = EmbeddingBag(*size, mode=mode, seed=own_seed, **options)
-            table.name = name
             # A column may be called "items" or "user.id", which torch refuses for a submodule.
             attribute = re.sub(r"\W", "_", name, flags=re.ASCII)
             while not attribute or hasattr(self.embedding_bags, attribute):
                 attribute += "_"
+            table = EmbeddingBag(
+                *size,
+                mode=mode,
+                seed=own_seed,
+                path=None if path is None else folder_of(path) / attribute,
+                memory=budgets.get(name, memory),
+                **options,
+            )
+            table.name = name
             self.embedding_bags[attribute] = table
             self._attributes[name] = attribute
 
@@ -53,6 +68,15 @@ class EmbeddingBagCollection(nn.Module):
 
     def __len__(self) -> int:
         return len(self._attributes)
+
+    def flush(self) -> None:
+        """Flush the tables in turn. To save them all at one stroke, use `outsize.train.save`."""
+        for name in self:
+            self[name].flush()
+
+    def close(self) -> None:
+        for name in self:
+            self[name].close()
 
     def forward(self, inputs: Mapping[str, Tensor | tuple[Tensor, ...]]) -> dict[str, Tensor]:
         """Look up the tables that `inputs` names.
@@ -101,14 +125,17 @@ def _call_alone(
     return table(ids, offsets, scales)
 
 
-def _check_sizes(tables: Mapping[str, tuple[int | None, int]], options: dict[str, Any]) -> None:
-    """Refuse a collection that cannot fit before any of its tables is filled."""
+def _check_sizes(tables: Mapping[str, tuple[int | None, int]]) -> None:
     for name, size in tables.items():
         if not isinstance(name, str) or not isinstance(size, tuple | list) or len(size) != 2:
             raise ArgumentError(
                 "tables must map names to (num_embeddings, embedding_dim), "
                 f"not {name!r} to {size!r}."
             )
+
+
+def _check_room(tables: Mapping[str, tuple[int | None, int]], options: dict[str, Any]) -> None:
+    """Refuse a collection that cannot fit before any of its tables is filled."""
     if torch.device(options.get("device") or torch.get_default_device()).type == "cpu":
         sizes = [size for size in tables.values() if all(isinstance(n, int) for n in size)]
         item = (options.get("dtype") or torch.get_default_dtype()).itemsize

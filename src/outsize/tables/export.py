@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
+from outsize.errors import UnsupportedError
 from outsize.tables.handle import Handle, parameter, store_of
 from outsize.tables.keyed import build_index
 from outsize.tables.rows import Initial, Rows
@@ -28,6 +29,8 @@ def exportable(model: nn.Module) -> Iterator[dict[str, Tensor]]:
                 continue
             if isinstance(handle := table.weight, Handle):
                 assert not handle.store.is_spread
+                if handle.store.is_paged:
+                    raise UnsupportedError("an on-disk table cannot be exported.")
                 rows = handle.store.rows()
                 own = (nn.Parameter(rows.matrix, requires_grad=False), rows.pairs)
                 weight, pairs = plain.setdefault(id(handle), own)

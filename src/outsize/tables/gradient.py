@@ -140,7 +140,9 @@ def _norm(
     if dim is not None or keepdim or order < 0:
         return None
     values = pending.summed()[1]
-    norm: Tensor = torch.linalg.vector_norm(values if len(values) else values.new_zeros(1), order)
+    of_rows = torch.linalg.vector_norm(values if len(values) else values.new_zeros(1, 1), order, 1)
+    of_rows.numpy().sort()  # So that the bits do not depend on where the rows are stored.
+    norm: Tensor = torch.linalg.vector_norm(of_rows, order) if order else of_rows.sum()
     if not pending.is_spread:
         return norm
     norms = _from_every_worker(norm, "norm")

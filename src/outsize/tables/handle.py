@@ -74,13 +74,16 @@ class Handle(Tensor):
         return parameter(self.store.copy(self.dtype), self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        entries = "" if self.store.is_paged else ", model.state_dict()"
         raise UnsupportedError(
-            f"{self.store.kind} cannot be pickled. Use outsize.train.save, model.state_dict() or "
+            f"{self.store.kind} cannot be pickled. Use outsize.train.save{entries} or "
             "outsize.bundles.save, and build it in the worker that uses it."
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
         count, width = self.store.rows().matrix.shape
+        if self.store.is_paged:
+            return f"<weight of {self.store.kind}: rows of {width}, {self.dtype}>"
         here = " on this worker" if self.store.is_spread else ""
         return f"<weight of {self.store.kind}: {count} rows of {width}{here}, {self.dtype}>"
 
@@ -113,6 +116,10 @@ def store_of(weight: Tensor) -> Store:
 
 def is_keyed(weight: Tensor) -> bool:
     return type(weight) is Handle and weight.store.length is None
+
+
+def is_paged(weight: Tensor) -> bool:
+    return type(weight) is Handle and weight.store.is_paged
 
 
 def is_spread(weight: Tensor) -> bool:

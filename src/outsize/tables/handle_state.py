@@ -3,16 +3,19 @@
 `weight` is a view of this worker's rows, in the order of the optimizer's state. `share` holds the
 worker's rank and the number of workers, if the rows are not the whole table. A keyed table also has
 `keys`, and `seed` and `initial` (normal or not, shift, scale), which say how later rows start.
+An on-disk table's one entry is its handle, which cannot be pickled; it loads any other table's.
 """
 
 import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
+from outsize.tables.disk.store import DiskStore
 from outsize.tables.handle import Handle
 from outsize.tables.keyed import KeyedStore
 from outsize.tables.placement import Placement, owners
 from outsize.tables.rows import Initial
+from outsize.tables.shares import load_in_chunks
 from outsize.tables.stores import Store
 
 _KEYED_NAMES = ("weight", "keys", "seed", "initial")
@@ -20,6 +23,8 @@ _KEYED_NAMES = ("weight", "keys", "seed", "initial")
 
 def save(handle: Handle, prefix: str) -> dict[str, Tensor]:
     store = handle.store
+    if store.is_paged:
+        return {f"{prefix}weight": handle.detach()}
     rows = store.rows()
     entries = {"weight": rows.matrix}
     if rows.keys is not None:
@@ -36,17 +41,22 @@ def load(
 ) -> None:
     """Take the table's entries out of `state`, and report faults as `load_state_dict` expects."""
     store = handle.store
-    names = _KEYED_NAMES if isinstance(store, KeyedStore) else ("weight",)
+    if getattr(state.get(f"{prefix}weight"), "store", None) is store:
+        del state[f"{prefix}weight"]
+        return
+    names = _KEYED_NAMES if store.length is None else ("weight",)
     found = {name: state.pop(prefix + name) for name in (*names, "share") if prefix + name in state}
     missing += [prefix + name for name in names if name not in found]
     if "weight" not in found and "keys" not in found:
         return
     try:
         wanted = _part_to_keep(store, found.get("share"))
-        if isinstance(store, KeyedStore):
-            _load_keyed(store, found, handle.shape[1], wanted)
+        if isinstance(found.get("weight"), Handle):
+            raise ArgumentError("an on-disk table is copied by outsize.train.save and load.")
+        if store.length is None:
+            _load_keyed(handle, found, wanted)
         else:
-            _load_numbered(store, found["weight"], handle.shape, wanted)
+            _load_numbered(handle, found["weight"], wanted)
     except ArgumentError as error:
         errors.append(f"{prefix}weight: {error}")
     else:
@@ -68,15 +78,20 @@ def _part_to_keep(store: Store, share: Tensor | None) -> Placement:
     return Placement()
 
 
-def _load_numbered(store: Store, matrix: Tensor, whole: torch.Size, wanted: Placement) -> None:
+def _load_numbered(handle: Handle, matrix: Tensor, wanted: Placement) -> None:
+    store = handle.store
     own = store.rows().matrix
-    expected = own.shape if wanted.workers == 1 else whole
+    expected = own.shape if wanted.workers == 1 and not store.is_paged else handle.shape
     if matrix.shape != expected:
         raise ArgumentError(f"expected shape {tuple(expected)}, but found {tuple(matrix.shape)}.")
-    own.copy_(matrix.detach()[wanted.rank :: wanted.workers])
+    if store.is_paged:
+        load_in_chunks(handle, None, matrix)
+    else:
+        own.copy_(matrix.detach()[wanted.rank :: wanted.workers])
 
 
-def _load_keyed(store: KeyedStore, found: dict[str, Tensor], width: int, wanted: Placement) -> None:
+def _load_keyed(handle: Handle, found: dict[str, Tensor], wanted: Placement) -> None:
+    store, width = handle.store, handle.shape[1]
     if "weight" not in found or "keys" not in found:
         raise ArgumentError("a keyed table needs both its weight and its keys.")
     matrix, keys, initial = found["weight"], found["keys"], store.initial
@@ -91,4 +106,9 @@ def _load_keyed(store: KeyedStore, found: dict[str, Tensor], width: int, wanted:
     if wanted.workers > 1:
         kept = owners(keys, wanted.workers, keyed=True) == wanted.rank
         keys, matrix = keys[kept], matrix[kept]
-    store.replace(keys, matrix, initial)
+    if isinstance(store, DiskStore):
+        store.replace([], store.layout, initial)
+        load_in_chunks(handle, keys, matrix)
+    else:
+        assert isinstance(store, KeyedStore)
+        store.replace(keys, matrix, initial)

@@ -13,7 +13,7 @@ from outsize.errors import UnsupportedError
 from outsize.kernels.jobs import PADDING
 from outsize.tables import ownership
 from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import Handle, is_keyed
+from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of, store_of
 from outsize.tables.pending import Pending
 from outsize.tables.pooling import limit_norms, pool, scale_gradient
 from outsize.tables.request import Request
@@ -56,7 +56,7 @@ class _Lookup(torch.autograd.Function):
         weighted = [r for r in requests if r.scales is not None and r.scales.requires_grad]
         # Only the gradient of per-sample weights reads the rows again, and needs them unchanged.
         ctx.save_for_backward(*[tensor for r in weighted for tensor in (r.weight, r.scales)])
-        ctx.has_saved = bool(weighted)
+        ctx.has_saved, ctx.has_let_go = bool(weighted), False
         results = pool(requests, tables, for_backward=True)
         frozen = [
             result
@@ -92,6 +92,11 @@ class _Final(torch.autograd.Function):
 
 
 def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    if ctx.has_let_go:
+        raise UnsupportedError(
+            "the rows of an on-disk table's lookup may have left memory since its backward(). To "
+            "go through it again, pass retain_graph=True the first time."
+        )
     claimed = set() if ctx.under_ddp else ownership.claimed()
     wanted = ctx.needs_input_grad[1:]
     of_weights: list[Tensor | None] = []
@@ -108,7 +113,17 @@ def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
         of_weights.append(of_weight)
         if request.scales is not None:
             of_scales.append(of_scale)
+    _let_go(ctx)
     return None, *of_weights, *of_scales
+
+
+def _let_go(ctx: Any) -> None:
+    """The gradient holds the rows from here on, so that a loss that is kept does not."""
+    paged = [r for r in ctx.requests if is_paged(r.weight) and r.fetched is None]
+    if paged and not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.has_let_go = True
+        for request in paged:
+            store_of(request.weight).release(request)
 
 
 def _is_under_ddp(requests: Sequence[Request]) -> bool:
@@ -129,8 +144,10 @@ def _piece(request: Request, values: Tensor, limit: int) -> Piece:
     if request.winners is not None:
         return Piece.of_rows(request.row_tensor(), _to_winners(request, values.float()), limit)
     if settings.mode is None and settings.padding_idx is not None and not is_keyed(request.weight):
-        rows = request.row_tensor()
-        rows.masked_fill_(rows == settings.padding_idx, PADDING)
+        ids = rows = request.row_tensor()
+        if is_paged(request.weight) and request.fetched is None:
+            ids = rows_of(request.weight).keys[rows]  # type: ignore[index]
+        rows.masked_fill_(ids == settings.padding_idx, PADDING)
     return Piece(
         request.memory,
         request.rows,

@@ -3,6 +3,7 @@
 They derive from torch's classes, so code that finds embeddings with `isinstance` finds these.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ class Embedding(Table, nn.Embedding):
     With `num_embeddings=None` the table is keyed: any int64 is an id, and its row appears when a
     lookup in training mode first meets it. `seed` fixes the initial values; without one, a seed is
     drawn from torch's generator. `sharded=True` spreads the rows over the workers, all of which
-    then create the table, and call it and its methods, together.
+    then create the table, and call it and its methods, together. With `path` the rows live in that
+    folder, and at most `memory` (1 GiB by default) of them in memory; a folder that holds a table
+    already is continued.
     """
 
     def __init__(
@@ -38,6 +41,8 @@ class Embedding(Table, nn.Embedding):
         *,
         seed: int | None = None,
         sharded: bool = False,
+        path: str | os.PathLike[str] | None = None,
+        memory: int | str | None = None,
     ) -> None:
         super().__init__(
             num_embeddings,
@@ -52,6 +57,8 @@ class Embedding(Table, nn.Embedding):
             dtype=dtype,
             seed=seed,
             sharded=sharded,
+            path=path,
+            memory=memory,
         )
         self.weight.requires_grad_(not _freeze)
 
@@ -79,6 +86,8 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
         *,
         seed: int | None = None,
         sharded: bool = False,
+        path: str | os.PathLike[str] | None = None,
+        memory: int | str | None = None,
     ) -> None:
         self.mode, self.include_last_offset = mode, include_last_offset
         super().__init__(
@@ -94,6 +103,8 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             dtype=dtype,
             seed=seed,
             sharded=sharded,
+            path=path,
+            memory=memory,
         )
 
     def forward(

@@ -17,7 +17,7 @@ _MOST_PIECES = 64  # More are summed, so that accumulating for ever takes bounde
 class Pending:
     """A sum of pieces, or a dense tensor once something has needed one."""
 
-    __slots__ = ("_summed", "dense", "dtype", "pieces", "shape", "store")
+    __slots__ = ("__weakref__", "_summed", "dense", "dtype", "pieces", "shape", "store")
 
     def __init__(
         self, shape: torch.Size, dtype: torch.dtype, store: Store | None, pieces: Iterable[Piece]
@@ -25,6 +25,11 @@ class Pending:
         """`store` is that of the weight, if it is a handle."""
         self.shape, self.dtype, self.store = shape, dtype, store
         self.assign(pieces)
+        if store is not None:
+            store.hold(self)
+
+    def held_rows(self) -> list[Tensor]:
+        return [piece.row_tensor() for piece in self.pieces if piece.deal is None]
 
     def assign(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)

@@ -26,8 +26,8 @@ class Settings(NamedTuple):
 
 class Request:
     __slots__ = (
-        "bounds", "count", "fetched", "ids", "inserts", "length", "memory", "offsets", "pairs",
-        "rows", "scales", "settings", "shape", "start", "weight", "winners",
+        "__weakref__", "bounds", "count", "fetched", "ids", "inserts", "length", "memory",
+        "offsets", "pairs", "rows", "scales", "settings", "shape", "start", "weight", "winners",
     )  # fmt: skip
 
     # Set by `resolve`: the addresses of the int64 rows and bag bounds, which lie in `memory`.
@@ -71,6 +71,9 @@ class Request:
     def row_tensor(self) -> Tensor:
         """The resolved rows, one for each id."""
         return self.memory[self.start : self.start + self.count]
+
+    def held_rows(self) -> list[Tensor]:
+        return [self.row_tensor()]
 
     def error(self, message: str) -> ArgumentError:
         return ArgumentError(f"{self.settings.label}: {message}")

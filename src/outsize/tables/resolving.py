@@ -11,10 +11,12 @@ from outsize.errors import IdError
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resolve
 from outsize.kernels.launch import Work, launch
-from outsize.tables.handle import Handle, rows_of
+from outsize.tables.disk.store import disk_store
+from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of
 from outsize.tables.keyed import KeyedStore
 from outsize.tables.request import Request
 from outsize.tables.rows import CPU, Rows, readable
+from outsize.tables.stores import PAGING
 
 _RESOLVE = Kernel("resolve")
 _IDS_PER_PART = 8192
@@ -22,6 +24,34 @@ _IDS_PER_PART = 8192
 
 def resolve(requests: Sequence[Request]) -> list[Rows]:
     """Check every request, then insert the new keys of those that may. Return each one's table."""
+    if not any(is_paged(request.weight) for request in requests):
+        return _resolve_in_memory(requests)
+    with PAGING:
+        _resolve_in_memory([request for request in requests if not is_paged(request.weight)])
+        for request in requests:  # One at a time, since tied tables share their cache.
+            _page_in(request)
+        return [rows_of(request.weight) for request in requests]
+
+
+def _page_in(request: Request) -> None:
+    if (store := disk_store(request.weight)) is None:
+        return
+    [flags] = _run([request], [store.rows()])
+    if flags and store.length is not None:
+        lowest, highest = request.ids.aminmax()
+        if int(lowest) < 0 or int(highest) >= store.length:
+            raise outside_error(request)
+    store.hold(request)
+    try:
+        store.complete(
+            request.ids, request.row_tensor(), some_absent=bool(flags), inserts=request.inserts
+        )
+    except BaseException:  # The traceback may keep the request alive.
+        store.release(request)
+        raise
+
+
+def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
     tables = [rows_of(request.weight) for request in requests]
     growing = [
         (request, request.weight.store)
@@ -60,7 +90,11 @@ def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
         pairs = table.pairs if request.pairs is None else request.pairs
         # torch's Embedding returns whatever its padding row holds; a keyed table has no such row.
         padding = request.settings.padding_idx
-        padded = padding is not None and (request.settings.mode is not None or pairs is not None)
+        padded = padding is not None and (
+            request.settings.mode is not None
+            or request.pairs is not None
+            or is_keyed(request.weight)
+        )
         job = Resolve(
             ids.data_ptr(),
             id_bytes,

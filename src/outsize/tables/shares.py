@@ -10,11 +10,13 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.tables import access
-from outsize.tables.handle import Handle, rows_of
+from outsize.tables.handle import Handle, is_paged, rows_of
 from outsize.tables.keyed import KeyedStore
 from outsize.tables.placement import Placement, owners
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Initial
+
+_CHUNK_ELEMENTS = 1 << 21
 
 
 class Share(NamedTuple):
@@ -69,6 +71,15 @@ def begin_loading(weight: Tensor, initial: Initial | None = None) -> None:
             store.replace(torch.empty(0, dtype=torch.int64), nothing, store.initial)
 
 
+def load_in_chunks(weight: Tensor, ids: Tensor | None, values: Tensor) -> None:
+    """`load_rows` for more rows than a paged table may hold at once. Without `ids`, all of them."""
+    step = max(min(rows_of(weight).count // 2, _CHUNK_ELEMENTS // values.shape[1]), 1)
+    for start in range(0, len(values), step):
+        some = values.detach()[start : start + step]
+        numbers = torch.arange(start, start + len(some), device="cpu")
+        load_rows(weight, numbers if ids is None else ids[numbers], some)
+
+
 def load_rows(weight: Tensor, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Write those of the rows that belong on this worker. New keys are appended in order.
 
@@ -83,7 +94,7 @@ def load_rows(weight: Tensor, ids: Tensor, values: Tensor) -> tuple[Tensor, Tens
     kept = share.owns(ids)
     if share.is_partial:
         ids, values = ids[kept], values[kept]
-        if share.length is not None:
+        if share.length is not None and not is_paged(weight):
             ids = ids // share.placement.workers
     del share  # It would pin the rows in place.
     request = Request(Settings("the loaded table"), weight, ids, inserts=True)

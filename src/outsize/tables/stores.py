@@ -1,14 +1,33 @@
 """Where a handle's rows are: what every store offers, and the store of numbered rows."""
 
+import threading
+from collections.abc import Iterable
+from typing import Protocol
+
 import torch
+from torch import Tensor
 
 from outsize.storage.memory import zeros
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows
 
+PAGING = threading.RLock()
+"""Held while rows enter or leave the cache of a paged store, and while ids are resolved in one."""
+
+
+class Holder(Protocol):
+    """A lookup or a gradient, which refers to rows by their places."""
+
+    def held_rows(self) -> Iterable[Tensor]: ...
+
 
 class Store:
-    """The rows that this process holds. A store never talks to another worker."""
+    """The rows that this process holds. Its lookups never talk to another worker."""
+
+    is_paged = False
+    """Whether `rows()` is only a cache, indexed by the table's own ids even if it is sharded."""
+    continues = False
+    """Whether it was opened with saved rows, which initialisers must leave alone."""
 
     def __init__(self, length: int | None, initial: Initial, placement: Placement | None) -> None:
         self.length = length  # of the whole table; None if it is keyed
@@ -25,6 +44,22 @@ class Store:
 
     def rows(self) -> Rows:
         raise NotImplementedError
+
+    def count(self) -> int:
+        """How many keys a keyed store has."""
+        return self.rows().count
+
+    def keys(self) -> Tensor:
+        """A keyed store's keys, in a tensor of their own."""
+        keys = self.rows().keys
+        assert keys is not None
+        return keys.clone()
+
+    def hold(self, holder: Holder) -> None:
+        """Keep the holder's rows in their places for as long as it lives, or until `release`."""
+
+    def release(self, holder: Holder) -> None:
+        pass
 
     def copy(self, dtype: torch.dtype) -> "Store":
         raise NotImplementedError

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.storage.memory import zeros
 from outsize.tables import access, handle_state, ownership
-from outsize.tables.handle import Handle, is_spread, parameter, rows_of, store_of
+from outsize.tables.disk.creation import Location, disk_weight
+from outsize.tables.disk.store import disk_store
+from outsize.tables.handle import Handle, is_keyed, is_spread, parameter, rows_of, store_of
 from outsize.tables.keyed import KeyedStore
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Initial, check_dtype
 from outsize.tables.sharding import averaging, creation, joint_access
-from outsize.tables.shares import load_rows, share_of
+from outsize.tables.shares import load_in_chunks, load_rows, share_of
 
 
 class Table(nn.Module):
@@ -41,6 +43,8 @@ class Table(nn.Module):
         dtype: torch.dtype | None,
         seed: int | None,
         sharded: bool,
+        path: Location | None,
+        memory: int | str | None,
     ) -> None:
         nn.Module.__init__(self)  # Not torch's embedding constructor, which would allocate.
         if scale_grad_by_freq:
@@ -54,25 +58,31 @@ class Table(nn.Module):
         self.seed = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
         self.sharded = bool(sharded)
         if weight is None:
-            self._create(
-                torch.device(torch.get_default_device() if device is None else device), dtype
-            )
+            device = torch.device(torch.get_default_device() if device is None else device)
+            self._create(device, dtype, path, memory)
         elif tuple(weight.shape) != (count, embedding_dim):
             raise ArgumentError(
                 f"_weight has shape {tuple(weight.shape)}, not ({count}, {embedding_dim})."
             )
-        elif sharded:
-            _check_placement(weight.device, weight.dtype)
-            self._take_share(weight)
+        elif sharded or path is not None:
+            self._take_rows(weight, path, memory)
         else:
-            _check_placement(weight.device, weight.dtype)
+            _check_placement(weight.device, weight.dtype, path, memory)
             self.weight = nn.Parameter(weight.detach().contiguous())
 
-    def _create(self, device: torch.device, dtype: torch.dtype | None) -> None:
+    def _create(
+        self,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        path: Location | None,
+        memory: int | str | None,
+    ) -> None:
         dtype = dtype or torch.get_default_dtype()
-        _check_placement(device, dtype)
+        _check_placement(device, dtype, path, memory)
         shape = (self.num_embeddings, self.embedding_dim)
-        if self.sharded:
+        if path is not None:
+            self.weight = disk_weight(path, *shape, dtype, memory, sharded=self.sharded)
+        elif self.sharded:
             self.weight = creation.sharded_weight(*shape, dtype)
         elif self.num_embeddings is None:
             self.weight = parameter(KeyedStore(self.embedding_dim, dtype, Initial(0)))
@@ -82,23 +92,39 @@ class Table(nn.Module):
             self.weight = nn.Parameter(zeros(shape, dtype, f"a table of {shape[0]} × {shape[1]}"))
         self.reset_parameters()
 
-    def _take_share(self, whole: Tensor) -> None:
-        """Become sharded, with a copy of this worker's rows of `whole`."""
+    def _take_rows(self, whole: Tensor, path: Location | None, memory: int | str | None) -> None:
+        """Become sharded or go to disk, with a copy of this worker's rows of `whole`."""
+        _check_placement(whole.device, whole.dtype, path, memory)
+        length, width = whole.shape
+        if path is not None:
+            self.weight = disk_weight(
+                path, length, width, whole.dtype, memory, sharded=self.sharded
+            )
+            if not store_of(self.weight).continues:
+                load_in_chunks(self.weight, None, whole)
+            return
         if whole.is_meta:
             raise ArgumentError("a sharded table cannot take its rows from a meta tensor.")
-        self.sharded, self.weight = True, creation.sharded_weight(*whole.shape, whole.dtype)
+        self.weight = creation.sharded_weight(length, width, whole.dtype)
         share = share_of(self.weight)
         share.matrix.copy_(whole.detach()[share.placement.rank :: share.placement.workers])
         seed = creation.common_seed(0 if self.seed is None else _signed(self.seed))
         store_of(self.weight).initial = Initial(seed)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, sharded: bool = False, **kwargs: Any) -> Self:
-        """As torch's. With `sharded=True` each worker reads only its rows, so map a big file."""
+    def from_pretrained(
+        cls,
+        *args: Any,
+        sharded: bool = False,
+        path: Location | None = None,
+        memory: int | str | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """As torch's. With `sharded=True` or `path`, rows are read piecemeal, so map a big file."""
         table: Self = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
-        if sharded:
-            whole = table.weight
-            table._take_share(whole)
+        if sharded or path is not None or memory is not None:
+            whole, table.sharded = table.weight, bool(sharded)
+            table._take_rows(whole, path, memory)
             table.weight.requires_grad_(whole.requires_grad)
         return table
 
@@ -110,7 +136,8 @@ class Table(nn.Module):
         """Set every row to standard normal values that depend only on the seed and the row."""
         if isinstance(self.weight, Handle):
             self.weight.store.restart(self._initial())
-            if self.padding_idx is not None and self.num_embeddings is not None:
+            has_padding_row = self.padding_idx is not None and self.num_embeddings is not None
+            if has_padding_row and not self.weight.store.continues:
                 zero = torch.zeros(1, self.embedding_dim, device="cpu")
                 load_rows(self.weight, torch.tensor([self.padding_idx], device="cpu"), zero)
         elif not self.weight.is_meta:
@@ -122,22 +149,19 @@ class Table(nn.Module):
     @property
     def row_count(self) -> int:
         """The number of rows; for a keyed table, of the keys that it has seen."""
+        if not is_keyed(self.weight):
+            return len(self.weight)
         if not is_spread(self.weight):
-            return rows_of(self.weight).count
-        if self.num_embeddings is not None:
-            return int(self.num_embeddings)
+            return store_of(self.weight).count()
         return joint_access.row_count(self._label(), self.weight)
 
     def keys(self) -> Tensor:
-        """The id of every row; for a keyed table, in order of arrival at each worker in turn."""
-        keys = rows_of(self.weight).keys
-        if keys is None:
+        """The id of every row. Keys come worker by worker: by arrival, or if on disk ascending."""
+        if not is_keyed(self.weight):
             return torch.arange(self.row_count)
-        return (
-            joint_access.keys(self._label(), self.weight)
-            if is_spread(self.weight)
-            else keys.clone()
-        )
+        if is_spread(self.weight):
+            return joint_access.keys(self._label(), self.weight)
+        return store_of(self.weight).keys()
 
     def take(self, ids: Tensor) -> Tensor:
         """Copy rows out. A key not seen yet gives its initial value, and is not inserted."""
@@ -153,6 +177,19 @@ class Table(nn.Module):
         """Add to rows. An id's duplicates are summed."""
         add = joint_access.add if is_spread(self.weight) else access.add
         add(self._bare_request(ids, inserts=True), rows)
+
+    def flush(self) -> None:
+        """Save an on-disk table: its path opens as it is now, whatever happens to this process."""
+        if (store := disk_store(self.weight)) is None:
+            raise UnsupportedError(
+                f"{self._label()} has no path= to be flushed to. Save it with outsize.train.save."
+            )
+        store.flush()
+
+    def close(self) -> None:
+        """Flush an on-disk table, free its memory, and let another writer open its path."""
+        if store := disk_store(self.weight):
+            store.close()
 
     def _label(self) -> str:
         if self.name is not None:
@@ -260,7 +297,13 @@ def _padding(padding_idx: int | None, count: int | None) -> int | None:
     return padding_idx % count
 
 
-def _check_placement(device: torch.device, dtype: torch.dtype) -> None:
+def _check_placement(
+    device: torch.device, dtype: torch.dtype, path: object, memory: object
+) -> None:
     check_dtype(dtype)
+    if path is None and memory is not None:
+        raise ArgumentError("memory= is the budget of an on-disk table. Give path= as well.")
+    if path is not None and device.type == "meta":
+        raise ArgumentError("an on-disk table cannot be on the meta device. Pass device='cpu'.")
     if device.type not in ("cpu", "meta"):
         raise UnsupportedError(f'device="{device}" is not supported for a table. Use the CPU.')

@@ -42,6 +42,10 @@ class Piece(NamedTuple):
         """From contiguous int64 rows, and float32 values with one row for each."""
         return cls(rows, rows.data_ptr(), len(rows), limit, len(rows), Snapshot.of_private(values))
 
+    def row_tensor(self) -> Tensor:
+        start = (self.rows - self.memory.data_ptr()) // 8 if self.size else 0
+        return self.memory[start : start + self.size]
+
 
 class Numbers(NamedTuple):
     """The fields of `jobs.Update` that a rule computes with."""

@@ -1,22 +1,39 @@
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from outsize.errors import BundleError
+from outsize.errors import StorageError
+from outsize.storage.reports import Report
 
 
 def command(
     path: Annotated[
-        Path, typer.Argument(help="A version folder, or a model's folder for all its versions.")
+        Path,
+        typer.Argument(
+            help="A model version, a snapshot or an on-disk table, or a folder of them."
+        ),
     ],
 ) -> None:
-    """Describe a saved model, and verify every byte of it."""
-    from outsize.bundles.inspection import inspect
-
+    """Describe a saved model, snapshot or table, and verify every byte of it."""
     damage = []
-    for index, report in enumerate(inspect(path)):
+    for index, report in enumerate(_reports(path)):
         print(f"\n{report}" if index else report, flush=True)
         damage += report.damage
     if damage:
-        raise BundleError("\n       ".join(damage))
+        raise StorageError("\n       ".join(damage))
+
+
+def _reports(path: Path) -> Iterable[Report]:
+    from outsize.bundles import inspection as bundles
+    from outsize.tables.disk import inspection as tables
+    from outsize.tables.disk.manifest import is_table
+    from outsize.train.snapshots import inspection as snapshots
+    from outsize.train.snapshots.manifest import find_snapshots
+
+    if any(find_snapshots(path)):
+        return snapshots.inspect(path)
+    if found := [folder for folder in (path, *sorted(path.glob("*/"))) if is_table(folder)]:
+        return map(tables.inspect, found)
+    return bundles.inspect(path)

@@ -20,6 +20,7 @@ from outsize.tables.segments.records import (
     Layout,
     as_bytes,
     chunk_rows,
+    fields,
     fingerprints,
     join,
     record_size,
@@ -91,4 +92,6 @@ def _changes(
         changed = np.flatnonzero(differs)
         for first in range(0, len(changed), step):
             picks = changed[first : first + step]
-            yield Batch(ids[picks], join(chunk, picks), prints[picks])
+            # Of the copy, so that a thread that is still writing cannot make a damaged file.
+            records = join(chunk, picks)
+            yield Batch(ids[picks], records, fingerprints(fields(records, layout)))

@@ -85,7 +85,11 @@ def share(segments: Iterable[Segment], source: Path, target: Path) -> None:
     """Make the segments appear in `target` too, without a copy where the file system allows."""
     for segment in segments:
         for name in segment.sizes():
-            link_or_copy(source / name, target / name)
+            if not (target / name).exists():
+                link_or_copy(source / name, target / name)
+            elif not (target / name).samefile(source / name):  # Only the source is known whole.
+                link_or_copy(source / name, draft := target / f"{name}.{secrets.token_hex(4)}")
+                draft.replace(target / name)
 
 
 def remove(segments: Iterable[Segment], folder: Path) -> None:

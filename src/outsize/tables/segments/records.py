@@ -129,6 +129,6 @@ def fingerprints(columns: Sequence[Bytes], picks: Ids | None = None) -> Ids:
             word,
             sums.ctypes.data,
         )
-        launch(_FINGERPRINT, [(job, count * size // _BYTES_PER_PART + 1)])
+        launch(_FINGERPRINT, [(job, -(-count * size // _BYTES_PER_PART))])
         word += -(-size // 8)
     return sums

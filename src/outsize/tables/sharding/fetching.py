@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outsize.cluster.membership import size
 from outsize.kernels.jobs import ABSENT
-from outsize.tables.handle import is_keyed, is_spread, store_of
+from outsize.tables.handle import is_keyed, is_paged, is_spread, store_of
 from outsize.tables.lookup import pool_with_gradient, prepare
 from outsize.tables.placement import Deal
 from outsize.tables.pooling import pool
@@ -85,6 +85,6 @@ def own_request(request: Request, ids: Column) -> Request:
 def own_ids(weight: Tensor, ids: Column) -> Tensor:
     """Join ids that belong here, and number them as this worker's store does."""
     joined = torch.cat(tuple(ids))
-    if is_spread(weight) and not is_keyed(weight):
+    if is_spread(weight) and not is_keyed(weight) and not is_paged(weight):
         return joined.div_(size(), rounding_mode="trunc")
     return joined

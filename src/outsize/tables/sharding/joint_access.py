@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from outsize.tables import access
-from outsize.tables.handle import rows_of
+from outsize.tables.handle import store_of
 from outsize.tables.request import Request
 from outsize.tables.sharding.fetching import deal_requests, own_request
 from outsize.tables.sharding.rounds import all_to_all, describe, name, sharing_faults, to_all
@@ -46,13 +46,12 @@ def add(request: Request, values: Tensor) -> None:
 
 
 def keys(label: str, weight: Tensor) -> Tensor:
-    own = rows_of(weight).keys
-    assert own is not None
+    own = store_of(weight).keys()
     [everyone] = all_to_all([to_all(own)], f"keys() of {name(label, weight)}")
     return torch.cat(tuple(everyone))
 
 
 def row_count(label: str, weight: Tensor) -> int:
-    own = torch.tensor([rows_of(weight).count], device="cpu")
+    own = torch.tensor([store_of(weight).count()], device="cpu")
     [everyone] = all_to_all([to_all(own)], f"row_count of {name(label, weight)}")
     return sum(map(int, everyone))

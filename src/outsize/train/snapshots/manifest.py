@@ -39,6 +39,8 @@ class SavedTable(BaseModel, frozen=True):
 
     length: int | None
     """Of the whole table; None if it is keyed."""
+    on_disk: bool = False
+    """If so, records go by id even if it is keyed, and rows that never changed may be absent."""
     placement: Placement
     initial: Initial | None
     layout: Layout

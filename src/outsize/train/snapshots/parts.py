@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from outsize.bundles.original import unwrapped
 from outsize.errors import ArgumentError
+from outsize.tables.disk.store import disk_store
 from outsize.tables.handle import Handle
 from outsize.tables.ownership import is_table
 
@@ -33,8 +34,8 @@ class Parts:
                     if _has_rows(owner, parameter):
                         self.tables[self.names[id(parameter)]] = parameter
         for part, optimizer in self.optimizers.items():
-            for parameter in parameters_of(optimizer):
-                if isinstance(parameter, Handle) and id(parameter) not in self.names:
+            for weight in parameters_of(optimizer):
+                if isinstance(weight, Handle) and id(weight) not in self.names:
                     raise ArgumentError(
                         f'"{part}" keeps state with the rows of a table. Pass the model as well.'
                     )
@@ -52,6 +53,11 @@ class Parts:
                 self._add(f"{name}[{place}]", item)
         else:
             self.values[name] = part
+
+    def flush(self) -> None:
+        """Make the present rows the ones that each on-disk table's own folder holds."""
+        for store in filter(None, map(disk_store, self.tables.values())):
+            store.flush()
 
     def table_name(self, value: object) -> str | None:
         name = self.names.get(id(value))

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 from outsize.optim.base import TableOptimizer
 from outsize.optim.state import RowState
 from outsize.storage.memory import GrowingTensor
+from outsize.tables.disk.store import disk_store
 from outsize.tables.handle import Handle
-from outsize.train.snapshots import tables
+from outsize.train.snapshots import filling
 from outsize.train.snapshots.matching import Match
 from outsize.train.snapshots.parts import Parts, parameters_of, state_of
 from outsize.train.snapshots.source import Found, Source
@@ -39,7 +40,7 @@ def restore(parts: Parts, source: Source, match: Match) -> None:
         for entry, found in match.entries[name].items():
             if tagged(found.tree, "$table") and id(weight := live[entry]) not in columns:
                 shares = source.shares(found)
-                columns[id(weight)] = tables.load_table(
+                columns[id(weight)] = filling.load_table(
                     weight, shares, source.path, wanted[id(weight)]
                 )
         _restore_module(module, live, source, match.entries[name], match.states[name])
@@ -86,6 +87,13 @@ def _restore_optimizer(
                 state.setdefault(place, {})[key] = columns[id(parameter)][column].tensor
     groups, rest = (source.decode(Found(own.tree[key], own.contents)) for key in ("groups", "rest"))
     optimizer.load_state_dict(rest | _with_state(optimizer, groups, state))
+    if not isinstance(optimizer, TableOptimizer):
+        return
+    for parameter in parameters_of(optimizer):
+        if store := disk_store(parameter):
+            store.step = int(optimizer.state[parameter].get("step", 0))
+        for memory in columns.get(id(parameter), {}).values():
+            optimizer._row_state.adopt(optimizer.state[parameter], memory)
 
 
 def _with_state(

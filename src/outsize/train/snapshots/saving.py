@@ -48,6 +48,7 @@ def save(folder: str | os.PathLike[str], /, *, keep: int | None = 3, **parts: An
         together(functools.partial(writer.write_rest, draft, identities, saved), **step)
         snapshot = base / on_first(lambda: _commit(draft, keep), **step)
     history.trust(snapshot)
+    writer.parts.flush()
     return snapshot
 
 
@@ -80,12 +81,12 @@ class _Writer:
 
     def capture(self) -> tuple[_Identities, _Identities]:
         _check_arguments(self._base, self._keep, self._given)
-        self._parts = Parts(self._given)
-        self._state = state = Capture(self._parts)
+        self.parts = Parts(self._given)
+        self._state = state = Capture(self.parts)
         is_alone = cluster.size() == 1
         return {name: _identity(tensor) for name, tensor in state.tensors.items()}, {
             name: is_alone or tables.identity(weight, state.columns[name])
-            for name, weight in self._parts.tables.items()
+            for name, weight in self.parts.tables.items()
         }
 
     def write_tables(
@@ -95,7 +96,7 @@ class _Writer:
         earlier = _earlier_tables(self._base)
         return {
             name: tables.save_table(weight, self._state.columns[name], draft, earlier.get(name))
-            for name, weight in self._parts.tables.items()
+            for name, weight in self.parts.tables.items()
             if _writer_of(name, identities) == cluster.rank()
         }
 

@@ -36,7 +36,11 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return {"$tensor": path}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
-        return {tag: encode(torch.from_numpy(np.require(value, None, "CW")), path, tensors)}
+        return {
+            tag: encode(
+                torch.from_numpy(np.require(np.asarray(value), None, ["C", "W"])), path, tensors
+            )
+        }
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
