@@ -7,6 +7,7 @@ both protocols over both REST and gRPC, and check each answer against float64.
 import argparse
 import asyncio
 import contextlib
+import http.client
 import itertools
 import json
 import math
@@ -182,11 +183,14 @@ def free_ports() -> tuple[int, int]:
         return one.getsockname()[1], other.getsockname()[1]
 
 
-def wait_until_open(server: subprocess.Popen, port: int) -> None:
+def wait_until_ready(server: subprocess.Popen, port: int) -> None:
     deadline = time.monotonic() + 120
     while server.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(OSError), socket.create_connection((HOST, port), timeout=1):
-            return
+        probe = http.client.HTTPConnection(HOST, port, timeout=10)
+        with contextlib.suppress(OSError), contextlib.closing(probe):
+            probe.request("GET", "/v2/health/ready")
+            if probe.getresponse().status == 200:
+                return
         time.sleep(0.05)
     sys.exit("the server did not start")
 
@@ -205,7 +209,7 @@ def main() -> None:
         flags += f"--port={rpc}", "--file_system_poll_wait_seconds=0.05"
         with subprocess.Popen([sys.executable, "-m", "outsize", "serve", *flags]) as server:
             try:
-                wait_until_open(server, rest)
+                wait_until_ready(server, rest)
                 start = time.perf_counter()
                 asyncio.run(trial.run(rest, rpc))
                 seconds = time.perf_counter() - start

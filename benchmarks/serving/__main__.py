@@ -2,6 +2,8 @@
 
 import argparse
 import shutil
+import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -16,8 +18,9 @@ def main() -> None:
     cases = parser.parse_args().cases or list(CASES)
     if unknown := set(cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    if "speed" in cases and not (shutil.which("wrk") and shutil.which("h2load")):
+    if {"rest", "grpc"} & set(cases) and not (shutil.which("wrk") and shutil.which("h2load")):
         parser.error("install wrk and h2load. On Debian: apt install wrk nghttp2-client")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
     print("| Measure | Outsize | Against |\n|---|---|---|")
     for case in cases:
         torch.manual_seed(0)

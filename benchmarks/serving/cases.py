@@ -1,6 +1,7 @@
 """Each case yields rows of the table: a measure, our figure, and what it is held against."""
 
 import contextlib
+import functools
 import itertools
 import shutil
 import statistics
@@ -20,13 +21,17 @@ from examples.concurrent_models import MODELS
 
 Row = tuple[str, str, str]
 
-ROUNDS, SECONDS = 3, 3
-# The measure, the connections, the generator, and the target against each peer.
-SPEEDS = [
-    ("REST, 64 connections", 64, load.over_rest, {"Triton": 0.9, "MLServer": 5}),
-    ("gRPC, 64 connections", 64, load.over_grpc, {"Triton": 0, "MLServer": 1.5}),
-    ("REST, 1 connection", 1, load.over_rest, {"Triton": 1.5}),
-    ("gRPC, 1 connection", 1, load.over_grpc, {"Triton": 1.5}),
+ROUNDS, LOADS = 7, 3
+PREDICT = functools.partial(load.over_rest, route=load.PREDICT)
+# The measure, the connections, the seconds in a turn, the generator, and each peer's target.
+REST = [
+    ("REST, 64 connections", 64, 2, load.over_rest, {"Triton": 0.9, "MLServer": 5}),
+    ("REST, 1 connection", 1, 1, load.over_rest, {"Triton": 1.5}),
+    ("TensorFlow Serving's REST, 64 connections", 64, 1, PREDICT, {}),
+]
+GRPC = [
+    ("gRPC, 64 connections", 64, 2, load.over_grpc, {"Triton": 0, "MLServer": 1.5}),
+    ("gRPC, 1 connection", 1, 1, load.over_grpc, {"Triton": 1.5}),
 ]
 # It loads when told, as a model's process does, so that it is as busy and for as long.
 UNRELATED = """
@@ -42,7 +47,7 @@ for line in sys.stdin:
 """
 
 
-def speed(folder: Path) -> Iterator[Row]:
+def speed(measures: list, folder: Path) -> Iterator[Row]:
     """All the servers are up, and take turns. A ratio is the median over the rounds."""
     answers, results = models.save_both(folder), defaultdict(list)
     starters = {"Outsize": servers.outsize, "Triton": servers.triton, "MLServer": servers.mlserver}
@@ -51,24 +56,22 @@ def speed(folder: Path) -> Iterator[Row]:
         for server in running.values():
             load.check_answers(server, answers)
             load.over_rest(server, 64, 1)
-        for _ in range(ROUNDS):
-            for measure, connections, generate, targets in SPEEDS:
-                for name in ("Outsize", *targets):
-                    found = generate(running[name], connections, SECONDS)
+        for turn in range(ROUNDS):
+            for measure, connections, seconds, generate, targets in measures:
+                for name in ("Outsize", *targets)[:: -1 if turn % 2 else 1]:
+                    found = generate(running[name], connections, seconds)
                     results[measure, name].append(found[connections == 1])
-            results["predict"].append(load.over_rest(running["Outsize"], 64, SECONDS, load.PREDICT))
-    for measure, connections, _, targets in SPEEDS:
+    for measure, connections, *_, targets in measures:
         form = "median {:.2f} ms" if connections == 1 else "{:,.0f} a second"
         ours, cells = results[measure, "Outsize"], []
         for peer, target in targets.items():
             theirs = results[measure, peer]
-            ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
+            ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
+            ratio, spread = statistics.median(ratios), f"{min(ratios):.2f} to {max(ratios):.2f}"
             missed = ratio > target if connections == 1 else ratio < target
             figure = form.format(statistics.median(theirs)) + f"; the target is {target}×" * missed
-            cells.append(f"{ratio:.2f}× {peer} ({figure})")
+            cells.append(f"{ratio:.2f}× {peer} ({figure}; rounds {spread})")
         yield measure, form.format(statistics.median(ours)), ", ".join(cells)
-    rate = statistics.median(found.per_second for found in results["predict"])
-    yield "TensorFlow Serving's REST, 64 connections", f"{rate:,.0f} a second", ""
 
 
 def loading(folder: Path) -> Iterator[Row]:
@@ -95,7 +98,7 @@ def loading(folder: Path) -> Iterator[Row]:
                 _wait_for(server, version, b"AVAILABLE")
 
         other.stdout.readline()
-        for version in range(1, ROUNDS + 1):
+        for version in range(1, LOADS + 1):
             load_inside(version)
             with _timing(server, beside):
                 other.stdin.write(b"\n")
@@ -175,4 +178,9 @@ def _proportional_megabytes(pid: int) -> float:
     return own + sum(map(_proportional_megabytes, map(int, itertools.chain(*lists))))
 
 
-CASES = {"speed": speed, "loading": loading, "memory": memory}
+CASES = {
+    "rest": functools.partial(speed, REST),
+    "grpc": functools.partial(speed, GRPC),
+    "loading": loading,
+    "memory": memory,
+}

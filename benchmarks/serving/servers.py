@@ -19,7 +19,8 @@ from examples.concurrent_models import HOST, MODELS, free_ports
 
 ROOT = Path(__file__).parents[2]
 PEERS = Path(__file__).with_name("peers")
-PACKAGES = {"triton": "nvidia-pytriton==0.7.0", "mlserver": "mlserver==1.7.1"}
+# MLServer's workers do not start on a later uvloop.
+PACKAGES = {"triton": ["nvidia-pytriton==0.7.0"], "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0"]}
 BATCH = 64
 
 
@@ -97,7 +98,7 @@ def _environment(peer: str) -> Path:
     if not (path / "installed").exists():
         torch = next(pin for pin in (ROOT / "constraints.txt").open() if pin.startswith("torch=="))
         subprocess.run([sys.executable, "-m", "venv", path], check=True)
-        install = [path / "bin/pip", "install", "--quiet", torch.strip(), PACKAGES[peer]]
+        install = [path / "bin/pip", "install", "--quiet", torch.strip(), *PACKAGES[peer]]
         subprocess.run(install, check=True, stdout=sys.stderr)
         (path / "installed").touch()
     return path

@@ -158,7 +158,18 @@ def test_a_tf2_saved_model_with_a_classifier(tmp_path, start_server, tfs):
         parsed = tf.io.parse_example(inputs, features)
         return {"classes": parsed["string"], "scores": parsed["float32"] * module.gain}
 
-    tf.saved_model.save(module, tmp_path / "1", {"serving_default": predict, "c": classify})
+    one = tf.constant(1.0)
+
+    @tf.function(input_signature=[tf.TensorSpec(None, tf.float32, name) for name in "ab"])
+    def add(a, b=one):
+        return {"sum": a + b}
+
+    @tf.function(input_signature=[tf.TensorSpec([None], tf.float32, "x")])
+    def ragged(x):
+        return {"y": tf.RaggedTensor.from_row_lengths(x, [tf.size(x)])}
+
+    signatures = {"serving_default": predict, "c": classify, "add": add, "ragged": ragged}
+    tf.saved_model.save(module, tmp_path / "1", signatures)
     shutil.copytree(tmp_path / "1", tmp_path / "2", ignore=shutil.ignore_patterns("*.data-*"))
     shutil.copytree(tmp_path / "1", tmp_path / "3", ignore=shutil.ignore_patterns("variables"))
     server = start_server({"m": tmp_path})
@@ -166,6 +177,19 @@ def test_a_tf2_saved_model_with_a_classifier(tmp_path, start_server, tfs):
     assert server.json("m:predict", {"inputs": [1, 2]})[1] == {
         "outputs": {"word": "one", "y": [3, 6]}
     }
+    for inputs, total in (({"a": [2]}, 3), ({"a": [2], "b": [5]}, 7)):
+        reply = server.json("m:predict", {"signature_name": "add", "inputs": inputs})
+        assert reply == (200, {"outputs": [total]})
+    stub = tfs.Prediction(server.channel)
+    stray = tfs.request({"a": [2.0], "c": [1.0]}, signature_name="add")
+    assert 'no input "c"' in stub.Predict.future(stray, WAIT).exception().details()
+    asked = tfs.get_model_metadata.GetModelMetadataRequest(
+        model_spec={"name": "m"}, metadata_field=["signature_def"]
+    )
+    described = tfs.get_model_metadata.SignatureDefMap()
+    stub.GetModelMetadata(asked, WAIT).metadata["signature_def"].Unpack(described)
+    assert described.signature_def.keys() == signatures.keys() - {"ragged"}
+    assert tf.make_ndarray(described.signature_def["add"].defaults["b"]) == 1
     body = {"signature_name": "c", "context": {"string": "cat"}}
     body["examples"] = [{"float32": 1.0}, {"float32": [2.0], "string": "dog"}]
     assert server.json("m:classify", body) == (200, {"results": [[["cat", 3]], [["dog", 6]]]})

@@ -116,6 +116,20 @@ def test_a_reload_replaces_the_whole_list_or_changes_nothing(stage, reload):
     assert stage.server.json("/v1/models") == (200, {"models": []})
 
 
+def test_a_reload_never_succeeds_while_the_old_weights_serve(stage, reload):
+    stage.write(1, 1)
+    stage.write(1, 5, model="other")
+    stage.start(roots=(stage.folder,))
+    assert reload(("m", stage.folder / "mistyped", {})) == "NOT_FOUND"
+    assert reload(("new", stage.folder / "mistyped", {})) == "NOT_FOUND"
+    assert stage.server.service.models["m"].settings.base_path == stage.base
+    absent = {"model_version_policy": {"specific": {"versions": [2]}}}
+    assert (reload(("m", stage.folder / "other", absent)), stage.predict()) == ("NOT_FOUND", 1)
+    assert (reload(("m", stage.folder / "other", {})), stage.predict()) == ("OK", 5)
+    (stage.folder / "other").rename(stage.folder / "unmounted")
+    assert (reload(("m", stage.folder / "other", {})), stage.predict()) == ("OK", 5)
+
+
 def test_a_reload_may_only_name_paths_under_the_operators_roots(stage, reload):
     stage.write(1, 1)
     outside = stage.write(1, 5, model="m2").parent

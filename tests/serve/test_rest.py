@@ -232,9 +232,19 @@ def test_a_bad_route_is_told_why(server, path, body, status, message):
     assert message in reply["error"]
 
 
+def test_a_raw_row_may_have_other_columns_but_no_misspelt_one(server):
+    row = {"user": 1, "item": 2, "price": 3}
+    plain = server.json("raw:predict", {"instances": [row]})
+    assert server.json("raw:predict", {"instances": [row | {"rating": 5}]}) == (200, plain[1])
+    status, reply = server.json("raw:predict", {"instances": [{"user": 1, "item": 2, "prise": 3}]})
+    assert (status, 'lacks "price"' in reply["error"]) == (400, True)
+
+
 def test_gzip_is_accepted_and_checked(server):
     packed, headers = gzip.compress(b'{"inputs": [1]}'), {"Content-Encoding": "gzip"}
     assert server.json("half:predict", packed, headers) == (200, {"outputs": [2.5]})
+    for none in ("", "identity"):
+        assert server.json("half:predict", {"inputs": [1]}, {"Content-Encoding": none})[0] == 200
     status, reply = server.json("half:predict", packed[:-9], headers)
     assert (status, "not whole gzip data" in reply["error"]) == (400, True)
 

@@ -7,6 +7,7 @@ import json
 import socket
 import ssl
 import threading
+import urllib.parse
 
 import grpc
 import numpy as np
@@ -243,6 +244,36 @@ def test_web_pages_are_let_in_only_on_request(stage, cors):
         reply = connection.getresponse()
         wanted = (200, "*") if cors else (400, None)
         assert (reply.status, reply.getheader("Access-Control-Allow-Origin")) == wanted
+
+
+def test_names_from_users_stay_text_in_logs_headers_and_labels(stage, tfs, refused, caplog):
+    caplog.set_level("INFO", "outsize")
+    name = 'a"} 1\r\nForged: \x1b[2J\u2028%0a%s\\'
+    stage.write(1, 1, model=name)
+    stage.write(2, "broken", model=name)
+    (stage.folder / name / "3").mkdir()  # Its failure names its path.
+    server, path = stage.start(name, f"{name}absent"), urllib.parse.quote(name)
+    assert stage.predict(stage.FATAL, path)[0] == 500
+    assert stage.predict(1, path) == 1
+
+    for route in (f"{path}x", f"{path}/labels/{path}", f"m/{path}"):
+        sent = f"GET /v1/models/{route} HTTP/1.1\r\nConnection: close\r\n\r\n"
+        head, _, body = exchange(server, sent.encode()).partition("\r\n\r\n")
+        assert "Forged" not in head
+        assert "Forged" in json.loads(body)["error"]
+    predict = tfs.Prediction(server.channel).Predict
+    for spec in ({"name": f"{name}x"}, {"version_label": name}, {"signature_name": name}):
+        _, message = refused(predict, tfs.request({"x": np.array([1])}, **spec))
+        assert message.isprintable()
+        assert r"\r\nForged: \x1b[2J\u2028%0a%s" in message
+    families = text_string_to_metric_families(server.text(METRICS)[1] + "\n")
+    labels = {sample.labels["model_name"] for family in families for sample in family.samples}
+    assert labels == {"m", name, f"{name}absent", ""}
+
+    server.close()
+    for event in ("is available", "failed to load", "cannot list", "starting another", "unloaded"):
+        assert any(event in line and "Forged" in line for line in caplog.messages), event
+    assert all(line.isprintable() for line in caplog.messages)
 
 
 def test_metrics_count_outcomes_and_clients_cannot_mint_labels(stage, tfs):

@@ -250,6 +250,18 @@ def test_instances_run_at_the_same_time(stage):
     assert stage.predict(4) == 4
 
 
+def test_stopping_answers_connections_that_the_kernel_had_only_queued(stage, monkeypatch):
+    stage.write(1, 3)
+    monkeypatch.setattr("outsize.serve.listening.Listener._listen", lambda *_: None)
+    monkeypatch.setattr("outsize.serve.rest.connection._FIRST_REQUEST_SECONDS", WAIT)
+    server = stage.start()
+    with server.connect() as one, server.connect() as two:
+        for connection in (one, two):
+            connection.request("POST", "/v1/models/m:predict", '{"inputs": [2]}')
+        server.begin_stopping()
+        assert [json.load(c.getresponse()) for c in (one, two)] == [{"outputs": [6]}] * 2
+
+
 def test_stopping_waits_for_requests_that_are_queued_running_or_still_arriving(stage):
     stage.write(1, 3)
     server = stage.start()

@@ -99,11 +99,11 @@ class Call:
         raise ServingError(Code.UNAVAILABLE, f"the model is at its share of {limit}. Try later.")
 
     def _lateness(self) -> ServingError:
-        message = f"gave up after {max(self._seconds, 0):.3g} s of waiting for the model."
+        message = f"gave up after {round(max(self._seconds, 0), 3):g} s of waiting for the model."
         return ServingError(Code.DEADLINE_EXCEEDED, message)
 
     def __enter__(self) -> Self:
-        if self._seconds < math.inf and (task := asyncio.current_task()):
+        if self._seconds < math.inf and (task := asyncio.current_task(self.service.deadlines.loop)):
             self._task = task
             self.service.deadlines.add(task, self._started + self._seconds)
         return self

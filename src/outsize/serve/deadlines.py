@@ -13,6 +13,7 @@ _GRAIN_SECONDS = 0.002
 
 class Deadlines:
     def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
         self._due: dict[asyncio.Task[object], float] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._next = math.inf
@@ -31,7 +32,7 @@ class Deadlines:
         if self._timer:
             self._timer.cancel()
         delay = max(due - time.monotonic(), _GRAIN_SECONDS)
-        self._timer, self._next = asyncio.get_running_loop().call_later(delay, self._enforce), due
+        self._timer, self._next = self.loop.call_later(delay, self._enforce), due
 
     def _enforce(self) -> None:
         self._timer, self._next, now = None, math.inf, time.monotonic()

@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+from google.protobuf import json_format
+
 from outsize import __version__
 from outsize.serve.codecs.inference import to_datatype
 from outsize.serve.codecs.predict_proto import TYPES
+from outsize.serve.schema import parse
 from outsize.serve.servable import DEFAULT_SIGNATURE, Interface, ModelSpec, Port
 from outsize.serve.service import Service
 from outsize.serve.versions.model import State, VersionStatus
@@ -45,7 +48,9 @@ def describe_signatures(interface: Interface) -> dict[str, Any]:
                 "inputs": _tensor_infos(signature.inputs),
                 "outputs": _tensor_infos(signature.outputs),
                 "method_name": signature.method,
-                "defaults": {},
+                "defaults": {
+                    port.name: _default(port) for port in signature.inputs if port.default
+                },
             }
             for name, signature in interface.signatures.items()
         }
@@ -93,6 +98,11 @@ def _tensor_infos(ports: Iterable[Port]) -> dict[str, Any]:
         }
         for port in ports
     }
+
+
+def _default(port: Port) -> dict[str, Any]:
+    tensor = parse("tensorflow.TensorProto", port.default)
+    return json_format.MessageToDict(tensor, preserving_proto_field_name=True)
 
 
 def _tensor_metadata(port: Port) -> dict[str, Any]:

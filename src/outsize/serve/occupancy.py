@@ -7,20 +7,20 @@ import contextlib
 class Occupancy:
     def __init__(self) -> None:
         self._count = 0
-        self._vacant = asyncio.Event()
-        self._vacant.set()
+        self._vacated: asyncio.Event | None = None
 
     def enter(self) -> None:
         self._count += 1
-        self._vacant.clear()
 
     def leave(self) -> None:
         self._count -= 1
-        if not self._count:
-            self._vacant.set()
+        if self._vacated and not self._count:
+            self._vacated.set()
 
     async def drain(self, seconds: float) -> None:
         """Return when nobody is left, or after `seconds`."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await self._vacant.wait()
+        if self._count:
+            self._vacated = asyncio.Event()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await self._vacated.wait()

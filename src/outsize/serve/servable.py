@@ -47,6 +47,8 @@ class Port:
     """The model parses this column itself, so it takes values of any type."""
     node: str = ""
     """What a TensorFlow graph calls it."""
+    default: bytes = b""
+    """A TensorProto, if a request may leave this input out."""
 
     def __str__(self) -> str:
         if self.shape is None:
@@ -78,8 +80,12 @@ class Signature:
 
     def check(self, inputs: Arrays, outputs: Sequence[str]) -> None:
         """Refuse what the model is known not to take, before it can spoil a batch."""
+        defaults = 0
         for port in self.inputs:
             if (array := inputs.get(port.name)) is None:
+                if port.default:
+                    defaults += 1
+                    continue
                 raise invalid(f'input "{port.name}" is missing. {self.usage()}')
             if not (port.raw or array.dtype == DTYPES[port.dtype]) or (
                 self.strict_shapes and not port.fits(array.shape)
@@ -88,7 +94,7 @@ class Signature:
                     f'input "{port.name}" is {DTYPE_NAMES[array.dtype]} {list(array.shape)}, '
                     f"but the model takes {port}."
                 )
-        if len(inputs) > len(self.inputs):
+        if len(inputs) + defaults > len(self.inputs):
             stray = min(inputs.keys() - {port.name for port in self.inputs})
             raise invalid(f"there is no input {quoted(stray)}. {self.usage()}")
         for index, name in enumerate(outputs):

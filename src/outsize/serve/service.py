@@ -37,8 +37,10 @@ class Service:
     def find(self, spec: ModelSpec) -> Version:
         """To use it across an `await`, go through a `Call`."""
         available, number = self._model(spec.name).available, self._number(spec)
-        if version := available.get(max(available, default=-1) if number is None else number):
-            return version
+        if number is None and available:
+            return available[max(available)]
+        if number is not None and number in available:
+            return available[number]
         which = "" if number is None else f" {number}"
         others = f" Available: {', '.join(map(str, sorted(available)))}." if available else ""
         raise ServingError(

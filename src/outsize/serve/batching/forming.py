@@ -29,21 +29,24 @@ def joinable_rows(signature: Signature, inputs: Arrays, batching: Batching) -> i
 
 def count_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
     """By the shapes alone. 0 if the request, or the model, does not go by rows."""
-    lengths = {array.shape[0] if array.ndim and array.size else 0 for array in inputs.values()}
-    if len(lengths) != 1:
+    if len(inputs) < len(signature.inputs):  # A default is for one request, not for a batch.
         return 0
+    rows = 0
+    for array in inputs.values():
+        if not (array.ndim and array.size) or rows not in (0, len(array)):
+            return 0
+        rows = len(array)
     if signature.strict_shapes and not batching.allowed_sizes:
         for port in signature.inputs:
             if port.shape and port.shape[0] is not None:
                 return 0
-    return lengths.pop()
+    return rows
 
 
 def layout(inputs: Arrays, pad: bool) -> Hashable:
     """Equal for requests whose arrays can be stacked."""
     return frozenset(
-        (name, array.dtype, array.ndim if pad else array.shape[1:])
-        for name, array in inputs.items()
+        [(name, a.dtype, a.ndim if pad else a.shape[1:]) for name, a in inputs.items()]
     )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 
 import numpy as np
 
@@ -36,11 +36,13 @@ def has_rows(outputs: Arrays, rows: int) -> bool:
     return all(array.shape[:1] == (rows,) for array in outputs.values())
 
 
-def cut(arrays: Arrays, sizes: Sequence[int]) -> list[Arrays]:
-    return [
-        {name: array[start:end] for name, array in arrays.items()}
-        for start, end in pairwise(accumulate(sizes, initial=0))
-    ]
+def cut(arrays: Arrays, sizes: Sequence[int]) -> Sequence[Arrays]:
+    spans = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
+    parts: list[dict[str, Array]] = [{} for _ in spans]
+    for name, array in arrays.items():
+        for part, span in zip(parts, spans, strict=True):
+            part[name] = array[span]
+    return parts
 
 
 def _widest(parts: Sequence[Array]) -> list[int]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import operator
 import time
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -108,6 +109,8 @@ class Scheduler:
         loop further. A lone request never meets this.
         """
         wanted = min(len(self._queue) + answered, _GATHER_REQUESTS)
+        if len(self._queue) >= wanted:
+            return
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(min(answered * _GATHER_SECONDS_EACH, _GATHER_SECONDS)):
                 while 0 < len(self._queue) < wanted and self._rows < self._batching.batch_rows:
@@ -120,14 +123,15 @@ class Scheduler:
         now = time.monotonic()
         key = (name, outputs, layout(inputs, self._batching.pad)) if rows else object()
         due = now + self._batching.wait_seconds if rows else now
-        answer = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[Arrays] = asyncio.Future()
         job = _Job(name, inputs, outputs, answer, key, rows, _size(inputs), now, due)
         self._admit(job)
         self._add(job)
         try:
             return await job.answer
-        finally:
+        except BaseException:  # An answer comes only to one that has left the queue.
             self._remove(job)
+            raise
 
     async def _submit_in_parts(
         self, name: str, inputs: Arrays, outputs: tuple[str, ...], rows: int
@@ -233,5 +237,5 @@ def _size(inputs: Arrays) -> int:
     for array in inputs.values():
         size += array.nbytes
         if array.dtype.hasobject:
-            size += sum(len(item) for item in array.flat if isinstance(item, bytes | str))
+            size += sum(map(operator.length_hint, array.flat))  # A number has none.
     return size

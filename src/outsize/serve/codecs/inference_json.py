@@ -13,6 +13,7 @@ from outsize.serve.servable import DTYPE_NAMES, Array, Arrays
 
 T = TypeVar("T")
 
+_INTEGERS = {int}
 _KINDS = {
     str: "a string",
     list: "a list",
@@ -29,10 +30,11 @@ def decode_request(body: bytes, json_bytes: int, max_depth: int, max_bytes: int)
     for tensor in _field(request, "inputs", list):
         name, shape = _field(tensor, "name", str), _field(tensor, "shape", list)
         dtype = to_dtype(tensor.get("datatype"), name)
-        if any(type(size) is not int for size in shape):
+        if not _INTEGERS.issuperset(map(type, shape)):
             raise invalid(f"the shape of input {quoted(name)} must be a list of integers.")
         count = budget.count(shape, dtype, name)
-        if "binary_data_size" in (parameters := _field(tensor, "parameters", dict, {})):
+        parameters = _field(tensor, "parameters", dict, {}) if "parameters" in tensor else {}
+        if "binary_data_size" in parameters:
             start, end = end, end + _field(parameters, "binary_data_size", int)
             if not start <= end <= len(body):
                 raise invalid(f"the binary_data_size of input {quoted(name)} is beyond the body.")
@@ -44,6 +46,8 @@ def decode_request(body: bytes, json_bytes: int, max_depth: int, max_bytes: int)
         add_input(inputs, name, flat, shape, count)
     if end != len(body):
         raise invalid(f"the body has {len(body)} bytes, but its parts add up to {end}.")
+    if len(request) == 1:
+        return Request("", inputs, {}, False)
     binary = _field(_field(request, "parameters", dict, {}), "binary_data_output", bool, False)
     outputs: dict[str, bool] = {}
     for output in _field(request, "outputs", list, []):
@@ -87,7 +91,8 @@ def _field(holder: Any, key: str, kind: type[T], default: T | None = None) -> T:
     """Null counts as absent."""
     if type(holder) is not dict:
         raise invalid(f'an object with "{key}" was expected, not {quoted(holder, 40)}.')
-    value = default if holder.get(key) is None else holder[key]
+    if (value := holder.get(key)) is None:
+        value = default
     if type(value) is not kind:
         raise invalid(f'"{key}" must be {_KINDS[kind]}.')
     return value

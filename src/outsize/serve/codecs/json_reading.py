@@ -41,6 +41,9 @@ def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
     """The shape of nested lists, and their items in row-major order."""
     shape: list[int] = []
     level = [value]
+    while len(level) == 1 and type(level[0]) is list and len(shape) < MAX_RANK:  # One row, quickly.
+        level = level[0]
+        shape.append(len(level))
     while list in (types := set(map(type, level))):
         if len(types) > 1 or len(set(map(len, level))) > 1:
             raise invalid(
@@ -49,7 +52,7 @@ def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
         if len(shape) == MAX_RANK:
             raise invalid(f"input {quoted(name)} has over {MAX_RANK} dimensions.")
         shape.append(len(level[0]))
-        level = level[0] if len(level) == 1 else list(chain.from_iterable(level))
+        level = list(chain.from_iterable(level))
     return shape, level
 
 

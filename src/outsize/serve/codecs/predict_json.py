@@ -36,7 +36,11 @@ def decode_request(body: bytes, interface: Interface, max_depth: int) -> Request
         columns = _from_rows(request["instances"], signature)
     else:
         columns = _from_columns(request["inputs"], signature)
-    inputs = {port.name: _to_input(columns[port.name], port) for port in signature.inputs}
+    inputs = {
+        port.name: _to_input(columns[port.name], port)
+        for port in signature.inputs
+        if port.name in columns
+    }
     return Request(name, inputs, by_row)
 
 
@@ -92,7 +96,7 @@ def _from_columns(columns: Any, signature: Signature) -> dict[str, Any]:
             raise invalid(f'"inputs" must be an object. {signature.usage()}')
         return {signature.inputs[0].name: columns}
     for port in signature.inputs:
-        if port.name not in columns:
+        if not (port.name in columns or port.default):
             raise invalid(f'"inputs" lacks {quoted(port.name)}. {signature.usage()}')
     return dict(columns)
 

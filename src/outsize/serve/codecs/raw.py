@@ -22,11 +22,12 @@ class Budget:
 
     def count(self, shape: Sequence[int], dtype: str, name: str) -> int:
         """Pay for a tensor, and return its number of values."""
-        if len(shape) > MAX_RANK or any(size < 0 for size in shape):
+        if len(shape) > MAX_RANK or (shape and min(shape) < 0):
             raise invalid(f"input {quoted(name)} must have up to {MAX_RANK} sizes, none negative.")
         # A size of 0 excuses nothing: a model, or JSON's brackets, may go by the other sizes.
-        self.pay(math.prod(size or 1 for size in shape) * DTYPES[dtype].itemsize, name)
-        return math.prod(shape)
+        count = math.prod(shape)
+        self.pay((count or math.prod(filter(None, shape))) * DTYPES[dtype].itemsize, name)
+        return count
 
     def pay(self, nbytes: int, name: str) -> None:
         self._left -= nbytes

@@ -41,13 +41,20 @@ class SavedModelServable:
         self._callable = functools.lru_cache(_CALLABLES_KEPT)(self._make_callable)
         signatures = {
             name: Signature(
-                _ports(found.inputs), _ports(found.outputs), found.method_name, strict_shapes=False
+                _ports(found.inputs, found.defaults),
+                _ports(found.outputs, {}),
+                found.method_name,
+                strict_shapes=False,
             )
             for name, found in sorted(definitions.items())
             if all(map(_is_dense, [*found.inputs.values(), *found.outputs.values()]))
         }
         if not signatures:
-            raise ServingError(Code.UNIMPLEMENTED, "the model has no signature of dense tensors.")
+            raise ServingError(
+                Code.UNIMPLEMENTED,
+                "the model has no signature of dense tensors. Export the parts of a sparse or "
+                "ragged one as tensors of their own.",
+            )
         self.interface = Interface("tensorflow_savedmodel", signatures)
 
     def warm(self) -> None:
@@ -60,8 +67,12 @@ class SavedModelServable:
 
     def predict(self, signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
         ports = self.interface.signatures[signature].inputs
+        defaults = self._definitions[signature].defaults
+        feeds = [
+            inputs[p.name] if p.name in inputs else tf.make_ndarray(defaults[p.name]) for p in ports
+        ]
         try:
-            results = self._callable(signature, outputs)(*(inputs[port.name] for port in ports))
+            results = self._callable(signature, outputs)(*feeds)
         except tf.errors.OpError as error:
             raise ServingError(Code(error.error_code), error.message) from None
         return {
@@ -83,9 +94,15 @@ def _is_dense(info: Any) -> bool:
     return bool(info.name and info.dtype and tf.as_dtype(info.dtype).name in DTYPES)
 
 
-def _ports(infos: Mapping[str, Any]) -> tuple[Port, ...]:
+def _ports(infos: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Port, ...]:
     return tuple(
-        Port(name, tf.as_dtype(info.dtype).name, _shape(info.tensor_shape), node=info.name)
+        Port(
+            name,
+            tf.as_dtype(info.dtype).name,
+            _shape(info.tensor_shape),
+            node=info.name,
+            default=defaults[name].SerializeToString() if name in defaults else b"",
+        )
         for name, info in sorted(infos.items())
     )
 

@@ -20,6 +20,7 @@ class Step(Enum):
     """Tell it to open no more streams. Those on their way are still served."""
     SEAL = auto()
     """Tell it which stream was the last."""
+    CLOSE = auto()
     ABORT = auto()
 
 
@@ -43,12 +44,13 @@ class Lifetime:
     def next_step(self, now: float, blocked_since: float) -> Step | None:
         channel = self.channel
         if (
-            now - min(self.midway, blocked_since) > self.read_seconds
+            now - min(self.midway, blocked_since, self.hung_up) > self.read_seconds
             or now - self.pinged > channel.ping_timeout_seconds
             or now - self.born > channel.age_seconds + channel.grace_seconds
-            or (now - self.hung_up > _COURTESY_SECONDS and blocked_since == math.inf)
         ):
             return Step.ABORT
+        if self.hung_up < math.inf:  # A client that still speaks may still be reading its reply.
+            return Step.CLOSE if now - max(self.hung_up, self.heard) > _COURTESY_SECONDS else None
         if self.warned == math.inf:
             if now - self.idle > channel.idle_seconds or now - self.born > channel.age_seconds:
                 return Step.WARN

@@ -66,16 +66,24 @@ class Sender:
         """Those with unsent data, and since when. It counts against the allowance."""
         self.blocked_since = math.inf
         self.sent_bytes = 0
-        self.greeting = b""
-        """It goes before the first frame, so not to a client that turns out to speak HTTP/1."""
-        self._has_ended = False
+        self.unwritten = b""
+        self._is_corked = self._has_ended = False
 
     def write(self, data: bytes) -> None:
-        if not (self._has_ended or self._transport.is_closing()):
-            self._transport.write(self.greeting + data)
-            self.greeting = b""
+        self.unwritten += data
+        if not self._is_corked or len(self.unwritten) > FRAME_BYTES:
+            data, self.unwritten = self.unwritten, b""
+            if data and not (self._has_ended or self._transport.is_closing()):
+                self._transport.write(data)
+
+    def cork(self) -> None:
+        """Until the loop's next turn, so that the replies of one batch share a system call."""
+        if not self._is_corked:
+            self._is_corked = True
+            asyncio.get_running_loop().call_soon(self._uncork)
 
     def end(self) -> None:
+        self._uncork()
         self._has_ended = True
         if self._transport.can_write_eof() and not self._transport.is_closing():
             self._transport.write_eof()
@@ -129,6 +137,10 @@ class Sender:
             for stream in ready:
                 if self._may_send() and stream in self.stalled:
                     self._take_turn(stream)
+
+    def _uncork(self) -> None:
+        self._is_corked = False
+        self.write(b"")
 
     def _may_send(self) -> bool:
         return self._window > 0 and self.blocked_since == math.inf

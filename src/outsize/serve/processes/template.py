@@ -87,6 +87,7 @@ def _run_child(channel: socket.socket, parent: int) -> NoReturn:
     status = 1
     try:
         _die_with(parent)
+        _yield_to_server()
         _answer_calls(channel)
         status = 0
     except ConnectionError:
@@ -126,6 +127,16 @@ def _die_with(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def _yield_to_server() -> None:
+    """Keep our share of the cores, but do not take the server's away as it hands us a call.
+
+    It has replies to write just then, and the other cores would idle until it had.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _main(module: str, descriptor: str, server: str) -> None:

@@ -241,7 +241,11 @@ class Connection(asyncio.Protocol):
     def _write(self, reply: Reply, keep_alive: bool, has_body: bool = True) -> None:
         # An HTTP/1.0 client, such as ApacheBench, has to be told that the connection stays.
         fate = b"Connection: keep-alive\r\n" if keep_alive else b"Connection: close\r\n"
-        self._transport.writelines([reply.head(self._router.headers + fate), reply.body * has_body])
+        head, body = reply.head(self._router.headers + fate), reply.body if has_body else b""
+        if len(body) < _HEAD_BYTES:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines([head, body])
 
 
 _HEAD_TOO_LONG = refusal(431, f"the request's headers are over {_HEAD_BYTES:,} bytes.")
