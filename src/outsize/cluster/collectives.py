@@ -1,62 +1,132 @@
-"""Steps that several workers take together."""
+"""Steps that several workers take together.
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+All are watched and checked, take any size and strides, and give the same bits on every rerun.
+`what` names the step in errors, and must be the same on the workers that take part.
+"""
+
+import pickle
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from outsize.cluster.membership import rank, size
-from outsize.cluster.transfers import recv, send
+from outsize.cluster import envelopes, shipping
+from outsize.cluster.membership import check_worker, rank, size, wire
+from outsize.cluster.pieces import batches
+from outsize.cluster.steps import Step, spec
+from outsize.errors import ArgumentError
 
 T = TypeVar("T")
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+_BUCKET = 8 << 20
+_WORTH_SCATTERING = 256 << 10  # bytes that a worker would otherwise send
 
 
 def barrier(*, what: str) -> None:
-    gather_objects(None, what=what)
-
-
-def all_reduce(
-    tensors: Sequence[Tensor], op: Literal["sum", "max", "min"] = "sum", *, what: str
-) -> None:
-    for tensor in tensors if size() > 1 else ():
-        flat = tensor.detach().contiguous()
-        dist.all_reduce(flat, getattr(dist.ReduceOp, op.upper()))
-        tensor.detach().copy_(flat)
-
-
-def broadcast(tensor: Tensor | None, source: int, *, what: str) -> Tensor:
-    if rank() == source:
-        assert tensor is not None
-        for peer in range(size()):
-            if peer != source:
-                send(tensor, peer)
-        return tensor
-    if tensor is None:
-        return recv(source)
-    tensor.detach().copy_(recv(source))
-    return tensor
-
-
-def gather_objects(value: T, *, what: str) -> list[T]:
-    values: list[Any] = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value)
-    return values
+        _share(Step("barrier", what), [])
 
 
 def exchange(
     outgoing: Mapping[int, Sequence[Tensor]], sources: Iterable[int], *, what: str
 ) -> dict[int, list[Tensor]]:
-    me, sources = rank(), list(sources)
-    incoming = {me: list(outgoing[me])} if me in sources else {}
-    for peer in range(size()):
-        for sending in (me < peer, me > peer) if peer != me else ():
-            if sending and peer in outgoing:
-                send(torch.tensor(len(outgoing[peer])), peer)
-                for tensor in outgoing[peer]:
-                    send(tensor, peer)
-            elif not sending and peer in sources:
-                incoming[peer] = [recv(peer) for _ in range(int(recv(peer)))]
+    """Send to some workers and receive from some, at once. Only those named take part.
+
+    What a worker addresses to itself comes back without a copy.
+    """
+    me = rank()
+    sources = [check_worker(peer, "a source") for peer in sources]
+    gives = {check_worker(peer, "a destination"): given for peer, given in outgoing.items()}
+    if (me in gives) != (me in sources):
+        raise ArgumentError(f'"{what}": worker {me} must both send to and expect from itself.')
+    incoming = {me: list(gives.pop(me))} if me in gives else {}
+    if (takes := set(sources) - {me}) or gives:
+        incoming |= wire().meet(Step("exchange", what), gives, takes)
     return {peer: incoming[peer] for peer in sources}
+
+
+def broadcast(tensor: Tensor | None, source: int, *, what: str) -> Tensor:
+    """Return the tensor of worker `source`. Another worker's `tensor`, if any, is filled."""
+    source = check_worker(source, "the source")
+    step = Step(f"broadcast from worker {source}", what)
+    if rank() != source:
+        into = None if tensor is None else {source: [tensor.detach()]}
+        (received,) = wire().meet(step, {}, (source,), into)[source]
+        return received if tensor is None else tensor
+    if tensor is None:
+        raise ArgumentError(f'"{what}": worker {source} is the source, but has no tensor.')
+    if size() > 1:
+        wire().meet(step, dict.fromkeys(_others(), (tensor,)), ())
+    return tensor
+
+
+def gather_objects(value: T, *, what: str) -> list[T]:
+    """Return every worker's `value`, which should be small, in the order of their ranks."""
+    if size() == 1:
+        return [value]
+    pickled = torch.frombuffer(bytearray(shipping.dumps(value)), dtype=torch.uint8)
+    found = _share(Step("gather", what), [pickled])
+    return [
+        pickle.loads(found[peer][0].numpy().data) if peer in found else value
+        for peer in range(size())
+    ]
+
+
+def all_reduce(
+    tensors: Sequence[Tensor], op: Literal["sum", "max", "min"] = "sum", *, what: str
+) -> None:
+    """Combine each tensor with the other workers', in place and in the order of their ranks."""
+    if op not in _REDUCTIONS:
+        raise ArgumentError(f"op is {op!r}, but must be one of {', '.join(_REDUCTIONS)}.")
+    if size() == 1:
+        return
+    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        envelopes.require_plain(tensor)
+        by_dtype.setdefault(tensor.dtype, []).append(tensor.detach())
+    step = Step(f"all_reduce ({op})", what, tuple(map(spec, tensors)))
+    buckets = [bucket for alike in by_dtype.values() for bucket in batches(alike, _BUCKET)]
+    if not buckets:
+        _share(step, [])
+    for bucket in buckets:
+        if len(bucket) == 1 and envelopes.is_packed(bucket[0]):
+            _reduce(step, bucket[0], _REDUCTIONS[op])
+        else:
+            flat = torch.cat([piece.reshape(-1) for piece in bucket])
+            _reduce(step, flat, _REDUCTIONS[op])
+            for piece, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
+                piece.copy_(part.view(piece.shape))
+        step = step._replace(operands=())  # They have been compared.
+
+
+def _reduce(step: Step, tensor: Tensor, combine: Callable[..., Tensor]) -> None:
+    if size() == 2 or tensor.nbytes * (size() - 1) < _WORTH_SCATTERING:
+        _fold(tensor, _share(step, [tensor]), combine)
+        return
+    # Each worker combines one slice, so its traffic does not grow with the number of workers.
+    slices, others = tensor.view(-1).tensor_split(size()), _others()
+    own, theirs = slices[rank()], {peer: [slices[peer]] for peer in others}
+    _fold(own, wire().meet(step, theirs, others), combine)
+    wire().meet(step._replace(operands=()), dict.fromkeys(others, (own,)), others, theirs)
+
+
+def _fold(own: Tensor, found: dict[int, list[Tensor]], combine: Callable[..., Tensor]) -> None:
+    total, *middle, last = (found[peer][0] if peer in found else own for peer in range(size()))
+    for part in middle:
+        combine(total, part, out=total)
+    combine(total, last, out=own)
+
+
+def _share(step: Step, tensors: list[Tensor]) -> dict[int, list[Tensor]]:
+    others = _others()
+    return wire().meet(step, dict.fromkeys(others, tensors), others)
+
+
+def _others() -> list[int]:
+    me = rank()
+    return [peer for peer in range(size()) if peer != me]

@@ -1,39 +1,33 @@
-"""Starts local workers."""
+"""Run a function on local workers, and see them to their end."""
 
+import contextlib
+import logging
+import math
 import os
 import pickle
-import subprocess
+import selectors
+import signal
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from outsize.cluster import shipping
-from outsize.errors import ClusterError
+import torch
+
+from outsize.cluster import membership, network, outcomes, shipping, worker
+from outsize.cluster.courier import TICK
+from outsize.cluster.outcomes import Failure
+from outsize.cluster.processes import Process
+from outsize.errors import ArgumentError
 
 T = TypeVar("T")
-_WORKER = """
-import os, sys, pickle, traceback, datetime
-folder, rank, size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
-sys.path[:] = sys.argv[4:]
-import torch.distributed as dist
-from outsize import OutsizeError
-from outsize.cluster import shipping
-dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(seconds=90), size, rank)
-try:
-    function, args = pickle.load(open(f"{folder}/call", "rb"))
-    outcome = True, function(*args)
-    dist.barrier()
-except BaseException as error:
-    error.add_note(traceback.format_exc())
-    outcome = False, error if isinstance(error, OutsizeError) else traceback.format_exc()
-with open(f"{folder}/{rank}", "wb") as file:
-    shipping.dump(outcome[1], file)
-sys.stdout.flush()
-os._exit(0 if outcome[0] else 3)
-"""
+_AFTER_FAILURE = 3.0  # seconds in which the other workers may see the error and clean up
+_AFTER_SIGNAL = 10  # timeouts in which workers may save their work
+_ECHO = 0.5  # seconds
+_log = logging.getLogger("outsize.cluster")
 
 
 def run(
@@ -43,39 +37,164 @@ def run(
     timeout: float = 30,
     max_restarts: int = 0,
 ) -> list[T]:
-    """Call `function(*args)` on each of `workers` new processes, and return their results."""
-    for attempt in range(max_restarts):
-        try:
-            return _attempt(function, args, workers, attempt)
-        except ClusterError:
-            continue
-    return _attempt(function, args, workers, max_restarts)
+    """Call `function(*args)` in each of `workers` new processes, and return their results.
+
+    A worker that is frozen for `timeout` seconds counts as failed. After a failure all workers
+    are ended. If one died or froze, they start again, up to `max_restarts` times. Otherwise the
+    first failure is raised: an `OutsizeError` as itself, and anything else as a `ClusterError`
+    that holds its traceback.
+
+    SIGINT and SIGTERM are passed on. If every worker handles the signal and returns, so does
+    `run`. Otherwise it raises KeyboardInterrupt, or exits with status 143.
+    """
+    for name, value, least in (("workers", workers, 1), ("max_restarts", max_restarts, 0)):
+        if isinstance(value, bool) or not isinstance(value, int) or value < least:
+            raise ArgumentError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    membership.check_timeout(timeout)
+    if not callable(function):
+        raise ArgumentError(f"cluster.run needs a function to call, not {function!r}.")
+    if worker.started or (membership.joined() and membership.size() > 1):
+        raise ArgumentError(
+            "cluster.run was called in a process that is already a worker. If a module calls it "
+            'when imported, move the call under `if __name__ == "__main__":`.'
+        )
+    try:
+        call = shipping.dumps((function, args))
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise ArgumentError(
+            f"the function or its arguments cannot be sent to the workers: {error}. "
+            "Create such objects inside the function."
+        ) from error
+    attempt = 0
+    while True:
+        signals: list[int] = []
+        results, failures = _attempt(call, workers, timeout, attempt, signals)
+        if results is not None:
+            return results
+        if signals:
+            raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(143)
+        cause = outcomes.root_cause(failures)
+        # An exception would only be raised again.
+        if attempt == max_restarts or all(failure.trace for failure in failures.values()):
+            raise cause
+        attempt += 1
+        _log.warning("%s\nRestarting the workers (%d of %d).", cause, attempt, max_restarts)
 
 
-def _attempt(function: Callable[..., T], args: Any, workers: int, attempt: int) -> list[T]:
-    env = os.environ | {
-        "GLOO_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
+def _attempt(
+    call: bytes, workers: int, timeout: float, attempt: int, signals: list[int]
+) -> tuple[list[Any] | None, dict[int, Failure]]:
+    store = network.host_store(network.LOOPBACK)
+    threads = max(1, torch.get_num_threads() // workers)
+    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = max(1, int(chosen))
+    setting = _setting(workers, threads, attempt)
+    processes: list[Process] = []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_passing_signals(processes, signals))
+        stack.callback(_end, processes)
+        with tempfile.TemporaryFile() as file:
+            pickle.dump(
+                worker.Assignment(setting, workers, store.port, threads, timeout, call), file
+            )
+            for stream in (file, sys.stdout, sys.stderr):
+                if stream is not None:
+                    stream.flush()
+            processes.extend(Process(rank, file) for rank in range(workers))
+        failures = _supervise(processes, timeout, signals)
+        if failures or not all(process.ended for process in processes):
+            return None, failures
+        return [process.result() for process in processes], {}
+
+
+def _setting(workers: int, threads: int, attempt: int) -> worker.Setting:
+    loopback = next(name for name, at in network.interfaces().items() if at == network.LOOPBACK)
+    environment = dict(os.environ) | {
+        "WORLD_SIZE": str(workers),
+        "LOCAL_WORLD_SIZE": str(workers),
         "TORCHELASTIC_RESTART_COUNT": str(attempt),
+        "OMP_NUM_THREADS": str(threads),
+        "GLOO_SOCKET_IFNAME": loopback,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "call").write_bytes(shipping.dumps((function, args)))
-        command = [sys.executable, "-c", _WORKER, folder]
-        children = [
-            subprocess.Popen([*command, str(rank), str(workers), *sys.path], env=env)
-            for rank in range(workers)
-        ]
-        try:
-            while any(codes := [child.poll() for child in children]) or None in codes:
-                for rank, code in enumerate(codes):
-                    if code == 3:
-                        error = pickle.loads(Path(folder, str(rank)).read_bytes())
-                        raise error if isinstance(error, Exception) else ClusterError(error)
-                    if code:
-                        raise ClusterError(f"worker {rank} ended with status {code}")
-                time.sleep(0.02)
-        finally:
-            for child in children:
-                child.kill()
-                child.wait()
-        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(workers)]
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
+    return worker.Setting(environment, sys.path, sys.argv, str(Path.cwd()), cores)
+
+
+def _supervise(processes: list[Process], timeout: float, signals: list[int]) -> dict[int, Failure]:
+    """Return when every worker has ended, or when those that remain are to be killed."""
+    failures: dict[int, Failure] = {}
+    stopped = dict.fromkeys(processes, 0.0)
+    deadline, passed, now = math.inf, False, time.monotonic()
+    while now < deadline and len(signals) < 2:
+        # Nothing more is to be heard from one that is frozen.
+        if all(p.ended or (p.rank in failures and stopped[p]) for p in processes):
+            break
+        _listen(processes)
+        elapsed, now = min(time.monotonic() - now, 5 * TICK), time.monotonic()
+        if signals and not passed:
+            if not all(process.pid for process in processes):
+                break
+            deadline, passed = min(deadline, now + _AFTER_SIGNAL * timeout), True
+            for process in processes:
+                process.signal(signals[0])
+        for process in (process for process in processes if process.rank not in failures):
+            stopped[process] = stopped[process] + elapsed if process.is_stopped() else 0
+            if failure := process.failure():
+                failures[process.rank] = failure
+            # The others' clocks run ahead of ours: they count from its last answer.
+            elif stopped[process] >= (timeout / 2 if failures else timeout):
+                failures[process.rank] = outcomes.froze(process.rank, process.pid, timeout)
+        if failures:
+            deadline = min(deadline, now + _AFTER_FAILURE)
+    return failures
+
+
+def _listen(processes: list[Process]) -> None:
+    with selectors.PollSelector() as selector:
+        for process in processes:
+            if not process.ended:
+                selector.register(process.leash, selectors.EVENT_READ, process)
+        for key, _ in selector.select(TICK):
+            key.data.hear()
+
+
+def _end(processes: list[Process]) -> None:
+    """Wait until they are gone, so that their locks and memory are free for what comes next."""
+    for process in processes:
+        process.signal(signal.SIGKILL)
+    deadline = time.monotonic() + 60  # A process that is stuck in a device's driver cannot die.
+    try:
+        while time.monotonic() < deadline and (
+            dying := [process for process in processes if process.pid and not process.ended]
+        ):
+            _listen(dying)
+    finally:
+        for process in processes:
+            process.close()
+
+
+@contextlib.contextmanager
+def _passing_signals(processes: list[Process], signals: list[int]) -> Iterator[None]:
+    first = math.inf
+
+    def note(number: int, frame: object) -> None:
+        nonlocal first
+        # One request may come twice, to the process and to its group.
+        if not signals or time.monotonic() > first + _ECHO:
+            first = time.monotonic()
+            signals.append(number)
+
+    def suspend(number: int, frame: object) -> None:
+        for process in processes:
+            process.signal(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for process in processes:
+            process.signal(signal.SIGCONT)
+
+    handlers = {signal.SIGINT: note, signal.SIGTERM: note, signal.SIGTSTP: suspend}
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    stack.callback(signal.signal, number, signal.signal(number, handler))
+        yield

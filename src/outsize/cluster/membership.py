@@ -1,23 +1,149 @@
-"""This process's place in the cluster."""
+"""This process's place in the cluster, from joining to leaving."""
 
+import atexit
+import contextlib
+import math
 import os
+import socket
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from numbers import Integral, Real
+from typing import NoReturn
 
 import torch.distributed as dist
 
+from outsize.cluster import network, rendezvous
+from outsize.cluster.wire import Wire
+from outsize.errors import ArgumentError
+
+_JOINED = "OUTSIZE_JOINED"  # Tells a worker's children that torchrun's variables are not theirs.
+_wire: Wire | None = None
+_attempt = 0
+
 
 def join(timeout: float = 30) -> None:
-    """Join the cluster that torchrun started."""
-    if not dist.is_initialized() and "WORLD_SIZE" in os.environ:
-        dist.init_process_group("gloo")
+    """Join the workers that torchrun started, or those of a process group that you made.
+
+    Every worker calls it. Elsewhere, and a second time, it does nothing. A worker that is frozen
+    or cut off for `timeout` seconds ends the others' waits with a `ClusterError`.
+    """
+    check_timeout(timeout)
+    if _wire is not None:
+        return
+    master = os.environ.get("MASTER_ADDR") or socket.gethostname()
+    if os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE"):
+        master = network.LOOPBACK
+    if dist.is_initialized():
+        own, count = dist.get_rank(), dist.get_world_size()
+        enter(dist.distributed_c10d._get_default_store, own, count, master, timeout)
+    elif _awaited():
+        own, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        patience = timedelta(seconds=max(10 * timeout, 60))
+        enter(
+            lambda: next(dist.rendezvous("env://", timeout=patience))[0],
+            *(own, count, master, timeout),
+        )
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    """This worker's number, from 0. Outside a cluster it is 0."""
+    if _wire is not None:
+        return _wire.rank
+    return dist.get_rank() if _has_group() else 0
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    """The number of workers. Outside a cluster it is 1."""
+    if _wire is not None:
+        return _wire.size
+    return dist.get_world_size() if _has_group() else 1
 
 
 def attempt() -> int:
-    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    """How many times the workers have been restarted. It is the same on all of them."""
+    return _attempt
+
+
+def joined() -> bool:
+    return _wire is not None
+
+
+def wire() -> Wire:
+    """Call this only where `size()` exceeds 1."""
+    if _wire is None:
+        join()
+    assert _wire is not None
+    return _wire
+
+
+def check_timeout(timeout: float) -> None:
+    if not isinstance(timeout, Real) or not 0 < timeout < math.inf:
+        raise ArgumentError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+
+
+def check_worker(worker: int, role: str) -> int:
+    if (
+        isinstance(worker, bool)
+        or not isinstance(worker, int | Integral)
+        or not 0 <= worker < size()
+    ):
+        known = f"the workers are 0 to {size() - 1}."
+        if size() == 1:
+            known = "there is only worker 0. Use cluster.run, or torchrun and cluster.join()."
+        raise ArgumentError(f"{role} is {worker!r}, but {known}")
+    return int(worker)
+
+
+def enter(
+    open_store: Callable[[], dist.Store], rank: int, size: int, master: str, timeout: float
+) -> None:
+    global _wire, _attempt
+    _wire, _attempt = rendezvous.connect(open_store, rank, size, master, timeout)
+    os.environ[_JOINED] = "1"
+    atexit.register(_leave, _wire, os.getpid())
+
+
+def announce(error: BaseException | None) -> None:
+    """End the waits for this worker now, since its exit may take long."""
+    if _wire is not None:
+        failure = f"worker {_wire.rank} failed with {type(error).__name__}: {error}"
+        _wire.watch.say_farewell(None if error is None else failure.removesuffix(": "))
+
+
+def exit_now(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(status)
+
+
+def _leave(wire: Wire, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    announce(getattr(sys, "last_value", None))
+    wire.watch.linger()
+    if wire.watch.stuck:
+        wire.sever()
+        time.sleep(0.05)
+    # A thread that came back from Gloo while the interpreter shuts down would abort the process.
+    if wire.watch.stuck:
+        exit_now(1 if wire.watch.failure else 0)
+
+
+def _awaited() -> bool:
+    return _JOINED not in os.environ and {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def _has_group() -> bool:
+    if dist.is_initialized():
+        return True
+    if "RANK" in os.environ and _awaited() and os.environ["WORLD_SIZE"] != "1":
+        warnings.warn(
+            "this process was started as one of several workers, but acts alone until it calls "
+            "outsize.cluster.join().",
+            stacklevel=1,
+        )
+    return False

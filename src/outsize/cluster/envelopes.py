@@ -1,0 +1,115 @@
+"""The first message of a meeting: a worker's side of it, and the tensors that fit beside that."""
+
+import ctypes
+import pickle
+import struct
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from outsize.cluster.steps import Side, Step
+from outsize.errors import ArgumentError, UnsupportedError
+
+_LENGTH = struct.Struct("<Q")
+_DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
+_NAMES = {kind: name for name, kind in _DTYPES.items()}
+
+
+def require_plain(tensor: Tensor) -> None:
+    """Refuse what has no bytes that we could read or write."""
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"only tensors travel between workers, not {type(tensor).__name__}.")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise UnsupportedError(
+            "sparse, nested and quantized tensors cannot travel between workers. "
+            "Send their dense parts."
+        )
+    if not tensor.is_cpu:
+        raise UnsupportedError(
+            f"a tensor on {tensor.device} cannot travel between workers: it must be on the CPU."
+        )
+    if not tensor.data_ptr() and tensor.numel():
+        raise UnsupportedError(f"this {type(tensor).__name__} has no data that could travel.")
+
+
+def is_packed(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds just its values, in order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def packed(tensor: Tensor) -> Tensor:
+    return tensor if is_packed(tensor) else blank_like(tensor).copy_(tensor.detach())
+
+
+def blank_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def encode(side: Side) -> bytes:
+    # Built-in types pickle several times faster than named tuples and dtypes.
+    (operation, what, operands), gives, takes = side
+    lists = [
+        [(_NAMES[dtype], shape) for dtype, shape in specs] if isinstance(specs, tuple) else specs
+        for specs in (operands, gives, takes)
+    ]
+    return pickle.dumps((operation, what, lists))
+
+
+def decode(header: bytes) -> Side:
+    operation, what, lists = pickle.loads(header)
+    operands, gives, takes = (
+        tuple([(_DTYPES[name], shape) for name, shape in specs])
+        if isinstance(specs, list)
+        else specs
+        for specs in lists
+    )
+    return Side(Step(operation, what, operands), gives, takes)
+
+
+class Envelope:
+    """A buffer that is used again and again. Both ends work out alike what fits in it."""
+
+    def __init__(self, capacity: int) -> None:
+        self.buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu")
+        self._bytes, self._address = self.buffer.numpy().data, self.buffer.data_ptr()
+        self._capacity = capacity
+
+    def fill(self, header: bytes, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Return the message, and the tensors that must follow it."""
+        _LENGTH.pack_into(self._bytes, 0, len(header))
+        end, rest = _LENGTH.size + len(header), []
+        if end > self._capacity:
+            return self.buffer[: _LENGTH.size], list(tensors)
+        self._bytes[_LENGTH.size : end] = header
+        for tensor in tensors:
+            if end + (nbytes := tensor.nbytes) > self._capacity:
+                rest.append(tensor)
+            elif nbytes:
+                source = packed(tensor)
+                ctypes.memmove(self._address + end, source.data_ptr(), nbytes)
+                end += nbytes
+        return self.buffer[:end], rest
+
+    def holds(self, header_length: int) -> bool:
+        return _LENGTH.size + header_length <= self._capacity
+
+    def header_length(self) -> int:
+        return int(_LENGTH.unpack_from(self._bytes)[0])
+
+    def header(self) -> bytes:
+        return bytes(self._bytes[_LENGTH.size : _LENGTH.size + self.header_length()])
+
+    def empty_into(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Fill the tensors that came along, and return those that follow."""
+        end, rest = _LENGTH.size + self.header_length(), []
+        for tensor in tensors:
+            if end + (nbytes := tensor.nbytes) > self._capacity:
+                rest.append(tensor)
+            elif nbytes:
+                target = tensor if is_packed(tensor) else blank_like(tensor)
+                ctypes.memmove(target.data_ptr(), self._address + end, nbytes)
+                if target is not tensor:
+                    tensor.copy_(target)
+                end += nbytes
+        return rest

@@ -1,0 +1,198 @@
+"""The one way in which tensors cross workers: a checked, watched meeting, over Gloo's send.
+
+Gloo trusts both ends to agree on size and dtype, and aborts or garbles data if they do not. So two
+workers first swap envelopes. A receive for the next envelope is always posted, which lets a small
+message cross in one trip. What does not fit follows in pieces, once both sides are seen to agree.
+"""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from datetime import timedelta
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from outsize.cluster import envelopes, steps
+from outsize.cluster.envelopes import Envelope
+from outsize.cluster.pieces import batches
+from outsize.cluster.steps import Side, Spec, Step
+from outsize.cluster.watch import Watch
+from outsize.errors import ClusterError
+from outsize.storage import memory
+
+_ENVELOPE, _HEADER, _PIECE, _NEVER = range(4)  # Gloo's tags
+_FOREVER = timedelta(days=3650)  # The watch ends a wait, never Gloo.
+_MIB = 1 << 20
+
+
+class _LinkError(Exception):
+    """Gloo's own error, told apart from those of torch's operators."""
+
+
+class Wire:
+    def __init__(self, group: Any, watch: Watch, size: int) -> None:
+        self.watch, self.rank, self.size = watch, watch.rank, size
+        self._group, self._pid, self._lock = group, os.getpid(), threading.Lock()
+        # Two batches are under way at once, in both directions, with every peer.
+        self._batch = min(16 * _MIB, 48 * _MIB // size)
+        capacity = min(_MIB, 16 * _MIB // size)
+        peers = [peer for peer in range(size) if peer != self.rank]
+        self._inboxes = {peer: Envelope(capacity) for peer in peers}
+        self._outboxes = {peer: Envelope(capacity) for peer in peers}
+        self._arrivals: dict[int, Any] = {}
+        self._posted: list[Any] = []  # After a failure, Gloo may still use their buffers.
+        for peer in peers:
+            self._listen(peer)
+
+    def meet(
+        self,
+        step: Step,
+        outgoing: Mapping[int, Sequence[Tensor]],
+        sources: Collection[int],
+        into: Mapping[int, Sequence[Tensor]] | None = None,
+    ) -> dict[int, list[Tensor]]:
+        """Give `outgoing` and take from `sources`, into new tensors unless `into` has some."""
+        for tensors in (*outgoing.values(), *(into or {}).values()):
+            for tensor in tensors:
+                envelopes.require_plain(tensor)
+        if os.getpid() != self._pid:
+            raise ClusterError(f"{step} was called in a child of worker {self.rank}.")
+        if not self._lock.acquire(blocking=False):
+            raise ClusterError(
+                f"worker {self.rank} called {step} during another transfer. "
+                "Use the cluster from one thread at a time."
+            )
+        try:
+            peers = sorted({*outgoing, *sources})
+            self.watch.begin(_purpose(step, bool(outgoing)), peers)
+            return self._meet(step, peers, outgoing, sources, into or {})
+        except _LinkError as error:
+            self.watch.explain(error)
+        except BaseException as error:  # The peers are left in the middle of a meeting.
+            self.watch.say_farewell(f"worker {self.rank} was stopped in {step} by {error!r}.")
+            raise
+        finally:
+            self._lock.release()
+
+    def sever(self) -> None:
+        """Close every link, which wakes most waits. A receive that times out does just that."""
+        for peer in self._inboxes:
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                self._group.recv([nothing], peer, _NEVER).wait(timedelta(milliseconds=1))
+
+    def _meet(
+        self,
+        step: Step,
+        peers: list[int],
+        outgoing: Mapping[int, Sequence[Tensor]],
+        sources: Collection[int],
+        into: Mapping[int, Sequence[Tensor]],
+    ) -> dict[int, list[Tensor]]:
+        sides, unsent, unfilled, incoming = {}, {}, {}, {}
+        for peer in peers:
+            gives = tuple(map(steps.spec, outgoing[peer])) if peer in outgoing else None
+            takes = tuple(map(steps.spec, into[peer])) if peer in into else peer in sources
+            sides[peer] = Side(step, gives, takes)
+            header = envelopes.encode(sides[peer])
+            message, unsent[peer] = self._outboxes[peer].fill(header, outgoing.get(peer, ()))
+            self._post(self._group.send, message, peer, _ENVELOPE)
+        sent = len(self._posted)
+        self._posted += [self._arrivals.pop(peer, None) for peer in peers]
+        self._complete(2 * sent)
+        for peer, theirs in self._read_sides(sides).items():
+            if not steps.agree(sides[peer], theirs):
+                self.watch.fail(steps.disagreement({self.rank: sides[peer], peer: theirs}))
+            if theirs.gives is not None:
+                incoming[peer] = list(into[peer] if peer in into else map(_allocate, theirs.gives))
+                unfilled[peer] = self._inboxes[peer].empty_into(incoming[peer])
+            self._listen(peer)
+        if any(unsent.values()) or any(unfilled.values()):
+            self._stream(unsent, unfilled)
+        return incoming
+
+    def _read_sides(self, own: dict[int, Side]) -> dict[int, Side]:
+        """A header that lists very many tensors follows its envelope."""
+        long = {}
+        for peer, side in own.items():
+            if not self._outboxes[peer].holds(self._outboxes[peer].header_length()):
+                header = torch.frombuffer(bytearray(envelopes.encode(side)), dtype=torch.uint8)
+                self._post(self._group.send, header, peer, _HEADER)
+            if not self._inboxes[peer].holds(length := self._inboxes[peer].header_length()):
+                long[peer] = _allocate((torch.uint8, (length,)))
+                self._post(self._group.recv, long[peer], peer, _HEADER)
+        self._complete(len(self._posted))
+        return {
+            peer: envelopes.decode(
+                long[peer].numpy().tobytes() if peer in long else self._inboxes[peer].header()
+            )
+            for peer in own
+        }
+
+    def _stream(self, unsent: dict[int, list[Tensor]], unfilled: dict[int, list[Tensor]]) -> None:
+        """Post each round of pieces before the last is awaited, so that the link never idles."""
+        lanes = [(peer, False, tensors) for peer, tensors in unfilled.items()]
+        lanes += [(peer, True, tensors) for peer, tensors in unsent.items()]
+        cut = [batches([t.detach() for t in tensors], self._batch) for _, _, tensors in lanes]
+        staged: list[tuple[Tensor, Tensor]] = []
+        for round_ in zip_longest(*cut, fillvalue=()):
+            earlier, landed, staged = len(self._posted), staged, []
+            for (peer, sending, _), batch in zip(lanes, round_, strict=True):
+                for piece in batch:
+                    if sending:
+                        self._post(self._group.send, envelopes.packed(piece), peer, _PIECE)
+                    elif envelopes.is_packed(piece):
+                        self._post(self._group.recv, piece, peer, _PIECE)
+                    else:
+                        staged.append((piece, envelopes.blank_like(piece)))
+                        self._post(self._group.recv, staged[-1][1], peer, _PIECE)
+            self._complete(earlier, landed)
+        self._complete(len(self._posted), staged)
+
+    def _listen(self, peer: int) -> None:
+        with contextlib.suppress(RuntimeError):  # A peer may leave, unless we meet it again.
+            self._arrivals[peer] = self._group.recv([self._inboxes[peer].buffer], peer, _ENVELOPE)
+
+    def _post(self, operation: Any, tensor: Tensor, peer: int, tag: int) -> None:
+        try:
+            self._posted.append(operation([tensor], peer, tag))
+        except RuntimeError as error:
+            raise _LinkError(error) from None
+
+    def _complete(self, count: int, staged: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+        """Wait for the oldest `count` operations, and put what they staged in its place."""
+        if count:
+            self.watch.wait(partial(_await, self._posted, count))
+            del self._posted[:count]
+        for piece, buffer in staged:
+            piece.copy_(buffer)
+
+
+def _await(works: list[Any], count: int) -> None:
+    try:
+        for work in works[:count]:
+            if work is None:
+                raise _LinkError("the connection is closed")
+            work.wait(_FOREVER)
+    except RuntimeError as error:
+        raise _LinkError(error) from None
+
+
+def _purpose(step: Step, sending: bool) -> str:
+    if step.operation != steps.TRANSFER:
+        return f"{{}} in {step}"
+    return "{} to receive a tensor" if sending else "a tensor from {}"
+
+
+def _allocate(spec: Spec) -> Tensor:
+    dtype, shape = spec
+    if math.prod(shape) * dtype.itemsize < 32 * _MIB:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # Touching ordinary fresh pages takes longer than the transfer.
+    return memory.zeros(shape, dtype, f"receiving {steps.show((spec,))}")
