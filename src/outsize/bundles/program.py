@@ -26,6 +26,7 @@ class Program:
     """Takes the original `forward`'s arguments, or flat tensors by name. Keeps no gradients."""
 
     def __init__(self, exported: ExportedProgram) -> None:
+        self.exported = exported
         self._inputs = input_specs(exported)
         self._outputs = output_specs(exported)
         self.inputs = tuple(self._inputs.values())

@@ -1,0 +1,94 @@
+"""The network that `outsize apply` names."""
+
+import inspect
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from outsize import bundles
+from outsize.bundles.archives import load_archive
+from outsize.errors import ArgumentError
+from outsize.train.jobs.references import resolve
+from outsize.train.jobs.weights import load_weights
+from outsize.volumes.programs import Exported
+
+
+@dataclass(frozen=True)
+class Network:
+    name: str
+    weights: Path | None
+    arguments: str | None
+    argmax: bool
+
+    @property
+    def is_factory(self) -> bool:
+        return ":" in self.name and not Path(self.name).expanduser().exists()
+
+    def load(self) -> nn.Module:
+        model = self._made() if self.is_factory else Exported(self._saved())
+        return _Labels(model) if self.argmax else model
+
+    def _saved(self) -> ExportedProgram:
+        path = Path(self.name).expanduser()
+        if not path.exists():
+            raise ArgumentError(f"{path} does not exist.")
+        if self.weights or self.arguments:
+            raise ArgumentError(
+                f"{path} is a saved model. --weights and --arguments go with a factory."
+            )
+        if path.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".py"):
+            raise ArgumentError(
+                f"{path} is not an exported model. Name a function that makes the network, as "
+                "file.py:name or package.module:name, and give its weights with --weights."
+            )
+        path = path / "model.pt2" if (path / "model.pt2").is_file() else path
+        program = load_archive(path)[0] if path.is_file() else bundles.load(path).program
+        return program.exported
+
+    def _made(self) -> nn.Module:
+        factory, arguments = resolve(self.name, "the model"), self._keywords()
+        try:
+            inspect.signature(factory).bind(**arguments)
+        except TypeError as error:
+            raise ArgumentError(
+                f"{self.name} cannot be called: {error}. Give its arguments with --arguments, or "
+                "name a function that needs none."
+            ) from None
+        torch.manual_seed(0)  # Whatever a factory leaves random must be equal on all workers.
+        model = factory(**arguments)
+        if not isinstance(model, nn.Module):
+            raise ArgumentError(f"{self.name} gave a {type(model).__name__}, not an nn.Module.")
+        if self.weights:
+            if not (weights := self.weights.expanduser()).exists():
+                raise ArgumentError(f"{weights} does not exist.")
+            load_weights(model, weights, strict=True)
+        return model
+
+    def _keywords(self) -> dict[str, Any]:
+        try:
+            keywords = json.loads(self.arguments or "{}")
+        except ValueError:
+            keywords = None
+        if not isinstance(keywords, dict):
+            raise ArgumentError(
+                f"--arguments must be a JSON object, with quoted names, not {self.arguments}."
+            )
+        return keywords
+
+
+class _Labels(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, volume: Tensor) -> Tensor:
+        scores = self.model(volume)
+        if not isinstance(scores, Tensor) or scores.shape[1] < 2:
+            raise ArgumentError("--argmax needs one result with two or more channels.")
+        labels = scores.argmax(1, keepdim=True)
+        return labels.to(torch.uint8 if scores.shape[1] <= 256 else torch.int32)
