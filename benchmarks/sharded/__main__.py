@@ -1,4 +1,4 @@
-"""Time a sharded DLRM's step against each of TorchRec's plans. Needs 15 GiB of memory."""
+"""Time a sharded DLRM's step against each of TorchRec's plans. Needs 9 GiB of memory."""
 
 import argparse
 import os
@@ -14,7 +14,7 @@ def main() -> None:
     load = WORKLOADS["B"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("plans", nargs="*", help=f"any of {', '.join(PLANS)}; all by default")
-    parser.add_argument("--rows", type=int, default=load.rows, help="in each table")
+    parser.add_argument("--rows", type=int, default=load.rows // 2, help="in each table")
     parser.add_argument("--batch", type=int, default=load.bags, help="of all workers together")
     parser.add_argument("--ids", choices=["Zipf", "uniform"], default="Zipf")
     parser.add_argument("--stock", action="store_true", help="leave torch's huge pages off")

@@ -222,6 +222,7 @@ def batch_norm_sees_the_whole_batch():
 @check
 def without_sync_batch_norm_worker_zeros_running_statistics_are_kept():
     ours, alone = parallel(nn.BatchNorm1d(3), sync_batch_norm=False), nn.BatchNorm1d(3)
+    parallel(ours)
     for batch in torch.randn(2, 2, 4, 3):
         ours(batch[cluster.rank()]).sum().backward()
         alone(batch[0])

@@ -7,5 +7,4 @@ from outsize.train.parallel.preparing import (
     parallel,
 )
 
-has_joint_lookups = needs_every_worker
-__all__ = ["average_gradients", "has_joint_lookups", "needs_every_worker", "no_sync", "parallel"]
+__all__ = ["average_gradients", "needs_every_worker", "no_sync", "parallel"]

@@ -15,13 +15,22 @@ from outsize.tables.sharding.rounds import all_to_all, to_all
 
 # Each layer's name in its model. A copy of a layer is not here, and so works alone.
 _names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
+_kept_apart: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def join_statistics(model: nn.Module) -> None:
     for name, layer in model.named_modules():
-        if type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+        is_torchs = type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+        if is_torchs and layer not in _kept_apart:
             _names[layer] = name
             layer.forward = functools.partial(_forward, layer)
+
+
+def keep_statistics_apart(model: nn.Module) -> None:
+    """For good, since `train.fit` prepares a model again."""
+    for layer in model.modules():
+        _kept_apart.add(layer)
+        _names.pop(layer, None)
 
 
 def is_joint(layer: Any) -> bool:

@@ -13,7 +13,7 @@ from outsize.errors import ArgumentError, UnsupportedError
 from outsize.tables.handle import Handle, is_keyed, is_paged, is_spread
 from outsize.tables.sharding import averaging, members
 from outsize.tables.table import Table
-from outsize.train.parallel.batch_norm import is_joint, join_statistics
+from outsize.train.parallel.batch_norm import is_joint, join_statistics, keep_statistics_apart
 from outsize.train.parallel.copying import share_buffers, take_from_first
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,6 +46,8 @@ def parallel(model: Model, *, sync_batch_norm: bool = True) -> Model:
         take_from_first(buffer, _STARTING)
     if sync_batch_norm:
         join_statistics(model)
+    else:
+        keep_statistics_apart(model)
     return model
 
 
