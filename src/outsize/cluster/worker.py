@@ -71,7 +71,8 @@ def _call(rank: int, assignment_file: int) -> Any:
         setting, size, port, threads, timeout, call = pickle.loads(pages)
     os.close(assignment_file)
     _adopt(setting)
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
+    # The last tells kernels that this fork inherited no OpenMP threads.
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OUTSIZE_CLEAN_FORK=str(os.getpid()))
     torch.set_num_threads(threads)
     # Or every worker of every run would draw the template's numbers.
     torch.default_generator.seed()
