@@ -205,9 +205,12 @@ def test_datasets_that_give_nothing_or_change_length():
 
 
 def read_in_a_cluster():
+    def collate(samples):
+        return torch.stack(samples) * torch.ones(1 << 20).mean()
+
     torch.set_num_threads(2)
-    torch.ones(1 << 20).exp().sum()  # starts OpenMP's threads, which a fork does not copy
-    feed = Feed(Augmented(11), 5, shuffle=True, readers=2, prefetch=8)
+    collate([torch.ones(1)])  # starts OpenMP's threads, which a fork does not copy
+    feed = Feed(Augmented(11), 5, shuffle=True, readers=2, prefetch=8, collate_fn=collate)
     batches, refusals = listed(feed), []
     rank = cluster.rank()
     feed.rewind(rank)

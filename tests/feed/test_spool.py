@@ -26,7 +26,7 @@ def filled(tmp_path):
 
     yield filled
     for file in files:
-        file.__exit__()
+        file.close()
 
 
 def batches(spool, size, epoch=0, seed=0, shuffle=True):
@@ -78,7 +78,7 @@ def test_any_position_can_be_read_without_those_before_it(filled, count):
         edges = [count * at // windows for at in range(1, windows)]
         for start in [
             count - 1,
-            *(edge + near for edge in edges for near in range(16, -16, -1)),
+            *(edge + near for edge in edges for near in range(40, -40, -1)),
             0,
         ]:
             assert spool.read(Span(0, True, epoch, start, start + 1))["id"] == whole[start]

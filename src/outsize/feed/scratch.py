@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -33,12 +33,6 @@ class ScratchFile:
             self._file: Any = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         except OSError as error:
             raise self._error(error) from None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __del__(self) -> None:
         self.close()
@@ -69,9 +63,6 @@ class ScratchFile:
         except OSError as error:
             raise self._error(error) from None
 
-    def read(self, offset: int, into: npt.NDArray[Any]) -> None:
-        self.read_blocks([offset], [into])
-
     def read_blocks(self, offsets: Sequence[int], into: Sequence[npt.NDArray[Any]]) -> None:
         """Fill each array with an equal piece from each offset, where the pieces lie end to end."""
         file, pieces = self._number(), []
@@ -83,6 +74,12 @@ class ScratchFile:
                 read_at(file, offset, block)
         except (EOFError, OSError) as error:
             raise StorageError(f"a scratch file in {self._folder} is damaged: {error}.") from None
+
+    def expect(self, offsets: Sequence[int], size: int) -> None:
+        """Let the system start on pieces that will be read soon."""
+        if hasattr(os, "posix_fadvise"):
+            for offset in offsets:
+                os.posix_fadvise(self._number(), offset, size, os.POSIX_FADV_WILLNEED)
 
     def _number(self) -> int:
         if self._file.closed:

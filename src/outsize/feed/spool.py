@@ -1,5 +1,6 @@
 """Encoded rows in a scratch file, so that text is parsed once and shuffled in bounded memory."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ Batch = dict[str, torch.Tensor]
 Arrays = dict[str, npt.NDArray[Any]]
 
 _WINDOW_BYTES = 1 << 25
+_CACHED_BYTES_PER_SECOND = 5e9
 
 
 class Spool:
@@ -76,7 +78,7 @@ class Spool:
     def read(self, span: Span) -> Batch:
         pieces = []
         while span.start < span.stop:
-            window = self._load(window_at(span, len(self), self._block_rows))
+            window = self._load(span)
             rows = self._order[span.start - window.start : span.stop - window.start]
             pieces.append(_gather(self._arrays, rows))
             span = span._replace(start=span.start + len(rows))
@@ -95,8 +97,8 @@ class Spool:
         # The last block is filled up with copies of a row, which no position refers to.
         blocks = np.pad(order, (0, -len(order) % self._block_rows)).reshape(-1, self._block_rows)
         offset = self._written * self._row_bytes
-        for first in range(0, len(blocks), 64):
-            rows = blocks[first : first + 64]
+        for first in range(0, len(blocks), 16):
+            rows = blocks[first : first + 16]
             fields = [a.take(rows, 0).reshape(len(rows), -1) for a in self._arrays.values()]
             data = np.concatenate([field.view(np.uint8) for field in fields], axis=1)
             self._file.write(offset, data)
@@ -104,19 +106,30 @@ class Spool:
             offset += data.nbytes
         self._written, self._waiting = len(self), 0
 
-    def _load(self, window: Window) -> Window:
+    def _load(self, span: Span) -> Window:
+        """Have the window of `span.start` in memory."""
+        window = window_at(span, len(self), self._block_rows)
         loaded, self._window = self._window, None  # an interrupted load must not pass for a whole
-        if loaded is not window and loaded != window:
-            size = self._block_rows
-            self._arrays = self._arrays or self._new(min(len(self) + size, size * BLOCKS))
+        if loaded != window:
             if loaded is None or loaded.blocks != window.blocks:
-                self._file.read_blocks(
-                    [block * size * self._row_bytes for block in window.blocks],
-                    [array[: len(window.blocks) * size] for array in self._arrays.values()],
-                )
+                self._fetch(window, span._replace(start=window.stop))
             self._order = window.order()
         self._window = window
         return window
+
+    def _fetch(self, window: Window, following: Span) -> None:
+        rows, size = self._block_rows, self._block_rows * self._row_bytes
+        self._arrays = self._arrays or self._new(min(len(self) + rows, rows * BLOCKS))
+        started = time.monotonic()
+        self._file.read_blocks(
+            [block * size for block in window.blocks],
+            [array[: len(window.blocks) * rows] for array in self._arrays.values()],
+        )
+        # A slow read came from the disk, which can fetch the next window while this one is used.
+        cold = (time.monotonic() - started) * _CACHED_BYTES_PER_SECOND > len(window.blocks) * size
+        if cold and following.start < len(self):
+            blocks = window_at(following, len(self), rows).blocks
+            self._file.expect([block * size for block in blocks], size)
 
 
 def _gather(arrays: Arrays, rows: npt.NDArray[np.int64]) -> Batch:

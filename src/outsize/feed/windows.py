@@ -14,7 +14,7 @@ import numpy.typing as npt
 from outsize.feed.order import Tour, permutation
 from outsize.feed.plan import Span
 
-BLOCKS = 1024  # in a stretch, and at most in a window
+BLOCKS = 256  # in a stretch, and at most in a window
 _STORING, _TOURING, _READING = range(3)
 
 
