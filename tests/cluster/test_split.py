@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from outsize import cluster, optim
+from outsize import cluster, optim, volumes
 from outsize.errors import ArgumentError, ClusterError
 from outsize.tables import EmbeddingBag
 
@@ -123,3 +123,16 @@ def test_mistakes_are_named():
             model(torch.ones(1, 1, 2, 2, 2 + cluster.rank()))
 
     cluster.run(work)
+
+
+def test_tiled_layers_share_one_kernel_across_workers():
+    def work(model, x):
+        model.conv1, model.conv2 = (volumes.Tiled(model.conv1, "64MiB") for _ in range(2))
+        model = cluster.split(model, {"conv1": 0, "conv2": 1})
+        (y := model(x)).square().mean().backward()
+        return y.detach(), [parameter.grad for parameter in model.parameters()]
+
+    model, x = Residual().double(), torch.randn(1, 1, 6, 7, 8, dtype=torch.float64)
+    found = cluster.run(work, model, x)
+    (y := model(x)).square().mean().backward()
+    assert_close(found, [(y, [model.conv1.weight.grad])] * 2)

@@ -1,0 +1,1 @@
+"""Transfers between two local workers, against bare Gloo."""
