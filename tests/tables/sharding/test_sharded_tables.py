@@ -30,7 +30,21 @@ def run_checks():
     for function in CHECKS:
         torch.manual_seed(0)
         function()
+    a_loss_without_any_sharded_table_ends_the_cluster_with_both_sides_shown()
     return len(CHECKS)
+
+
+def a_loss_without_any_sharded_table_ends_the_cluster_with_both_sides_shown():
+    table = Embedding(ROWS, WIDTH, sharded=True)
+    loss = table(EVERY).sum()
+
+    def finish_the_step_and_start_the_next():
+        (torch.zeros((), requires_grad=True) if cluster.rank() == 1 else loss).backward()
+        table(EVERY)
+
+    with pytest.raises(ClusterError, match="the end of backward") as caught:
+        finish_the_step_and_start_the_next()
+    assert "a lookup in Embedding(31, 19)" in str(caught.value)
 
 
 def test_sharded_tables_do_what_one_process_does():
