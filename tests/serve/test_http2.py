@@ -139,6 +139,12 @@ def test_grpcio_multiplexes_large_and_compressed_calls(stage, connect, refused):
     assert answer(infer(request(4) + b"\x7a\x80\x80\x80\x0a" + bytes(20 << 20), WAIT)) == [8]
     code, message = refused(infer, bytes(25 << 20), compression=grpc.Compression.Gzip)
     assert (code, "decompressed" in message) == ("RESOURCE_EXHAUSTED", True)
+    for method, size in (
+        ("/grpc.health.v1.Health/Check", 1024),
+        ("/tensorflow.serving.ModelService/GetModelStatus", 65536),
+    ):
+        _, message = refused(server.channel.unary_unary(method), bytes(size + 1))
+        assert message == f"the request is over this call's limit of {size:,} bytes."
     assert refused(server.channel.unary_unary("/a/é"), b"")[0] == "UNIMPLEMENTED"
     stage.until(lambda: is_empty_handed(server))
 
@@ -244,12 +250,9 @@ def test_limits_act_before_a_body_arrives(stage, connect):
     assert peer.next(f.RstStreamFrame).error_code == 0
     peer.send(headers(3, **token), f.DataFrame(3, prefixed(bytes(1001))[:5]))
     assert peer.outcome()[0] == 8
-    probe = {":path": "/grpc.health.v1.Health/Check"}
-    peer.send(headers(5, **probe), f.DataFrame(5, prefixed(bytes(1025))[:5]))
-    assert peer.outcome()[0] == 8
-    for stream in (7, 9):
+    for stream in (9, 11):
         peer.send(headers(stream, **token), f.DataFrame(stream, prefixed(bytes(900))[:-1]))
-    peer.send(headers(11, **token), f.DataFrame(11, prefixed(bytes(900))[:5]))
+    peer.send(headers(13, **token), f.DataFrame(13, prefixed(bytes(900))[:5]))
     assert peer.outcome() == (14, "the server is at its --max_queued_bytes.")
     peer.close()
     stage.until(lambda: server.service.bodies.left == 2000)

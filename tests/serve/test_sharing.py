@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from outsize.serve.processes.frames import frame, unframe
+from outsize.serve.processes.frames import frame, uncopied, unframe
 from outsize.serve.processes.offloading import Offloader, Turns
 
 WAIT = 60
@@ -104,16 +104,18 @@ def test_large_requests_and_large_declarations_leave_the_loop_in_their_models_tu
     assert predict(declared, WAIT).outputs["total"].int64_val == [150_000]
     predict(tfs.request({"x": np.arange(50_000)}, signature_name="sum"), WAIT)
     assert predict.future(tfs.request({"x": np.arange(50_000)}, name="minted"), WAIT).exception()
-    assert stage.predict(model="other", filler=" " * 50_000) == 5
+    assert stage.predict(model="other", filler=" " * 500_000) == 5
     assert owners == [(name, "decode_request") for name in ("other", "m", "", "other")]
 
 
-def test_a_large_array_crosses_between_processes_without_a_copy():
+def test_the_server_copies_no_large_array_or_body_for_a_child():
     arrays = {"odd": np.ones(70_001, np.int8), "wide": np.arange(1e6), "small": np.arange(3)}
+    body = bytearray(b"ab" * 500_000)
+    assert unframe(bytearray(b"".join(frame(uncopied(body))))) == body
     whole = bytearray(b"".join(frame(arrays)))
     tracemalloc.start()
     try:
-        _, found = frame(arrays), unframe(whole)
+        _, found = frame((arrays, uncopied(body))), unframe(whole)
         assert tracemalloc.get_traced_memory()[1] < 50_000
     finally:
         tracemalloc.stop()

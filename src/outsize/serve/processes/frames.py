@@ -16,6 +16,21 @@ _APART_BYTES = 64 << 10
 _ALIGNMENT = 64
 
 
+class _Apart:
+    """It arrives as `bytes`, and only the receiver copies it."""
+
+    def __init__(self, data: bytes | bytearray) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return bytes, (pickle.PickleBuffer(self._data),)
+
+
+def uncopied(value: object) -> object:
+    """For a frame. Pickle would copy a request's body, as it does not an array."""
+    return _Apart(value) if isinstance(value, bytes | bytearray) else value
+
+
 def frame(value: object) -> list[bytes | memoryview]:
     apart: list[memoryview] = []
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from outsize.serve.processes.child import Child
+from outsize.serve.processes.frames import uncopied
 from outsize.serve.processes.launcher import Launcher
 
 T = TypeVar("T")
@@ -76,7 +77,7 @@ class Offloader:
             else:
                 child = await self._launcher.launch("outsize.serve.codecs")
             try:
-                return await child.call(self._seconds, function, *args)
+                return await child.call(self._seconds, function, *map(uncopied, args))
             finally:
                 self._idle.append(child)
 

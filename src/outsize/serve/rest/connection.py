@@ -8,6 +8,7 @@ from typing import cast
 
 import httptools
 
+from outsize.serve.codecs import as_body
 from outsize.serve.codes import Code, ServingError, TooLargeError
 from outsize.serve.listening import Door
 from outsize.serve.rest.messages import Reply, Request, failure, refusal
@@ -160,8 +161,7 @@ class Connection(asyncio.Protocol):
     def on_message_complete(self) -> None:
         if self._request is None:
             return
-        self._request.body = bytes(self._body)
-        self._body.clear()
+        self._request.body, self._body = as_body(self._body), bytearray()
         self._waiting.append(self._request)
         self._request, self._is_receiving, self._unparsed_bytes = None, False, 0
         self._advance()

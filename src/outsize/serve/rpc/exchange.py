@@ -6,6 +6,7 @@ import time
 
 from outsize.serve.access import check_token
 from outsize.serve.call import Call
+from outsize.serve.codecs import as_body
 from outsize.serve.codes import Code, ServingError, TooLargeError, explained, invalid, quoted
 from outsize.serve.http2.connection import Connection
 from outsize.serve.http2.headers import Headers
@@ -26,6 +27,9 @@ _PROBES = {
     p for p in _METHODS if p.endswith((b"/Check", b"/Watch", b"/ServerLive", b"/ServerReady"))
 }
 _PROBE_BYTES = 1024
+# These are parsed on the event loop.
+_QUERIES = {p for p in _METHODS if p.endswith((b"Metadata", b"Status", b"/ModelReady", b"Index"))}
+_QUERY_BYTES = 64 << 10
 _CALLS_PER_CONNECTION = 4
 
 
@@ -122,17 +126,24 @@ class Exchange:
                 message = f"grpc-encoding {name} is not supported. Use gzip, deflate or none."
                 raise ServingError(Code.UNIMPLEMENTED, message)
         if size > (limit := self._limit()):
+            if limit < self._board.limits.body_bytes:  # So that flag is not the remedy.
+                message = f"the request is over this call's limit of {limit:,} bytes."
+                raise ServingError(Code.RESOURCE_EXHAUSTED, message)
             raise TooLargeError("the request", limit)
         self._board.service.bodies.check(PREFIX.size + size - self._held)
         return int(size)
 
     def _limit(self) -> int:
-        return _PROBE_BYTES if self._headers[b":path"] in _PROBES else self._board.message_bytes
+        if (path := self._headers[b":path"]) in _PROBES:
+            return _PROBE_BYTES
+        limit = self._board.message_bytes
+        return min(limit, _QUERY_BYTES) if path in _QUERIES else limit
 
     async def _answer(self) -> None:
         board, stream, handler = self._board, self._stream, _METHODS[self._headers[b":path"]]
-        is_compressed, data = self._body[0], bytes(memoryview(self._body)[PREFIX.size :])
-        self._body.clear()
+        is_compressed = self._body[0]
+        del self._body[: PREFIX.size]
+        data, self._body = as_body(self._body), bytearray()
         headers, reply = wire.HEADERS, b""
         try:
             seconds = self._seconds - (time.monotonic() - stream.opened)

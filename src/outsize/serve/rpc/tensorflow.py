@@ -81,7 +81,7 @@ async def _status(call: Call, data: bytes) -> bytes:
 async def _reload(call: Call, data: bytes) -> bytes:
     if len(data) > _RELOAD_BYTES:
         raise invalid(f"the config is over {_RELOAD_BYTES:,} bytes.")
-    request = parse(f"{_PACKAGE}.ReloadConfigRequest", data)
+    request = parse(f"{_PACKAGE}.ReloadConfigRequest", bytes(data))
     if failures := await call.service.reload(to_models(request.config, None)):
         raise failures[0]
     return bytes(message_class(f"{_PACKAGE}.ReloadConfigResponse")(status={}).SerializeToString())
