@@ -110,7 +110,7 @@ def test_a_table_trains_on_its_worker():
 
 def test_mistakes_are_named():
     def work():
-        with pytest.raises(ArgumentError, match="no submodule 'cnv2'. Did you mean 'conv2'"):
+        with pytest.raises(ArgumentError, match=r"no submodule 'cnv2'\. Did you mean 'conv2'"):
             cluster.split(Residual(), {"cnv2": 1})
         with pytest.raises(ArgumentError, match="'conv2' is 2, but the workers are 0 to 1"):
             cluster.split(Residual(), {"conv2": 2})
