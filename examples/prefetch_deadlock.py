@@ -24,7 +24,7 @@ def alexnet(classes: int = 1000) -> nn.Module:
     def connection(inputs: int, outputs: int) -> list[nn.Module]:
         return [nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout()]
 
-    return nn.Sequential(
+    model = nn.Sequential(
         *convolution(3, 96, 11, stride=4),
         *(nn.LocalResponseNorm(5), nn.MaxPool2d(3, stride=2)),
         *convolution(96, 256, 5, padding=2, groups=2),
@@ -37,6 +37,11 @@ def alexnet(classes: int = 1000) -> nn.Module:
         *connection(4096, 4096),
         nn.Linear(4096, classes),
     )
+    # With torch's default, the signal fades through the layers and the first steps learn nothing.
+    for layer in model[:-1]:
+        if hasattr(layer, "weight"):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    return model
 
 
 class Stripes(torch.utils.data.Dataset):
@@ -63,7 +68,7 @@ def work(steps: int) -> train.Result:
         model,
         feed,
         nn.CrossEntropyLoss(),
-        optim.SGD(model.parameters(), lr=0.01, momentum=0.9),
+        optim.SGD(model.parameters(), lr=0.005, momentum=0.9),
         steps=steps,
         clip_norm=5,
         valid=Feed(Stripes(30), 16, seed=1, prefetch=8, readers=1),
@@ -72,7 +77,7 @@ def work(steps: int) -> train.Result:
     )
 
 
-def main(steps: int = 32) -> train.Result:
+def main(steps: int = 24) -> train.Result:
     start = time.perf_counter()
     result, *_ = cluster.run(work, steps, workers=4)
     print(

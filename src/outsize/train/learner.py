@@ -1,8 +1,8 @@
 """One step of the optimizers, the same for any number of workers."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -58,7 +58,7 @@ class Learner:
             # Averaging over the workers divides by their number, which this makes up for.
             stands_for = share.weight * share.total
             scale = stands_for / max(share.count, 1) if self.summed else stands_for / samples
-            with nullcontext() if last else no_sync(self.model):
+            with nullcontext() if last else no_sync(self.model), explaining_empty(share.count):
                 loss = checked_loss(self.loss(share.batch, epoch))
                 (loss if scale == 1 else loss * scale).backward()
             if share.count:  # The mean of no samples is NaN.
@@ -96,6 +96,20 @@ class Learner:
     def _parameters(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return [parameter for group in groups for parameter in group["params"]]
+
+
+@contextmanager
+def explaining_empty(count: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not count:
+            error.add_note(
+                "This worker's share of the batch was empty, and the model's tables or batch norms "
+                "need every worker. Let it take no samples, as x.flatten(1) does and "
+                "x.view(len(x), -1) does not."
+            )
+        raise
 
 
 def checked_loss(loss: object) -> Tensor:

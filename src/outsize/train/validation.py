@@ -9,6 +9,7 @@ import torch
 
 from outsize.cluster import collectives
 from outsize.feed import Feed
+from outsize.train.learner import explaining_empty
 from outsize.train.metrics import Metric
 
 
@@ -40,7 +41,8 @@ class Validation:
                         for metric in metrics:
                             metric.add(output, target, self.feed.count)
                     elif runs_empty:
-                        self.forward(batch)
+                        with explaining_empty(0):
+                            self.forward(batch)
             finally:
                 self.feed.close()
         sums = [tensor for metric in metrics for tensor in metric.sums]
