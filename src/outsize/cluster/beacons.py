@@ -10,7 +10,7 @@ import os
 import queue
 import threading
 
-import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from outsize.cluster import network
 from outsize.cluster.verdicts import Farewell, Peer, Wait
@@ -40,7 +40,7 @@ class Beacon:
 class Probe:
     """Talks to one peer's beacon, on a thread, since a call to a frozen peer never returns."""
 
-    def __init__(self, name: str, store: dist.Store) -> None:
+    def __init__(self, name: str, store: Store) -> None:
         self._name, self._store = name, store
         self._requests: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -81,7 +81,7 @@ class Probe:
         try:
             while True:
                 if line := self._requests.get():
-                    self._store.append("farewells", line)
+                    self._store.append("farewells", line)  # type: ignore[attr-defined]
                 fields = json.loads(self._store.get("wait"))  # This also confirms the append.
                 self._wait = fields and Wait(*fields)
                 self._answered += 1

@@ -14,6 +14,7 @@ from numbers import Integral, Real
 from typing import NoReturn
 
 import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 from outsize.cluster import network, rendezvous
 from outsize.cluster.wire import Wire
@@ -43,7 +44,7 @@ def join(timeout: float = 30) -> None:
         own, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         patience = timedelta(seconds=max(10 * timeout, 60))
         enter(
-            lambda: next(dist.rendezvous("env://", timeout=patience))[0],
+            lambda: next(dist.rendezvous("env://", timeout=patience))[0],  # type: ignore[attr-defined]
             *(own, count, master, timeout),
         )
 
@@ -98,7 +99,7 @@ def check_worker(worker: int, role: str) -> int:
 
 
 def enter(
-    open_store: Callable[[], dist.Store], rank: int, size: int, master: str, timeout: float
+    open_store: Callable[[], Store], rank: int, size: int, master: str, timeout: float
 ) -> None:
     global _wire, _attempt
     _wire, _attempt = rendezvous.connect(open_store, rank, size, master, timeout)

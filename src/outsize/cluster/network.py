@@ -8,23 +8,23 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 
-import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
-def host_store(address: str) -> dist.TCPStore:
+def host_store(address: str) -> TCPStore:
     """Left to itself, a TCPStore listens on every interface."""
     listener = socket.create_server((address, 0), family=_family(address), backlog=4096)
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 
-def reach_store(address: str, port: int, seconds: float) -> dist.TCPStore:
-    return dist.TCPStore(address, port, timeout=timedelta(seconds=seconds))
+def reach_store(address: str, port: int, seconds: float) -> TCPStore:
+    return TCPStore(address, port, timeout=timedelta(seconds=seconds))
 
 
 def is_loopback(address: str) -> bool:

@@ -10,6 +10,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from outsize.cluster import network
 from outsize.cluster.beacons import Beacon, Probe
@@ -32,7 +33,7 @@ class Card(NamedTuple):
 
 
 def connect(
-    open_store: Callable[[], dist.Store], rank: int, size: int, master: str, timeout: float
+    open_store: Callable[[], Store], rank: int, size: int, master: str, timeout: float
 ) -> tuple[Wire, int]:
     """Return this worker's wire, and the number of restarts that came before."""
     patience = max(10 * timeout, 60)  # Workers cannot be watched yet, and may start far apart.
@@ -50,7 +51,7 @@ def connect(
                 f"join at {master}. Every worker must call cluster.join()."
             )
 
-    def introduce() -> tuple[dist.Store, list[Card], Watch]:
+    def introduce() -> tuple[Store, list[Card], Watch]:
         store, cards = _call_roll(open_store(), rank, size, card, missing)
         own = _choose_address(rank, cards)
         beacon = Beacon(own)
@@ -67,10 +68,10 @@ def connect(
 
     def open_groups() -> Any:
         # A group of our own keeps our messages apart from the user's calls to torch.distributed.
-        own = dist.PrefixStore("wire", store)
+        own = PrefixStore("wire", store)
         group = dist.ProcessGroupGloo(own, rank, size, timedelta(seconds=patience))
         if not dist.is_initialized():
-            default = dist.PrefixStore("default", store)
+            default = PrefixStore("default", store)
             dist.init_process_group(BACKEND, store=default, rank=rank, world_size=size)
         return group
 
@@ -86,8 +87,8 @@ def connect(
 
 
 def _call_roll(
-    store: dist.Store, rank: int, size: int, card: Card, missing: list[int]
-) -> tuple[dist.Store, list[Card]]:
+    store: Store, rank: int, size: int, card: Card, missing: list[int]
+) -> tuple[Store, list[Card]]:
     """Return a part of the store that no earlier attempt has written to, and everyone's card.
 
     torchrun keeps its store across restarts, and its count of them differs between hosts. So
@@ -99,7 +100,7 @@ def _call_roll(
     while True:
         if store.check(["outsize/attempt"]):
             name = store.get("outsize/attempt").decode()
-            part = dist.PrefixStore(f"outsize/{name}", store)
+            part = PrefixStore(f"outsize/{name}", store)
             if signed != name and not part.check(["roll"]):
                 part.set(f"card/{rank}", json.dumps(card))
                 signed, missing[:] = name, range(size)

@@ -140,6 +140,7 @@ class Wire:
         lanes = [(peer, False, tensors) for peer, tensors in unfilled.items()]
         lanes += [(peer, True, tensors) for peer, tensors in unsent.items()]
         cut = [batches([t.detach() for t in tensors], self._batch) for _, _, tensors in lanes]
+        copies = not all(envelopes.is_packed(t) for _, _, tensors in lanes for t in tensors)
         staged: list[tuple[Tensor, Tensor]] = []
         for round_ in zip_longest(*cut, fillvalue=()):
             earlier, landed, staged = len(self._posted), staged, []
@@ -152,7 +153,8 @@ class Wire:
                     else:
                         staged.append((piece, envelopes.blank_like(piece)))
                         self._post(self._group.recv, staged[-1][1], peer, _PIECE)
-            self._complete(earlier, landed)
+            if copies:  # Otherwise nothing takes memory, and all rounds may be posted at once.
+                self._complete(earlier, landed)
         self._complete(len(self._posted), staged)
 
     def _listen(self, peer: int) -> None:

@@ -32,23 +32,23 @@ class Chain:
         """
         holders, tensors = [group for _, group in shared], [tensor for tensor, _ in shared]
         root = _token().requires_grad_()
-        self._token, *aliases = _Start.apply(what, holders, root, *tensors, *others)
-        return aliases
+        self._token, *aliases = _Start.apply(what, holders, root, *tensors, *others)  # type: ignore[no-untyped-call]
+        return list(aliases)
 
     def send(self, tensor: Tensor, to: int, what: str) -> None:
         exchange({to: [tensor, torch.tensor(tensor.requires_grad, device="cpu")]}, (), what=what)
         if torch.is_grad_enabled():
-            self._token = _Sent.apply(what, to, self._token, tensor)
+            self._token = _Sent.apply(what, to, self._token, tensor)  # type: ignore[no-untyped-call]
 
     def receive(self, source: int, what: str) -> Tensor:
         if not torch.is_grad_enabled():
             return exchange({}, [source], what=what)[source][0]
-        self._token, tensor = _Received.apply(what, source, self._token)
+        self._token, tensor = _Received.apply(what, source, self._token)  # type: ignore[no-untyped-call]
         return tensor  # type: ignore[no-any-return]
 
     def finish(self, outputs: list[Tensor], counted: list[bool], needs: list[bool]) -> list[Tensor]:
         """Every worker's backward starts the chain, but each output's gradient counts on one."""
-        return list(_Finish.apply(counted, needs, self._token, *outputs)) if outputs else []
+        return list(_Finish.apply(counted, needs, self._token, *outputs)) if outputs else []  # type: ignore[no-untyped-call]
 
 
 class _Start(Function):
