@@ -20,6 +20,11 @@ lint: .venv/installed
 
 bench: .venv/installed .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.tables
+	.venv-bench/bin/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.disk
+	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.feed
+	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.serving
 
 schema: .venv/installed
