@@ -51,7 +51,7 @@ def apply(
                     _check_fits(place, run.shape(value), value.dtype, [*job.sources.values()])
                 else:
                     stack.enter_context(place)
-            results = run.forward(places, job.memory)
+            results = run.forward(places)
     return job.assemble([one.path if isinstance(one, VolumeWriter) else one for one in results])
 
 
@@ -107,7 +107,8 @@ def _prepared(
         job = Job(module, sources, {}, sharded=sharded, workers=workers)
         if outs and len(outs) != len(job.graph.outputs):
             raise ArgumentError(
-                f"the model gives {len(job.graph.outputs)} results, but out has places for {len(outs)}."
+                f"the model gives {len(job.graph.outputs)} results, but out has places for "
+                f"{len(outs)}."
             )
         like = next((one for one in sources if isinstance(one, VolumeFile)), None)
         places: dict[Value, Tensor | VolumeWriter] = {}
@@ -115,8 +116,10 @@ def _prepared(
             if isinstance(place, Tensor):
                 places[value] = place
             elif place is not None:
-                options = {"like": like, "scratch": folder, "shared": sharded}
-                places[value] = create_volume(place, _file_shape(value), value.dtype, **options)
+                shape = _file_shape(value)
+                places[value] = create_volume(
+                    place, shape, value.dtype, like=like, scratch=folder, shared=sharded
+                )
         job.prepare(
             budget, folder, {v: w for v, w in places.items() if isinstance(w, VolumeWriter)}
         )
@@ -147,8 +150,9 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 def _axes(model: nn.Module) -> int:
     """A file does not say which of its axes are spatial, so go by what the model takes."""
-    if isinstance(model, Exported):
-        return 2 if model.examples[0].ndim == 4 else 3
+    for module in model.modules():
+        if isinstance(module, Exported):
+            return 2 if module.examples[0].ndim == 4 else 3
     ranks = {parameter.ndim for parameter in model.parameters()}
     flat = any(type(module).__name__.endswith("2d") for module in model.modules())
     return 2 if 5 not in ranks and (4 in ranks or flat) else 3

@@ -16,18 +16,24 @@ from torch import Tensor
 from outsize.storage.memory import zeros
 
 _WORTH_MAPPING = 128 << 10
+_WORTH_TRIMMING = 4 << 20
 _STATM = Path("/proc/self/statm")
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
-    """Zeros that are resident at once, and that go back to the system when they are dropped."""
+def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros for the caller to keep."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < _WORTH_MAPPING:
-        return _arrange(torch.zeros(math.prod(shape), dtype=dtype), shape, channels_last)
-    flat = zeros((math.prod(shape),), dtype, "a volume")
+        return torch.zeros(tuple(shape), dtype=dtype)
+    return _touched(zeros(tuple(shape), dtype, "a result", inherited=True))
+
+
+def _touched(fresh: Tensor) -> Tensor:
+    """Make zeros resident now, so that the resident size shows them before they are written."""
     # Enough elements for torch to share the page faults among its threads.
-    flat[:: max(min(mmap.PAGESIZE, nbytes >> 16) // dtype.itemsize, 1)].zero_()
-    return _arrange(flat, shape, channels_last)
+    step = min(mmap.PAGESIZE, fresh.nbytes >> 16) // fresh.dtype.itemsize
+    fresh.view(-1)[:: max(step, 1)].zero_()
+    return fresh
 
 
 def _arrange(flat: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
@@ -47,46 +53,69 @@ def resident_bytes() -> int:
 class Buffers:
     """Lends blocks of memory. A block comes back by itself when its last view is dropped."""
 
-    def __init__(self) -> None:
+    def __init__(self, allowance: int) -> None:
+        """The resident size may grow by `allowance`, over all the times that this is `open`."""
         self._free: list[npt.NDArray[np.uint8]] = []
-        self._ceiling = math.inf
+        self._allowance, self._ceiling, self._lent = allowance, 0, 0
 
     @contextlib.contextmanager
-    def allowing(self, nbytes: int) -> Iterator[None]:
-        """Let `make_room` keep the process within `nbytes` of its present resident size."""
-        self._ceiling = resident_bytes() + nbytes
+    def open(self) -> Iterator[None]:
+        start = resident_bytes()
+        self._ceiling = start + self._allowance
         try:
             yield
         finally:
             self._free.clear()
+            if resident_bytes() > start + _WORTH_TRIMMING:  # Or it would pile up from call to call.
+                _trim()
+            self._allowance = self._ceiling - resident_bytes()
 
-    def take(self, shape: Sequence[int], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
-        """A tensor with arbitrary contents."""
+    def take(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        channels_last: bool = False,
+        *,
+        lasting: bool = False,
+    ) -> Tensor:
+        """A tensor with arbitrary contents. A `lasting` one takes no more room than it needs."""
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < _WORTH_MAPPING:
             return _arrange(torch.empty(math.prod(shape), dtype=dtype), shape, channels_last)
         sizes = [(len(block), at) for at, block in enumerate(self._free) if len(block) >= nbytes]
-        if sizes and min(sizes)[0] <= nbytes * 3 // 2:
+        if sizes and min(sizes)[0] <= (nbytes if lasting else nbytes * 3 // 2):
             block = self._free.pop(min(sizes)[1])
+        elif lasting:
+            self.make_room(nbytes)
+            block = _touched(zeros((nbytes,), torch.uint8, "a volume")).numpy()
         else:  # With some room to spare, since the next tile may have one more halo.
             block = zeros((nbytes + nbytes // 8,), torch.uint8, "a tile").numpy()
-        lent = block[:nbytes]
-        weakref.finalize(lent, self._free.append, block)
+        lent, counted = block[:nbytes], 0 if lasting else nbytes
+        self._lent += counted
+        weakref.finalize(lent, self._give_back, block, counted)
         return _arrange(torch.from_numpy(lent).view(dtype), shape, channels_last)
+
+    def _give_back(self, block: npt.NDArray[np.uint8], counted: int) -> None:
+        self._free.append(block)
+        self._lent -= counted
 
     def like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self.take(tensor.shape, dtype or tensor.dtype, is_channels_last(tensor))
 
     def make_room(self, nbytes: int) -> None:
-        """If `nbytes` more would pass the ceiling, give back what we and malloc hold idle.
+        """Give back what we and malloc hold idle, unless `nbytes` in all can be in use without.
 
         Torch's aligned allocations fragment malloc's heap, which left alone keeps several times
         what is in use.
         """
-        if resident_bytes() + nbytes > self._ceiling:
+        if resident_bytes() + max(nbytes - self._lent, nbytes // 3) > self._ceiling:
             self._free.clear()
-            with contextlib.suppress(AttributeError):  # Only glibc has it.
-                ctypes.CDLL(None).malloc_trim(0)
+            _trim()
+
+
+def _trim() -> None:
+    with contextlib.suppress(AttributeError):  # Only glibc has it.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_channels_last(tensor: Tensor) -> bool:

@@ -58,6 +58,14 @@ class Value:
         assert isinstance(self.op, Operator)
         return self.op
 
+    @property
+    def spill_order(self) -> tuple[int, ...]:
+        """The axes in a scratch file, slowest first. All channels of a row lie together."""
+        *leading, last = range(len(self.shape))
+        if len(self.leading) != 2:
+            return (*leading, last)
+        return (0, *leading[2:], *((last, 1) if self.channels_last else (1, last)))
+
     def shape_of(self, region: Region) -> tuple[int, ...]:
         return (*self.leading, *lengths(region))
 

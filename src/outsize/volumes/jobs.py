@@ -13,11 +13,11 @@ from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from outsize.storage.memory import available_bytes
 from outsize.units import format_size
 from outsize.volumes import direct, sharing
-from outsize.volumes.buffers import is_channels_last
+from outsize.volumes.buffers import is_channels_last, resident_bytes
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES
 from outsize.volumes.graph import Graph, Value
-from outsize.volumes.operators.linear import Direct
+from outsize.volumes.planning.costs import order_of
 from outsize.volumes.planning.schedules import Limits, Schedule, make_schedule
 from outsize.volumes.plans import Plan, describe
 from outsize.volumes.regions import even_seams
@@ -28,11 +28,12 @@ from outsize.volumes.tracing import trace
 
 _SCHEDULES: dict[str, Schedule] = {}
 _MOST_SCHEDULES = 256
+_MARGIN = 8 << 20  # for what grows between two looks at the resident size
 
 
 def overhead(graph: Graph, sharded: bool) -> int:
     """What a run adds whatever its tiles: code that is loaded or generated, and small values."""
-    code = (40 << 20) + (2 << 20) * torch.get_num_threads()
+    code = (16 << 20) + (1 << 20) * torch.get_num_threads() + direct.working_bytes()
     small = sum(
         value.nbytes * ((value.op is not None) + value.requires_grad)
         for value in graph.live()
@@ -49,6 +50,7 @@ class Job:
 
         With `workers`, they are whole, and the job is only planned as if it were in even slabs.
         """
+        self._resident = resident_bytes()
         leaves, structure = pytree.tree_flatten((args, kwargs))
         sources = _volumes(leaves)
         shapes = [tuple(source.shape) for source in sources.values()]
@@ -81,8 +83,8 @@ class Job:
         files = [(v, s) for v, s in self.sources.items() if isinstance(s, VolumeFile)]
         opened: list[tuple[Value, VolumeFile | VolumeWriter]] = [*files, *writers.items()]
         fixed = overhead(self.graph, len(self.seams) > 2) + sum(f.working_bytes for _, f in opened)
-        fastest = [(v.index, [axis - 2 for axis in f.order if axis > 1][-1]) for v, f in opened]
-        limits = Limits(memory - fixed, self.seams, torch.get_num_threads(), tuple(fastest))
+        orders = tuple((value.index, order_of(file.order, value.axes)) for value, file in opened)
+        limits = Limits(memory - fixed, self.seams, torch.get_num_threads(), orders)
         values = [(v.shape, v.dtype, v.requires_grad) for v in self.graph.values]
         traced = repr((self.graph.calls, values, [value.index for value in self.graph.outputs]))
         key = repr((traced, limits, [value.channels_last for value in self.graph.values]))
@@ -97,7 +99,8 @@ class Job:
         if self.memory > memory:
             raise OutOfMemoryError(
                 f"this model needs memory of at least {math.ceil(self.memory / 2**20)} MiB on this "
-                f"volume, but was granted {format_size(memory)}. More than the least is much faster."
+                f"volume, but was granted {format_size(memory)}. It runs much faster with more "
+                "than the least."
             )
 
     def plan(self) -> Plan:
@@ -115,9 +118,11 @@ class Job:
                 f"{format_size(results)}, but {format_size(max(free, 0))} is available. Grant "
                 "less memory, or write the result to a file."
             )
-        if any(isinstance(value.op, Direct) for value in self.graph.live()):
-            getattr(direct, "prepare", int)()
-        return Run(self.graph, self.schedule, self.seams, self.sources, self._scratch, progress)
+        spent = max(resident_bytes() - self._resident, 0) + _MARGIN
+        room = max(self.memory - spent, self.schedule.memory)
+        return Run(
+            self.graph, self.schedule, self.seams, self.sources, room, self._scratch, progress
+        )
 
 
 def _volumes(leaves: Sequence[Any]) -> dict[int, Tensor | VolumeFile]:

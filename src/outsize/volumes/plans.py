@@ -29,8 +29,12 @@ class Plan:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         disk = f"{format_size(self.disk)} of disk in {self.scratch}" if self.disk else "no disk"
-        counts = f"{self.passes} pass{'es' * (self.passes != 1)}, {self.tiles:,} tile{'s' * (self.tiles != 1)}"
+        counts = f"{_counted(self.passes, 'pass', 'es')}, {_counted(self.tiles, 'tile', 's')}"
         return "\n".join([*lines, f"{counts}, {format_size(self.memory)} of memory, {disk}."])
+
+
+def _counted(count: int, noun: str, plural: str) -> str:
+    return f"{count:,} {noun}{plural * (count != 1)}"
 
 
 def describe(graph: Graph, schedule: Schedule, memory: int, disk: int, scratch: Path) -> Plan:
@@ -47,7 +51,7 @@ def describe(graph: Graph, schedule: Schedule, memory: int, disk: int, scratch: 
         operators = ", ".join(name if count == 1 else f"{count} {name}" for name, count in runs)
         sizes = ("×".join(map(str, shape)) for shape in (root.shape, choice.tile))
         rows.append(
-            (str(number), *sizes, str(choice.count), "gradients" if backward else result, operators)
+            (str(number), *sizes, str(choice.tiles), "gradients" if backward else result, operators)
         )
-    tiles = sum(one.choice.count for one in schedule.passes)
+    tiles = sum(one.choice.tiles for one in schedule.passes)
     return Plan(len(rows), tiles, memory, disk, scratch, rows)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -23,7 +24,8 @@ def crop(tensor: Tensor, holds: Region, wanted: Region) -> Tensor:
     if holds == wanted:
         return tensor
     slices = (slice(a - at, b - at) for (at, _), (a, b) in zip(holds, wanted, strict=True))
-    return tensor[(..., *slices)]
+    index: tuple[Any, ...] = (..., *slices)
+    return tensor[index]
 
 
 def overlap(first: Region, second: Region) -> Region | None:

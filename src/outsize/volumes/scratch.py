@@ -47,6 +47,6 @@ def require_disk(needs: Sequence[tuple[Path, int]]) -> None:
         if nbytes and total > (free := shutil.disk_usage(folder).free):
             raise StorageError(
                 f"the run needs {format_size(total)} of disk in {folder}, which has "
-                f"{format_size(free)} free. Make room, grant more memory, or choose another scratch "
-                "or output folder."
+                f"{format_size(free)} free. Make room, grant more memory, or choose another "
+                "scratch or output folder."
             )

@@ -52,10 +52,9 @@ class Tiled(nn.Module):
         with _counting_batches(self.model) as keep:
             job = self._job(args, kwargs)
             run = job.start(self._progress)
-            tensors = job.sources | {
-                v: job.graph.constants[v] for v in run.live if v in job.graph.constants
-            }
-            results = _Passes.apply(run, job.memory, [*tensors], *tensors.values())
+            tensors = job.sources | job.graph.constants
+            used = [value for value in run.live if value in tensors]
+            results = _Passes.apply(run, used, *map(tensors.get, used))  # type: ignore[no-untyped-call]
             with torch.no_grad():
                 for value, update in job.graph.updates:
                     update(run.wholes[value])
@@ -93,9 +92,9 @@ def _counting_batches(model: nn.Module) -> Iterator[Any]:
 
 class _Passes(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Run, memory: int, values: list[Value], *tensors: Tensor) -> Any:
-        results = run.forward({}, memory)
-        ctx.run, ctx.memory, ctx.values = run, memory, values
+    def forward(ctx: Any, run: Run, values: list[Value], *tensors: Tensor) -> Any:
+        results = run.forward({})
+        ctx.run, ctx.values = run, values
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         outputs = zip(run.graph.outputs, results, strict=True)
@@ -110,5 +109,5 @@ class _Passes(torch.autograd.Function):
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             del ctx.run  # The loss may live on, but the stored volumes need not.
         outputs = zip(run.graph.outputs, grads, strict=True)
-        found = Backward(run, {v: grad for v, grad in outputs if grad is not None}).run(ctx.memory)
-        return None, None, None, *map(found.get, ctx.values)
+        found = Backward(run, {v: grad for v, grad in outputs if grad is not None}).run()
+        return None, None, *map(found.get, ctx.values)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
+import torch.fx.experimental.symbolic_shapes  # Torch would load these 40 MiB during a first run.
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
@@ -30,16 +31,18 @@ class Symbol(Tensor):
     """The tensors that would share its memory, itself included."""
 
     @staticmethod
-    def __new__(cls: type[Self], graph: Graph, value: Value | str, like: Value) -> Self:  # type: ignore[misc]
+    def __new__(cls: type[Self], graph: Graph, value: Value | str, like: Value) -> Self:
         symbol: Self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype)
         symbol.graph, symbol.value, symbol.aliases = graph, value, [symbol]
         return symbol
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"<traced tensor {list(self.shape)}>"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and not isinstance(args[0], Symbol):  # As in `weight.to(x)`.
+            return args[0].to(args[1].dtype)
         # Below autograd, operators such as instance_norm arrive in one piece.
         with torch._C.DisableTorchFunctionSubclass(), torch._C._AutoDispatchBelowADInplaceOrView():
             return func(*args, **kwargs or {})
@@ -51,6 +54,8 @@ class Symbol(Tensor):
             return args[0].shape[args[1]]
         if name == "_assert_tensor_metadata":
             return None
+        if name in ("new_zeros", "new_ones", "new_full"):
+            return func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs or {})
         return _record(func, args, kwargs or {})
 
 
@@ -59,8 +64,11 @@ def _value(graph: Graph, tensor: Tensor) -> Value:
         if tensor.device.type != "cpu":
             raise UnsupportedError(f"volumes run on the CPU, but a tensor is on {tensor.device}.")
         return graph.constant(tensor)
-    if tensor.graph is not graph:
-        raise UnsupportedError("the model keeps an activation from one call to the next.")
+    if tensor.graph is not graph or graph.outputs:
+        raise UnsupportedError(
+            "this tensor was kept from inside a tiled model, where tensors hold no data. Have the "
+            "model return it."
+        )
     if isinstance(tensor.value, str):
         raise UnsupportedError(f"{tensor.value} cannot be tiled exactly.")
     return tensor.value

@@ -107,7 +107,7 @@ class Dense(Convolution):
 def _halves(x: Tensor, step: int, halo: int, buffers: Buffers) -> Tensor:
     """Two samples, which start `step` apart along the first spatial axis. Zeros fill the last."""
     if not halo and x.shape[2] == 2 * step:
-        return x[0].unflatten(1, (2, step)).transpose(0, 1)
+        return torch.unflatten(x[0], 1, (2, step)).transpose(0, 1)
     both = buffers.take((2, x.shape[1], step + halo, *x.shape[3:]), x.dtype, channels_last=True)
     rest = x[0, :, step:]
     both[0] = x[0, :, : step + halo]

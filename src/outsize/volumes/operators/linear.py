@@ -56,7 +56,8 @@ class Direct(Convolution):
 
     def run(self, tile: Tile) -> Tensor:
         result, (x, *added), (weight, *bias) = tile.empty(), map(_deep, tile.inputs), tile.wholes
-        options = self._options(tile) | {"add": added[0] if added else None}
+        options = self._options(tile)
+        options["add"] = added[0] if added else None
         convolve = direct.conv_input_grad if self.transposed else direct.conv
         convolve(x, _deep(weight), *bias, out=_deep(result), **options)
         return result

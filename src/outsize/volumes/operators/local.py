@@ -11,7 +11,7 @@ from outsize.volumes.operators.calls import Call, Result, each_result, rule
 UNTAGGED = """
     prelu _prelu_kernel leaky_relu relu6 elu selu celu gelu silu mish hardswish hardsigmoid hardtanh
     softplus softshrink hardshrink threshold log_sigmoid where masked_fill clip square rsub negative
-    multiply divide true_divide subtract floor_divide absolute type_as _to_copy clone zeros_like
+    multiply divide true_divide subtract floor_divide absolute _to_copy clone zeros_like
     ones_like full_like __and__ __or__ __xor__
 """
 """Pointwise operators that some version of torch does not tag so."""
@@ -58,10 +58,13 @@ def local(call: Call, *, views: bool = True, broadcasts: bool = False) -> Result
         call.refuse(f"joins volumes of sizes {[list(value.spatial) for value in inputs]}")
     spatial = _broadcast(call, [value.spatial for value in inputs])
     function = call.function(order)
-    trial = function(*(graph.stand_in(v, True) for v in inputs), *map(graph.stand_in, wholes))
+    voxels = [graph.stand_in(value, by_region=True) for value in inputs]
+    trial = function(*voxels, *map(graph.stand_in, wholes))
 
     def add(part: Callable[..., Tensor], result: Tensor) -> Value:
-        op = Local(call.name, part, views)
+        if result.shape[-graph.axes :] != (1,) * graph.axes:
+            call.refuse()
+        op = Local(call.name, part, views or any(result is voxel for voxel in voxels))
         shape = (*result.shape[: -graph.axes], *spatial)
         value = graph.add(op, shape, result.dtype, inputs, wholes)
         op.workspace = (inputs[0].voxel_bytes, value.voxel_bytes)
@@ -93,7 +96,7 @@ def pointwise(call: Call) -> Result:
         call.refuse("lists positions")
     if call.name == "prelu":
         return _prelu(call)
-    return local(call, views=call.name == "type_as", broadcasts=True)
+    return local(call, views=False, broadcasts=True)
 
 
 def _prelu(call: Call) -> Result:
@@ -122,6 +125,16 @@ def cast(call: Call) -> Result:
     if trial.dtype == call.x.dtype and not call["copy"]:
         return call.x
     return add_local(call.graph, "to", lambda x: x.to(trial.dtype), call.x)
+
+
+@rule("type_as", also_whole=True)
+def type_as(call: Call) -> Result:
+    x, dtype = call.x, call["other"].dtype
+    if x.dtype == dtype:
+        return x
+    if x.volume:
+        return add_local(call.graph, "to", lambda t: t.to(dtype), x)
+    return call.graph.compute("to", lambda t: t.to(dtype), x)
 
 
 @rule("contiguous alias", also_whole=True)

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.volumes.buffers import is_channels_last
-from outsize.volumes.graph import Indices, Operator, Tile, Value
+from outsize.volumes.graph import Gradients, Indices, Operator, Tile, Value
 from outsize.volumes.operators.calls import Call, Result, rule
 from outsize.volumes.operators.local import local, named_dims
 from outsize.volumes.operators.shapes import pad_constant
+from outsize.volumes.regions import lengths
+
+_Tap = tuple[Indices, Tensor | None]
 
 
 class Taps(NamedTuple):
@@ -36,8 +39,12 @@ class Sampling(Operator):
 
     def __init__(self, name: str, taps: Sequence[Taps], x: Value) -> None:
         self.name, self._taps = name, taps
-        self.workspace = (3 * x.voxel_bytes, 3 * x.voxel_bytes)
-        self.time_per_voxel, self.time_per_call = 0.5 * x.voxel_bytes, 150_000
+        if not all(tap.weight is None and _is_range(tap.first) for tap in taps):
+            self.workspace = (0, 3 * x.voxel_bytes)
+            self.time_per_voxel, self.time_per_call = 0.8 * x.voxel_bytes, 250_000
+
+    def padded(self, x: list[Indices], result: list[Indices]) -> tuple[list[Indices], ...]:
+        return x, [*map(np.maximum, x, result)]
 
     def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
         first, second, _ = self._taps[axis]
@@ -45,28 +52,60 @@ class Sampling(Operator):
         lowest = np.minimum.reduceat(np.append(first, 0), edges)[::2]
         return lowest, np.maximum.reduceat(np.append(second, 0), edges)[::2] + 1
 
+    def _local_taps(self, tile: Tile, axis: int, like: Tensor, dim: int) -> list[_Tap]:
+        first, second, weight = self._taps[axis]
+        span, origin = slice(*tile.region[axis]), tile.regions[0][axis][0]
+        if weight is None:
+            return [(first[span] - origin, None)]
+        blend = weight[span].to(like.dtype).view(-1, *[1] * (like.ndim - dim - 1))
+        return [(first[span] - origin, 1 - blend), (second[span] - origin, blend)]
+
+    def _in_memory_order(self, x: Tensor) -> tuple[Tensor, bool]:
+        moved = x.ndim == len(self._taps) + 2 and is_channels_last(x)
+        return x.movedim(1, -1) if moved else x, moved
+
     def run(self, tile: Tile) -> Tensor:
-        x, axes = tile.inputs[0], len(self._taps)
-        moved = x.ndim == axes + 2 and is_channels_last(x)
-        x = x.movedim(1, -1) if moved else x
+        (x, moved), axes = self._in_memory_order(tile.inputs[0]), len(self._taps)
         for axis in reversed(range(axes)):  # The slowest to gather goes while there is least.
-            first, second, weight = self._taps[axis]
-            span, origin = slice(*tile.region[axis]), tile.regions[0][axis][0]
             dim = x.ndim - axes - moved + axis
-            near = _gather(x, dim, first[span] - origin)
-            if weight is not None:
-                blend = weight[span].to(x.dtype).view(-1, *[1] * (x.ndim - dim - 1))
-                near = torch.addcmul(
-                    near * (1 - blend), _gather(x, dim, second[span] - origin), blend
-                )
-            x = near
+            (first, share), *others = self._local_taps(tile, axis, x, dim)
+            if not others and _is_range(first):
+                x = x.narrow(dim, int(first[0]), len(first))
+                continue
+            result = _gather(tile, x, dim, first)
+            if share is not None:
+                result.mul_(share).addcmul_(_gather(tile, x, dim, others[0][0]), 1 - share)
+            x = result
         return x.movedim(-1, 1) if moved else x
 
+    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        (grad, moved), axes = self._in_memory_order(grad), len(self._taps)
+        for axis, length in enumerate(lengths(tile.regions[0])):
+            dim = grad.ndim - axes - moved + axis
+            taps = self._local_taps(tile, axis, grad, dim)
+            if len(taps) == 1 and _is_range(taps[0][0]) and length == grad.shape[dim]:
+                continue
+            total = _resized(tile, grad, dim, length).zero_()
+            for positions, share in taps:
+                part = grad
+                if share is not None:
+                    part = torch.mul(grad, share, out=tile.buffers.take(grad.shape, grad.dtype))
+                total.index_add_(dim, torch.from_numpy(positions), part)
+            grad = total
+        return [grad.movedim(-1, 1) if moved else grad]
 
-def _gather(x: Tensor, dim: int, positions: Indices) -> Tensor:
-    if (np.diff(positions) == 1).all():
-        return x.narrow(dim, int(positions[0]), len(positions))
-    return x.index_select(dim, torch.from_numpy(positions))
+
+def _is_range(positions: Indices) -> bool:
+    return bool((np.diff(positions) == 1).all())
+
+
+def _resized(tile: Tile, x: Tensor, dim: int, length: int) -> Tensor:
+    return tile.buffers.take((*x.shape[:dim], length, *x.shape[dim + 1 :]), x.dtype)
+
+
+def _gather(tile: Tile, x: Tensor, dim: int, positions: Indices) -> Tensor:
+    result = _resized(tile, x, dim, len(positions))
+    return torch.index_select(x, dim, torch.from_numpy(positions), out=result)
 
 
 def _sample(call: Call, taps: Sequence[Taps], wraps: bool = False) -> Value:

@@ -55,7 +55,8 @@ class Chain:
 
         No span is empty, and only a wrapping operator's leave the volume.
         """
-        held, needs = {self.root: tiles}, {}
+        held = {self.root: tiles}
+        needs: dict[Value, list[Spans]] = {}
         for step in reversed(self.steps):
             needs[step] = []
             for at, source in enumerate(step.inputs):

@@ -18,19 +18,29 @@ from outsize.volumes.regions import Span, cut, slabs
 
 Grid = npt.NDArray[np.float64]
 """A number for each shape of tile."""
+Order = tuple[int, ...]
+"""The spatial axes of a file, slowest first, with -1 where the channels come."""
 
 _SLACK = 1.5  # for blocks that are larger than asked, and those that lie idle
 _CACHE_BYTES = 12 << 20  # for each thread
 _TIME_PER_BYTE = 0.06  # of one core, in the cache
-_TIME_PER_RUN = 1500  # of consecutive bytes in a file
-_TIME_PER_TILE = 60_000
+_TIME_TO_MAP = 0.3  # for a byte that is touched for the first time
+_TIME_PER_RUN = 4000  # of consecutive bytes in a file
+_TIME_PER_TILE = 60_000.0
+_FEWEST_VOXELS = 4096
 _ROW_START = 24  # A row takes as long as if it had this many more voxels.
+
+
+def order_of(order: Sequence[int], axes: int) -> Order:
+    """From the order of all of a tensor's axes. The batch is taken to be slowest."""
+    leading = len(order) - axes
+    return tuple(axis - leading for axis in order if axis - leading >= -1)
 
 
 class Choice(NamedTuple):
     tile: tuple[int, ...]
-    count: int
-    """Of tiles, over all workers."""
+    tiles: int
+    """How many, over all workers."""
     time: float
     memory: int
 
@@ -56,8 +66,7 @@ def _candidates(spans: tuple[Span, ...]) -> _Axis:
 
 
 def _outer(factors: Sequence[Indices | Grid]) -> Grid:
-    product: Grid = functools.reduce(np.multiply.outer, factors, np.float64(1))
-    return product
+    return functools.reduce(np.multiply.outer, factors, np.ones(()))
 
 
 class Costs:
@@ -93,9 +102,8 @@ class Costs:
                     peak, 2 * self._workspace(step) + sum(sizes[v] for v in step.inputs)
                 )
             return peak + sizes[chain.root] + 2 * sum(sizes.values())
-        ends = {value: step.index for value, step in chain.last_use.items()} | {
-            chain.root: math.inf
-        }
+        ends = {value: step.index for value, step in chain.last_use.items()}
+        ends[chain.root] = chain.root.index + 1
         for step in reversed(chain.steps):
             for source in step.inputs if step.operator.views else ():
                 ends[source] = max(ends[source], ends[step])
@@ -111,7 +119,7 @@ class Costs:
                 live.remove(value)
         return np.maximum(peak, total + (summing if self._reduces else 0))
 
-    def _time(self, memory: Grid, files: Mapping[Value, int]) -> Grid:
+    def _time(self, memory: Grid, files: Mapping[Value, Order]) -> Grid:
         chain, rows = self._chain, _ROW_START * self._axes[-1].counts
         computing, moving, calls = np.zeros_like(memory), np.zeros_like(memory), _TIME_PER_TILE
         for value, sums in self._sums.items():
@@ -122,17 +130,26 @@ class Costs:
                 computing += voxels * value.operator.time_per_voxel
                 calls += value.operator.time_per_call
         misses = 1 + np.minimum(memory / (_CACHE_BYTES * self._threads), 2)
-        time = (computing + moving * misses) / self._threads
+        time: Grid = (computing + moving * misses) / self._threads
         time += self._counts * (calls + 150_000 * self._reduces)
-        for value, fastest in files.items():
-            runs, counts = [*self._sums[value]], self._axes[fastest].counts
-            runs[fastest] = np.where(counts > 1, counts, 0.02)
-            planes = 1 if value.channels_last else math.prod(value.leading)
-            time += _outer(runs) * (planes * _TIME_PER_RUN)
+        for value, order in files.items():
+            time += self._runs(value, order) * _TIME_PER_RUN
         return time / self._workers
 
-    def options(self, backward: bool, files: Mapping[Value, int]) -> "Options":
-        """`files` has the values that are read from or written to one, and its fastest axis."""
+    def _runs(self, value: Value, order: Order) -> Grid:
+        """How many unbroken stretches of a file the tiles of a value take."""
+        runs, broken = np.ones_like(self._counts), np.zeros(self._counts.shape, dtype=bool)
+        sums, counts = np.ix_(*self._sums[value]), np.ix_(*(axis.counts for axis in self._axes))
+        for axis in reversed(order):
+            if axis < 0:
+                runs *= np.where(broken, math.prod(value.leading), 1)
+            else:
+                runs *= np.where(broken, sums[axis], counts[axis])
+                broken |= counts[axis] > 1
+        return runs
+
+    def options(self, backward: bool, files: Mapping[Value, Order]) -> "Options":
+        """`files` has the values that are read from or written to one."""
         memory = self._memory(backward)
         time = self._time(memory, files) * (3 if backward else 1)
         wholes = {v for step in self._chain.steps for v in step.wholes}
@@ -140,9 +157,11 @@ class Costs:
         if backward:  # Gradients are summed in float64.
             wholes.update(value for value in self._chain.reads if not value.volume)
             copies = 2 * copies + sum(8 * math.prod(v.shape) for v in wholes if v.requires_grad)
-        return Options(
-            [axis.lengths for axis in self._axes], self._counts, time, memory * _SLACK + copies
-        )
+        time += memory * _TIME_TO_MAP / self._threads
+        # Tiles so small that the run would never end are no way to save memory.
+        most = max(math.prod(self._chain.root.spatial) // _FEWEST_VOXELS, 1024 * self._workers)
+        memory = np.where(self._counts <= most, memory * _SLACK + copies, np.inf)
+        return Options([axis.lengths for axis in self._axes], self._counts, time, memory)
 
 
 class Options(NamedTuple):

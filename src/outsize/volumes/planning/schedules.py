@@ -4,17 +4,17 @@ A pass ends at each volume that is stored, summarised or returned, and computes 
 between that and the stored ones. Storing saves halos and repeats, but costs memory or disk.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from outsize.volumes.graph import Graph, Operator, Reduction, Value
 from outsize.volumes.planning.chains import Chain
-from outsize.volumes.planning.costs import Choice, Costs
+from outsize.volumes.planning.costs import Choice, Costs, Order, order_of
 from outsize.volumes.regions import slabs
 
-_TIME_TO_STORE, _TIME_TO_SPILL, _TIME_TO_FETCH = 0.15, 0.6, 0.25  # nanoseconds for a byte
+_TIME_TO_STORE, _TIME_TO_SPILL, _TIME_TO_FETCH = 0.15, 0.7, 0.4  # nanoseconds for a byte
 _TILE_BYTES = 96 << 20  # for each thread; larger tiles gain nothing
 
 Place = tuple[Literal["value", "gradient", "halo", "gradient halo"], int]
@@ -27,8 +27,8 @@ class Limits(NamedTuple):
     seams: tuple[int, ...]
     """Where the input's slabs start and end."""
     threads: int
-    files: tuple[tuple[int, int], ...]
-    """The inputs and outputs that are files, and the fastest spatial axis of each."""
+    files: tuple[tuple[int, Order], ...]
+    """The inputs and outputs that are files."""
 
 
 class Pass(NamedTuple):
@@ -67,7 +67,7 @@ class _Layout(NamedTuple):
 class _Planner:
     def __init__(self, graph: Graph, limits: Limits) -> None:
         self.limits, self.live = limits, graph.live()
-        self.files = {graph.values[index]: axis for index, axis in limits.files}
+        self.files = {graph.values[index]: order for index, order in limits.files}
         self.reduced = {v.inputs[0] for v in self.live if isinstance(v.op, Reduction)}
         self.ends = self.reduced | {value for value in graph.outputs if value.volume}
         self.computed = [value for value in self.live if isinstance(value.op, Operator)]
@@ -81,7 +81,7 @@ class _Planner:
         return Costs(chain, chain.root in self.reduced, self.limits.seams, self.limits.threads)
 
     def _assess(self, chain: Chain) -> tuple[Chain, dict[bool, Choice], int]:
-        """Tiles that leave most of the room to stored volumes, and the bytes of a worker's halos."""
+        """Tiles that leave most room to stored volumes, and the bytes of a worker's halos."""
         if chain not in self._known:
             costs, room, choices = self._costs(chain), self.limits.room, {}
             for backward in (False, True)[: 1 + (self.learns and chain.root.requires_grad)]:
@@ -104,14 +104,15 @@ class _Planner:
         assessed = [self._assess(Chain.ending_at(root, stored)) for root in roots]
         order = [(*one, False) for one in assessed] + [(*one, True) for one in assessed[::-1]]
         passes: list[tuple[Chain, bool, Choice]] = []
-        items, uses = [], {(v, way): [] for v in stored for way in (False, True)}
+        items: list[_Item] = []
+        uses: dict[tuple[Value, bool], list[int]] = defaultdict(list)
         for chain, choices, halo_bytes, backward in order:
             if backward not in choices:
                 continue
             now = len(passes)
             passes.append((chain, backward, choices[backward]))
             for value in (chain.root, *chain.reads):
-                uses.get((value, backward), []).append(now)
+                uses[value, backward].append(now)
             if halo_bytes:
                 place: Place = ("gradient halo" if backward else "halo", chain.root.index)
                 items.append(_Item(place, halo_bytes * (1 + backward), range(now, now + 1), 3))
@@ -161,7 +162,8 @@ class _Planner:
         """Choose each pass's tiles again, now that it is known what it reads from files."""
         layout, passes = self.lay_out(stored), []
         spilled = frozenset(item.place for item in layout.spilled)
-        files = {v: v.axes - 1 for v in stored if ("value", v.index) in spilled} | self.files
+        on_disk = [value for value in stored if ("value", value.index) in spilled]
+        files = {value: order_of(value.spill_order, value.axes) for value in on_disk} | self.files
         for (chain, backward, _), held in zip(layout.passes, layout.held, strict=True):
             touched = {v: files[v] for v in (chain.root, *chain.reads) if v in files}
             choice = self._costs(chain).options(backward, touched).best(self.limits.room - held)

@@ -22,6 +22,10 @@ class Backward:
     def __init__(self, run: Run, seeds: Mapping[Value, Tensor]) -> None:
         """`seeds` are the gradients of outputs."""
         self._run = run
+        if run.sharded:  # Another worker's loss may depend on an output that ours leaves out.
+            learning = [value for value in run.graph.outputs if value.requires_grad]
+            zeros = {v: torch.zeros((), dtype=v.dtype).expand(run.shape(v)) for v in learning}
+            seeds = zeros | dict(seeds)
         self._stores: dict[Value, Store] = {}
         self._seeds = {
             value: run.store(value, grad) for value, grad in seeds.items() if value.volume
@@ -32,15 +36,13 @@ class Backward:
             if value in self._reached:
                 self._reached.update(v for v in (*value.inputs, *value.wholes) if v.requires_grad)
 
-    def run(self, memory: int) -> dict[Value, Tensor]:
+    def run(self) -> dict[Value, Tensor]:
         """Return the gradients of the inputs and the constants."""
         run = self._run
         inputs = [value for value in self._reached if value.volume and not value.op]
         grads = {value: allocate(run.shape(value), value.dtype) for value in inputs}
         self._stores = {value: run.store(value, grad) for value, grad in grads.items()}
-        slabs = [run.stores[value].slabs[0].data for value in run.stored & run.stores.keys()]
-        held = sum(slab.nbytes for slab in slabs if isinstance(slab, Tensor))
-        with run.buffers.allowing(memory - held), torch.autocast("cpu", enabled=False):
+        with run.working():
             return grads | self._constants()
 
     def _constants(self) -> dict[Value, Tensor]:

@@ -1,6 +1,8 @@
 """The forward passes of a schedule, and the state that the backward ones start from."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,13 @@ from torch import Tensor
 from outsize.cluster import collectives, rank
 from outsize.volumes.buffers import Buffers, allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
+from outsize.volumes.files.raw import RawArray
 from outsize.volumes.graph import Function, Graph, Reduction, Value
 from outsize.volumes.planning.chains import Chain, Halo
 from outsize.volumes.planning.schedules import Pass, Place, Schedule
 from outsize.volumes.regions import Span, slabs, tile_count, whole
 from outsize.volumes.running import halos
-from outsize.volumes.running.stores import Slab, Store, new_slab
+from outsize.volumes.running.stores import Slab, Store, spill
 from outsize.volumes.running.sweeps import Sweep, Visit
 
 Progress = Callable[[float], object]
@@ -29,6 +32,7 @@ class Run:
         schedule: Schedule,
         seams: Sequence[int],
         inputs: Mapping[Value, Tensor | VolumeFile],
+        memory: int,
         scratch: Path,
         progress: Progress | None,
     ) -> None:
@@ -36,7 +40,8 @@ class Run:
         self._seams, self._scratch, self._progress = seams, scratch, progress
         self.sharded = len(seams) > 2
         self.stores = {value: self.store(value, data) for value, data in inputs.items()}
-        self.buffers = Buffers()
+        self.buffers = Buffers(memory)
+        self._spills: weakref.WeakSet[RawArray] = weakref.WeakSet()
         self.wholes = {value: tensor.detach() for value, tensor in graph.constants.items()}
         self.stored = {graph.values[index] for index in schedule.stored}
         self._spread = self.stored | {v for v, data in inputs.items() if isinstance(data, Tensor)}
@@ -62,11 +67,24 @@ class Run:
         return value.shape_of((self.span(value), *whole(value.spatial[1:])))
 
     def new_slab(self, value: Value, place: Place, span: Span | None = None) -> Slab:
-        start, stop = span = span or self.span(value)
-        if place in self.schedule.spilled:
-            return new_slab(value, span, self._scratch)
-        self.buffers.make_room(value.nbytes // value.spatial[0] * (stop - start))
-        return new_slab(value, span, None)
+        """A gradient's starts as zeros."""
+        span = span or self.span(value)
+        shape = value.shape_of((span, *whole(value.spatial[1:])))
+        if place in self.schedule.spilled and min(shape):
+            self._spills.add(array := spill(value, shape, self._scratch))
+            return Slab(span, array)
+        tensor = self.buffers.take(shape, value.dtype, value.channels_last, lasting=True)
+        return Slab(span, tensor.zero_() if "gradient" in place[0] else tensor)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        try:
+            with self.buffers.open(), torch.autocast("cpu", enabled=False):
+                yield
+        except BaseException:
+            for array in self._spills:  # The traceback would keep them for as long as it lives.
+                array.close()
+            raise
 
     def passes(self, backward: bool) -> dict[Value, tuple[Pass, Chain]]:
         chosen = {
@@ -111,11 +129,11 @@ class Run:
         if self._progress:
             self._progress(fraction)
 
-    def forward(self, given: Mapping[Value, Tensor | VolumeWriter], memory: int) -> list[Any]:
+    def forward(self, given: Mapping[Value, Tensor | VolumeWriter]) -> list[Any]:
         """Return the outputs, in the places `given` or in new tensors."""
         fresh = [value for value in self.graph.outputs if value not in given]
         results = {**given, **{value: allocate(self.shape(value), value.dtype) for value in fresh}}
-        with self.buffers.allowing(memory), torch.autocast("cpu", enabled=False):
+        with self.working():
             self._forward({v: self.store(v, data) for v, data in results.items() if v.volume})
         for value, result in results.items():
             if isinstance(result, Tensor) and not value.volume:

@@ -2,13 +2,13 @@
 
 import itertools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from outsize.volumes.buffers import Buffers, allocate
+from outsize.volumes.buffers import Buffers
 from outsize.volumes.files.raw import RawArray
 from outsize.volumes.graph import Value
 from outsize.volumes.regions import Region, Span, crop, overlap, unwrap, whole
@@ -21,15 +21,11 @@ class Slab(NamedTuple):
     """A tensor, or a file with `shape`, and `read` or `write`."""
 
 
-def new_slab(value: Value, span: Span, spill_to: Path | None) -> Slab:
-    """Zeros, which are given back when the slab is dropped."""
-    shape = value.shape_of((span, *whole(value.spatial[1:])))
-    if spill_to is None or span[0] == span[1]:
-        return Slab(span, allocate(shape, value.dtype, value.channels_last))
-    order = (0, *range(2, len(shape)), 1) if value.channels_last else None
-    array = RawArray.scratch(spill_to, shape, value.dtype, order=order)
+def spill(value: Value, shape: Sequence[int], folder: Path) -> RawArray:
+    """Zeros in a file without a name, which goes when the array is closed or dropped."""
+    array = RawArray.scratch(folder, shape, value.dtype, order=value.spill_order)
     weakref.finalize(array, array.file.close)
-    return Slab(span, array)
+    return array
 
 
 class Store:

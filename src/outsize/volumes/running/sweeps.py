@@ -97,6 +97,7 @@ class Visit:
     def root(self) -> Tensor:
         """After `recompute`."""
         root = self.sweep.chain.root
+        self.sweep.before_step()
         return self._get(root) if root in self.sweep.stores else root.operator.run(self._task(root))
 
     def backward(

@@ -1,0 +1,191 @@
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+from outsize import volumes
+from outsize.errors import ArgumentError, OutOfMemoryError, StorageError
+from outsize.volumes import scratch
+
+
+def network():
+    return nn.Sequential(
+        nn.Conv3d(1, 8, 3, padding=1),
+        nn.BatchNorm3d(8),
+        nn.Dropout(0.5),
+        nn.Conv3d(8, 8, 3, padding=1),
+        nn.InstanceNorm3d(8),
+        nn.ReLU(inplace=True),
+        nn.Conv3d(8, 8, 3, padding=1),
+        nn.GroupNorm(2, 8),
+        nn.Conv3d(8, 2, 1),
+    )
+
+
+class Labels(nn.Module):
+    def forward(self, scores):
+        return scores.argmax(1)
+
+
+def open_in(folder):
+    links = [Path(os.path.realpath(link)) for link in Path("/proc/self/fd").iterdir()]
+    return [link for link in links if link.parent == folder]
+
+
+def test_apply_runs_in_eval_mode_and_leaves_model_and_input_as_they_were(tight):
+    model, x = nn.Sequential(nn.ReLU(inplace=True), network()), torch.randn(1, 1, 20, 21, 22)
+    model[1][4].eval()
+    modes, state = [m.training for m in model.modules()], torch.get_rng_state()
+    before = x.clone()
+    found = volumes.apply(model, x, memory="200KiB")
+    assert [m.training for m in model.modules()] == modes
+    assert model[1][1].num_batches_tracked == 0
+    assert torch.equal(x, before)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert found.is_contiguous()
+    assert not found.requires_grad
+    torch.testing.assert_close(found, model.eval()(x), atol=1e-4, rtol=0)
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert torch.equal(volumes.apply(model, before.clone(), memory="200KiB"), found)
+
+
+def test_integer_file_to_file_of_labels(tmp_path):
+    model, voxels = network().eval(), np.random.default_rng(0).integers(9, size=(50, 60, 70))
+    np.save(tmp_path / "in.npy", np.asfortranarray(voxels.astype(">i2")))
+    labeller, paths = nn.Sequential(model, Labels()), (tmp_path / "in.npy", tmp_path / "out.npy")
+    memory = volumes.plan(labeller, *paths).memory - (12 << 20)
+    assert volumes.plan(labeller, *paths, memory).tiles > 6
+    assert volumes.apply(labeller, *paths, memory) == paths[1]
+    scores = model(torch.from_numpy(voxels).float()[None, None])[0]
+    clear = (scores[0] - scores[1]).abs() > 1e-4
+    assert torch.equal(torch.from_numpy(np.load(paths[1]))[clear], scores.argmax(0)[clear])
+
+
+def test_a_file_is_an_image_if_the_model_takes_images(tmp_path):
+    model, x = nn.Conv2d(3, 1, 3), torch.randn(3, 9, 8)
+    np.save(tmp_path / "in.npy", x.numpy())
+    torch.testing.assert_close(volumes.apply(model, str(tmp_path / "in.npy")), model(x[None]))
+
+
+def test_several_inputs_and_results_each_in_its_own_place(tmp_path):
+    class Both(nn.Module):
+        def forward(self, a, b):
+            return a + b, a * b, (a - b).amax()
+
+    a, b, out = torch.randn(1, 1, 5, 6, 7), torch.randn(1, 1, 5, 6, 7), torch.empty(7, 6, 5, 1, 1)
+    np.save(tmp_path / "b.npy", b[0, 0].numpy())
+    places = [out.permute(4, 3, 2, 1, 0), tmp_path / "product.npy", None]
+    total, product, largest = volumes.apply(Both(), [a, tmp_path / "b.npy"], places)
+    assert total is places[0]
+    assert torch.equal(total, a + b)
+    assert np.array_equal(np.load(product), (a * b)[0, 0])
+    assert largest == (a - b).amax()
+    with pytest.raises(ArgumentError, match="gives 3 results, but out has places for 1"):
+        volumes.apply(Both(), [a, b], tmp_path / "one.npy")
+    with pytest.raises(ArgumentError, match="is not a volume"):
+        volumes.apply(Both(), [a, b], [None, None, tmp_path / "one.npy"])
+
+
+X = torch.ones(1, 1, 4, 4, 4)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"source": torch.ones(4, 4, 4)}, "N, C, D, H, W"),
+        ({"source": torch.ones(0, 1, 4, 4, 4)}, "must not be empty"),
+        ({"source": np.ones(4)}, "tensor or a path, not ndarray"),
+        ({"out": torch.ones(1, 1, 4, 4)}, r"out must be torch.float32 \[1, 1, 4, 4, 4\]"),
+        ({"out": X}, "shares memory"),
+        ({"memory": "lots"}, "must be a size"),
+        ({"scratch": "no/such/folder"}, "folder that exists"),
+        ({"model": torch.relu}, "must be an nn.Module"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ArgumentError, match=message):
+        volumes.apply(**{"model": nn.Tanh(), "source": X} | arguments)
+
+
+def test_an_exported_program_runs_only_at_the_sizes_that_it_declares(tight):
+    model, example, x = network().eval(), torch.randn(1, 1, 8, 8, 8), torch.randn(1, 1, 9, 20, 8)
+    fixed = torch.export.export(model, (example,))
+    torch.testing.assert_close(volumes.apply(fixed, example), model(example), atol=1e-4, rtol=0)
+    with pytest.raises(ArgumentError, match=r"exported for \[1, 1, 8, 8, 8\].*free sizes"):
+        volumes.apply(fixed, x)
+    free = torch.export.export(
+        model, (example,), dynamic_shapes=[{2: Dim.AUTO, 3: Dim("h", max=20)}]
+    )
+    torch.testing.assert_close(volumes.apply(free, x, memory="99KiB"), model(x), atol=1e-4, rtol=0)
+    with pytest.raises(ArgumentError, match=r"exported for \[1, 1, any, 1 to 20, 8\]"):
+        volumes.apply(free, torch.randn(1, 1, 9, 21, 8))
+
+
+def test_too_small_a_budget_is_an_error_that_gives_one_that_is_enough():
+    model, x = network(), torch.zeros(()).expand(1, 1, 700, 800, 900)
+    with pytest.raises(OutOfMemoryError, match=r"at least \d+ MiB.*granted 1.0 MiB") as error:
+        volumes.apply(model, x, memory="1MiB", progress=pytest.fail)
+    least = int(str(error.value).split("at least ")[1].split()[0]) << 20
+    assert volumes.plan(model, x, memory=least).memory <= least
+    with pytest.raises(OutOfMemoryError):
+        volumes.plan(model, x, memory=least - (2 << 20))
+
+
+def test_too_little_disk_is_an_error_before_any_work(tight, tmp_path, monkeypatch):
+    model, x = network(), torch.randn(1, 1, 32, 32, 32)
+    options = {"memory": "600KiB", "scratch": tmp_path}
+    plan = volumes.plan(model, x, **options)
+    usage = shutil.disk_usage(tmp_path)._replace(free=plan.disk - 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    with pytest.raises(
+        StorageError, match=f"needs {plan.disk / 2**20:.1f} MiB of disk in {tmp_path}"
+    ):
+        volumes.apply(model, x, progress=pytest.fail, **options)
+
+
+def test_the_plan_tells_what_the_run_does(tight, tmp_path):
+    model, x, fractions, disk = network(), torch.randn(1, 1, 32, 32, 32), [], []
+
+    def progress(fraction):
+        fractions.append(fraction)
+        disk.append(len(open_in(tmp_path)) * 8 * x.nbytes)
+        assert not [*tmp_path.iterdir()]  # Files without a name do not outlive a kill.
+
+    plan = volumes.plan(model, x, memory="600KiB", scratch=tmp_path)
+    volumes.apply(model, x, memory="600KiB", scratch=tmp_path, progress=progress)
+    assert (len(fractions), fractions[-1]) == (plan.tiles + 1, 1)
+    assert fractions == sorted(fractions)
+    assert max(disk) == plan.disk > 0
+    assert not open_in(tmp_path)
+    lines = str(plan).splitlines()
+    assert lines[0].split() == ["Pass", "Volume", "Tile", "Tiles", "Result", "Operators"]
+    assert len(lines) == plan.passes + 2
+    assert lines[-1].startswith(f"{plan.passes} passes, {plan.tiles} tiles, ")
+
+
+def test_an_interrupted_run_leaves_nothing(tight, tmp_path):
+    def interrupt(_):
+        if open_in(tmp_path):
+            raise KeyboardInterrupt
+
+    x, memory = torch.randn(1, 1, 32, 32, 32), (24 << 20) + (600 << 10)
+    with pytest.raises(KeyboardInterrupt) as kept:
+        volumes.apply(
+            network(), x, tmp_path / "out.npy", memory, scratch=tmp_path, progress=interrupt
+        )
+    assert kept.traceback
+    assert not open_in(tmp_path)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_scratch_is_not_in_memory_by_default(tmp_path, monkeypatch):
+    if " /dev/shm tmpfs " not in Path("/proc/mounts").read_text():
+        pytest.skip("there is no tmpfs to avoid")
+    monkeypatch.setenv("TMPDIR", "/dev/shm")
+    assert scratch.choose_folder(None) != Path("/dev/shm")
+    assert scratch.choose_folder("/dev/shm") == Path("/dev/shm")

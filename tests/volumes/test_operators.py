@@ -1,0 +1,231 @@
+"""Each operator, in many tiles, against torch on the whole volume: results and gradients."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from outsize import volumes
+from outsize.errors import ArgumentError, UnsupportedError
+
+pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
+
+
+class Lambda(nn.Module):
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function, self.layers = function, nn.ModuleList(layers)
+
+    def forward(self, *volumes):
+        return self.function(*volumes, *self.layers)
+
+
+def randomized(norm):
+    for tensor in (norm.weight, norm.bias, *[*norm.buffers()][:2]):
+        nn.init.uniform_(tensor, 0.5, 1.5)
+    return norm
+
+
+def excite(x, squeeze, norm, expand):
+    gate = expand(norm(squeeze(F.adaptive_avg_pool3d(x, 1).flatten(1))).relu_()).sigmoid()
+    return x * gate.view(*x.shape[:2], 1, 1, 1).expand_as(x)
+
+
+def in_place(x, conv):
+    y = conv(x)
+    kept = y.clone()
+    y += x
+    y.mul_(2)
+    F.leaky_relu(y, 0.1, inplace=True)
+    return y - kept
+
+
+def partly_frozen(x, conv):
+    with torch.no_grad():
+        fixed = conv(x)
+    return fixed + conv(x) * x.detach()
+
+
+RAMP = torch.linspace(0, 1, 11, dtype=torch.float64)
+LAYERS = {
+    "conv": lambda: nn.Conv3d(4, 3, (3, 2, 5), (2, 1, 3), (1, 0, 2), (1, 3, 1)),
+    "conv groups": lambda: nn.Conv3d(4, 8, 3, padding=1, groups=4, bias=False),
+    "conv same even": lambda: nn.Conv3d(4, 2, (4, 2, 3), padding="same", dilation=(1, 3, 2)),
+    "conv valid": lambda: nn.Conv3d(4, 2, 2, padding="valid"),
+    "conv stride past kernel": lambda: nn.Conv3d(4, 2, 1, 3),
+    "conv padding past kernel": lambda: nn.Conv3d(4, 2, 2, padding=5),
+    "conv reflect": lambda: nn.Conv3d(4, 2, 4, padding="same", padding_mode="reflect"),
+    "conv replicate": lambda: nn.Conv3d(4, 2, 3, 2, 2, padding_mode="replicate"),
+    "conv circular": lambda: nn.Conv3d(4, 2, 3, padding=(1, 2, 0), padding_mode="circular"),
+    "transposed": lambda: nn.ConvTranspose3d(4, 2, 3, 2, 1, 1),
+    "transposed gaps": lambda: nn.ConvTranspose3d(4, 2, (1, 2, 2), 3, 0, (2, 0, 1), groups=2),
+    "transposed dilated": lambda: nn.ConvTranspose3d(4, 3, (3, 4, 2), (1, 2, 2), 2, 1, dilation=2),
+}
+FUNCTIONS = {
+    "max pool": lambda x: F.max_pool3d(x, 3, 2, 1, (1, 2, 1), ceil_mode=True),
+    "max pool remainder": lambda x: F.max_pool3d(x, 2),
+    "average pool": lambda x: F.avg_pool3d(x, (3, 2, 4), (2, 2, 3), 1, ceil_mode=True),
+    "average without pad": lambda x: F.avg_pool3d(x, 3, 2, 1, True, count_include_pad=False),
+    "average divisor": lambda x: F.avg_pool3d(x, 2, divisor_override=3),
+    "adaptive": lambda x: (
+        F.adaptive_avg_pool3d(x, (3, 5, None)) * F.adaptive_max_pool3d(x, (3, 5, 1))
+    ),
+    "global pools": lambda x: x * F.adaptive_avg_pool3d(x, 1) + F.adaptive_max_pool3d(x, 1),
+    "max ties": lambda x: (
+        F.adaptive_max_pool3d(x.round() + x - x.detach(), 1),
+        (x - x.detach()).max(),
+    ),
+    "statistics": lambda x: (
+        (x - x.mean()) / x.std((2, 3, 4), keepdim=True) - x.amin((1, 2, 3, 4), True)
+    ),
+    "whole results": lambda x: (x.sum((2, 3, 4)), x.var(unbiased=False), (x > 0).sum()),
+    "nearest": lambda x: F.interpolate(x, scale_factor=(2, 0.7, 1.3)),
+    "nearest exact": lambda x: F.interpolate(x, (13, 4, 11), mode="nearest-exact"),
+    "linear": lambda x: F.interpolate(x, scale_factor=(2, 0.45, 1.7), mode="trilinear"),
+    "linear corners": lambda x: F.interpolate(x, (20, 1, 7), mode="trilinear", align_corners=True),
+    "pooled and resized": lambda x: torch.cat(
+        [x, F.interpolate(x.mean((2, 3, 4), True), x.shape[2:])], 1
+    ),
+    "pad constant": lambda x: F.pad(x, (7, -2, 0, 3, -1, 9, 1, 2), value=1.5),
+    "pad reflect": lambda x: F.pad(x, (10, 3, 0, 9, -1, 2), "reflect"),
+    "pad circular": lambda x: F.pad(x.sin(), (11, 3, 0, 9, 4, 2), "circular"),
+    "crop": lambda x: x[:, 1:3, 2:-1, ::3].narrow(4, -6, 5) + x[:, :2, :6, :4, :5],
+    "flip": lambda x: x + x.flip(2, 4).flip(1),
+    "cat": lambda x: torch.cat([torch.cat([x, x.cos()[:, :1]], 1)] * 2),
+    "cat spatially": lambda x: torch.cat([x, x[:, :, :, :2].exp(), x], 3),
+    "pointwise": lambda x: torch.where(x > 0, F.gelu(x) ** 2, 1 - F.softplus(x)) / (2 + x.tanh()),
+    "activations": lambda x: F.mish(F.relu6(F.elu(F.hardswish(F.silu(F.logsigmoid(x)) + x)))),
+    "broadcast constant": lambda x: x * RAMP + RAMP[:9, None, None],
+    "softmax": lambda x: x.softmax(1) + x.log_softmax(-4),
+    "argmax": lambda x: (x.argmax(1), x.argmax(1, keepdim=True).to(torch.uint8), *x.max(1)),
+    "channels": lambda x: torch.stack([*x.chunk(2, 1)], 1).flatten(1, 2) * x.sum(1).unsqueeze(1),
+    "shuffle channels": lambda x: x.unflatten(1, (2, 2)).transpose(1, 2).reshape(x.shape),
+    "casts": lambda x: x * RAMP.float().type_as(x) + RAMP.half().to(x) + x.new_ones(4, 1, 1, 1),
+    "input untouched": lambda x: (+x).relu() + x.contiguous()[:, :, :].tanh(),
+    "identity": lambda x: x.contiguous(),
+}
+MODELS = {
+    "batch norm": lambda: randomized(nn.BatchNorm3d(4)),
+    "batch norm cumulative": lambda: randomized(nn.BatchNorm3d(4, momentum=None)),
+    "batch norm eval": lambda: randomized(nn.BatchNorm3d(4)).eval(),
+    "instance norm": lambda: nn.InstanceNorm3d(4),
+    "instance norm tracked": lambda: randomized(nn.InstanceNorm3d(4, 1e-3, 0.3, True, True)),
+    "group norm": lambda: randomized(nn.GroupNorm(2, 4)),
+    "prelu": lambda: nn.Sequential(nn.PReLU(4), nn.Tanh(), nn.PReLU(init=-0.5)),
+    "excitation": lambda: Lambda(excite, nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 4)),
+    "in place": lambda: Lambda(in_place, nn.Conv3d(4, 4, 3, padding=1)),
+    "partly frozen": lambda: Lambda(partly_frozen, nn.Conv3d(4, 4, 3, padding=1)),
+    "tied weights": lambda: nn.Sequential(*[nn.Conv3d(4, 4, 3, padding=1), nn.Tanh()] * 2),
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Conv3d(4, 2, 3)),
+    "unused layer": lambda: Lambda(
+        lambda x, a, b: (a(x), b(x))[0], nn.Conv3d(4, 1, 1), nn.Conv3d(4, 1, 1)
+    ),
+}
+CASES = LAYERS | MODELS | {name: lambda f=f: Lambda(f) for name, f in FUNCTIONS.items()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operator_matches_torch(name, check):
+    plan = check(CASES[name]().double(), torch.randn(2, 4, 9, 10, 11, dtype=torch.float64))
+    assert plan.tiles > plan.passes
+
+
+@pytest.mark.parametrize("kernel", ["ours", "torch's"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_both_float32_convolutions_match_torch(name, kernel, check, monkeypatch):
+    monkeypatch.setattr(volumes.direct, "wins", lambda *_, **__: kernel == "ours")
+    plan = check(LAYERS[name](), torch.randn(1, 4, 9, 10, 11))
+    assert ("direct" in str(plan)) == (kernel == "ours")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_images_work_as_volumes_do(dtype, check):
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 4, padding="same", padding_mode="circular"),
+        nn.BatchNorm2d(4),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Upsample(scale_factor=1.5, mode="bilinear"),
+        nn.ConvTranspose2d(4, 2, 3, 2),
+        nn.InstanceNorm2d(2),
+        nn.AvgPool2d(3, 2, ceil_mode=True),
+        nn.ReflectionPad2d(2),
+        nn.Upsample(scale_factor=2),
+        nn.Softmax(1),
+    )
+    check(model.to(dtype), torch.randn(2, 3, 21, 34, dtype=dtype))
+
+
+def test_several_inputs_and_results(check):
+    def both(x, mask, shift, conv):
+        y = conv(x) * mask + shift.view(1, -1, 1, 1, 1)
+        return {"y": y, "again": y, "small": [F.avg_pool3d(y, 2), y.mean()]}
+
+    args = torch.randn(1, 2, 9, 8, 7), torch.randn(1, 1, 9, 1, 7), torch.randn(3)
+    check(Lambda(both, nn.Conv3d(2, 3, 3, padding=1)), *args)
+
+
+def test_statistics_survive_a_large_mean(check):
+    check(nn.InstanceNorm3d(2), torch.randn(1, 2, 20, 20, 20) + 1000, tolerance=1e-3)
+
+
+def test_bfloat16(squeeze):
+    model = nn.Sequential(nn.Conv3d(2, 4, 3), nn.GroupNorm(2, 4), nn.Upsample(scale_factor=2))
+    x = torch.randn(1, 2, 9, 10, 11)
+    expected = model(x)
+    found = squeeze(model.bfloat16(), x.bfloat16())(x.bfloat16())
+    found.sum().backward()
+    torch.testing.assert_close(found.float(), expected, atol=0.06, rtol=0.02)
+    assert model[1].bias.grad.tolist() == pytest.approx([14 * 16 * 18] * 4, rel=0.01)
+
+
+class Reverse(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: -grad)
+
+
+def through_a_view(x):
+    y = x * 2
+    y[:, :1].relu_()
+    return y
+
+
+REFUSED = {
+    "softmax": lambda x: x.softmax(-1),
+    "cumsum": lambda x: x.cumsum(2),
+    "argmax": lambda x: x.argmax(),
+    "mean": lambda x: x.mean(2),
+    "roll": lambda x: x.roll(1, 2),
+    "permute": lambda x: x.permute(0, 2, 3, 4, 1),
+    "flatten": lambda x: x.flatten(2),
+    "select": lambda x: x[:, :, 0],
+    "linear": lambda x: F.linear(x, torch.ones(6, 6)),
+    "layer_norm": lambda x: F.layer_norm(x, [6]),
+    "fft_fftn": torch.fft.fftn,
+    "grid_sampler": lambda x: F.grid_sample(x, torch.zeros(1, 2, 2, 2, 3), align_corners=True),
+    "adaptive_avg_pool3d": lambda x: F.adaptive_avg_pool3d(x, 4),
+    "indices": lambda x: F.max_pool3d(x, 2, return_indices=True),
+    "rand_like": torch.rand_like,
+    "is_nonzero": lambda x: x if x.sum() > 0 else -x,
+    "autograd.Function": Reverse.apply,
+    "relu_ changed through a view": through_a_view,
+    "add.*in place": lambda x: torch.zeros(x.shape).add_(x),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_other_operators_are_refused_by_name_before_any_work(name):
+    model = nn.Sequential(nn.Conv3d(2, 2, 3, padding=1), Lambda(REFUSED[name]))
+    with pytest.raises(UnsupportedError, match=name):
+        volumes.Tiled(model, progress=pytest.fail)(torch.randn(1, 2, 6, 6, 6))
+
+
+def test_errors_name_the_layer():
+    model = nn.Sequential(nn.Conv3d(1, 2, 3), nn.Sequential(nn.Conv3d(2, 2, 3), nn.Flatten()))
+    with pytest.raises(UnsupportedError, match=r'layer "1.1" \(Flatten\): flatten cannot'):
+        volumes.apply(model, torch.ones(1, 1, 6, 6, 6))
+    with pytest.raises(ArgumentError, match=r'layer "1.0" \(Conv3d\): the input is too small'):
+        volumes.apply(model, torch.ones(1, 1, 6, 4, 6))
+    with pytest.raises(ArgumentError, match=r"takes 1 channels of torch\.float32, but got 3"):
+        volumes.apply(model, torch.ones(1, 3, 6, 6, 6))
+    with pytest.raises(ArgumentError, match=r"cat got sizes that do not match.*Pad or crop"):
+        volumes.apply(Lambda(lambda x: torch.cat([x, x[..., 1:]], 1)), torch.ones(1, 1, 6, 6, 6))
