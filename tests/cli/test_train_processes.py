@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import pty
 import random
@@ -96,7 +97,20 @@ class Project:
             start_new_session=True,
         )
         self._stack.callback(self.process.kill)
+        self._is_running = lambda: self.process.poll() is None
         return self
+
+    def fork_workers(self, store):
+        """The command on two workers, without the seconds that a new process takes to import."""
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["outsize.cli.main", "outsize.train.jobs.running"])
+        names = [{"folder": self.folder, "store": store, "rank": rank} for rank in range(2)]
+        workers = [context.Process(target=exec, args=(WORKER, each)) for each in names]
+        for worker in workers:
+            worker.start()
+            self._stack.callback(worker.kill)
+        self._is_running = workers[0].is_alive
+        return workers
 
     def end(self, status):
         self.stdout, stderr = self.process.communicate(timeout=PATIENCE)
@@ -106,7 +120,7 @@ class Project:
     def wait_until(self, condition):
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            assert self.process.poll() is None, self.process.communicate()
+            assert self._is_running()
             assert time.monotonic() < deadline
             time.sleep(0.002)
 
@@ -206,15 +220,35 @@ def test_a_run_that_is_stopped_killed_and_restarted_ends_with_the_same_bits(proj
     assert_close(project.outcome(), unbroken[0], rtol=0, atol=0)
 
 
+WORKER = """
+import os, sys, torch
+from outsize.cli.main import main
+os.chdir(folder)
+os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+torch.set_num_threads(1)
+torch.distributed.init_process_group("gloo", f"file://{folder}/{store}", rank=rank, world_size=2)
+sys.argv = ["outsize", "train", "job.toml", "--resume"]
+main()
+"""
+
+
 @pytest.mark.big
 @pytest.mark.parametrize("trial", range(20))
 def test_a_run_killed_at_random_moments_and_resumed_has_the_same_bits(project, unbroken, trial):
     chance = random.Random(trial)
     (project.folder / "never finish").touch()
-    project.start().wait_for_a_moment(chance, 1, STEPS)
-    project.kill_all()
+    for low in (1, STEPS // 2):
+        workers = project.fork_workers(f"store{low}")
+        project.wait_for_a_moment(chance, low, low + STEPS // 2 - 1)
+        for worker in chance.sample(workers, 2):
+            worker.kill()
+        for worker in workers:
+            worker.join(PATIENCE)
+        assert -signal.SIGKILL in [worker.exitcode for worker in workers]
     (project.folder / "never finish").unlink()
-    project.start("--resume").end(0)
+    for worker in project.fork_workers("store"):
+        worker.join(PATIENCE)
+        assert worker.exitcode == 0
     assert_close(project.outcome(), unbroken[0], rtol=0, atol=0)
 
 

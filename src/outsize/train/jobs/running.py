@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from outsize import bundles, cluster
-from outsize.cluster.collectives import gather_objects
 from outsize.cluster.membership import attempt
 from outsize.errors import BundleError
 from outsize.feed import Records
@@ -64,9 +63,7 @@ def _work(
 ) -> Outcome | Stopped:
     """A stop is returned, since to the launcher anything raised is a failure."""
     with chdir(folder) if folder else nullcontext(), Display() as display:
-        # Torchrun counts a restart only on the hosts where it saw a failure.
-        is_restart = any(gather_objects(attempt(), what="the start of the job"))
-        training = Training(job, replace(start, is_restart=is_restart), display, records)
+        training = Training(job, replace(start, is_restart=attempt() > 0), display, records)
         try:
             trained = (train_built_in if job.model.is_built_in else train_own)(training)
         except Stopped as stop:
