@@ -93,9 +93,9 @@ def loading(folder: Path) -> Iterator[Row]:
 
         def load_inside(version: int) -> None:
             (folder / "large" / str(version)).symlink_to(large)
-            _wait_for(server, version, b"LOADING")
+            _wait_for(server, "large", version, b"LOADING")
             with _timing(server, inside):
-                _wait_for(server, version, b"AVAILABLE")
+                _wait_for(server, "large", version, b"AVAILABLE")
 
         other.stdout.readline()
         for version in range(1, LOADS + 1):
@@ -118,12 +118,14 @@ def memory(folder: Path, seconds: int = 600, period: int = 10) -> Iterator[Row]:
             time.sleep(0.02)
 
         with _in_background(ask, counts):
-            for swap in range(seconds // period):
+            end = time.monotonic() + seconds
+            for swap in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
                 name, version = MODELS[swap % 2], swap // 2 + 2
                 shutil.copytree(folder / name / str(version - 1), folder / "next")
                 (folder / "next").rename(folder / name / str(version))
                 time.sleep(period)
-                assert server.get(f"/v2/models/{name}/versions/{version}/ready")[0] == 200
+                _wait_for(server, name, version, b"AVAILABLE")
+                _wait_for(server, name, version - 1, b"END")
                 shutil.rmtree(folder / name / str(version - 1))
                 sizes.append(_proportional_megabytes(server.pid))
     tenth = max(len(sizes) // 10, 1)
@@ -135,9 +137,9 @@ def memory(folder: Path, seconds: int = 600, period: int = 10) -> Iterator[Row]:
     )
 
 
-def _wait_for(server: servers.Server, version: int, state: bytes) -> None:
+def _wait_for(server: servers.Server, name: str, version: int, state: bytes) -> None:
     deadline = time.monotonic() + 120
-    while state not in server.get(f"/v1/models/large/versions/{version}")[1]:
+    while state not in server.get(f"/v1/models/{name}/versions/{version}")[1]:
         assert time.monotonic() < deadline
         time.sleep(0.05)
 
