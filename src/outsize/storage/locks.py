@@ -1,19 +1,34 @@
 """Keep a second writer out of a folder.
 
-POSIX locks end with their process however it ends, are not inherited by forked children, and work
-over NFS. They do not exclude their own process, so this module does that.
+Byte-range locks end with their process however it ends, and work over NFS. Linux's belong to one
+open file; elsewhere a process loses its locks when it closes any descriptor of that file.
 """
 
 import errno
-import fcntl
 import os
+import struct
+import sys
 from pathlib import Path
 
-_held: set[tuple[int, Path]] = set()
+if sys.platform != "win32":
+    import fcntl
+
+_RANGE = struct.Struct("hhqqi4x")  # struct flock
+_held: dict[Path, int] = {}
 
 
 def is_held_here(path: Path) -> bool:
-    return (os.getpid(), path.resolve()) in _held
+    return path.resolve() in _held
+
+
+def _leave_to_parent() -> None:
+    """A forked child must not keep a lock alive after its holder has died."""
+    while _held:
+        os.close(_held.popitem()[1])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 class Lock:
@@ -21,25 +36,32 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         """Raise `BlockingIOError` if this process has the file already."""
-        self._key = os.getpid(), path.resolve()
-        if self._key in _held:
+        self._path = path.resolve()
+        if self._path in _held and os.fstat(_held[self._path]).st_nlink:
             raise BlockingIOError(errno.EAGAIN, "Locked by this process", str(path))
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        _held.add(self._key)
+        self._descriptor = _held[self._path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
 
     def take_all(self) -> None:
         """Raise `BlockingIOError` if any other process holds a byte."""
-        self._take(0, 0)
+        self._set(0, 0, locked=True)
 
     def keep_first(self) -> None:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, 0, 1)
+        self._set(1, 0, locked=False)
 
     def take(self, byte: int) -> None:
-        self._take(byte, 1)
+        self._set(byte, 1, locked=True)
 
-    def _take(self, start: int, length: int) -> None:
+    def _set(self, start: int, length: int, *, locked: bool) -> None:
+        """A length of 0 has no end."""
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
+            if sys.platform == "linux":
+                span = _RANGE.pack(fcntl.F_WRLCK if locked else fcntl.F_UNLCK, 0, start, length, 0)
+                fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, span)
+            elif sys.platform != "win32":
+                command = fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN
+                fcntl.lockf(self._descriptor, command, length, start)
+            else:
+                raise OSError(errno.ENOLCK, "No file locks")
         except PermissionError as error:  # Some systems say this for a lock that is held.
             raise BlockingIOError(errno.EAGAIN, error.strerror) from None
 
@@ -49,5 +71,6 @@ class Lock:
         return os.fstat(self._descriptor).st_nlink == 0
 
     def release(self) -> None:
+        if _held.get(self._path) == self._descriptor:
+            del _held[self._path]
         os.close(self._descriptor)
-        _held.discard(self._key)

@@ -47,6 +47,12 @@ class KeyedStore(Store):
                 self._resize(count)
                 self.initial.fill(Rows(self._matrix.tensor, None, self._keys.tensor), before)
 
+    def reserve(self, count: int) -> None:
+        """Make room in the index at once, since each doubling holds two indexes for a while."""
+        with self._lock:
+            if 2 * count > len(self._pairs):
+                self._pairs = build_index(self._keys.tensor, count)
+
     def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
         """Hold a copy of these rows, in this order, and nothing else."""
         keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)

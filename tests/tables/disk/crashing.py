@@ -133,6 +133,7 @@ def check_exits(folder, states):
         assert in_child(lambda _, is_clean=is_clean: leave(is_clean))[0] == (not is_clean)
         run = Run(folder)
         assert torch.equal(run.rows(), states[is_clean])
+        (folder / "table/table.lock").read_bytes()  # as a backup would
         assert in_child(lambda _: check_refused(folder))[0] == 0
         run.table.close()
 

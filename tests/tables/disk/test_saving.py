@@ -160,3 +160,16 @@ def test_what_would_lose_data_is_refused(tmp_path):
     manifest.unlink()
     with pytest.raises(StorageError, match=r"table\.json is missing"):
         Embedding(ROWS, WIDTH, path=path)
+
+
+def test_a_table_whose_folder_was_deleted_leaves_its_successor_alone(tmp_path):
+    old = build(tmp_path / "table")
+    train(old, range(2))
+    shutil.rmtree(tmp_path / "table")
+    new = build(tmp_path / "table")
+    expected = train(new, range(3))
+    new["model"].close()
+    with pytest.raises(StorageError, match="was deleted while it was open"):
+        old["model"].flush()
+    del old
+    assert torch.equal(train(build(tmp_path / "table"), []), expected)

@@ -5,7 +5,13 @@ from typing import Any
 from numpy import int64, uint8
 
 from outsize.kernels.jobs import Fingerprint, ReadPieces
-from outsize.kernels.loops.intrinsics import address_of, call_with_words, jit, read_unaligned
+from outsize.kernels.loops.intrinsics import (
+    address_of,
+    call_with_words,
+    jit,
+    pointer_to,
+    read_unaligned,
+)
 from outsize.kernels.loops.noise import mix
 from outsize.kernels.loops.shares import share
 
@@ -20,9 +26,10 @@ def fingerprint(job: Fingerprint, part: int, parts: int) -> int:
     words = job.size // 8
     for row in range(start, stop):
         base = job.data + job.stride * (job.picks[row] if address_of(job.picks) else row)
+        data = pointer_to(int64, base)  # LLVM vectorises the loop only over a pointer.
         total, salt = 0, job.first_word * _GOLDEN
         for word in range(words):
-            total += mix(read_unaligned(int64, base + 8 * word) + salt)
+            total += mix(data[word] + salt)
             salt += _GOLDEN
         if job.size % 8:
             last: Any = 0

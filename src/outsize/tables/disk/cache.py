@@ -24,7 +24,6 @@ from outsize.tables.segments.records import (
     fields,
     fingerprints,
     join,
-    record_size,
 )
 
 # Beside its record, a slot takes 25 bytes, up to 48 of the index, and some during an eviction.
@@ -34,8 +33,13 @@ _PURPOSE = "the cache of an on-disk table"
 _FREE = 0
 
 
-def slots_within(nbytes: int, layout: Layout) -> int:
-    return nbytes // (record_size(layout) + SLOT_BYTES)
+def slots_within(budget: int, record: int) -> int:
+    """A sixth of the budget is left for reading, writing and merging."""
+    return budget * 5 // 6 // (record + SLOT_BYTES)
+
+
+def budget_for(slots: int, record: int) -> int:
+    return slots * (record + SLOT_BYTES) * 6 // 5 + 2
 
 
 class _CachedRows(Rows):

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from outsize.errors import ArgumentError
-from outsize.tables.disk.cache import SLOT_BYTES
+from outsize.tables.disk.cache import budget_for
 from outsize.tables.disk.store import DiskStore
 from outsize.tables.handle import parameter
 from outsize.tables.sharding import averaging, creation, members
@@ -51,7 +51,7 @@ def disk_weight(
 def divide(budget: int, shapes: Mapping[str, tuple[int | None, int]]) -> dict[str, int]:
     """Equal shares, except that a table which fits whole, with Adam's state, leaves the rest."""
     needs = {
-        name: budget if length is None else (length + 8) * (12 * width + SLOT_BYTES) * 8 // 7
+        name: budget if length is None else budget_for(length, 12 * width)
         for name, (length, width) in shapes.items()
     }
     shares = {}

@@ -110,6 +110,11 @@ class Folder:
     def is_gone(self) -> bool:
         return self._lock is None or self._lock.is_orphaned
 
+    def check_present(self) -> None:
+        """The path may by now be another table's."""
+        if self.is_gone:
+            raise StorageError(f"{self.subject} was deleted while it was open.")
+
     def discard(self, segments: Sequence[Segment]) -> None:
         """Remove segments that are no longer used, unless the saved state needs them."""
         files.remove((s for s in segments if s.name not in self._protected), self.segments)

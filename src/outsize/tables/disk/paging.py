@@ -7,7 +7,7 @@ import torch
 
 from outsize.errors import OutOfMemoryError
 from outsize.kernels.jobs import ABSENT
-from outsize.tables.disk.cache import SLOT_BYTES, Cache, slots_within
+from outsize.tables.disk.cache import Cache, budget_for, slots_within
 from outsize.tables.disk.cold import ColdRows
 from outsize.tables.rows import Initial, Rows
 from outsize.tables.segments.records import (
@@ -29,8 +29,8 @@ _EVICTED_SHARE = 8  # An eighth of the cache goes at a time, so that segments ar
 
 
 def chunk_bytes(budget: int) -> int:
-    """The unit of reading and writing. An eighth of the budget is kept for a few of these."""
-    return min(max(budget // 64, 64 << 10), CHUNK_BYTES)
+    """The unit of reading and writing."""
+    return min(max(budget // 128, 64 << 10), CHUNK_BYTES)
 
 
 def initial_records(initial: Initial, ids: Ids, layout: Layout) -> Bytes:
@@ -48,7 +48,7 @@ class Pager:
         self.cache = self._new_cache(layout)
 
     def _size(self, layout: Layout) -> int:
-        size = slots_within(self._budget * 7 // 8, layout)
+        size = slots_within(self._budget, record_size(layout))
         return size if self._most is None else min(size, self._most)
 
     def _new_cache(self, layout: Layout) -> Cache:
@@ -92,7 +92,7 @@ class Pager:
 
     def _check_fits(self, count: int, layout: Layout) -> None:
         if count > self._size(layout):
-            needed = count * (record_size(layout) + SLOT_BYTES) * 8 // 7
+            needed = budget_for(count, record_size(layout))
             raise OutOfMemoryError(
                 f"{self._subject} needs {count:,} rows in memory at once, for this batch and for "
                 f"gradients that are not yet cleared. That takes {format_size(needed)}, but its "

@@ -82,6 +82,7 @@ class DiskStore(Store):
             raise StorageError(f"{self._folder.subject} is closed. Open its path again.")
         if os.getpid() != self._process:
             raise UnsupportedError(f"{self._folder.subject} cannot be used by a forked process.")
+        self._folder.check_present()
         with PAGING, writing(self._folder.subject):
             yield
 

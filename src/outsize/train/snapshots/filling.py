@@ -11,6 +11,7 @@ from outsize.storage.memory import GrowingTensor
 from outsize.tables.disk.cold import own_records
 from outsize.tables.disk.store import DiskStore, disk_store
 from outsize.tables.handle import Handle, rows_of
+from outsize.tables.keyed import KeyedStore
 from outsize.tables.placement import Placement, owners
 from outsize.tables.segments.chain import Chain
 from outsize.tables.segments.files import FOLDER
@@ -45,6 +46,9 @@ def _into_memory(
 ) -> dict[str, GrowingTensor]:
     length, placement, _ = facts(weight)
     count = 0 if length is None else placement.count(length)
+    if isinstance(store := getattr(weight, "store", None), KeyedStore):
+        dealt_among = 1 if shares[0].placement == placement else placement.workers
+        store.reserve(sum(share.rows for share in shares) // dealt_among)
     state = {
         column.name: GrowingTensor(
             (count, *column.shape), column.torch_dtype, "the optimizer's state", grows=not count

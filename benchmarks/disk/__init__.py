@@ -1,0 +1,1 @@
+"""On-disk tables and snapshots, against tables in memory and torch's tools."""
