@@ -23,7 +23,7 @@ AVX2 = Target(host().triple, "haswell", "+avx,+avx2,+fma")
 ONES, SAME = (1, 1, 1), ((1, 1),) * 3
 
 
-@pytest.fixture(scope="module", params=["host", "avx2"])
+@pytest.fixture(scope="module", params=["host", pytest.param("avx2", marks=pytest.mark.big)])
 def target(request):
     if request.param == "host":
         yield host()
@@ -125,7 +125,7 @@ def test_every_block_of_registers_is_right(target, monkeypatch):
             monkeypatch.setattr(schedules, "_block_cost", lambda _, b, __, own=block: b != own)
             wanted = grid, lagging
             monkeypatch.setattr(
-                schedules, "_grid_cost", lambda _, g, lags, *__, own=wanted: (g, lags > 1) != own
+                schedules, "_grid_cost", lambda *a, own=wanted: (a[-2], a[-1] > 1) != own
             )
             weight = torch.randn(5, 3, 2, 2 * block.reach, 3)
             check(torch.randn(1, 3, 3, 33, 37), weight, padding=SAME)
@@ -250,6 +250,7 @@ def test_it_wins_with_few_channels_in_float32():
     assert not any([wins(64, 64), wins(1, 1, dtype=torch.float64), wins(8, 8, (40, 40, 40))])
 
 
+@pytest.mark.big
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_first_call_stays_within_the_working_memory(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIZE_CACHE", str(tmp_path))

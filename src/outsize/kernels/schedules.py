@@ -70,7 +70,7 @@ def schedule_correlate(stencil: Stencil, target: Target) -> Schedule:
     rows = y.halo * (12 if stencil.layers == 1 else 4)
     bricks = cut(stencil, sheets=stencil.outputs, wanted=_SHARES, rows=rows)
     choices = [(grid, lags) for grid in grids for lags in (1, y.filter if y.step == 1 else 1)]
-    grid, lags = min(choices, key=lambda choice: _grid_cost(stencil, *choice, bricks.rows, target))
+    grid, lags = min(choices, key=lambda choice: _grid_cost(stencil, bricks.rows, target, *choice))
     window = window_of(stencil, bricks, aligned=False, slack=target.lanes)
     [phase] = stencil.phases()
     taps = _fill_up(stencil.taps(phase, window)[:, :, ::lags].reshape(-1, 2), grid.rights)
@@ -120,7 +120,7 @@ def _block_cost(stencil: Stencil, block: Block, target: Target) -> float:
     return -(-stencil.outputs // block.channels) * blocks * block.cycles(target) / block.reach
 
 
-def _grid_cost(stencil: Stencil, grid: Grid, lags: int, rows: int, target: Target) -> float:
+def _grid_cost(stencil: Stencil, rows: int, target: Target, grid: Grid, lags: int) -> float:
     lefts, rights = stencil.outputs * lags, math.prod(stencil.weight_shape[1:]) // lags
     length = rows + (stencil.y.halo if lags > 1 else 0)
     return -(-lefts // grid.lefts) * -(-rights // grid.rights) * length * grid.cycles(target)

@@ -36,10 +36,10 @@ def current_team() -> Team:
 
 @functools.lru_cache(maxsize=4)
 def _team(size: int, with_torch: bool, pid: int) -> Team:
-    return (_openmp_team(size) if with_torch and pid == _IMPORTED_BY else None) or _pool_team(size)
+    return (_openmp_team(size, pid) if with_torch else None) or _pool_team(size)
 
 
-def _openmp_team(size: int) -> Team | None:
+def _openmp_team(size: int, pid: int) -> Team | None:
     """Use `GOMP_parallel`, except in a forked child, where it awaits the parent's threads."""
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
@@ -47,7 +47,9 @@ def _openmp_team(size: int) -> Team | None:
         parallel, numbering = process.GOMP_parallel, process.omp_get_thread_num
     except (OSError, AttributeError):
         return None
-    if flags & _FORKED_WITHOUT_EXEC:
+    is_forked = pid != _IMPORTED_BY or flags & _FORKED_WITHOUT_EXEC
+    # A cluster's worker says so when it was forked from a process that never started any.
+    if is_forked and os.environ.get("OUTSIZE_CLEAN_FORK") != str(pid):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
     parallel.restype = None

@@ -23,7 +23,6 @@ Padding = Sequence[Sequence[int]]
 _FIXED_BYTES = 32 << 20  # the loaded kernels, their schedules and the totals of a weight gradient
 _THREAD_BYTES = 2 << 20
 _MOST_WEIGHTS = 1 << 17
-_UNFOLDED_ROWS = 20480
 _ONES = (1, 1, 1)
 _NO_PADDING = ((0, 0), (0, 0), (0, 0))
 
@@ -42,10 +41,9 @@ def wins(
     """
     if dtype != torch.float32 or len(weight_shape) != 5 or min(weight_shape) < 1:
         return False
-    # Torch does well when channels fill its vectors, except on small inputs, which it unfolds.
+    # Torch does well when channels fill its vectors.
     inputs, outputs = weight_shape[1], weight_shape[0] // groups
-    is_small = x_shape[0] == groups == 1 and math.prod(x_shape[:4]) <= _UNFOLDED_ROWS
-    if min(inputs, outputs) >= 16 and inputs * outputs > 32 * 32 and not is_small:
+    if min(inputs, outputs) >= 16 and inputs * outputs > 32 * 32:
         return False
     return _fits(
         tuple(weight_shape), _settings(weight_shape, _NO_PADDING, stride, dilation), groups

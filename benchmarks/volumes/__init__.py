@@ -1,0 +1,1 @@
+"""Tiled volumes and the direct convolution against torch, onnxruntime and MONAI."""
