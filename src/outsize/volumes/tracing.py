@@ -36,7 +36,7 @@ class Symbol(Tensor):
         symbol.graph, symbol.value, symbol.aliases = graph, value, [symbol]
         return symbol
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<traced tensor {list(self.shape)}>"
 
     @classmethod

@@ -40,7 +40,7 @@ class Direct(Convolution):
     def estimate(self, x: Value, weight: Value, result: Value) -> None:
         products = x.shape[0] * math.prod(weight.shape)
         self.time_per_voxel = products / 55 / (math.prod(self.stride) if self.transposed else 1)
-        self.time_per_call = 150_000 + weight.nbytes
+        self.time_per_call = 400_000 + weight.nbytes
 
     def _options(self, tile: Tile) -> dict[str, Any]:
         fine, coarse = (tile.regions[0], tile.region)[:: -1 if self.transposed else 1]

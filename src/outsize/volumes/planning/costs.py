@@ -121,16 +121,19 @@ class Costs:
 
     def _time(self, memory: Grid, files: Mapping[Value, Order]) -> Grid:
         chain, rows = self._chain, _ROW_START * self._axes[-1].counts
-        computing, moving, calls = np.zeros_like(memory), np.zeros_like(memory), _TIME_PER_TILE
+        computing, calls = np.zeros_like(memory), _TIME_PER_TILE
+        misses = 1 + np.minimum(memory / (_CACHE_BYTES * self._threads), 2)
         for value, sums in self._sums.items():
             voxels = _outer([*sums[:-1], sums[-1] + rows])
             sweeps = 2 + 4 * (self._reduces and value is chain.root)
-            moving += voxels * (value.voxel_bytes * sweeps * _TIME_PER_BYTE)
+            # What is read, or only written, misses the cache whatever the size of the tile.
+            passes_through = value in chain.reads or (value is chain.root and not self._reduces)
+            moved = voxels * (value.voxel_bytes * sweeps * _TIME_PER_BYTE)
+            computing += moved * (2 if passes_through else misses)
             if value not in chain.reads:
                 computing += voxels * value.operator.time_per_voxel
                 calls += value.operator.time_per_call
-        misses = 1 + np.minimum(memory / (_CACHE_BYTES * self._threads), 2)
-        time: Grid = (computing + moving * misses) / self._threads
+        time: Grid = computing / self._threads
         time += self._counts * (calls + 150_000 * self._reduces)
         for value, order in files.items():
             time += self._runs(value, order) * _TIME_PER_RUN

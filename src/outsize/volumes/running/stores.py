@@ -45,7 +45,7 @@ class Store:
         """The result may be a view, and must not be changed."""
         if (tile := self.view(region)) is not None:
             return tile
-        tile = buffers.take(self.value.shape_of(region), self.value.dtype, self.value.channels_last)
+        tile = self._buffer(self.value.shape_of(region), buffers)
         for data, where, part in self._parts(region, tile):
             if isinstance(data, Tensor):
                 part.copy_(data[where])
@@ -67,9 +67,16 @@ class Store:
             if isinstance(data, Tensor):
                 data[where].add_(part)
             else:
-                total = buffers.take(part.shape, self.value.dtype, self.value.channels_last)
+                total = self._buffer(part.shape, buffers)
                 data.read(where, total)
                 data.write(where, total.add_(part))
+
+    def _buffer(self, shape: Sequence[int], buffers: Buffers) -> Tensor:
+        """A spill's is laid out as its file is, so that the system can fill it directly."""
+        if not isinstance(spilled := self.slabs[0].data, RawArray):
+            return buffers.take(shape, self.value.dtype, self.value.channels_last)
+        tile = buffers.take([shape[axis] for axis in spilled.order], self.value.dtype)
+        return tile.movedim(tuple(range(tile.ndim)), spilled.order)
 
     def _parts(
         self, region: Region, tile: Tensor
