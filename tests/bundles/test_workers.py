@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import bundles, cluster, optim
-from outsize.bundles import workers
+from outsize.bundles import patches, workers
 from outsize.errors import ArgumentError, BundleError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
 from outsize.train.parallel import parallel
@@ -18,7 +18,7 @@ EVERY = torch.arange(ROWS)
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, folder):
         super().__init__()
         sizes = {"numbered": (ROWS, WIDTH), "keyed": (None, WIDTH), "unused": (None, WIDTH)}
         self.many = EmbeddingBagCollection(sizes, sharded=True)
@@ -26,16 +26,18 @@ class Model(nn.Module):
         self.tied = EmbeddingBag(ROWS, WIDTH, sharded=True)
         self.tied.weight = self.many["numbered"].weight
         self.whole = Embedding(None, WIDTH, max_norm=1.0)
-        self.head = nn.Linear(5 * WIDTH, 1)
+        self.filed = EmbeddingBagCollection(sizes, sharded=True, max_norm=1.0, path=folder)
+        self.head = nn.Linear(7 * WIDTH, 1)
 
     def forward(self, ids):
         parts = [*self.many({"numbered": ids, "keyed": ids * -(2**40)}).values()]
         parts += [self.limited(ids), self.tied(ids[:, None]), self.whole(ids)]
+        parts += self.filed({"numbered": ids, "keyed": ids * -(2**40)}).values()
         return self.head(torch.cat(parts, 1))
 
 
 def train_and_save(base):
-    model = parallel(Model())
+    model = parallel(Model(base.with_name("tables")))
     optimizer = optim.SGD(model.parameters(), lr=0.1)
 
     def step():
@@ -54,7 +56,14 @@ def train_and_save(base):
     ):
         bundles.save(model, (EVERY,), base)
     step()
-    with mock.patch.object(workers, "_CHUNK_BYTES", 6 * WIDTH * 4):
+    with (
+        mock.patch.object(workers, "_CHUNK_BYTES", 6 * WIDTH * 4),
+        mock.patch.object(patches, "WORTH_SHARING", 1),
+    ):
+        bundles.save(model, (EVERY[:2],), base)
+        for tables in (model.many, model.filed):
+            tables["numbered"].add(EVERY[:3], torch.ones(3, WIDTH))
+            tables["keyed"].add(EVERY[29:] * -(2**40), torch.ones(2, WIDTH))
         folder = bundles.save(model, (EVERY[:2],), base)
     assert model.training
     with torch.no_grad():
@@ -62,7 +71,11 @@ def train_and_save(base):
 
 
 def test_every_worker_calls_save_and_one_bundle_holds_all_rows(tmp_path):
-    (folder, expected), (other_folder, _) = cluster.run(train_and_save, tmp_path, workers=2)
-    assert list(tmp_path.iterdir()) == [folder] == [other_folder]
-    assert_close(bundles.load(tmp_path)(EVERY), expected)
-    assert len(list(folder.glob("tables/*"))) == 8  # Five tables, and three indexes.
+    base = tmp_path / "model"
+    (folder, expected), (other_folder, _) = cluster.run(train_and_save, base, workers=2)
+    assert sorted(base.iterdir()) == [base / "1", folder] == [base / "1", other_folder]
+    assert_close(bundles.load(base)(EVERY), expected)
+    assert (folder / "tables/0.safetensors").samefile(base / "1/tables/0.safetensors")
+    # Five tables in memory, three indexes, and two patches with theirs.
+    assert len(list(folder.glob("tables/*"))) == 12
+    assert len(list(folder.glob("segments/*.rows"))) == 4

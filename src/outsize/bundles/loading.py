@@ -10,7 +10,7 @@ import torch
 
 # Graphs refer by name to what these two register.
 import outsize.bundles.named_tuples
-import outsize.tables.export  # noqa: F401
+import outsize.tables.operator  # noqa: F401
 from outsize.bundles.capture import TRACING, explain
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program
@@ -18,6 +18,7 @@ from outsize.bundles.state import move_in
 from outsize.errors import ArgumentError, BundleError
 from outsize.feed.cells import Column
 from outsize.feed.encoding import Encoding
+from outsize.storage.checksums import DamagedError
 from outsize.storage.commits import folder_number
 
 
@@ -54,8 +55,8 @@ class Bundle:
 def load(path: str | os.PathLike[str]) -> Bundle:
     """Load a version folder, or the newest version in a model's folder.
 
-    Tables are mapped, and large ones are checked only by size and sample; `outsize inspect` reads
-    every byte. A bundle is code: load only what you would run.
+    Tables stay in their files, and large ones are checked by size and sample; `outsize inspect`
+    reads every byte. A bundle is code: load only what you would run.
     """
     folder = find_versions(Path(path))[-1]
     manifest = read_manifest(folder)
@@ -70,7 +71,10 @@ def load(path: str | os.PathLike[str]) -> Bundle:
                 f"{torch.__version__} cannot read it. If the model has operators or input types "
                 f"of its own, import them first. {explain(error)}"
             ) from error
-        move_in(exported, manifest.tensors, folder)
+        try:
+            move_in(exported, manifest, folder)
+        except DamagedError as error:
+            raise BundleError(str(error)) from None
         try:
             program = Program(exported)
         except Exception as error:

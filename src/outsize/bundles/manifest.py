@@ -1,8 +1,9 @@
 """`bundle.json`, which lists everything else in a version folder, and the checks against it."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -11,6 +12,11 @@ from outsize.errors import BundleError
 from outsize.storage.checksums import Checksum, DamagedError, check_file
 from outsize.storage.commits import numbered_folders
 from outsize.storage.documents import read_document, write_document
+from outsize.tables.disk.manifest import Shape
+from outsize.tables.rows import Initial
+from outsize.tables.segments import chain
+from outsize.tables.segments.files import FOLDER, Segment
+from outsize.tables.segments.reading import Reader
 
 MANIFEST = "bundle.json"
 GRAPH = "graph.pt2"
@@ -20,6 +26,14 @@ _FORMAT = "outsize.bundle"
 _FORMAT_VERSION = 1
 # How many bytes of tables a load reads in order to verify them in full.
 _LOAD_CHECK_BYTES = 256 << 20
+_SAMPLE_PAGES = 16
+
+
+class Patch(BaseModel, frozen=True):
+    """Two files: rows that replace or add to a table's, and the hash index of their ids."""
+
+    rows: str
+    index: str
 
 
 class Stored(BaseModel, frozen=True):
@@ -30,10 +44,22 @@ class Stored(BaseModel, frozen=True):
     file: str
     dtype: str
     shape: tuple[int, ...]
+    patch: Patch | None = None
 
     @property
     def is_table(self) -> bool:
         return self.file != WEIGHTS
+
+
+class DiskTable(BaseModel, frozen=True):
+    """An on-disk table's weights. The second segment, if there is one, patches the first."""
+
+    names: tuple[str, ...]
+    shape: Shape
+    initial: Initial
+    rows: int
+    """The distinct ids in the segments."""
+    segments: tuple[Segment, ...]
 
 
 class Manifest(BaseModel, frozen=True):
@@ -46,7 +72,17 @@ class Manifest(BaseModel, frozen=True):
     encoding: dict[str, Any] | None
     metadata: dict[str, Any]
     tensors: tuple[Stored, ...]
+    disk_tables: tuple[DiskTable, ...]
     files: dict[str, Checksum]
+
+    @property
+    def segments(self) -> list[Segment]:
+        return [segment for table in self.disk_tables for segment in table.segments]
+
+
+class Version(NamedTuple):
+    folder: Path
+    manifest: Manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -80,6 +116,14 @@ def find_versions(path: Path) -> list[Path]:
     raise BundleError(f"{path} holds neither {MANIFEST} nor a numbered version folder.")
 
 
+def last_version(base: Path) -> Version | None:
+    """The newest version whose manifest this release can read."""
+    for folder in reversed(numbered_folders(base).values()):
+        with contextlib.suppress(BundleError):
+            return Version(folder, read_manifest(folder))
+    return None
+
+
 def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterator[str]:
     """One sentence for each file that is missing or damaged.
 
@@ -94,3 +138,20 @@ def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterat
             check_file(folder / name, checksum, whole=every_byte or not is_table or budget >= 0)
         except DamagedError as error:
             yield str(error)
+    for segment in sorted(manifest.segments, key=segment_bytes):
+        budget -= segment_bytes(segment)
+        find = chain.find_damage if every_byte or budget >= 0 else _find_in_sample
+        if damage := find(folder / FOLDER, segment):
+            yield damage
+
+
+def segment_bytes(segment: Segment) -> int:
+    return sum(segment.sizes().values())
+
+
+def _find_in_sample(folder: Path, segment: Segment) -> str | None:
+    try:
+        Reader(folder, segment).check_sample(_SAMPLE_PAGES)
+    except DamagedError as error:
+        return str(error)
+    return None

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from outsize.tables import EmbeddingBagCollection
+from outsize.tables.serving.sources import source_of
 from outsize.tables.table import Table
 
 # Counters and statistics are small. A larger buffer is a table or a constant.
@@ -50,7 +51,7 @@ def call_untouched(model: nn.Module, args: tuple[Any, ...]) -> Any:
 
         def keep_rows(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             for table, ids in _lookups(module, args, kwargs):
-                if table.max_norm is not None:
+                if table.max_norm is not None and not source_of(table.weight):
                     undo.callback(_restore_rows, table, ids, _take(table, ids))
 
         for module in model.modules():

@@ -13,19 +13,21 @@ from torch.export import ExportedProgram
 
 from outsize import __version__
 from outsize.bundles.capture import TRACING, Example, explain, export, free_sizes, traceable_example
+from outsize.bundles.disk_tables import filed
 from outsize.bundles.loading import load
-from outsize.bundles.manifest import GRAPH, Manifest, is_bundle, write_manifest
+from outsize.bundles.manifest import GRAPH, Manifest, is_bundle, last_version, write_manifest
 from outsize.bundles.named_tuples import replace_named_tuples
 from outsize.bundles.original import evaluating, unwrapped
 from outsize.bundles.rehearsal import rehearse
 from outsize.bundles.signature import input_specs, output_specs
 from outsize.bundles.state import move_out
-from outsize.bundles.workers import gathered, on_first_worker
+from outsize.bundles.table_files import TableFiles
+from outsize.bundles.workers import gathered, on_first_worker, seal
 from outsize.errors import ArgumentError, BundleError, UnsupportedError
 from outsize.feed.encoding import Encoding
 from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
-from outsize.tables.export import exportable
+from outsize.tables.export import TableTensors, exportable
 
 
 def save(
@@ -79,6 +81,7 @@ def _write(
         evaluating(model),
         torch.autocast("cpu", enabled=False),
         draft_folder(base) as draft,
+        filed(model, draft, earlier := last_version(base), seal) as disk_tables,
         gathered(model, draft) as written,
     ):
         example = Example.of(model, args)
@@ -86,8 +89,9 @@ def _write(
         grown = traceable_example(model, example, axes)
         with exportable(model) as tables:
             exported = export(model, grown, shapes)
-            every_table = [*tables.values(), *_torch_tables(model)]
-            tensors, files = move_out(exported, every_table, draft, written)
+            every_table = [*map(TableTensors, _torch_tables(model)), *tables]
+            table_files = TableFiles(draft, earlier, written)
+            tensors, files = move_out(exported, every_table, disk_tables, table_files, draft)
         replace_named_tuples(exported)
         files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
         manifest = Manifest(
@@ -97,6 +101,7 @@ def _write(
             inputs=tuple(input_specs(exported).values()),
             outputs=tuple(output_specs(exported).values()),
             tensors=tuple(tensors),
+            disk_tables=tuple(disk_tables),
             files=files,
             **described,
         )

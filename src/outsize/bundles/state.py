@@ -2,84 +2,93 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from outsize.bundles.manifest import WEIGHTS, Stored
+from outsize.bundles.disk_tables import open_table
+from outsize.bundles.manifest import WEIGHTS, DiskTable, Manifest, Stored
 from outsize.bundles.signature import dtype_name
+from outsize.bundles.table_files import Named, TableFiles
 from outsize.storage.checksums import Checksum
 from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
+from outsize.tables.export import TableTensors
+from outsize.tables.serving.patched import PatchedRows
+from outsize.tables.serving.sources import stand_in
 
 # A tensor this large is treated as a table, whichever module it belongs to.
 _TABLE_BYTES = 64 << 20
 
 
-class Written(NamedTuple):
-    """A table that is in its file already."""
-
-    name: str
-    file: str
-    checksum: Checksum
-    tensor: torch.Tensor  # mapped
-
-
 def move_out(
     program: ExportedProgram,
-    tables: Iterable[torch.Tensor],
+    tables: Iterable[TableTensors],
+    disk_tables: Sequence[DiskTable],
+    files: TableFiles,
     folder: Path,
-    written: Sequence[Written],
 ) -> tuple[list[Stored], dict[str, Checksum]]:
     """Write the tensors under `folder`, and leave one-element stand-ins in `program`.
 
     What safetensors cannot hold as it is (sparse, complex, strided, a subclass) stays in.
     """
-    table_identities = {_identity(table) for table in tables if _is_plain(table)}
-    tied: dict[object, list[tuple[dict[str, Any], str]]] = {}
+    known = {_identity(table.weight): table for table in tables if _is_plain(table.weight)}
+    on_disk = {name for table in disk_tables for name in table.names}
+    tied: dict[object, Named] = {}
     for holder, name, tensor in _tensors(program):
-        if _is_plain(tensor) and (tensor.is_contiguous() or _identity(tensor) in table_identities):
-            tied.setdefault(_identity(tensor), []).append((holder, name))
+        if not (_is_plain(tensor) and (tensor.is_contiguous() or _identity(tensor) in known)):
+            continue
+        holder[name] = _like(tensor, torch.zeros(1, dtype=tensor.dtype))
+        if name not in on_disk:
+            names, _ = tied.get(_identity(tensor), ((), None))
+            tied[_identity(tensor)] = Named((*names, name), tensor.detach())
 
-    stored = []
-    files: dict[str, dict[str, torch.Tensor]] = {WEIGHTS: {}}
-    for identity, places in tied.items():
-        names = tuple(name for _, name in places)
-        tensor = places[0][0][names[0]]
-        if done := next((entry for entry in written if entry.name in names), None):
-            file, names = done.file, tuple(dict.fromkeys((done.name, *names)))
+    indexes = {k: tied.pop(_identity(t.index)) for k, t in known.items() if t.index is not None}
+    stored, dense, looked_up = [], {}, _only_looked_up(program)
+    for identity, named in tied.items():
+        names, tensor = named
+        if identity in known or tensor.nbytes >= _TABLE_BYTES:
+            keys = known[identity].keys if identity in known else None
+            may_patch = identity in known and looked_up.issuperset(names)
+            stored += files.add(named, indexes.get(identity), keys, may_patch=may_patch)
         else:
-            is_table = identity in table_identities or tensor.nbytes >= _TABLE_BYTES
-            file = table_file(len(written) + len(files) - 1) if is_table else WEIGHTS
-            files.setdefault(file, {})[names[0]] = tensor
-        dtype = dtype_name(tensor.dtype)
-        stored.append(Stored(names=names, file=file, dtype=dtype, shape=tuple(tensor.shape)))
-        for holder, name in places:
-            holder[name] = _like(holder[name], torch.zeros(1, dtype=tensor.dtype))
-
-    if len(files) > 1:
-        (folder / "tables").mkdir(exist_ok=True)
-    checksums = {file: write_tensors(folder / file, held) for file, held in files.items()}
-    return stored, checksums | {entry.file: entry.checksum for entry in written}
+            dense[names[0]], dtype = tensor, dtype_name(tensor.dtype)
+            stored.append(Stored(names=names, file=WEIGHTS, dtype=dtype, shape=tuple(tensor.shape)))
+    return stored, {WEIGHTS: write_tensors(folder / WEIGHTS, dense), **files.checksums}
 
 
-def table_file(number: int) -> str:
-    return f"tables/{number}.safetensors"
-
-
-def move_in(program: ExportedProgram, stored: Iterable[Stored], folder: Path) -> None:
-    """Replace the stand-ins. Tables are mapped; the rest, which every call reads, is copied."""
+def move_in(program: ExportedProgram, manifest: Manifest, folder: Path) -> None:
+    """Replace the stand-ins. Tables stay in their files; the rest, which calls read, is copied."""
     holders = {name: holder for holder, name, _ in _tensors(program)}
-    files: dict[str, dict[str, torch.Tensor]] = {}
-    for entry in stored:
-        if entry.file not in files:
-            files[entry.file] = map_tensors(folder / entry.file)
-        tensor = files[entry.file][entry.names[0]]
-        if not entry.is_table:
-            tensor = tensor.clone()
+    dense = map_tensors(folder / WEIGHTS)
+    sources: list[tuple[Sequence[str], Any]] = [
+        (table.names, open_table(folder, table)) for table in manifest.disk_tables
+    ]
+    for entry in manifest.tensors:
+        if patch := entry.patch:
+            [index] = map_tensors(folder / patch.index).values()
+            (count, width), dtype = entry.shape, getattr(torch, entry.dtype)
+            files = folder / entry.file, folder / patch.rows
+            sources.append((entry.names, PatchedRows(*files, index, (count, width), dtype)))
+            continue
+        key = entry.names[0]
+        tensor = map_tensors(folder / entry.file)[key] if entry.is_table else dense[key].clone()
         for name in entry.names:
             holders[name][name] = _like(holders[name][name], tensor)
+    for names, source in sources:
+        for name in names:
+            holders[name][name] = stand_in(source)
+
+
+def _only_looked_up(program: ExportedProgram) -> set[str]:
+    """The parameters that no other operator than our lookup reads."""
+    parameters = program.graph_signature.inputs_to_parameters
+    return set(parameters.values()) - {
+        parameters.get(node.name)
+        for node in program.graph.find_nodes(op="placeholder")
+        if any(user.target != torch.ops.outsize.lookup.default for user in node.users)
+    }
 
 
 def _tensors(program: ExportedProgram) -> Iterator[tuple[dict[str, Any], str, torch.Tensor]]:

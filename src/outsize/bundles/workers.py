@@ -8,13 +8,16 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from outsize.bundles.state import Written, table_file
+from outsize.bundles.table_files import Written, table_file
 from outsize.cluster.collectives import exchange, gather_objects
 from outsize.cluster.membership import rank, size
-from outsize.errors import ArgumentError, BundleError
+from outsize.errors import ArgumentError, BundleError, StorageError
 from outsize.storage.tensor_files import map_tensors, write_pieces
+from outsize.tables.disk.manifest import SavedShare
+from outsize.tables.disk.store import disk_store
 from outsize.tables.export import whole_weight
 from outsize.tables.handle import is_spread
+from outsize.tables.segments.shared_folder import together
 from outsize.tables.sharding import members
 from outsize.tables.shares import share_of
 from outsize.tables.table import Table
@@ -32,6 +35,13 @@ class _Order:
     stop: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class _Seal:
+    """Write your changed rows of the on-disk table with this number, and name your segments."""
+
+    table: int
+
+
 def on_first_worker(write: Callable[[], Path], base: Path) -> Path:
     """Have worker 0 call `write`. Every worker gets its result, or an error."""
     if len(bases := set(gather_objects(str(base), what=_WHAT))) > 1:
@@ -47,8 +57,12 @@ def on_first_worker(write: Callable[[], Path], base: Path) -> Path:
             raise
         gather_objects(folder, what=_WHAT)
         return folder
-    while isinstance(word := gather_objects(None, what=_WHAT)[0], _Order):
-        _obey(word)
+    while isinstance(word := gather_objects(None, what=_WHAT)[0], _Order | _Seal):
+        if isinstance(word, _Order):
+            _obey(word)
+        else:
+            with contextlib.suppress(StorageError):  # Worker 0 has it too, and will say so.
+                _seal_together(word)
     if not isinstance(word, Path):
         raise BundleError(f"worker 0 could not save the bundle. {word}")
     return word
@@ -69,6 +83,25 @@ def _obey(order: _Order) -> list[list[Tensor]]:
 def _ask(order: _Order) -> list[list[Tensor]]:
     gather_objects(order, what=_WHAT)
     return _obey(order)
+
+
+def seal(weight: Tensor) -> list[SavedShare]:
+    """Put every row of an on-disk table into its segments, which all its workers see."""
+    if not is_spread(weight):
+        return [_seal_own(weight)]
+    gather_objects(order := _Seal(members.by_identity[id(weight)].number), what=_WHAT)
+    return _seal_together(order)
+
+
+def _seal_together(order: _Seal) -> list[SavedShare]:
+    weight = members.find(order.table)[1]
+    return together(lambda: _seal_own(weight), subject="a sharded table", what=_WHAT)
+
+
+def _seal_own(weight: Tensor) -> SavedShare:
+    store = disk_store(weight)
+    assert store is not None
+    return store.seal()
 
 
 @contextlib.contextmanager

@@ -2,10 +2,10 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from outsize.errors import UnsupportedError
 from outsize.tables.handle import Handle, parameter, store_of
 from outsize.tables.keyed import build_index
 from outsize.tables.rows import Initial, Rows
@@ -13,36 +13,38 @@ from outsize.tables.stores import Store
 from outsize.tables.table import Table
 
 
+class TableTensors(NamedTuple):
+    weight: Tensor
+    index: Tensor | None = None  # of a keyed table
+    keys: Tensor | None = None  # of its rows
+
+
 @contextlib.contextmanager
-def exportable(model: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """Yield every table's tensors by their names in `model`, without copying them.
+def exportable(model: nn.Module) -> Iterator[list[TableTensors]]:
+    """Yield every table's tensors, without copying them.
 
     Inside the context a keyed table's `weight` is its rows and its buffer `index` is its hash
     index. It then answers as in eval mode, and cannot be trained. A table that is spread over
-    workers must have been given a `whole_weight`.
+    workers must have been given a `whole_weight`, and one on disk a stand-in.
     """
-    tensors: dict[str, Tensor] = {}
-    plain: dict[int, tuple[nn.Parameter, Tensor | None]] = {}  # Tied tables stay tied.
+    tensors: dict[int, TableTensors] = {}  # Tied tables stay tied.
     with contextlib.ExitStack() as undo:
-        for path, table in model.named_modules(remove_duplicate=False):
+        for table in model.modules():
             if not isinstance(table, Table):
                 continue
-            if isinstance(handle := table.weight, Handle):
-                assert not handle.store.is_spread
-                if handle.store.is_paged:
-                    raise UnsupportedError("an on-disk table cannot be exported.")
-                rows = handle.store.rows()
-                own = (nn.Parameter(rows.matrix, requires_grad=False), rows.pairs)
-                weight, pairs = plain.setdefault(id(handle), own)
-                undo.callback(setattr, table, "weight", handle)
-                table.weight = weight
-                table.register_buffer("index", pairs)
-                undo.callback(delattr, table, "index")
-            prefix = f"{path}." if path else ""
-            tensors[f"{prefix}weight"] = table.weight
-            if (index := table._buffers.get("index")) is not None:
-                tensors[f"{prefix}index"] = index
-        yield tensors
+            if not isinstance(weight := table.weight, Handle):
+                tensors[id(weight)] = TableTensors(weight)
+                continue
+            assert not weight.store.is_spread
+            assert not weight.store.is_paged
+            rows = weight.store.rows()
+            plain = nn.Parameter(rows.matrix, requires_grad=False)
+            own = tensors.setdefault(id(weight), TableTensors(plain, rows.pairs, rows.keys))
+            undo.callback(setattr, table, "weight", weight)
+            table.weight = own.weight
+            table.register_buffer("index", own.index)
+            undo.callback(delattr, table, "index")
+        yield list(tensors.values())
 
 
 def whole_weight(sharded: Tensor, matrix: Tensor, keys: Tensor | None) -> nn.Parameter:

@@ -14,7 +14,7 @@ from torch import Tensor
 from outsize.errors import BundleError
 from outsize.tables.pooling import limit_norms, pool
 from outsize.tables.request import Request, Settings
-from outsize.tables.resolving import resolve
+from outsize.tables.serving.sources import resolve_served
 
 _ROLES = ("weight", "pairs", "ids", "offsets", "scales")
 
@@ -58,9 +58,10 @@ def _lookup(tensors: list[Tensor], layout: str) -> list[Tensor]:
     for request in requests:
         if request.pairs is not None:
             _check_index(request, request.pairs)
+    requests, resolved = resolve_served(requests)
     tables = [
         rows if request.settings.max_norm is None else limit_norms(request, rows, in_place=False)
-        for request, rows in zip(requests, resolve(requests), strict=True)
+        for request, rows in zip(requests, resolved, strict=True)
     ]
     return pool(requests, tables)
 

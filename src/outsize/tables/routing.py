@@ -9,6 +9,7 @@ from outsize.tables.handle import is_spread
 from outsize.tables.lookup import look_up
 from outsize.tables.operator import record
 from outsize.tables.request import Request
+from outsize.tables.serving.sources import source_of
 from outsize.tables.sharding import fetching, members, replicas
 from outsize.tables.table import Table
 
@@ -29,7 +30,7 @@ def run(calls: Sequence[Call]) -> Sequence[Tensor]:
 
 def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
     requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
-    if is_recorded() or any(request.pairs is not None for request in requests):
+    if is_recorded() or any(r.pairs is not None or source_of(r.weight) for r in requests):
         return record(requests)
     return _run_among_workers(requests) if members.by_identity else look_up(requests)
 

@@ -27,6 +27,7 @@ from outsize.serve.servable import (
     Signature,
 )
 from outsize.serve.settings import Loading
+from outsize.storage.checksums import DamagedError
 
 
 def load(folder: Path, loading: Loading) -> "TorchServable":
@@ -72,6 +73,8 @@ class TorchServable:
                 results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
             else:
                 results = self._program.run({name: _to_tensor(a) for name, a in inputs.items()})
+        except DamagedError as error:  # Rows of an on-disk table are verified as they are read.
+            raise ServingError(Code.DATA_LOSS, str(error)) from None
         except (IndexError, RuntimeError, ValueError) as error:
             # The graph has run on its example, so it is these inputs that it cannot take.
             if "can't allocate memory" in str(error):

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,27 +19,49 @@ from outsize.storage.raw_files import opened, read_into
 from outsize.tables.segments.files import INDEX, PAGE_BYTES, PAGE_ENTRIES, ROWS, Segment
 from outsize.tables.segments.records import Bytes, Ids, fields, fingerprints, record_size
 
-_READ_PIECES = Kernel("read_pieces")
+READ_PIECES = Kernel("read_pieces")
 _PIECES_PER_PART = 256
 _PAGES_AT_ONCE = 1024
+_FEW_IDS = 512  # For so few, the number of NumPy calls is what counts.
 # Pieces that make up this share of the stretch that they lie in are read with the gaps.
 _DENSE = 1 / 3
 
 
-class Reader:
-    """Holds 16 bytes for every 256 rows, and no open file."""
+class _File:
+    """Opened for each read, unless it is held."""
 
-    def __init__(self, folder: Path, segment: Segment) -> None:
+    def __init__(self, path: Path, size: int, *, is_held: bool) -> None:
+        self.path, self._held = path, None
+        with opened(path) as descriptor:
+            if (found := os.fstat(descriptor).st_size) != size:
+                raise DamagedError(f"{path} has {found:,} bytes, but {size:,} were saved.")
+            if is_held:
+                self._held = os.dup(descriptor)
+                weakref.finalize(self, os.close, self._held)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[int]:
+        if self._held is None:
+            with opened(self.path) as descriptor:
+                yield descriptor
+            return
+        try:
+            yield self._held
+        except OSError as error:
+            raise DamagedError(f"{self.path} cannot be read: {error.strerror}.") from error
+
+
+class Reader:
+    """Holds 16 bytes for every 256 rows. If it `holds_files` too, it outlives their deletion."""
+
+    def __init__(self, folder: Path, segment: Segment, *, holds_files: bool = False) -> None:
         self.segment = segment
-        self._index, self._rows = (folder / (segment.name + suffix) for suffix in (INDEX, ROWS))
-        for name, size in segment.sizes().items():
-            with opened(folder / name) as descriptor:
-                if (found := os.fstat(descriptor).st_size) != size:
-                    raise DamagedError(
-                        f"{folder / name} has {found:,} bytes, but {size:,} were saved."
-                    )
+        self._index, self._rows = (
+            _File(folder / name, segment.sizes()[name], is_held=holds_files)
+            for name in (segment.name + INDEX, segment.name + ROWS)
+        )
         fences = np.empty((segment.pages, 2), np.int64)
-        with opened(self._index) as descriptor:
+        with self._index.opened() as descriptor:
             read_into(descriptor, fences.data, segment.pages * PAGE_BYTES)
         if xxhash.xxh3_128_hexdigest(fences.data) != segment.checksum:
             raise _mismatch(self._index)
@@ -57,8 +80,13 @@ class Reader:
 
     def locate(self, ids: Ids) -> tuple[Ids, Ids]:
         """The place of each of the ascending `ids`, or -1, and the fingerprints there."""
-        places, prints = np.full(len(ids), -1), np.zeros(len(ids), np.int64)
         homes = np.maximum(self.first_ids.searchsorted(ids, "right") - 1, 0)
+        if 0 < len(ids) <= _FEW_IDS:
+            entries = self._pages(homes if len(ids) == 1 else np.unique(homes))
+            at = np.minimum(entries[:, 0].searchsorted(ids), len(entries) - 1)
+            found = homes * PAGE_ENTRIES + at % PAGE_ENTRIES
+            return np.where(entries[at, 0] == ids, found, -1), entries[at, 1]
+        places, prints = np.full(len(ids), -1), np.zeros(len(ids), np.int64)
         starts = np.flatnonzero(np.diff(homes, prepend=-1))
         for first in range(0, len(starts), _PAGES_AT_ONCE):
             stops = starts[first + _PAGES_AT_ONCE :][:1]
@@ -82,6 +110,13 @@ class Reader:
             raise _mismatch(self._rows)
         return records
 
+    def check_sample(self, pages: int) -> None:
+        """Verify this many pages, from the first to the last, and the records that they list."""
+        for page in np.unique(np.linspace(0, self.segment.pages - 1, pages).astype(np.int64)):
+            first = int(page) * PAGE_ENTRIES
+            entries = self._pages(page[None])[: self.segment.rows - first]
+            self.records(np.arange(len(entries)) + first, entries[:, 1])
+
     def _pages(self, pages: Ids) -> Ids:
         data = _read(self._index, pages, PAGE_BYTES)
         if not np.array_equal(fingerprints([data]), self._page_fingerprints[pages]):
@@ -89,16 +124,16 @@ class Reader:
         return data.view(np.int64).reshape(-1, 2)
 
 
-def _mismatch(path: Path) -> DamagedError:
-    return DamagedError(f"{path} is damaged: its bytes do not match their checksum.")
+def _mismatch(file: _File) -> DamagedError:
+    return DamagedError(f"{file.path} is damaged: its bytes do not match their checksum.")
 
 
-def _read(path: Path, places: Ids, size: int) -> Bytes:
+def _read(file: _File, places: Ids, size: int) -> Bytes:
     """Read the pieces of `size` bytes with these ascending numbers."""
     if not len(places):
         return np.empty((0, size), np.uint8)
     first, span = int(places[0]), int(places[-1] - places[0]) + 1
-    with opened(path) as descriptor:
+    with file.opened() as descriptor:
         if len(places) >= span * _DENSE:
             pieces = np.empty((span, size), np.uint8)
             read_into(descriptor, pieces.data, first * size)
@@ -108,7 +143,7 @@ def _read(path: Path, places: Ids, size: int) -> Bytes:
         # The first pass asks for every piece and waits for none, so the disk sees them together.
         for function, out in _passes(pieces):
             job = ReadPieces(function, descriptor, places.ctypes.data, len(places), size, out)
-            if launch(_READ_PIECES, [(job, parts)])[0]:
+            if launch(READ_PIECES, [(job, parts)])[0]:
                 for piece, place in zip(pieces, places.tolist(), strict=True):
                     read_into(descriptor, piece.data, place * size)  # This says what is wrong.
         return pieces

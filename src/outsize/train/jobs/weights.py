@@ -9,13 +9,13 @@ from typing import Any
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from outsize.bundles.manifest import find_damage, find_versions, is_bundle, read_manifest
-from outsize.errors import ArgumentError, BundleError
+from outsize.bundles.manifest import find_versions, is_bundle
+from outsize.bundles.weights import read_weights
+from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.storage.commits import numbered_folders
-from outsize.storage.tensor_files import map_tensors
 from outsize.tables.handle import Handle, is_keyed
 from outsize.train import snapshots
 
@@ -31,7 +31,7 @@ def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = ""
     if path.is_file():
         return _load_state(model, _read_file(path), path, strict, advice)
     if any(map(is_bundle, [path, *numbered_folders(path).values()])):
-        return _load_state(model, _read_bundle(find_versions(path)[-1]), path, strict, advice)
+        return _load_state(model, read_weights(find_versions(path)[-1]), path, strict, advice)
     folder = path / "snapshots" if (path / "snapshots").is_dir() else path
     if snapshots.load(folder, random_state=False, strict=strict, model=model) is None:
         raise ArgumentError(f"{path} holds neither a saved model nor a snapshot.")
@@ -61,22 +61,6 @@ def _read_file(path: Path) -> dict[str, Any]:
     return dict(state)
 
 
-def _read_bundle(folder: Path) -> dict[str, Tensor]:
-    manifest = read_manifest(folder)
-    for damage in find_damage(folder, manifest, every_byte=True):
-        raise BundleError(damage)
-    files = {file: map_tensors(folder / file) for file in {each.file for each in manifest.tensors}}
-    return {
-        name: files[each.file][each.names[0]] for each in manifest.tensors for name in each.names
-    }
-
-
-def _keys_of(index: Tensor) -> Tensor:
-    """A bundle has a keyed table's hash index, whose slots hold a key and its row plus one."""
-    used = index[index[:, 1] > 0]
-    return used[used[:, 1].argsort(), 0]
-
-
 def _load_state(
     model: nn.Module, state: dict[str, Any], path: Path, strict: bool, advice: str
 ) -> list[str]:
@@ -95,8 +79,6 @@ def _load_state(
     for name, ours in ({k: v for k, v in own.items() if k not in entries} | tables).items():
         prefix, theirs = name.removesuffix("weight"), state.get(name)
         keyed = name in tables and is_keyed(ours)
-        if keyed and prefix + "index" in state:
-            state[prefix + "keys"] = _keys_of(state[prefix + "index"])
         if theirs is None or (keyed and prefix + "keys" not in state):
             faults[name] = "is missing"
         elif torch.is_tensor(ours) and theirs.shape[keyed:] != ours.shape[keyed:]:

@@ -1,0 +1,79 @@
+"""A mapped table, of which some rows are replaced by those of a second file, its patch.
+
+The two files are mapped side by side as one matrix, so the usual kernels pool from both.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.storage.checksums import DamagedError
+from outsize.storage.raw_files import opened
+from outsize.storage.tensor_files import tensor_offsets
+from outsize.tables.request import Request, Settings
+from outsize.tables.rows import Rows
+from outsize.tables.serving.sources import Plan
+
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+class PatchedRows:
+    def __init__(
+        self, base: Path, patch: Path, index: Tensor, shape: tuple[int, int], dtype: torch.dtype
+    ) -> None:
+        """`shape` is the base's. `index` leads from an id or a key to its row in the patch."""
+        self.shape, self.dtype, self._index = shape, dtype, index
+        matrix, self._first = _map_together(base, patch, shape[1], dtype)
+        self._rows = Rows(matrix)
+        self._base, self._patch = matrix[: shape[0]], matrix[self._first :]
+
+    def plan(self, request: Request) -> Plan:
+        given, request.weight = request.settings, self._base
+        # Only a numbered `Embedding` reads its padding row.
+        skips_padding = given.mode is not None or request.pairs is not None
+        settings = Settings(given.label, padding_idx=given.padding_idx if skips_padding else None)
+        probe = Request(settings, self._patch, request.ids, pairs=self._index)
+
+        def redirect() -> None:
+            memory, count = request.memory.numpy(), request.count
+            rows, places = memory[request.start :][:count], memory[probe.start :][:count]
+            patched = np.flatnonzero(places >= 0)
+            rows[patched] = places[patched] + self._first
+
+        return Plan([request, probe], self._rows, redirect)
+
+
+def _map_together(base: Path, patch: Path, width: int, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """A matrix that starts with the base and ends with the patch, and where that begins."""
+    [start], [patch_start] = (tensor_offsets(path).values() for path in (base, patch))
+    if start != patch_start:
+        raise DamagedError(f"{patch} does not belong to {base}: their headers differ in length.")
+    row_bytes = width * dtype.itemsize
+    unit = math.lcm(row_bytes, mmap.PAGESIZE)
+    place = -(-base.stat().st_size // unit) * unit
+    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+    # Closing this reservation unmaps the files too.
+    pages = mmap.mmap(-1, place + patch.stat().st_size, flags)
+    address = np.frombuffer(pages, np.uint8).ctypes.data
+    for path, offset in ((base, 0), (patch, place)):
+        with opened(path) as descriptor:
+            _map_at(address + offset, descriptor, flags | _MAP_FIXED)
+    return torch.frombuffer(pages, dtype=dtype, offset=start).view(-1, width), place // row_bytes
+
+
+def _map_at(address: int, descriptor: int, flags: int) -> None:
+    """Python's `mmap` cannot be told where."""
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    size = os.fstat(descriptor).st_size
+    if function(address, size, mmap.PROT_READ, flags, descriptor, 0) != address:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))

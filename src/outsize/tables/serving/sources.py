@@ -1,0 +1,51 @@
+"""How a graph's lookups reach rows that are not in one tensor: its weight is a stand-in."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from outsize.tables.request import Request
+from outsize.tables.resolving import resolve
+from outsize.tables.rows import CPU, Rows
+
+_SOURCE = "_outsize_source"
+
+
+class Plan(NamedTuple):
+    """Resolve `requests` and call `redirect`. The first request then points into `rows`."""
+
+    requests: list[Request]
+    rows: Rows
+    redirect: Callable[[], None]
+
+
+class Source(Protocol):
+    shape: tuple[int, int]
+    dtype: torch.dtype
+
+    def plan(self, request: Request) -> Plan: ...
+
+
+def stand_in(source: Source) -> nn.Parameter:
+    """A weight of one element. Without its source a lookup refuses it, as it is not contiguous."""
+    zero = torch.zeros(1, 1, dtype=source.dtype, device=CPU)
+    weight = nn.Parameter(zero.expand(source.shape), requires_grad=False)
+    setattr(weight, _SOURCE, source)
+    return weight
+
+
+def source_of(weight: Tensor) -> Source | None:
+    return getattr(weight, _SOURCE, None)
+
+
+def resolve_served(requests: Sequence[Request]) -> tuple[list[Request], list[Rows]]:
+    """The requests to pool in place of these, resolved in one launch, and the rows of each."""
+    plans = {r: source.plan(r) for r in requests if (source := source_of(r.weight))}
+    pooled = [plans[r].requests[0] if r in plans else r for r in requests]
+    tables = resolve([*pooled, *(r for plan in plans.values() for r in plan.requests[1:])])
+    for plan in plans.values():
+        plan.redirect()
+    pairs = zip(requests, tables, strict=False)
+    return pooled, [plans[r].rows if r in plans else rows for r, rows in pairs]
