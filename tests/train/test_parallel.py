@@ -1,7 +1,10 @@
 """A user's own loop on several workers, against torch's modules in one process."""
 
 import copy
+import functools
 import re
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -69,7 +72,9 @@ def train(plain=False):
 def train_twice_and_check():
     for function in CHECKS if cluster.size() == 2 else ():
         torch.manual_seed(0)
-        function()
+        with warnings.catch_warnings():  # Torch's reference models are meant to train apart.
+            warnings.filterwarnings("ignore", ".*will drift apart")
+            function()
     return train(), train()
 
 
@@ -189,6 +194,141 @@ def two_models_are_averaged_apart_also_through_reentrant_checkpoints():
     assert (first.weight.grad, second.weight.grad) == (3, 1.5)
 
 
+def layers(table, **options):
+    torch.manual_seed(0)
+    weight = torch.randn(ROWS, WIDTH)
+    first = table.from_pretrained(weight, False, **options)
+    return nn.Sequential(first, nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, 1))
+
+
+def assert_trains_as_torchs(loss, before=lambda model: None, wrap=lambda model: model):
+    """`loss(model, rank)` may do anything that ends in a loss."""
+    ours, theirs = wrap(parallel(layers(Embedding, sharded=True))), layers(nn.Embedding)
+    before(ours)
+    for _ in range(2):
+        loss(ours, cluster.rank()).backward()
+        for rank in range(2):
+            loss(theirs, rank).backward()
+        with warnings.catch_warnings(action="error"):
+            optim.SGD(ours.parameters(), lr=0.02).step()
+        torch.optim.SGD(theirs.parameters(), lr=0.01).step()
+        ours.zero_grad()
+        theirs.zero_grad()
+    [table] = (part for part in ours.modules() if isinstance(part, Embedding))
+    assert_close([rows(table), *list(ours.parameters())[1:]], list(theirs.parameters()))
+
+
+def plain_loss(model, rank):
+    return model(EVERY[rank :: 2 + rank]).square().mean()
+
+
+@check
+def workers_may_pass_through_different_numbers_of_checkpoints():
+    for reentrant in (True, False):
+        saving = functools.partial(checkpoint, use_reentrant=reentrant)
+
+        def branching(model, rank, saving=saving):
+            x = model[0](EVERY[rank::3])
+            for _ in range(2 * rank):
+                x = model[1](saving(lambda x: saving(model[1:3], x), x))
+            return model[3](x).square().mean()
+
+        def all_within(model, rank, saving=saving):
+            one = torch.ones((), requires_grad=True)
+            return saving(lambda one: one * plain_loss(model, rank), one)
+
+        assert_trains_as_torchs(branching)
+        assert_trains_as_torchs(all_within)
+
+
+@check
+def a_graph_may_be_passed_twice():
+    def twice(model, rank):
+        scores = model(EVERY[rank::3])
+        scores.mean().backward(retain_graph=True)
+        return scores.square().mean()
+
+    assert_trains_as_torchs(twice)
+
+
+@check
+def the_nan_mean_of_an_empty_share_adds_no_gradient():
+    assert_trains_as_torchs(lambda model, rank: model(EVERY[: 5 * rank]).square().mean())
+
+
+@check
+def training_goes_on_after_a_backward_pass_that_failed_on_all():
+    def fail_halfway(model):
+        vectors = model[0](EVERY)
+        vectors.register_hook(lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            (model[1:](vectors).sum() + model[0](EVERY[:3]).sum()).backward()
+        model.zero_grad()
+
+    assert_trains_as_torchs(plain_loss, before=fail_halfway)
+
+
+@check
+def compiled_and_copied_models_train():
+    assert_trains_as_torchs(plain_loss, wrap=functools.partial(torch.compile, backend="aot_eager"))
+    assert_trains_as_torchs(plain_loss, wrap=lambda model: parallel(copy.deepcopy(model)))
+
+
+@check
+def torchs_tables_train_beside_all_of_ours():
+    def build(plain):
+        torch.manual_seed(0)
+        extra = [nn.EmbeddingBag(ROWS, 1, sparse=flag) for flag in (False, True)]
+        return nn.ModuleList([Model(plain), *extra])
+
+    def loss(parts, ids):
+        return (parts[0](ids) + (parts[1](ids) * parts[2](ids))[:, 0]).square().mean()
+
+    ours, theirs = parallel(build(False)), build(True)
+    optimizers = optim.SGD(ours.parameters(), 0.1), torch.optim.SGD(theirs.parameters(), 0.1)
+    for ids in torch.randint(ROWS, (3, 2, 4, 3)):
+        loss(ours, ids[cluster.rank()]).backward()
+        loss(theirs, ids.flatten(0, 1)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(*([*map(rows, [*parts[0].tables, *parts[1:]])] for parts in (ours, theirs)))
+
+
+@check
+def parameters_whose_gradients_share_memory_are_averaged_once():
+    pair = parallel(nn.ParameterList([torch.ones(4), torch.ones(4)]))
+    scale = torch.full((2, 2), 1.0 + cluster.rank())
+    ((pair[0].view(2, 2) + pair[1].view(2, 2)) * scale).sum().backward()
+    assert [parameter.grad.tolist() for parameter in pair] == [[1.5] * 4] * 2
+
+
+@check
+def sixteen_bit_copies_stay_equal_under_any_random_state():
+    torch.manual_seed(cluster.rank())
+    for length, kind in ((ROWS, optim.SGD), (None, optim.SGD), (ROWS, torch.optim.Adam)):
+        table = parallel(Embedding(length, WIDTH, dtype=torch.bfloat16))
+        optimizer, before = kind(table.parameters(), lr=0.01), rows(table)
+        table(torch.randint(ROWS, (9,))).square().sum().backward()
+        optimizer.step()
+        assert not torch.equal(rows(table), before)
+        assert_equal_everywhere(table.state_dict())
+
+
+@check
+def parameters_that_would_drift_apart_draw_one_warning():
+    forgotten = layers(Embedding, sharded=True)
+    copied = copy.deepcopy(parallel(layers(nn.Embedding)))
+    for model, kind, count in ((forgotten, optim.SGD, 4), (copied, torch.optim.SGD, 5)):
+        optimizer = kind(model.parameters(), lr=0.1)
+        plain_loss(model, cluster.rank()).backward()
+        with pytest.warns(UserWarning, match=rf"{count} of this SGD's .*train\.parallel") as caught:
+            optimizer.step()
+        assert caught[0].filename == __file__
+        with warnings.catch_warnings(action="error"):
+            optimizer.step()
+
+
 @check
 def batch_norm_sees_the_whole_batch():
     layers = [
@@ -249,3 +389,15 @@ def test_the_manuals_example_runs():
     page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
     [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(example, {"__name__": "__main__"})
+
+
+def test_two_hosts_under_torchrun_give_torchs_model(hosts, tmp_path):
+    wanted = train(plain=True)
+    for rank, (status, output) in enumerate(hosts.torchrun(__file__, tmp_path)):
+        assert status == 0, output
+        assert_close(torch.load(tmp_path / f"{rank}.pt"), wanted)
+
+
+if __name__ == "__main__":
+    cluster.join()
+    torch.save(train(), Path(sys.argv[1]) / f"{cluster.rank()}.pt")

@@ -3,6 +3,8 @@
 import copy
 import itertools
 import pickle
+import time
+import warnings
 from unittest import mock
 
 import pytest
@@ -11,7 +13,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import cluster, optim
+from outsize.cluster.collectives import barrier
 from outsize.errors import ArgumentError, ClusterError, IdError, UnsupportedError
+from outsize.kernels.catalog import Kernel, kernels_for
+from outsize.kernels.loader import load
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection, shares
 from outsize.tables.sharding import rounds
 from outsize.train.parallel import no_sync
@@ -26,12 +31,34 @@ def check(function):
     return function
 
 
-def run_checks():
+def compile_a_third_each():
+    """On an empty cache most of the time goes here, and every worker would compile every kernel."""
+    kernels = [Kernel(name) for name in ("resolve", "insert", "route", "scatter", "group")]
+    kernels += [kernel for kernel in kernels_for([WIDTH], ["float32"]) if kernel.dtype]
+    for kind in (("bfloat16", WIDTH), ("float16", WIDTH), ("float32", 1)):
+        kernels += [Kernel(name, *kind) for name in ("fill", "pool", "sgd")]
+    for kernel in kernels[cluster.rank() :: WORKERS]:
+        load(kernel)
+    barrier(what="compiling")
+
+
+def run_checks(folder):
+    compile_a_third_each()
+    warnings.filterwarnings("ignore", ".*will drift apart")  # The references are meant to.
     for function in CHECKS:
         torch.manual_seed(0)
         function()
     a_loss_without_any_sharded_table_ends_the_cluster_with_both_sides_shown()
+    stay_until_all_are_done(folder)
     return len(CHECKS)
+
+
+def stay_until_all_are_done(folder):
+    """A failed cluster has no barrier, and a slow worker could report another's exit instead."""
+    (folder / str(cluster.rank())).touch()
+    deadline = time.monotonic() + 60
+    while len(list(folder.iterdir())) < WORKERS and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def a_loss_without_any_sharded_table_ends_the_cluster_with_both_sides_shown():
@@ -47,8 +74,8 @@ def a_loss_without_any_sharded_table_ends_the_cluster_with_both_sides_shown():
     assert "a lookup in Embedding(31, 19)" in str(caught.value)
 
 
-def test_sharded_tables_do_what_one_process_does():
-    assert cluster.run(run_checks, workers=WORKERS) == [len(CHECKS)] * WORKERS
+def test_sharded_tables_do_what_one_process_does(tmp_path):
+    assert cluster.run(run_checks, tmp_path, workers=WORKERS) == [len(CHECKS)] * WORKERS
 
 
 def draw_bags(bags, weighted=False):
@@ -216,12 +243,12 @@ def a_collection_takes_three_rounds_and_sends_no_duplicates():
     sizes = {"a": (ROWS, WIDTH), "b": (None, WIDTH), "c": (ROWS, 1)}
     spread, whole = (EmbeddingBagCollection(sizes, seed=0, sharded=s) for s in (True, False))
     ids = torch.randint(ROWS, (WORKERS, 200, 2))
-    with mock.patch.object(rounds, "exchange", wraps=rounds.exchange) as exchange:
+    with mock.patch.object(rounds, "_swap", wraps=rounds._swap) as swap:
         results = spread(dict.fromkeys(sizes, own(ids)))
         sum(result.square().mean() for result in results.values()).backward()
-    asked, _, gradients = (call.args[0] for call in exchange.call_args_list)
-    assert sum(len(ids) for message in asked.values() for ids in message) == 3 * ROWS
-    rows = [part for message in gradients.values() for part in message if part.is_floating_point()]
+    asked, _, gradients = (call.args[0] for call in swap.call_args_list)
+    assert sum(len(ids) for message in asked for ids in message) == 3 * ROWS
+    rows = [part for message in gradients for part in message if part.is_floating_point()]
     assert sum(map(len, rows)) == 3 * ROWS
     results = whole(dict.fromkeys(sizes, ids.flatten(0, 1)))
     sum(result.square().mean() for result in results.values()).backward()

@@ -16,7 +16,7 @@ from outsize.cluster.collectives import all_reduce
 from outsize.cluster.membership import size
 from outsize.tables.gradient import RowGradient, is_compact
 from outsize.tables.handle import is_spread
-from outsize.tables.sharding import members, row_gradients
+from outsize.tables.sharding import members, row_gradients, strays
 from outsize.tables.sharding.members import Member
 from outsize.tables.sharding.rounds import all_to_all, by_worker, send_messages, to_all
 from outsize.tables.sharding.row_gradients import Parcel
@@ -32,7 +32,7 @@ class Form(enum.IntEnum):
 
 
 _unaveraged: set[Member] = set()
-_scheduled_in: int | None = None  # the last backward pass at whose end `_finish` runs
+_scheduled: set[int] = set()  # the backward passes at whose end `_finish` runs
 
 
 def enrol(parameter: Tensor) -> Member:
@@ -43,20 +43,36 @@ def enrol(parameter: Tensor) -> Member:
         trainable = parameter.requires_grad  # A frozen one needs the hook for when it is thawed.
         parameter.requires_grad_(True).register_post_accumulate_grad_hook(_note)
         parameter.requires_grad_(trainable)
+    strays.watch_optimizers()
     return members.add(parameter)
 
 
 def _note(parameter: Tensor) -> None:
-    global _scheduled_in
     member = members.by_identity[id(parameter)]
     _unaveraged.add(member)
-    if not member.pauses and _scheduled_in != (task := torch._C._current_graph_task_id()):
-        _scheduled_in = task
+    if not member.pauses:
+        _schedule()
+
+
+def _schedule() -> None:
+    if (task := torch._C._current_graph_task_id()) not in _scheduled:
+        _scheduled.add(task)
         torch.autograd.Variable._execution_engine.queue_callback(_finish)
 
 
 def _finish() -> None:
-    average(())
+    if (node := torch._C._current_autograd_node()) is None:
+        _scheduled.clear()
+        average(())
+        return
+
+    # This pass ran within a node of another, as a reentrant checkpoint's does. Workers that take
+    # different branches run different numbers of those, so only the outermost may average.
+    def hand_over(*_: object) -> None:
+        hook.remove()
+        _schedule()
+
+    hook = node.register_hook(hand_over)
 
 
 @torch.no_grad()
@@ -134,12 +150,16 @@ def _sparse_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
 def _average_dense(parameters: Sequence[Tensor]) -> None:
     if not parameters:
         return
-    gradients = []
+    gradients, storages = [], set()
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             gradient = parameter.grad = torch.zeros_like(parameter)
         elif gradient.is_sparse or isinstance(gradient, RowGradient):
             gradient = parameter.grad = gradient.to_dense()
+        elif gradient.untyped_storage().data_ptr() in storages:
+            # Autograd may give two parameters views of one gradient, which would be divided twice.
+            gradient = parameter.grad = gradient.clone()
+        storages.add(gradient.untyped_storage().data_ptr())
         gradients.append(gradient)
     torch._foreach_div_(gradients, size())  # First, so that a sum of 16-bit values cannot overflow.
     all_reduce(gradients, what="averaging dense gradients")

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from outsize.cluster.collectives import exchange
-from outsize.cluster.membership import size
+from outsize.cluster.membership import rank, size
 from outsize.errors import ArgumentError, IdError
 from outsize.tables.request import Request
 from outsize.tables.sharding import members
+from outsize.tables.sharding.packing import pack, unpack
 
 # One thing to say, with a tensor for each worker: the ids of one table, say.
 Column = Sequence[Tensor]
@@ -33,12 +34,24 @@ def by_worker(columns: Sequence[Column]) -> list[list[Tensor]]:
 
 def send_messages(messages: Sequence[Sequence[Tensor]], what: str) -> list[list[Tensor]]:
     """As `all_to_all`, for when workers have different numbers of things to say."""
-    incoming = exchange(dict(enumerate(messages)), range(size()), what=what)
-    for worker in range(size()):
-        if (message := incoming[worker]) and message[0].dtype == torch.uint8:
+    incoming = _swap(messages, what)
+    for worker, message in enumerate(incoming):
+        if message and message[0].dtype == torch.uint8:
             kind, *text = message[0].tolist()
             raise _FAULTS[kind](f"on worker {worker}, {bytes(text).decode()}")
-    return [incoming[worker] for worker in range(size())]
+    return incoming
+
+
+def _swap(messages: Sequence[Sequence[Tensor]], what: str) -> list[list[Tensor]]:
+    me, outgoing = rank(), {}
+    packed: dict[tuple[int, ...], list[Tensor]] = {}  # What goes to all is copied only once.
+    for worker, message in enumerate(messages):
+        if worker != me:
+            if (same := tuple(map(id, message))) not in packed:
+                packed[same] = pack(message)
+            outgoing[worker] = packed[same]
+    incoming = exchange(outgoing, outgoing, what=what)
+    return [list(messages[me]) if w == me else unpack(incoming[w]) for w in range(size())]
 
 
 @contextlib.contextmanager
@@ -52,7 +65,7 @@ def sharing_faults(what: str) -> Iterator[None]:
     except _FAULTS as error:
         notice = [isinstance(error, IdError), *str(error).encode()]
         message = [torch.tensor(notice, dtype=torch.uint8, device="cpu")]
-        exchange(dict.fromkeys(range(size()), message), range(size()), what=what)
+        _swap([message] * size(), what)
         raise
 
 

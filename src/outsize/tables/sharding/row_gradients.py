@@ -40,18 +40,26 @@ def for_owners(weights: Sequence[Tensor]) -> list[Parcel]:
 
 
 def _sum_by_id(pieces: Sequence[Piece]) -> list[tuple[Deal, Tensor]]:
-    changes, marks = [], []
-    for piece in pieces:
-        width = piece.values.matrix.shape[1]
-        sums = torch.empty(piece.limit, width, dtype=torch.float32, device=CPU)
-        marks.append(torch.zeros(piece.limit, dtype=torch.bool, device=CPU))
-        changes.append(Change("assign", Rows(sums), [piece], 0, [marks[-1].data_ptr()], Numbers(0)))
+    if not pieces:
+        return []
+    limits = [piece.limit for piece in pieces]
+    shapes = [(piece.limit, piece.values.matrix.shape[1]) for piece in pieces]
+    sizes = [count * width for count, width in shapes]
+    blocks = torch.empty(sum(sizes), dtype=torch.float32, device=CPU).split_with_sizes(sizes)
+    all_marks = torch.zeros(sum(limits), dtype=torch.bool, device=CPU)
+    marks = all_marks.split_with_sizes(limits)
+    changes = [
+        Change("assign", Rows(block.view(shape)), [piece], 0, [mark.data_ptr()], Numbers(0))
+        for piece, block, shape, mark in zip(pieces, blocks, shapes, marks, strict=True)
+    ]
     update(changes)
+    has_gaps = not all_marks.all()
     found = []
     for piece, change, touched in zip(pieces, changes, marks, strict=True):
         dealt, sums = piece.deal, change.rows.matrix
         assert dealt is not None
-        if not touched.all():  # Padding has no gradient, not even a zero that momentum would see.
+        # Padding has no gradient, not even a zero that momentum would see.
+        if has_gaps and not touched.all():
             counts = [int(part.sum()) for part in dealt.split(touched)]
             dealt, sums = dealt._replace(ids=dealt.ids[touched], counts=counts), sums[touched]
         found.append((dealt, sums))
