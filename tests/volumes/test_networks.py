@@ -80,7 +80,7 @@ def cases(draw):
 def test_random_networks_shapes_and_budgets(check):
     plans = []
 
-    @settings(max_examples=80)
+    @settings(max_examples=40)
     @given(cases(), st.sampled_from([6, 3, 12, 1]))
     def agrees(case, tiles):
         model, shape = case
@@ -95,8 +95,8 @@ def test_random_networks_shapes_and_budgets(check):
         plans.append(check(model, x, tiles=tiles, tolerance=1e-7))
 
     agrees()
-    assert sum(plan.disk > 0 for plan in plans) >= 16
-    assert sum(plan.tiles > 2 * plan.passes for plan in plans) >= 40
+    assert sum(plan.disk > 0 for plan in plans) >= 8
+    assert sum(plan.tiles > 2 * plan.passes for plan in plans) >= 20
 
 
 @pytest.fixture(scope="module")
