@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from benchmarks.sharded.dlrm import PLANS, compare
+from benchmarks.sharded.dlrm import MULTI_HOT, PLANS, compare
 from benchmarks.tables.cases import WORKLOADS
 from outsize import cluster
 
@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=load.rows // 2, help="in each table")
     parser.add_argument("--batch", type=int, default=load.bags, help="of all workers together")
     parser.add_argument("--ids", choices=["Zipf", "uniform"], default="Zipf")
+    parser.add_argument("--multi-hot", action="store_true", help="bags of 1 to 100 ids, not of 1")
     parser.add_argument("--stock", action="store_true", help="leave torch's huge pages off")
     options = parser.parse_args()
     if unknown := set(options.plans) - set(PLANS):
@@ -24,14 +25,16 @@ def main() -> None:
     os.environ |= {"THP_MEM_ALLOC_ENABLE": str(int(not options.stock)), "PYTHONWARNINGS": "ignore"}
     load = load._replace(rows=options.rows, bags=options.batch)
 
-    print("| TorchRec's plan | TorchRec | Outsize | Speed |\n|---|---|---|---|")
+    sizes = MULTI_HOT if options.multi_hot else (1,) * load.tables
+
+    print("| TorchRec's plan | Step | TorchRec | Outsize | Speed |\n|---|---|---|---|---|")
     for plan in options.plans or PLANS:
-        seconds, *_ = cluster.run(compare, load, options.ids, plan, workers=WORKERS)
-        ours, theirs = seconds["outsize"], seconds["torchrec"]
-        verdict = f"{theirs / ours:.2f}×" + (
-            f" (below {TARGET}×)" if theirs < TARGET * ours else ""
-        )
-        print(f"| {plan} | {theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms | {verdict} |", flush=True)
+        seconds, *_ = cluster.run(compare, load, options.ids, plan, sizes, workers=WORKERS)
+        for step, suffix in (("whole model", ""), ("tables alone", " tables")):
+            ours, theirs = seconds[f"outsize{suffix}"], seconds[f"torchrec{suffix}"]
+            short = f" (below {TARGET}×)" if not suffix and theirs < TARGET * ours else ""
+            times = f"{theirs * 1e3:.1f} ms | {ours * 1e3:.1f} ms"
+            print(f"| {plan} | {step} | {times} | {theirs / ours:.2f}×{short} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from outsize import cluster, optim
 from outsize.train.parallel import parallel
 
 PLANS = ("table_wise", "column_wise", "row_wise")
+# Ids in a bag of each table, as in MLPerf's DLRM v2.
+MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
 
 
 def _torchrec(load: Workload, names: list[str], plan: str) -> Any:
@@ -65,10 +67,10 @@ def _torchrec(load: Workload, names: list[str], plan: str) -> Any:
     )
 
 
-def _shards(ours: Dlrm, theirs: Any, ids: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+def _shards(ours: Dlrm, theirs: Any, ids: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     """Yield each of TorchRec's shards, the rows in it that `ids` reach, and our values of them."""
     state = theirs.state_dict()
-    for name, used in zip(ours.tables, ids.transpose(0, 1), strict=True):
+    for name, used in zip(ours.tables, ids, strict=True):
         rows = ours.tables[name].take(used := used.unique())
         key = f"sparse_arch.embedding_bag_collection.embedding_bags.{name}.weight"
         for shard in state[key].local_shards():
@@ -77,30 +79,36 @@ def _shards(ours: Dlrm, theirs: Any, ids: Tensor) -> Iterator[tuple[Tensor, Tens
             yield shard.tensor.data, used[inside] - top, rows[inside, left : left + width]
 
 
-def compare(load: Workload, kind: str, plan: str) -> dict[str, float]:
-    """Return each model's seconds for one training step, after checking that they agree."""
+def compare(load: Workload, kind: str, plan: str, sizes: Sequence[int]) -> dict[str, float]:
+    """Check that the models agree. Return the seconds of each one's step, and of its tables' alone.
+
+    `sizes` has the number of ids in a bag of each table.
+    """
     import torchrec
 
     logging.disable(logging.WARNING)
     torch.manual_seed(cluster.rank())
     names = [f"t{number}" for number in range(load.tables)]
     ours, theirs = parallel(Dlrm(load, names, sharded=True)), _torchrec(load, names, plan)
+    for name, size in zip(names, sizes, strict=True):  # Or long bags would overflow the products.
+        nn.init.normal_(ours.tables[name].weight, std=size**-0.5 / 8)
     their_dense = [*theirs.module.dense_arch.parameters(), *theirs.module.over_arch.parameters()]
     with torch.no_grad():
         our_dense = [*ours.bottom.parameters(), *ours.top.parameters()]
         for parameter, source in zip(their_dense, our_dense, strict=True):
             parameter.copy_(source)
-    all_ids = draw_ids(kind, load.rows, (BATCHES, load.tables, load.bags))
-    for shard, places, values in _shards(ours, theirs, all_ids):
+    all_ids = draw_ids(kind, load.rows, (BATCHES, load.bags, sum(sizes)))
+    for shard, places, values in _shards(ours, theirs, all_ids.split(sizes, dim=2)):
         shard[places] = values
 
-    ids = all_ids.tensor_split(cluster.size(), dim=2)[cluster.rank()].contiguous()
-    bags = ids.shape[2]
+    ids = all_ids.tensor_split(cluster.size(), dim=1)[cluster.rank()]
+    batches = [[part.contiguous() for part in batch.split(sizes, dim=1)] for batch in ids]
+    bags = ids.shape[1]
     numeric, labels = torch.randn(bags, NUMERIC), torch.rand(bags, 1).round()
-    lengths = torch.ones(load.tables * bags, dtype=torch.int32)
+    lengths = torch.tensor(sizes, dtype=torch.int32).repeat_interleave(bags)
     jagged = functools.partial(torchrec.KeyedJaggedTensor.from_lengths_sync, names, lengths=lengths)
-    our_batches = [dict(zip(names, batch, strict=True)) for batch in ids]
-    their_batches = [jagged(batch.flatten()) for batch in ids]
+    our_batches = [dict(zip(names, batch, strict=True)) for batch in batches]
+    their_batches = [jagged(torch.cat([part.flatten() for part in batch])) for batch in batches]
 
     def step(model: nn.Module, optimizer: Any, batches: list[Any], number: int) -> Tensor:
         optimizer.zero_grad()
@@ -109,17 +117,32 @@ def compare(load: Workload, kind: str, plan: str) -> dict[str, float]:
         optimizer.step()
         return scores.detach()
 
+    optimizer = optim.SGD(ours.parameters(), RATE)
+    gradient = torch.randn(bags, load.tables * load.width) * 1e-6
+
+    def our_tables(number: int) -> None:
+        optimizer.zero_grad()
+        pooled = ours.tables(our_batches[number % BATCHES])
+        torch.cat(list(pooled.values()), 1).backward(gradient)
+        optimizer.step()
+
+    def their_tables(number: int) -> None:
+        tables = theirs.module.sparse_arch.embedding_bag_collection
+        tables(their_batches[number % BATCHES]).wait().values().backward(gradient)
+
     steps = {
-        "outsize": functools.partial(step, ours, optim.SGD(ours.parameters(), RATE), our_batches),
+        "outsize": functools.partial(step, ours, optimizer, our_batches),
         "torchrec": functools.partial(
             step, theirs, torch.optim.SGD(their_dense, RATE), their_batches
         ),
     }
-    before = [values for _, _, values in _shards(ours, theirs, all_ids[:1])]
+    first = all_ids[0].split(sizes, dim=1)
+    before = [values for _, _, values in _shards(ours, theirs, first)]
     for _ in range(3):
         torch.testing.assert_close(steps["outsize"](0), steps["torchrec"](0))
     # Three steps move the rows too little to show in the scores.
-    after = _shards(ours, theirs, all_ids[:1])
+    after = _shards(ours, theirs, first)
     for (shard, places, values), start in zip(after, before, strict=True):
         assert (shard[places] - values).norm() < 0.01 * (values - start).norm()
-    return interleave(steps, rounds=6)
+    alone = {"outsize tables": our_tables, "torchrec tables": their_tables}
+    return interleave(steps | alone, rounds=6)
