@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import shutil
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -57,10 +58,9 @@ def _written_out(source: nn.Module, folder: Path, memory: int | str) -> Embeddin
 
 def _drop_from_page_cache(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
-        if path.suffix != ".lock":
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def hot(rows: int, folder: Path) -> Iterator[Row]:
@@ -100,9 +100,12 @@ def cold(rows: int, folder: Path) -> Iterator[Row]:
     batches = draw_ids("Zipf", rows, (3, BAGS, LENGTH))
 
     def ours(trains: bool) -> float:
-        table = EmbeddingBag(rows, WIDTH, mode="sum", path=folder / "table", memory="1GiB")
+        # A copy, since training would gather these batches' rows in one file for the next round.
+        shutil.copytree(folder / "table", copy := folder / "copy", copy_function=os.link)
+        table = EmbeddingBag(rows, WIDTH, mode="sum", path=copy, memory="1GiB")
         seconds = _run(_stepper(table) if trains else lambda ids: table(ids).shape, batches)
         table.close()
+        shutil.rmtree(copy)
         return seconds
 
     def torchs(advice: int, trains: bool) -> float:

@@ -1,6 +1,7 @@
 """What an on-disk table's folder holds, and who may open it."""
 
 import copy
+import gc
 import io
 import json
 import shutil
@@ -8,6 +9,7 @@ import shutil
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from outsize import optim
 from outsize.errors import ArgumentError, StorageError, UnsupportedError
@@ -173,3 +175,12 @@ def test_a_table_whose_folder_was_deleted_leaves_its_successor_alone(tmp_path):
         old["model"].flush()
     del old
     assert torch.equal(train(build(tmp_path / "table"), []), expected)
+
+
+def test_a_table_that_is_dropped_while_torch_traces_is_flushed(tmp_path):
+    parts = build(tmp_path)
+    expected = train(parts, range(2))
+    with FakeTensorMode(), torch.device("meta"):
+        del parts
+        gc.collect()
+    assert torch.equal(train(build(tmp_path), []), expected)

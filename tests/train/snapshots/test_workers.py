@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 
 import pytest
 import torch
@@ -123,6 +124,7 @@ def on_two(folder):
     parts = build(folder / "tables")
     load(folder / "run", **parts)
     train(parts, range(2, 4))
+    torch.rand(1)
     snapshot = save(folder / "run", **parts)
     first, second = (json.loads(path.read_text()) for path in snapshot.glob("worker-*.json"))
     assert first["tables"]["model.copied.weight"] == second["tables"]["model.copied.weight"]
@@ -133,7 +135,11 @@ def on_two(folder):
 def on_three(folder):
     parts = build(folder / "tables")
     reopened = parts["model"].values()[3:5]
+    random.seed(0)
+    seeded_by_rank, seeded_alike = torch.get_rng_state(), random.getstate()
     load(folder / "run", **parts)
+    assert torch.equal(torch.get_rng_state(), seeded_by_rank) == (cluster.rank() == 2)
+    assert random.getstate() != seeded_alike
     torch.testing.assert_close(parts["model"].values()[3:5], reopened, rtol=0, atol=0)
     train(parts, range(4, 6))
     save(folder / "run", **parts)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from outsize.errors import OutsizeError, StorageError, UnsupportedError
 from outsize.kernels.jobs import ABSENT
@@ -231,13 +232,15 @@ class DiskStore(Store):
         """Close without waiting for another worker, and without raising."""
         if not self._is_open or os.getpid() != self._process:
             return
-        try:
-            if is_clean and "_cold" in vars(self) and not self._folder.is_gone:
-                self._folder.commit_at_exit(self.seal(compact=False))
-        except OutsizeError as error:
-            logging.getLogger(__name__).error("The last changes are lost: %s", error)
-        finally:
-            self._shut()
+        # The garbage collector may call this while torch traces something else.
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            try:
+                if is_clean and "_cold" in vars(self) and not self._folder.is_gone:
+                    self._folder.commit_at_exit(self.seal(compact=False))
+            except OutsizeError as error:
+                logging.getLogger(__name__).error("The last changes are lost: %s", error)
+            finally:
+                self._shut()
 
     __del__ = leave
 

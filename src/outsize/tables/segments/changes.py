@@ -3,7 +3,7 @@
 Rows are compared by fingerprint, not tracked, so it does not matter what changed them.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,6 @@ from outsize.tables.segments.files import Segment, share, write_segment
 from outsize.tables.segments.records import (
     Batch,
     Bytes,
-    Ids,
     Layout,
     as_bytes,
     chunk_rows,
@@ -25,9 +24,6 @@ from outsize.tables.segments.records import (
     join,
     record_size,
 )
-
-# Gives the ascending ids of the rows from `start` to `stop`.
-Numbering = Callable[[int, int], Ids]
 
 _FAN_IN = 16
 _WORTH_SHARING = 64 << 10
@@ -38,12 +34,12 @@ def write_changes(
     folder: Path,
     layout: Layout,
     columns: Sequence[Tensor],
-    numbering: Numbering,
+    numbering: range,
     earlier: tuple[Path, Sequence[Segment]] | None,
 ) -> list[Segment]:
     """Put a chain into `folder` that holds `columns`, and shares what it can with an `earlier` one.
 
-    The earlier chain must have no id that the columns lack.
+    `numbering` gives the rows' ids. The earlier chain must have no other.
     """
     count = len(columns[0])
     if earlier is not None and count * record_size(layout) >= _WORTH_SHARING:
@@ -78,16 +74,17 @@ def _chunks(layout: Layout, columns: Sequence[Tensor]) -> Iterator[tuple[int, li
 
 
 def _changes(
-    layout: Layout, columns: Sequence[Tensor], numbering: Numbering, chain: Chain
+    layout: Layout, columns: Sequence[Tensor], numbering: range, chain: Chain
 ) -> Iterator[Batch]:
     step = chunk_rows(layout)
     for start, chunk in _chunks(layout, columns):
         prints = fingerprints(chunk)
-        ids = numbering(start, start + len(prints))
-        differs = np.ones(len(ids), bool)
+        some = numbering[start : start + len(prints)]
+        ids = np.arange(some.start, some.stop, some.step)
+        differs, gap = np.ones(len(ids), bool), numbering.step
         for reader in chain.readers:
             _, entries = reader.between(int(ids[0]), int(ids[-1]))
-            places = slice(None) if len(entries) == len(ids) else ids.searchsorted(entries[:, 0])
+            places = slice(None) if len(entries) == len(ids) else (entries[:, 0] - ids[0]) // gap
             differs[places] = prints[places] != entries[:, 1]
         changed = np.flatnonzero(differs)
         for first in range(0, len(changed), step):

@@ -10,6 +10,7 @@ from outsize.train.snapshots.manifest import find_snapshots
 # By folder, the snapshot last written or verified. Only such a one is built upon.
 _trusted: dict[Path, Path] = {}
 _damaged: set[Path] = set()
+_peeked: list[set[object]] = []
 
 
 def trust(snapshot: Path) -> None:
@@ -25,6 +26,13 @@ def distrust(snapshot: Path) -> None:
 
 def trusted(folder: Path) -> Path | None:
     return _trusted.get(folder.resolve())
+
+
+def verified_files(*, will_load_again: bool) -> set[object]:
+    """A load of no parts is a look at the values. The next load need not repeat its checks."""
+    files = _peeked.pop() if _peeked and not will_load_again else set()
+    _peeked[:] = [files] if will_load_again else []
+    return files
 
 
 def outdated(snapshots: Sequence[Path], damaged: Set[Path], keep: int) -> Sequence[Path]:

@@ -18,7 +18,7 @@ _LONGEST_VALUE = 70
 
 def inspect(path: Path) -> Iterator[Report]:
     """A report on `path` if it is a snapshot, else on each snapshot in it, oldest first."""
-    verifier = Verifier()
+    verifier = Verifier(set())
     for snapshot in manifest.find_snapshots(path):
         try:
             about = manifest.read(snapshot / manifest.MANIFEST, Manifest)

@@ -49,7 +49,7 @@ def load(
             another shape, with a warning.
     """
     given = Parts(parts)
-    chosen = _newest_whole(Path(path))
+    chosen = _newest_whole(Path(path), history.verified_files(will_load_again=not parts))
     if chosen is None:
         return None
     source = Source(*chosen, cluster.rank())
@@ -66,16 +66,26 @@ def load(
         part, contents = next(source.versions(name))
         if part.kind == "value":
             values[name] = source.decode(Found(part.state, contents))
+    own = _own_generators(saved_workers=len(chosen[1]))
     if random_state:
-        generators.restore(source.decode(Found(source.own.random, source.own)))
+        generators.restore(source.decode(Found(source.own.random, source.own)), but=own)
     return values
 
 
-def _newest_whole(path: Path) -> tuple[Path, list[Contents]] | None:
+def _own_generators(saved_workers: int) -> list[str]:
+    """An added worker keeps what it has seeded differently, or it would repeat another's draws."""
+    if cluster.size() <= saved_workers:
+        return []
+    found = gather_objects(generators.digests(), what="train.load")
+    own = found[cluster.rank() if cluster.rank() >= saved_workers else 0]
+    return [name for name, first in found[0].items() if own[name] != first]
+
+
+def _newest_whole(path: Path, whole: set[object]) -> tuple[Path, list[Contents]] | None:
     step = {"subject": str(path), "what": "train.load"}
     names = together(lambda: _list(path), **step)
     together(lambda: _check_shared(path, names[0]), **step)
-    verifier = Verifier(cluster.rank(), cluster.size())
+    verifier = Verifier(whole, cluster.rank(), cluster.size())
     passed: list[str] = []
     for snapshot in (path / name for name in reversed(names[0])):
         saved: list[Contents] = []

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from outsize import cluster
@@ -14,7 +13,7 @@ from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial
 from outsize.tables.segments import changes
 from outsize.tables.segments.files import FOLDER, Segment, share
-from outsize.tables.segments.records import Column, Ids, Layout
+from outsize.tables.segments.records import Column, Layout
 from outsize.tables.shares import share_of
 from outsize.train.snapshots.manifest import SavedTable
 
@@ -67,10 +66,7 @@ def save_table(
     length, placement, initial = facts(weight)
     layout, columns = _columns(weight, state)
     first, step = (0, 1) if length is None else placement
-
-    def numbering(start: int, stop: int) -> Ids:
-        return np.arange(first + start * step, first + stop * step, step)
-
+    numbering = range(first, first + len(columns[0]) * step, step)
     base: tuple[Path, Sequence[Segment]] | None = None
     if earlier is not None:
         folder, old = earlier

@@ -17,10 +17,10 @@ def segments_of(saved: Sequence[Contents]) -> list[Segment]:
 class Verifier:
     """Reads a segment once, however many snapshots share it."""
 
-    def __init__(self, worker: int = 0, workers: int = 1) -> None:
-        """Several workers each take a share of the files."""
+    def __init__(self, whole: set[object], worker: int = 0, workers: int = 1) -> None:
+        """`whole` gathers the segments that have passed. Workers each take a share of the files."""
         self._own = slice(worker, None, workers)
-        self._whole: set[object] = set()
+        self._whole = whole
 
     def find_damage(self, snapshot: Path, saved: Sequence[Contents]) -> Iterator[str]:
         """One sentence for each file that is missing or damaged."""
@@ -39,9 +39,9 @@ class Verifier:
                     self._whole.add(files)
 
 
-def _inode(path: Path) -> tuple[int, int] | None:
+def _inode(path: Path) -> tuple[int, ...] | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_dev, status.st_ino
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
