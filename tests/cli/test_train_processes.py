@@ -95,6 +95,8 @@ class Project:
             stderr=stderr,
             text=True,
             start_new_session=True,
+            # A shell starts its background jobs with this signal ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         self._stack.callback(self.process.kill)
         self._is_running = lambda: self.process.poll() is None

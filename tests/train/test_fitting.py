@@ -1,7 +1,10 @@
 import copy
 import json
+import random
+import re
 import signal
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -52,6 +55,13 @@ def test_accumulating_uneven_batches_equals_torchs_loop_on_whole_ones(reduction,
     assert [value for _, value in records(tmp_path, "train")] == pytest.approx(expected, rel=1e-5)
 
 
+def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/runs.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
+    assert len(records(tmp_path / "runs/linear", "valid")) == 5
+
+
 def test_metrics_are_those_of_all_validation_samples_at_once(capsys):
     def confidence(output, target):
         return output.softmax(1).amax(1).mean()
@@ -88,7 +98,7 @@ class Noisy(nn.Module):
         self.layers = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 3))
 
     def forward(self, x):
-        return self.layers(x + self.table((x[:, 0] * 9).long()) + torch.rand(()))
+        return self.layers(x + self.table((x[:, 0] * 9).long()) + torch.rand(()) * random.random())
 
 
 def noisy_run(folder, interrupt_at=0, number=signal.SIGTERM, data=None, lr=0.3, **options):
@@ -102,6 +112,7 @@ def noisy_run(folder, interrupt_at=0, number=signal.SIGTERM, data=None, lr=0.3, 
         return functional.cross_entropy(output, target)
 
     torch.manual_seed(0)
+    random.seed(0)
     model = Noisy()
     optimizer = optim.Adam(model.parameters(), lr)
     options = {"epochs": 30, "patience": 3, "log_every": 3, "keep_snapshots": 1, **options}
@@ -169,6 +180,46 @@ def test_an_earlier_run_is_continued_only_on_request_and_with_the_same_settings(
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
     longer = noisy_run(tmp_path, epochs=2, resume=True)[0]
     assert_close(longer, noisy_run(tmp_path / "whole", epochs=2)[0], rtol=0, atol=0)
+
+
+def test_a_validation_before_the_first_step_is_reported_and_changes_nothing(tmp_path):
+    weights, result = noisy_run(tmp_path / "without")
+    with pytest.raises(SystemExit):
+        noisy_run(tmp_path, 5, valid_at_start=True)
+    same, longer = noisy_run(tmp_path, valid_at_start=True, resume=True)
+    assert_close(same, weights, rtol=0, atol=0)
+    assert longer.history[1:] == result.history
+    assert records(tmp_path, "valid")[0] == (0, longer.history[0]["valid"]["loss"])
+
+
+def test_a_layer_in_eval_mode_stays_so_unless_the_whole_model_is():
+    model = nn.Sequential(nn.BatchNorm1d(4).eval(), nn.BatchNorm1d(4), nn.Linear(4, 3))
+    parts = (Feed(samples(10), 5), functional.cross_entropy, optim.SGD(model.parameters()))
+    for expected in ([0, 4], [4, 8]):
+        train.fit(model, *parts, epochs=2, valid=Feed(samples(3), 3))
+        assert [norm.num_batches_tracked for norm in model[:2]] == expected
+
+
+def test_what_a_snapshot_would_silently_lose_or_overrule_is_refused(tmp_path):
+    model = nn.Linear(4, 3)
+
+    def fit(optimizer, epochs=1, **options):
+        parts = (model, Feed(samples(10), 5), functional.cross_entropy, optimizer)
+        return train.fit(*parts, epochs=epochs, folder=tmp_path, resume=True, **options)
+
+    def grouped(lr):
+        optimizer = optim.SGD([{"params": model.weight}, {"params": model.bias, "lr": lr}], 0.1)
+        return {"optimizer": optimizer, "schedule": StepLR(optimizer, 1)}
+
+    with pytest.raises(ArgumentError, match=r"shape \(7,\) that is not the model's"):
+        fit(optim.SGD([*model.parameters(), nn.Parameter(torch.ones(7))]))
+    used = grouped(0.2)
+    with pytest.raises(ArgumentError, match="ReduceLROnPlateau follows the validation loss"):
+        fit(used["optimizer"], schedule=ReduceLROnPlateau(used["optimizer"]))
+    fit(**used)
+    assert fit(**used, epochs=2).steps == 4  # though the schedule has changed the rates
+    with pytest.raises(ArgumentError, match=r"groups\.1\.lr was 0\.2 and is now 0\.3"):
+        fit(**grouped(0.3))
 
 
 def test_without_an_interval_snapshots_come_by_the_clock(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import ExitStack
 from itertools import count
 
 import numpy as np
@@ -72,7 +73,7 @@ def built_in(folder, name):
     flags |= {"--out": folder / f"{name}{cluster.size()}", "--valid-fraction": 0.25}
     job = job_from_flags([folder / "rows.csv"], flags)
     with read_records(job, Progress()) as records:
-        trained = train_built_in(Training(job, Start(False, ""), Progress(), records))
+        trained = train_built_in(Training(job, Start(False, ""), Progress(), records), ExitStack())
         rows = next(iter(Feed(records, 1000, sharded=False)))
     with torch.no_grad():
         predictions = trained.model(rows["categorical"], rows["numeric"])["prediction"]
@@ -99,11 +100,22 @@ def terminate(loss):
     return loss
 
 
+def draws_after_resuming(folder):
+    """The run was begun by one worker."""
+    torch.manual_seed(cluster.rank())
+    model = nn.Linear(1, 1)
+    feed = Feed(TensorDataset(torch.ones(4, 1), torch.ones(4, 1)), 4)
+    parts = (model, feed, functional.mse_loss, optim.SGD(model.parameters()))
+    train.fit(*parts, steps=1, folder=folder / "draws", resume=True, quiet=True)
+    return torch.rand(()).item()
+
+
 def everything(folder):
     own = folder / str(cluster.size())
     models = {kind.__name__: own_model(kind, own / kind.__name__) for kind in (Dense, WithTables)}
     models |= {name: built_in(folder, name) for name in ("mf", "dlrm")}
     stopped = failure(own / "stopped", terminate)
+    models["draw"] = draws_after_resuming(folder)
     return models, stopped, failure(own / "diverged", lambda loss: loss * torch.nan)
 
 
@@ -121,8 +133,8 @@ def alone(folder):
     return everything(folder)[0]
 
 
-@pytest.fixture(scope="module", params=[2, 4])
-def workers(request, folder):
+@pytest.fixture(scope="module", params=[pytest.param(2, marks=pytest.mark.big), 4])
+def workers(request, folder, alone):
     return cluster.run(everything, folder, workers=request.param)
 
 
@@ -139,6 +151,12 @@ def test_a_signal_to_one_worker_stops_all_and_another_number_goes_on(
     resumed = own_model(WithTables, folder / str(len(workers)) / "stopped")
     assert "after step 2." in capsys.readouterr().err
     assert_close(resumed, alone["WithTables"], rtol=1e-4, atol=1e-5)
+
+
+def test_workers_that_join_a_resumed_run_draw_numbers_of_their_own(alone, workers):
+    draws = [models["draw"] for models, _, _ in workers]
+    assert draws[0] == alone["draw"]
+    assert len(set(draws)) == len(workers)
 
 
 def test_divergence_on_one_worker_stops_all(workers):

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from outsize.train.metrics import BinaryMetrics, RegressionMetrics
+from outsize.errors import ArgumentError
+from outsize.train.metrics import METRICS, BinaryMetrics, RegressionMetrics
 
 
 def streamed(metrics, predictions, labels):
@@ -38,6 +39,24 @@ def test_ties_count_half_and_minus_one_is_negative():
     predictions, labels = torch.tensor([[0.2, 0.2, 0.7, 0.7, 0.7], [-1, 1, -1, 1, 1]])
     result = streamed(BinaryMetrics(), predictions, labels)
     assert result["auc"] == pytest.approx(auc_over_all_pairs(predictions, labels))
+
+
+def test_accuracy_is_over_the_pixels_that_have_a_class():
+    scores, labels = torch.randn(700, 3, 5), torch.randint(3, (700, 5))
+    labels[:301], labels[400:, 1] = -100, 255
+    expected = (scores.argmax(1) == labels)[(labels != -100) & (labels != 255)].double().mean()
+    assert streamed(METRICS["accuracy"](), scores, labels) == {"accuracy": expected.item()}
+
+
+def test_accuracy_of_one_logit():
+    logits, labels = torch.tensor([[2.0], [-1], [0], [3]]), torch.tensor([1, -1, 0, 0])
+    assert streamed(METRICS["accuracy"](), logits, labels) == {"accuracy": 0.75}
+
+
+@pytest.mark.parametrize("name", METRICS)
+def test_an_output_that_does_not_fit_the_target_is_explained(name):
+    with pytest.raises(ArgumentError, match=rf"{name} needs .* \(4, 2\) and the target \(4, 3\)"):
+        METRICS[name]().add(torch.ones(4, 2), torch.ones(4, 3), 4)
 
 
 def test_one_class_has_no_auc_and_certainty_has_a_finite_loss():

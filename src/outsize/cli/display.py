@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING
 
 from outsize.train.display import Display, figure, figures
+from outsize.train.jobs.runs import disk_use
+from outsize.units import format_size
 
 if TYPE_CHECKING:
     from outsize.train.jobs.running import Outcome
@@ -24,5 +26,8 @@ def summary(outcome: "Outcome") -> str:
     if outcome.version:
         size = f", with {report.table_rows:,} categories," if report.table_rows else ""
         lines.append(f"Saved {report.model}{size} as {outcome.version}")
-    lines.append(f"Its snapshots and metrics are in {outcome.run}")
+    own, others = disk_use(outcome.run)
+    lines.append(f"Its snapshots and metrics are in {outcome.run} ({format_size(own)})")
+    if others:
+        lines.append(f"Other runs there take {format_size(others)}. No saved version needs them.")
     return "\n".join(lines)

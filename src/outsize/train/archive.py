@@ -81,6 +81,7 @@ class Keeping:
     keep: int = 3
     tensorboard: bool = False
     rewinds_optimizers: bool = False  # with the best weights, for a caller that trains on
+    before_snapshot: Callable[[], None] = lambda: None  # on the first worker
 
 
 def has_snapshots(folder: Path) -> bool:
@@ -152,8 +153,13 @@ class _FolderArchive(Archive):
 
     def snapshot(self) -> None:
         at, keep = self.standing, self._keeping.keep
+
+        def prepare() -> int:
+            self._keeping.before_snapshot()
+            return self.journal.sync() if self.journal else 0
+
         at.journal_bytes = on_first(
-            lambda: self.journal.sync() if self.journal else 0,
+            prepare,
             subject=str(self._keeping.folder / "metrics.jsonl"),
             what="syncing the metrics",
         )

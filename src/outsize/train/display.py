@@ -50,7 +50,7 @@ class Display(Progress):
             return
         if stage != self._stage:
             self._stage = stage
-            self._bar.reset(self._task, description=stage)
+            self._bar.reset(self._task, description=stage, completed=fraction)  # type: ignore[arg-type]
         self._bar.update(self._task, completed=fraction)
 
     def measured(self, record: Mapping[str, Any]) -> None:

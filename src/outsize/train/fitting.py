@@ -8,19 +8,22 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from outsize import cluster
 from outsize.errors import ArgumentError
 from outsize.feed import Feed
 from outsize.train.archive import Archive, Keeping, open_archive
 from outsize.train.differences import data_identity
 from outsize.train.display import Display
 from outsize.train.journal import require_tensorboard
+from outsize.train.learner import Learner
 from outsize.train.loop import Loop, Result
 from outsize.train.objective import Forward, Objective, WantedMetrics, forward_batch
 from outsize.train.pace import Pace
 from outsize.train.parallel import parallel
 from outsize.train.signals import Stopped, usual_exception
+from outsize.train.snapshots.parts import parameters_of
 
 T = TypeVar("T")
 
@@ -39,6 +42,7 @@ def fit(
     clip_norm: float | None = None,
     valid: Feed | None = None,
     valid_every: int | None = None,
+    valid_at_start: bool = False,
     metrics: WantedMetrics = (),
     patience: int | None = None,
     keep_best: bool = False,
@@ -65,6 +69,7 @@ def fit(
         accumulate: Batches for each step. The gradient is that of all their samples at once.
         clip_norm: The largest norm of the gradients of all parameters together.
         valid: Used every `valid_every` steps, or else every epoch, and at the end.
+        valid_at_start: Validate before the first step too, only to report it.
         metrics: For the validation: any of "accuracy", "top5", "rmse" and "auc", and functions
             like `loss`, which go by their names.
         patience: Stop after this many validations in a row without a lower loss.
@@ -80,6 +85,8 @@ def fit(
         require_tensorboard()
     objective = Objective(parallel(model), loss, forward, metrics)
     learner = objective.learner(_listed(optimizer), _listed(schedule), clip_norm)
+    if folder is not None or cluster.size() > 1:
+        _check_parameters(model, learner.optimizers)
     pace = Pace(
         batches=len(feed),
         accumulate=accumulate,
@@ -87,13 +94,14 @@ def fit(
         steps=steps,
         log_every=log_every,
         snapshot_every=snapshot_every,
+        validates_at_start=valid_at_start,
     )
     validation = None
     if valid is not None:
         validation = objective.validation(valid, valid_every, None, patience, keep_best)
     settings = {name: given[name] for name in ("accumulate", "clip_norm", "keep_best")} | {
         "feed": data_identity(feed),
-        "optimizer": dict(enumerate(map(_described, learner.optimizers))),
+        "optimizer": dict(enumerate(_described(each, learner) for each in learner.optimizers)),
         "schedule": [type(each).__name__ for each in learner.schedules],
         "loss": getattr(loss, "__name__", type(loss).__name__),
         "valid": None if valid is None else {**data_identity(valid), "every": valid_every},
@@ -122,7 +130,7 @@ _COUNTS = (
     *("snapshot_every", "keep_snapshots", "log_every"),
 )
 _NEEDS = {
-    "valid": ("valid_every", "metrics", "patience", "keep_best"),
+    "valid": ("valid_every", "valid_at_start", "metrics", "patience", "keep_best"),
     "folder": ("resume", "snapshot_every", "tensorboard", "keep_best"),
 }
 
@@ -148,13 +156,35 @@ def _check(given: Mapping[str, Any]) -> None:
     optimizers = _listed(given["optimizer"])
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise ArgumentError("optimizer must be a torch.optim.Optimizer, or a list of them.")
+    for each in _listed(given["schedule"]):
+        if isinstance(each, ReduceLROnPlateau) and (given["valid"] is None or each.mode != "min"):
+            raise ArgumentError(
+                'ReduceLROnPlateau follows the validation loss, so it needs valid= and mode="min".'
+            )
+
+
+def _check_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    own = set(map(id, model.parameters()))
+    for parameter in (each for optimizer in optimizers for each in parameters_of(optimizer)):
+        if id(parameter) not in own:
+            raise ArgumentError(
+                f"the optimizer trains a parameter of shape {tuple(parameter.shape)} that is not "
+                "the model's, so it would be neither in the snapshots nor equal among workers. "
+                "Make it part of the model, as `model.loss = loss` does for a loss's."
+            )
 
 
 def _listed(value: T | Sequence[T] | None) -> list[T]:
     return list(value) if isinstance(value, Sequence) else [] if value is None else [value]
 
 
-def _described(optimizer: Optimizer) -> dict[str, Any]:
-    """Its groups will not do, as a schedule changes them."""
+def _described(optimizer: Optimizer, learner: Learner) -> dict[str, Any]:
+    """As it was made. A schedule may since have changed a group's rate and momentum."""
     numbers = {k: v for k, v in optimizer.defaults.items() if type(v) in (int, float, tuple)}
-    return {"name": type(optimizer).__name__, **numbers}
+    groups = {}
+    for place, group in enumerate(optimizer.param_groups):
+        steady = {key: group.get(key) for key in numbers}
+        if learner.schedules:
+            steady |= {"lr": group.get("initial_lr"), "momentum": None, "betas": None}
+        groups[place] = {k: v for k, v in steady.items() if v not in (None, numbers.get(k))}
+    return {"name": type(optimizer).__name__, **numbers, "groups": groups}

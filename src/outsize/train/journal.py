@@ -5,6 +5,7 @@ import math
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,7 +24,8 @@ class Journal:
         self._board = _Board(folder / "tensorboard") if tensorboard else None
         if self._board:
             for line in kept.splitlines():
-                self._board.write(json.loads(line))
+                with suppress(ValueError, LookupError, TypeError):  # a line that is not ours
+                    self._board.write(json.loads(line))
 
     def write(self, record: Mapping[str, Any]) -> None:
         record = _finite({**record, "time": round(time.time(), 3)})

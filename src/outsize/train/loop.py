@@ -20,7 +20,7 @@ from outsize.train.pace import Pace
 from outsize.train.progress import Progress
 from outsize.train.signals import Stopped, StopRequest
 from outsize.train.stopping import best_epoch
-from outsize.train.validation import Validation
+from outsize.train.validation import Validation, evaluating
 
 _SNAPSHOT_SECONDS = 600
 _SHOW_SECONDS = 30
@@ -58,7 +58,8 @@ class Loop:
             self.feed.close()
             self.feed.rewind()  # Someone may have taken a batch to look at it.
         self.learner.forget_gradients()
-        self.learner.model.train()
+        if not self.learner.model.training:  # Else the layers that are in eval mode stay so.
+            self.learner.model.train()
         shares = self._shares()
         with StopRequest() as self._request:
             try:
@@ -151,30 +152,29 @@ class Loop:
             if self._number:
                 raise _Cut
 
-        self.learner.model.eval()
         try:
-            metrics = validation.measure(self.learner.must_run_empty_shares(), between)
+            with evaluating(self.learner.model):
+                metrics = validation.measure(self.learner.must_run_empty_shares(), between)
         except _Cut:
             self._stop_if_asked()  # out here, where the random state is training's again
-        finally:
-            self.learner.model.train()
         if not math.isfinite(loss := metrics[validation.loss]):
             self._diverged(at.step, f"the validation loss is {loss}")
         at.history.append({"step": at.step, "epoch": self.pace.epoch_of(at.step), "valid": metrics})
-        self.learner.validated(loss)
         self.archive.record(at.history[-1])
         self._show(at.history[-1])
-        if validation.keep_best and best_epoch(self._losses()) == len(at.history):
-            self.archive.keep_as_best()
+        if at.step:  # One before the first step decides nothing.
+            self.learner.validated(loss)
+            if validation.keep_best and best_epoch(losses := self._losses()) == len(losses):
+                self.archive.keep_as_best()
         self._clock = time.monotonic()
 
     def _losses(self) -> list[float]:
         name = self.validation.loss if self.validation else ""
-        return [record["valid"][name] for record in self._at.history]
+        return [record["valid"][name] for record in self._at.history if record["step"]]
 
     def _finished(self) -> bool:
         at = self._at
-        if self.validation and at.history and at.history[-1]["step"] == at.step:
+        if self.validation and at.history and at.history[-1]["step"] == at.step > 0:
             return at.step >= self.pace.length or self.validation.should_stop(self._losses())
         return at.step >= self.pace.length
 
@@ -191,9 +191,13 @@ class Loop:
         self._shown = time.monotonic()
 
     def _diverged(self, step: int, sign: str) -> NoReturn:
+        if not step:
+            raise OutsizeError(f"before the first step, {sign}. Look for NaN in the data.")
+        newest = self.archive.newest
+        way_on = f" A new run can start from the weights in {newest}." if newest else ""
         raise OutsizeError(
             f"training diverged in epoch {self.pace.epoch_of(step)}, at step {step:,}: {sign}. "
-            "Lower the rate, clip the gradients, or look for NaN in the data."
+            f"Lower the rate, clip the gradients, or look for NaN in the data.{way_on}"
         )
 
 

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from outsize.errors import ArgumentError
 from outsize.feed.encoding import Task
 
 _LOGIT_LIMIT = 16.0  # a float32 probability is 1 soon after
@@ -47,6 +48,8 @@ class RegressionMetrics:
         self.sums = [torch.zeros(2, dtype=torch.float64)]
 
     def add(self, predictions: Tensor, labels: Tensor, count: int = 0) -> None:
+        if predictions.numel() != labels.numel():
+            raise _unlike("rmse", "one value for each target", predictions, labels)
         self.sums[0][0] += (predictions.double().flatten() - labels.flatten()).square().sum()
         self.sums[0][1] += labels.numel()
 
@@ -64,6 +67,8 @@ class BinaryMetrics:
         self.sums = [torch.zeros(1, dtype=torch.float64), torch.zeros(2, _BINS, dtype=torch.int64)]
 
     def add(self, predictions: Tensor, labels: Tensor, count: int = 0) -> None:
+        if predictions.numel() != labels.numel():
+            raise _unlike("auc", "one logit for each target", predictions, labels)
         total, histogram = self.sums
         positive, values = labels.flatten() > 0, predictions.double().flatten()
         logits = (values if self._logits else values.logit()).clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT)
@@ -85,21 +90,43 @@ def metrics_for(task: Task | None) -> RegressionMetrics | BinaryMetrics:
     return BinaryMetrics() if task == "binary" else RegressionMetrics()
 
 
-def _accuracy(scores: Tensor, labels: Tensor) -> Tensor:
-    if scores.numel() == labels.numel() and (scores.ndim == 1 or scores.shape[1] == 1):
-        return ((scores.flatten() > 0) == (labels.flatten() > 0)).double().mean()
-    classes = labels.argmax(1) if labels.shape == scores.shape else labels
-    return (scores.argmax(1).flatten() == classes.flatten()).double().mean()
+class Hits:
+    """How often the class is among the `best` scores. A target that is no class is left out."""
+
+    def __init__(self, name: str, best: int) -> None:
+        self._name, self._best = name, best
+        self.sums = [torch.zeros(2, dtype=torch.float64)]
+
+    def add(self, scores: Tensor, labels: Tensor, count: int = 0) -> None:
+        if scores.numel() == labels.numel() and (scores.ndim == 1 or scores.shape[1] == 1):
+            logits = scores.flatten()
+            scores, labels = torch.stack([-logits, logits], 1), (labels.flatten() > 0).long()
+        elif labels.shape == scores.shape:
+            labels = labels.argmax(1)
+        if labels.numel() * scores.shape[1] != scores.numel():
+            raise _unlike(self._name, "scores of the classes along axis 1", scores, labels)
+        classes = scores.shape[1]
+        if self._best == 1:
+            best = scores.argmax(1, keepdim=True)
+        else:
+            best = scores.topk(min(self._best, classes), dim=1).indices
+        self.sums[0][0] += (best == labels.reshape(best[:, :1].shape)).sum()
+        self.sums[0][1] += ((labels >= 0) & (labels < classes)).sum()
+
+    def result(self) -> dict[str, float]:
+        return {self._name: float(self.sums[0][0] / self.sums[0][1])}
 
 
-def _top5(scores: Tensor, labels: Tensor) -> Tensor:
-    best = scores.topk(min(5, scores.shape[1]), dim=1).indices
-    return (best == labels.unsqueeze(1)).any(1).double().mean()
+def _unlike(metric: str, needs: str, output: Tensor, target: Tensor) -> ArgumentError:
+    return ArgumentError(
+        f"{metric} needs {needs}, but the output has shape {tuple(output.shape)} and the target "
+        f"{tuple(target.shape)}."
+    )
 
 
 METRICS: dict[str, Callable[[], Metric]] = {
-    "accuracy": lambda: Mean("accuracy", _accuracy),
-    "top5": lambda: Mean("top5", _top5),
+    "accuracy": lambda: Hits("accuracy", 1),
+    "top5": lambda: Hits("top5", 5),
     "rmse": RegressionMetrics,
     "auc": lambda: BinaryMetrics(logits=True),
 }

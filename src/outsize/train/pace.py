@@ -17,6 +17,7 @@ class Pace:
     steps: int | None = None
     log_every: int | None = None
     snapshot_every: int | None = None
+    validates_at_start: bool = False
     shows_epochs: bool = True  # whether the training loss of each epoch is of interest
 
     def __post_init__(self) -> None:
@@ -55,7 +56,7 @@ class Pace:
         return bool(self.log_every or self.shows_epochs) and self._due(step, self.log_every)
 
     def validates_at(self, step: int, every: int | None) -> bool:
-        return step > 0 and self._due(step, every)
+        return self._due(step, every) if step else self.validates_at_start
 
     def snapshots_at(self, step: int) -> bool:
         return self.snapshot_every is not None and step % self.snapshot_every == 0

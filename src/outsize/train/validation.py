@@ -1,6 +1,7 @@
 """Measure a model on the validation samples of all workers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,6 +12,20 @@ from outsize.cluster import collectives
 from outsize.feed import Feed
 from outsize.train.learner import explaining_empty
 from outsize.train.metrics import Metric
+from outsize.train.snapshots import generators
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Afterwards each layer has the mode that it had, so a frozen batch norm stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes:  # Parents come first.
+            if module.training != mode:
+                module.train(mode)
 
 
 @dataclass(frozen=True)
@@ -25,14 +40,15 @@ class Validation:
     keep_best: bool = False
 
     def measure(self, runs_empty: bool, between: Callable[[float], None]) -> dict[str, float]:
-        """Every call sees the same batches, and leaves torch's random state as it was.
+        """Every call sees the same batches, and leaves the random state as it was.
 
         `between` gets the fraction done before each batch, and may raise.
         """
         metrics = self.metrics()
         length = min(len(self.feed), self.batches or len(self.feed))
         self.feed.rewind(0)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        random_state = generators.capture()
+        with torch.no_grad():
             try:
                 for done, batch in enumerate(islice(self.feed, length)):
                     between(done / length)
@@ -45,6 +61,7 @@ class Validation:
                             self.forward(batch)
             finally:
                 self.feed.close()
+                generators.restore(random_state, but=())
         sums = [tensor for metric in metrics for tensor in metric.sums]
         collectives.all_reduce(sums, what="the validation metrics")
         return {name: value for metric in metrics for name, value in metric.result().items()}

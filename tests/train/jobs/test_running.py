@@ -90,7 +90,7 @@ def test_the_job_in_the_docs_learns_from_images_and_is_saved_once(run, tmp_path,
     assert list(numbered_folders(outcome.version.parent)) == [1]  # all that a server looks at
 
 
-def test_groups_a_schedule_and_starting_weights_act_as_in_torchs_loop(run, tmp_path):
+def test_groups_l1_decay_a_schedule_and_starting_weights_act_as_in_torchs_loop(run, tmp_path):
     code = {}
     exec(CODE, code)
     model, trained, (inputs, target) = code["make"](), code["make"](), code["data"](10)[:]
@@ -101,6 +101,7 @@ def test_groups_a_schedule_and_starting_weights_act_as_in_torchs_loop(run, tmp_p
     for _ in range(4):
         model.zero_grad()
         nn.HuberLoss(delta=0.1)(model(inputs), target[:, None]).backward()
+        (0.03 * (model[0].weight.abs().sum() + model[2].weight.abs().sum())).backward()
         optimizer.step()
         schedule.step()
 
@@ -111,7 +112,10 @@ def test_groups_a_schedule_and_starting_weights_act_as_in_torchs_loop(run, tmp_p
         name = "torch.optim:NAdam"
         lr = 0.1
         betas = [0.5, 0.9]
-        groups = [{ match = "0.bias", frozen = true }, { match = "*.bias", lr = 0.2 }]"""
+        l1_decay = 0.03
+        groups = [
+            { match = "0.bias", frozen = true }, { match = "*.bias", lr = 0.2, l1_decay = 0 }
+        ]"""
     train.load(run(job).run / "snapshots", model=trained)
     assert_close(trained.state_dict(), model.state_dict())
     with pytest.raises(ArgumentError, match=r"schedule\.steps was 4 and is now 5"):
@@ -144,6 +148,12 @@ def test_each_start_has_a_folder_of_its_own_and_resume_finds_the_last(run, tmp_p
     ]
     assert losses[0] == losses[1]
 
+    assert (tmp_path / "out/runs/3/result.json").exists()
+    (tmp_path / "stop").touch()
+    with pytest.raises(Stopped):
+        run(JOB.replace("steps = 4", "steps = 9"), resume=True)
+    assert not (tmp_path / "out/runs/3/result.json").exists()
+
 
 def test_a_model_of_ones_own_on_record_files_is_saved_with_their_encoding(run, tmp_path):
     for part in (0, 1):
@@ -155,10 +165,11 @@ def test_a_model_of_ones_own_on_record_files_is_saved_with_their_encoding(run, t
         loss = "mse"
         model = { name = "my code.py:Numbers", args = { in_features = 2, out_features = 1 } }
         data = { path = "part-*.csv", label = "y", numeric = ["x1..x2"] }
-        valid = { fraction = 0.2, metrics = "rmse" }
+        valid = { fraction = 0.2, metrics = "rmse", at_start = true }
         optimizer = { name = "SGD", lr = 0.05, momentum = 0.5 }"""
     outcome = run(job)
     assert outcome.report.metrics["rmse"] < 0.01
+    assert (outcome.run / "metrics.jsonl").read_text().startswith('{"step": 0, "epoch": 0, "valid"')
     (prediction,) = bundles.load(outcome.version).predict({"x1": ["9"], "x2": [1]}).values()
     assert prediction.item() == pytest.approx(7, abs=0.05)
 
@@ -189,6 +200,8 @@ def test_caffes_lmdb_trains(run, real_data):
         ("my code.py:make", "nowhere.py:make", "nowhere.py does not exist"),
         ("my code.py:make", "nowhere:make", 'no module "nowhere"'),
         ("my code.py:make", "builtins:dict", "gave a dict, not a torch.nn.Module"),
+        ("my code.py:make", "./net:make", 'For a file, write "./net.py"'),
+        ("lr = 0.1", "l1_decay = -1", "optimizer.l1_decay must be at least 0"),
         ("count =", "cont =", 'no argument "cont". Did you mean "count"'),
         ("lr = 0.1", 'groups = [{ match = "head.*" }]', r"head\.\* matches none .* 0\.weight"),
     ],

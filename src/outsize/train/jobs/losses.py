@@ -23,22 +23,43 @@ def _cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
 ) -> Tensor:
+    if not torch.is_tensor(scores) or scores.ndim < 2:
+        raise ArgumentError(
+            "cross_entropy needs scores of the classes along axis 1, but the model gave "
+            f"{_spelled(scores)}. For one logit, use binary_cross_entropy."
+        )
+    classes = scores.shape[1]
+    if weight is not None and len(weight) != classes:
+        raise ArgumentError(f"loss.weight has {len(weight)} values for {classes} classes.")
+    if target.shape != scores.shape:
+        target = target.long()
+        counted = target[target != ignore_index]
+        if not len(counted):  # as can happen to one worker's share, whose mean would be NaN
+            return scores.sum() * 0
+        if len(wrong := counted[(counted < 0) | (counted >= classes)]):
+            raise ArgumentError(
+                f"a target is {int(wrong[0])}, but the model scores the classes 0 to "
+                f"{classes - 1}. Give it more outputs, or set loss.ignore_index."
+            )
     return functional.cross_entropy(
         scores,
-        target if target.shape == scores.shape else target.long(),
+        target,
         None if weight is None else scores.new_tensor(weight),
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
     )
 
 
+def _spelled(output: object) -> str:
+    return f"shape {tuple(output.shape)}" if torch.is_tensor(output) else type(output).__name__
+
+
 def _like(output: Tensor, target: Tensor) -> Tensor:
     """Torch would broadcast a column against a row, and compare each sample with every other."""
     if not torch.is_tensor(output) or output.squeeze().shape != target.squeeze().shape:
-        found = f"shape {tuple(output.shape)}" if torch.is_tensor(output) else type(output).__name__
         raise ArgumentError(
             f"the loss needs an output like the target, of shape {tuple(target.shape)}, but the "
-            f"model gave {found}."
+            f"model gave {_spelled(output)}."
         )
     return target.reshape(output.shape).to(output.dtype)
 

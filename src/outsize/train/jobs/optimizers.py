@@ -15,6 +15,7 @@ from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.train.jobs import keys
 from outsize.train.jobs.arguments import check_arguments, complaint
+from outsize.train.jobs.decay import add_l1_decay
 from outsize.train.jobs.references import check_name, resolve
 from outsize.train.schedules import SCHEDULES, warmed_up
 
@@ -39,6 +40,7 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adadelta": torch.optim.Adadelta,
     "rmsprop": torch.optim.RMSprop,
 }
+_L1 = "l1_decay"
 _SCHEDULE_KEYS: dict[str, Any] = {
     "every": keys.Count,
     "steps": keys.Count,
@@ -55,6 +57,8 @@ def _own_name(name: str) -> str:
 
 def check_optimizer(section: keys.Optimizer) -> None:
     check_name(_own_name(section.name), "built-in optimizer", OPTIMIZERS)
+    for each in (section, *section.groups):
+        _l1_decay(each, 0)
     if ":" not in section.name:
         _optimizer_kind(section)
 
@@ -75,14 +79,22 @@ def _optimizer_kind(section: keys.Optimizer) -> Callable[..., torch.optim.Optimi
 
 def _options(section: keys.Optimizer | keys.Group) -> dict[str, Any]:
     rate = {} if section.lr is None else {"lr": section.lr}
-    return rate | {k: tuple(v) if type(v) is list else v for k, v in section.arguments.items()}
+    given = {key: value for key, value in section.arguments.items() if key != _L1}
+    return rate | {k: tuple(v) if type(v) is list else v for k, v in given.items()}
+
+
+def _l1_decay(section: keys.OpenSection, default: float) -> float:
+    try:
+        return float(TypeAdapter(keys.Rate).validate_python(section.arguments.get(_L1, default)))
+    except ValidationError as error:
+        raise ArgumentError(f"optimizer.{_L1} {complaint(error.errors()[0])}") from None
 
 
 def make_optimizer(section: keys.Optimizer, model: nn.Module) -> torch.optim.Optimizer:
     """A parameter goes to the first group that matches its name, or else to a group of the rest."""
     kind = _optimizer_kind(section)
     rest = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    groups = []
+    groups, decays = [], dict.fromkeys(rest, _l1_decay(section, 0))
     for group in section.groups:
         names = [name for name in rest if any(fnmatchcase(name, each) for each in group.match)]
         if not names:
@@ -91,6 +103,7 @@ def make_optimizer(section: keys.Optimizer, model: nn.Module) -> torch.optim.Opt
                 f"that are left: {listed(list(rest))}."
             )
         weights = [rest.pop(name).requires_grad_(not group.frozen) for name in names]
+        decays |= {name: 0 if group.frozen else _l1_decay(group, decays[name]) for name in names}
         if not group.frozen:
             groups.append({"params": weights, **_options(group)})
     if rest:
@@ -98,9 +111,11 @@ def make_optimizer(section: keys.Optimizer, model: nn.Module) -> torch.optim.Opt
     if not groups:
         raise ArgumentError("the model has no parameter to train.")
     try:
-        return kind(groups, **_options(section))
+        optimizer = kind(groups, **_options(section))
     except (TypeError, ValueError) as error:
         raise ArgumentError(f'optimizer "{section.name}": {error}') from error
+    add_l1_decay(optimizer, model, {name: decay for name, decay in decays.items() if decay})
+    return optimizer
 
 
 def schedule_arguments(section: keys.Schedule, length: int) -> dict[str, Any]:

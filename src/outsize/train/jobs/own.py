@@ -35,6 +35,8 @@ def train_own(training: Training) -> Trained:
     _seed(job.seed)  # again, as the user's files may draw numbers when they are imported
     model = _make_model(job)
     optimizer = make_optimizer(job.optimizer, model)
+    if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
+        training.progress.note("The loss has parameters, but only the model's are trained.")
     objective = Objective(parallel(model), loss, forward, metrics)
 
     with ExitStack() as stack:

@@ -25,6 +25,7 @@ FLAGS = {
     "--max-restarts": "max_restarts",
     "--model": "model.name",
     "--dim": "model.dim",
+    "--table-memory": "model.table_memory",
     "--weights": "model.weights",
     "--label": "data.label",
     "--categorical": "data.categorical",
@@ -49,6 +50,8 @@ _CAFFE = {
     "clip_gradients": "clip_norm",
     "test_interval": "valid.every",
     "test_iter": "valid.batches",
+    "test_initialization": "valid.at_start",
+    "regularization_type": "optimizer.l1_decay",
     "display": "log.every",
     "random_seed": "seed",
 }

@@ -46,6 +46,8 @@ def _search_first(folder: Path) -> None:
 
 
 def _from_module(name: str, key: str) -> ModuleType:
+    if name.startswith(".") or "/" in name:
+        raise ArgumentError(f'{key}: "{name}" is no module. For a file, write "{name}.py".')
     _search_first(Path.cwd())
     try:
         return importlib.import_module(name)

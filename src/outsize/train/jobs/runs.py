@@ -1,6 +1,8 @@
 """Each start of a job gets the next folder in `OUT/runs`, so that none touches an earlier one."""
 
 import json
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,10 @@ class Run:
         except (FileNotFoundError, ValueError):
             return None
 
+    def reopen(self) -> None:
+        """A finished run that trains on is unfinished again."""
+        (self.folder / _RESULT).unlink(missing_ok=True)
+
     def finish(self, result: dict[str, Any]) -> None:
         draft = self.folder / f".{_RESULT}"
         draft.unlink(missing_ok=True)
@@ -55,6 +61,19 @@ def choose_run(out: Path, start: Start) -> Run:
     with draft_folder(parent) as draft:
         write_file(draft / _LAUNCH, [start.launch.encode()])
         return Run(commit(draft), unfinished)
+
+
+def disk_use(run: Path) -> tuple[int, int]:
+    """The bytes in `run`, and in the runs beside it. Snapshots share files, which count once."""
+    own: dict[int, int] = {}
+    others: dict[int, int] = {}
+    for folder, _, names in os.walk(run.parent):
+        sizes = own if Path(folder).is_relative_to(run) else others
+        for name in names:
+            with suppress(OSError):  # Another run may be removing it.
+                status = Path(folder, name).lstat()
+                sizes[status.st_ino] = status.st_size
+    return sum(own.values()), sum(size for file, size in others.items() if file not in own)
 
 
 def _launch_of(run: Path) -> str | None:

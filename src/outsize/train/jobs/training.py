@@ -28,7 +28,7 @@ _FREE: dict[str, Any] = {
     **dict.fromkeys(("snapshots", "log"), True),
     "model": {"weights", "strict", "bundle"},
     "data": {"path", "prefetch", "readers"},
-    "valid": {"path", "patience", "batch_size", "metrics"},
+    "valid": {"path", "patience", "batch_size", "metrics", "at_start"},
 }
 
 
@@ -75,6 +75,7 @@ class Training:
             steps=job.steps,
             log_every=job.log.every,
             snapshot_every=job.snapshots.every,
+            validates_at_start=job.valid.at_start,
         )
 
     def train(
@@ -98,6 +99,7 @@ class Training:
             keep=job.snapshots.keep,
             tensorboard=job.log.tensorboard,
             rewinds_optimizers=job.model.is_built_in,
+            before_snapshot=self.run.reopen,
         )
         with open_archive(keeping, learner, feed, self.progress.note) as archive:
             if job.model.weights and not archive.standing.step:
@@ -126,7 +128,9 @@ class Training:
 def _settings(
     job: Job, name: str, feed: Feed, pace: Pace, validation: Validation | None
 ) -> dict[str, Any]:
-    settings = job.model_dump(exclude=_FREE)
+    # Without the defaults, so that a key which a later release adds is no difference.
+    settings: dict[str, Any] = {"model": {}, "data": {}, "valid": {}, "schedule": {}}
+    settings |= job.model_dump(exclude=_FREE, exclude_defaults=True)
     settings["model"]["name"], settings["batch_size"] = name, feed.batch_size  # as they were chosen
     settings["schedule"] |= schedule_arguments(job.schedule, pace.length)
     feeds = {"data": feed, "valid": validation.feed} if validation else {"data": feed}
