@@ -1,5 +1,7 @@
 """What the built-in models learn with their defaults, judged on rows that they never saw."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
@@ -29,7 +31,9 @@ def fit(tmp_path):
         options = {"label": "y", "model": model, "out": tmp_path / "out", **options}
         job = job_from_flags([source], {f"--{k.replace('_', '-')}": v for k, v in options.items()})
         with read_records(job, Progress()) as records:
-            trained = train_built_in(Training(job, Start(False, ""), Progress(), records))
+            trained = train_built_in(
+                Training(job, Start(False, ""), Progress(), records), ExitStack()
+            )
 
         @torch.no_grad()
         def predict(columns):

@@ -55,6 +55,10 @@ def command(
     ] = None,
     steps: Annotated[int | None, Option(help="At most this many steps of the optimizer.")] = None,
     dim: Annotated[int | None, Option(help="Factors for each category. [default: 16]")] = None,
+    table_memory: Annotated[
+        str | None,
+        Option(metavar="SIZE", help="Keep the tables on disk, and this much of them in memory."),
+    ] = None,
     batch_size: Annotated[
         int | None, Option(help="Of all workers together. [default: by the number of rows]")
     ] = None,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from outsize.feed.spool import Batch
 from outsize.train.archive import Archive
 from outsize.train.jobs.optimizers import make_optimizer
 from outsize.train.jobs.sources import blank_example, open_datasets
+from outsize.train.jobs.table_folder import open_storage
 from outsize.train.jobs.training import Report, Trained, Training
 from outsize.train.learner import Learner
 from outsize.train.loop import Loop
@@ -37,7 +39,8 @@ _EPOCHS_UNVALIDATED = 5
 _SCAN_ROWS = 4096
 
 
-def train_built_in(training: Training) -> Trained:
+def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
+    """The model can be used until `cleanup` closes."""
     job, progress = training.job, training.progress
     data = open_datasets(job, training.records)
     encoding: Encoding = data.train.encoding
@@ -47,12 +50,15 @@ def train_built_in(training: Training) -> Trained:
     name = job.model.name or ("mf" if simple else "deepfm")
     progress.note(_describe(name, encoding, data.describe("rows")))
 
-    counts = KeyCounts(len(encoding.categorical))
+    columns, batch_size = encoding.categorical, job.batch_size or choose_batch_size(len(data.train))
+    at_once = max(batch_size * job.accumulate, job.valid.batch_size or 0, _SCAN_ROWS)
+    storage = open_storage(job, len(columns), at_once, cleanup)
+    counts = KeyCounts(len(columns), storage)
     scaling, head = _survey(_counted(data.train, counts, progress), encoding)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(job.seed)
-        model = parallel(RecordModel(name, encoding.categorical, job.model.dim, scaling, head))
-    feed = data.training_feed(job.batch_size or choose_batch_size(len(data.train)))
+        model = parallel(RecordModel(name, columns, job.model.dim, scaling, head, storage))
+    feed = data.training_feed(batch_size)
     pace = training.pace(feed, _EPOCHS if data.valid else _EPOCHS_UNVALIDATED)
     # The loss includes the priors, so next to a validation it would only confuse.
     pace = replace(pace, shows_epochs=not data.valid)

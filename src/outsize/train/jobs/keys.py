@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from outsize.feed.encoding import Task
 from outsize.feed.names import parse_names
 from outsize.train.models.interactions import INTERACTIONS
+from outsize.units import parse_size
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -50,6 +51,7 @@ Count = Annotated[int, Field(ge=1), _Number]
 Natural = Annotated[int, Field(ge=0), _Number]
 Real = Annotated[float, Field(allow_inf_nan=False), _Number]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
+Size = Annotated[int, BeforeValidator(parse_size), _Number]
 Text = Annotated[str, AfterValidator(str.strip)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Place = Annotated[Path, BeforeValidator(_meant), AfterValidator(_located)]
@@ -78,6 +80,8 @@ class Model(Section):
     weights: Place | None = None
     strict: bool = True
     bundle: bool = True
+    # Not among the settings that a resumed run must keep.
+    table_memory: Size | None = Field(default=None, exclude=True)
 
     @property
     def is_built_in(self) -> bool:
@@ -113,6 +117,7 @@ class Valid(Section):
     metrics: Annotated[tuple[Text, ...], BeforeValidator(_listed)] = ()
     patience: Count | None = None
     keep_best: bool | None = None
+    at_start: bool = False
 
     @property
     def has_own_data(self) -> bool:

@@ -90,7 +90,8 @@ def _check_built_in(job: Job, spell: Spell) -> None:
 
 
 def _check_own(job: Job, spell: Spell) -> None:
-    _refuse(job.model, "model", ("dim",), "is for the built-in models. Use model.args", spell)
+    reason = "is for the built-in models. Use model.args"
+    _refuse(job.model, "model", ("dim", "table_memory"), reason, spell)
     for key in ("loss", "optimizer", "batch_size"):
         if getattr(job, key) is None:
             raise ArgumentError(f"{key} is missing. A model of your own needs one.")

@@ -62,10 +62,11 @@ def _work(
     job: Job, start: Start, records: Records | None, folder: Path | None
 ) -> Outcome | Stopped:
     """A stop is returned, since to the launcher anything raised is a failure."""
-    with chdir(folder) if folder else nullcontext(), Display() as display:
+    with chdir(folder) if folder else nullcontext(), Display() as display, ExitStack() as cleanup:
         training = Training(job, replace(start, is_restart=attempt() > 0), display, records)
         try:
-            trained = (train_built_in if job.model.is_built_in else train_own)(training)
+            is_built_in = job.model.is_built_in
+            trained = train_built_in(training, cleanup) if is_built_in else train_own(training)
         except Stopped as stop:
             return stop
         return _save(training, trained)

@@ -10,11 +10,12 @@ import math
 
 import torch
 
-from outsize import cluster, optim
+from outsize import optim
 from outsize.feed.spool import Batch
 from outsize.tables import Embedding
 from outsize.train.learner import Learner
 from outsize.train.models.record_model import RecordModel
+from outsize.train.models.storage import IN_MEMORY, TableStorage
 
 # Precisions of the priors, for standardised labels and two categorical columns.
 _BIAS_PRIOR = 3.0
@@ -29,8 +30,9 @@ _ADAM_DECAY = 0.4  # per epoch, however many steps that is
 class KeyCounts:
     """How often each category occurs, in one keyed table for all columns. All workers call it."""
 
-    def __init__(self, columns: int) -> None:
-        self._table = Embedding(None, 1, seed=0, sharded=cluster.size() > 1)
+    def __init__(self, columns: int, storage: TableStorage = IN_MEMORY) -> None:
+        self._table = Embedding(None, 1, seed=0, **storage.options("counts"))
+        storage.adopt(self._table)
         torch.nn.init.zeros_(self._table.weight)
         self._column = torch.arange(columns)  # keys are hashes, so a small offset parts columns
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from outsize import cluster
 from outsize.tables import EmbeddingBagCollection
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead
+from outsize.train.models.storage import IN_MEMORY, TableStorage
 
 _INITIAL_SPREAD = 0.02
 
@@ -26,15 +26,17 @@ class RecordModel(nn.Module):
         dim: int,
         scaling: NumericScaling,
         head: RegressionHead | BinaryHead,
+        storage: TableStorage = IN_MEMORY,
     ) -> None:
         super().__init__()
         self.columns = tuple(columns)
         self.biases, self.factors = (
             EmbeddingBagCollection(
-                dict.fromkeys(columns, (None, width)), mode="sum", sharded=cluster.size() > 1
+                dict.fromkeys(columns, (None, width)), mode="sum", **storage.options(kind)
             )
-            for width in (1, dim)
+            for kind, width in (("biases", 1), ("factors", dim))
         )
+        storage.adopt(self)
         for column in columns:
             nn.init.zeros_(self.biases[column].weight)
             nn.init.normal_(self.factors[column].weight, std=_INITIAL_SPREAD)

@@ -1,0 +1,60 @@
+"""Where a built-in model keeps its tables, and how a memory budget is divided among them."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from outsize import cluster
+from outsize.tables.disk.cache import SLOT_BYTES
+from outsize.tables.disk.store import disk_store
+
+
+class Footprint(NamedTuple):
+    """The bytes of one key in memory, with optimizer state, in each kind of table."""
+
+    counts: int
+    biases: int
+    factors: int
+
+    @classmethod
+    def of(cls, dim: int, *, is_rowwise: bool) -> "Footprint":
+        """Other optimizers are taken to keep as much as Adam."""
+        sizes = (1, *(width + 1 if is_rowwise else 3 * width for width in (1, dim)))
+        return cls(*(4 * size + SLOT_BYTES for size in sizes))
+
+    def least_budget(self, keys: int) -> int:
+        """With which every kind of table has room for this many keys."""
+        return keys * sum(self) * 7 // 5  # The rest is for buffers and the index.
+
+
+class TableStorage:
+    """This one keeps them in memory."""
+
+    def options(self, kind: str) -> dict[str, Any]:
+        """The arguments of a table or a collection."""
+        return {"sharded": cluster.size() > 1}
+
+    def adopt(self, module: nn.Module) -> None:
+        """Take care of closing the tables in `module`."""
+
+
+IN_MEMORY = TableStorage()
+
+
+@dataclass(frozen=True)
+class DiskStorage(TableStorage):
+    folder: Path
+    budget: int  # this worker's
+    footprint: Footprint
+    cleanup: ExitStack
+
+    def options(self, kind: str) -> dict[str, Any]:
+        memory = self.budget * getattr(self.footprint, kind) // sum(self.footprint)
+        return super().options(kind) | {"path": self.folder / kind, "memory": memory}
+
+    def adopt(self, module: nn.Module) -> None:
+        for store in filter(None, map(disk_store, module.parameters())):
+            self.cleanup.callback(store.leave, is_clean=False)  # The folder is about to go.
