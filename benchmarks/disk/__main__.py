@@ -6,8 +6,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.disk.cases import CASES
+from benchmarks.disk import cases
+from benchmarks.disk.serving import serving
 from benchmarks.tables.timing import THREADS
+
+CASES = cases.CASES | {"serving": serving}
 
 
 def main() -> None:
