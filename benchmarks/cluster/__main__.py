@@ -1,7 +1,6 @@
 """Time checked transfers against bare Gloo on 2 local workers, and print a Markdown table."""
 
 import argparse
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -11,43 +10,49 @@ import torch
 import torch.distributed as dist
 
 from outsize import cluster
-from outsize.cluster import collectives
+from outsize.cluster import collectives, envelopes, rendezvous
 
 Call = Callable[[], object]
+STARTS = 5
 
 
-def send(nbytes: int) -> tuple[Call, Call]:
-    """Both receivers get a new tensor. Gloo's is told the size, and has huge pages too."""
+def send(nbytes: int, group: dist.ProcessGroup) -> tuple[Call, Call]:
+    """Both receivers get a new tensor from the same allocator. Gloo's is told the size."""
     count = nbytes // 4
     if cluster.rank() == 0:
         tensor = torch.ones(count)
-        return partial(cluster.send, tensor, 1), partial(dist.send, tensor, 1)
-    return partial(cluster.recv, 0), lambda: dist.recv(torch.empty(count), 0)
+        return partial(cluster.send, tensor, 1), partial(dist.send, tensor, 1, group)
+    blank = partial(envelopes.allocate, (torch.float32, (count,)))
+    return partial(cluster.recv, 0), lambda: dist.recv(blank(), 0, group)
 
 
-def all_reduce(nbytes: int) -> tuple[Call, Call]:
+def all_reduce(nbytes: int, group: dist.ProcessGroup) -> tuple[Call, Call]:
     tensor = torch.zeros(nbytes // 4)
-    return partial(collectives.all_reduce, [tensor], what="sum"), partial(dist.all_reduce, tensor)
+    ours = partial(collectives.all_reduce, [tensor], what="sum")
+    return ours, partial(dist.all_reduce, tensor, group=group)
 
 
 CASES = {
-    "send-4KiB": (send, 4 << 10, 200),
-    "send-1MiB": (send, 1 << 20, 100),
-    "send-16MiB": (send, 16 << 20, 30),
-    "send-256MiB": (send, 256 << 20, 7),
-    "send-1GiB": (send, 1 << 30, 3),
+    "send-4KiB": (send, 4 << 10, 400),
+    "send-1MiB": (send, 1 << 20, 200),
+    "send-16MiB": (send, 16 << 20, 40),
+    "send-64MiB": (send, 64 << 20, 12),
+    "send-256MiB": (send, 256 << 20, 4),
+    "send-1GiB": (send, 1 << 30, 2),
     "all_reduce-4KiB": (all_reduce, 4 << 10, 200),
-    "all_reduce-2MiB": (all_reduce, 2 << 20, 100),
+    "all_reduce-2MiB": (all_reduce, 2 << 20, 200),
 }
 
 
 def measure(case: str) -> list[float]:
-    """The contenders take turns. Returns each one's median seconds."""
+    """The contenders take turns to go first. Returns each one's median seconds."""
     prepare, nbytes, rounds = CASES[case]
-    seconds: dict[Call, list[float]] = {call: [] for call in prepare(nbytes)}
-    for _ in range(1 + rounds):
-        for call, found in seconds.items():
-            dist.barrier()
+    with rendezvous.without_preempting():  # Gloo's threads get the setting that ours have.
+        group = dist.new_group()
+    seconds: dict[Call, list[float]] = {call: [] for call in prepare(nbytes, group)}
+    for turn in range(1 + rounds):
+        for call, found in [*seconds.items()][:: 1 if turn % 2 else -1]:
+            dist.barrier(group)
             start = time.perf_counter()
             call()
             found.append(time.perf_counter() - start)
@@ -60,10 +65,11 @@ def main() -> None:
     cases = parser.parse_args().cases or list(CASES)
     if unknown := set(cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     print("| Case | Outsize | Bare Gloo | Speed against Gloo |\n|---|---|---|---|")
     for case in cases:
-        ours, bare = map(max, zip(*cluster.run(measure, case), strict=True))
+        # Each connection settles at a speed of its own, so the workers are started several times.
+        runs = [[*map(max, *cluster.run(measure, case))] for _ in range(STARTS)]
+        ours, bare = map(statistics.median, zip(*runs, strict=True))
         print(f"| {case} | {ours * 1e3:.3f} ms | {bare * 1e3:.3f} ms | {bare / ours:.2f}× |")
 
 

@@ -52,7 +52,7 @@ def broadcast_and_gather():
         target = torch.nn.Parameter(expected if me == 0 else torch.zeros(2000, length).t())
         assert collectives.broadcast(target, 0, what="b") is target
         assert target.equal(expected)
-    long_name = "x" * 2_000_000  # Its header does not fit in an envelope.
+    long_name = "x" * 5_000_000  # Its header does not fit in an envelope.
     found = collectives.gather_objects({"rank": me}, what=long_name)
     assert found == [{"rank": rank} for rank in range(last + 1)]
     collectives.barrier(what="end")

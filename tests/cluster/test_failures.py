@@ -1,6 +1,7 @@
 import ctypes
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -46,6 +47,27 @@ def test_a_worker_that_holds_the_gil_past_the_timeout_is_left_alone():
         return collectives.gather_objects(cluster.rank(), what="late")
 
     assert cluster.run(work, timeout=2) == [[0, 1]] * 2
+
+
+def test_a_worker_that_has_finished_is_not_blamed_while_another_is_slow():
+    def work():
+        collectives.barrier(what="start")
+        if cluster.rank() == 2:
+            time.sleep(3)
+        return collectives.broadcast(torch.tensor(cluster.rank()), 0, what="a").item()
+
+    assert cluster.run(work, workers=3, timeout=2) == [0] * 3
+
+
+def test_a_ring_of_waits_through_a_large_broadcast_is_reported():
+    def work():
+        if cluster.rank() == 2:
+            cluster.recv(1)
+        collectives.broadcast(torch.ones(3_000_000), 0, what="weights")
+
+    with pytest.raises(ClusterError, match="workers 0, 1 and 2 wait for each other") as caught:
+        cluster.run(work, workers=3, timeout=600)
+    assert 'worker 1 waits for worker 0 in broadcast from worker 0 "weights"' in str(caught.value)
 
 
 def test_a_ring_of_waits_is_reported():

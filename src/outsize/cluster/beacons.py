@@ -52,9 +52,13 @@ class Probe:
     def busy(self) -> bool:
         return self._answered < self._asked and not self._gone
 
-    def look(self, elapsed: float, farewell: Farewell | None) -> Peer:
-        """Report what is known, and ask again. `elapsed` is the time since the last look."""
-        self._silence = elapsed + (self._silence if self.busy or farewell else 0)
+    def look(self, elapsed: float, farewell: Farewell | None, awaited: bool) -> Peer:
+        """Report what is known, and ask again. `elapsed` is the time since the last look.
+
+        A peer that has finished is silent only for as long as its last message is `awaited`.
+        """
+        silent = awaited if farewell else self.busy
+        self._silence = elapsed + self._silence if silent else 0
         if not self.busy and farewell is None:
             self._request(None)
         return Peer(self._name, self._wait, farewell, self._gone, self._silence)

@@ -1,6 +1,8 @@
 """The first message of a meeting: a worker's side of it, and the tensors that fit beside that."""
 
 import ctypes
+import functools
+import math
 import pickle
 import struct
 from collections.abc import Sequence
@@ -8,10 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from outsize.cluster.steps import Side, Step
+from outsize.cluster.steps import Side, Spec, Step, show
 from outsize.errors import ArgumentError, UnsupportedError
+from outsize.storage import memory
 
 _LENGTH = struct.Struct("<Q")
+_WORTH_COPYING = 2 << 20  # Copying a larger tensor in and out costs more than a second trip.
 _DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _NAMES = {kind: name for name, kind in _DTYPES.items()}
 
@@ -46,6 +50,16 @@ def blank_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
+def allocate(spec: Spec) -> Tensor:
+    """A tensor to receive into. The allocator reuses small blocks, but maps large ones afresh."""
+    dtype, shape = spec
+    if math.prod(shape) * dtype.itemsize < 32 << 20:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # Touching ordinary fresh pages takes longer than the transfer.
+    return memory.zeros(shape, dtype, f"receiving {show((spec,))}", inherited=True)
+
+
+@functools.lru_cache(64)  # A training loop repeats its steps.
 def encode(side: Side) -> bytes:
     # Built-in types pickle several times faster than named tuples and dtypes.
     (operation, what, operands), gives, takes = side
@@ -56,6 +70,7 @@ def encode(side: Side) -> bytes:
     return pickle.dumps((operation, what, lists))
 
 
+@functools.lru_cache(64)
 def decode(header: bytes) -> Side:
     operation, what, lists = pickle.loads(header)
     operands, gives, takes = (
@@ -83,7 +98,7 @@ class Envelope:
             return self.buffer[: _LENGTH.size], list(tensors)
         self._bytes[_LENGTH.size : end] = header
         for tensor in tensors:
-            if end + (nbytes := tensor.nbytes) > self._capacity:
+            if not self._fits(end, nbytes := tensor.nbytes):
                 rest.append(tensor)
             elif nbytes:
                 source = packed(tensor)
@@ -104,7 +119,7 @@ class Envelope:
         """Fill the tensors that came along, and return those that follow."""
         end, rest = _LENGTH.size + self.header_length(), []
         for tensor in tensors:
-            if end + (nbytes := tensor.nbytes) > self._capacity:
+            if not self._fits(end, nbytes := tensor.nbytes):
                 rest.append(tensor)
             elif nbytes:
                 target = tensor if is_packed(tensor) else blank_like(tensor)
@@ -113,3 +128,6 @@ class Envelope:
                     tensor.copy_(target)
                 end += nbytes
         return rest
+
+    def _fits(self, start: int, nbytes: int) -> bool:
+        return nbytes <= _WORTH_COPYING and start + nbytes <= self._capacity

@@ -1,11 +1,13 @@
 """Workers find each other through a store, and connect."""
 
+import contextlib
 import json
 import os
 import socket
+import sys
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -69,7 +71,8 @@ def connect(
     def open_groups() -> Any:
         # A group of our own keeps our messages apart from the user's calls to torch.distributed.
         own = PrefixStore("wire", store)
-        group = dist.ProcessGroupGloo(own, rank, size, timedelta(seconds=patience))
+        with without_preempting():
+            group = dist.ProcessGroupGloo(own, rank, size, timedelta(seconds=patience))
         if not dist.is_initialized():
             default = PrefixStore("default", store)
             dist.init_process_group(BACKEND, store=default, rank=rank, world_size=size)
@@ -84,6 +87,21 @@ def connect(
     except (RuntimeError, OSError) as error:
         raise ClusterError(f"worker {rank} could not join at {master}: {error}") from error
     return wire, max(card.attempt for card in cards)
+
+
+@contextlib.contextmanager
+def without_preempting() -> Iterator[None]:
+    """Threads that are started within do not take a core from another when they wake.
+
+    Gloo's socket thread spins while a link is locked. If it has displaced the thread that holds
+    the lock, it spins for a whole time slice, which is longer than most transfers.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _call_roll(

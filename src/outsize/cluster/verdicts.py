@@ -58,9 +58,7 @@ def verdict(me: int, wait: Wait, peers: Mapping[int, Peer], timeout: float) -> s
                 f"{peers[rank].name} had finished {meanwhile(rank)}. "
                 "Workers must make matching calls in the same order."
             )
-    # A worker that has finished still counts while its last message is on the way.
-    watched = present | {rank: peers[rank] for rank in wait.peers}
-    if silent := [rank for rank, peer in watched.items() if peer.silence >= timeout]:
+    if silent := [rank for rank, peer in peers.items() if peer.silence >= timeout]:
         return (
             f"{' and '.join(peers[rank].name for rank in silent)} did not answer for {timeout:g} s "
             f"{meanwhile(silent[0])}: frozen, or cut off from the network."

@@ -27,6 +27,7 @@ class Watch:
         self.rank, self.timeout = rank, timeout
         self._beacon, self._probes, self._courier = beacon, probes, courier
         self.failure: str | None = None
+        self.awaited: int | None = None  # the one peer on whose link the courier waits just now
         self._meetings = [0] * (len(probes) + 1)
         self._purpose = ""
         self._peers: list[int] = []
@@ -98,9 +99,9 @@ class Watch:
         # In this order, since a peer that leaves says farewell before its beacon goes.
         gone = {rank for rank, probe in self._probes.items() if probe.gone}
         farewells = self._beacon.farewells()
-        peers = {
-            rank: probe.look(elapsed, farewells.get(rank))._replace(gone=rank in gone)
-            for rank, probe in self._probes.items()
-        }
+        peers = {}
+        for rank, probe in self._probes.items():
+            peer = probe.look(elapsed, farewells.get(rank), rank == self.awaited)
+            peers[rank] = peer._replace(gone=rank in gone)
         if reason := verdict(self.rank, wait, peers, self.timeout):
             self.fail(reason)

@@ -6,7 +6,6 @@ message cross in one trip. What does not fit follows in pieces, once both sides 
 """
 
 import contextlib
-import math
 import os
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -19,16 +18,16 @@ import torch
 from torch import Tensor
 
 from outsize.cluster import envelopes, steps
-from outsize.cluster.envelopes import Envelope
+from outsize.cluster.envelopes import Envelope, allocate
 from outsize.cluster.pieces import batches
-from outsize.cluster.steps import Side, Spec, Step
+from outsize.cluster.steps import Side, Step
 from outsize.cluster.watch import Watch
 from outsize.errors import ClusterError
-from outsize.storage import memory
 
 _ENVELOPE, _HEADER, _PIECE, _NEVER = range(4)  # Gloo's tags
 _FOREVER = timedelta(days=3650)  # The watch ends a wait, never Gloo.
 _MIB = 1 << 20
+_Parcels = dict[int, list[Tensor]]
 
 
 class _LinkError(Exception):
@@ -40,13 +39,14 @@ class Wire:
         self.watch, self.rank, self.size = watch, watch.rank, size
         self._group, self._pid, self._lock = group, os.getpid(), threading.Lock()
         # Two batches are under way at once, in both directions, with every peer.
-        self._batch = min(16 * _MIB, 48 * _MIB // size)
-        capacity = min(_MIB, 16 * _MIB // size)
+        self._batch = 32 * _MIB // size
+        capacity = min(4 * _MIB, self._batch)
         peers = [peer for peer in range(size) if peer != self.rank]
         self._inboxes = {peer: Envelope(capacity) for peer in peers}
         self._outboxes = {peer: Envelope(capacity) for peer in peers}
         self._arrivals: dict[int, Any] = {}
-        self._posted: list[Any] = []  # After a failure, Gloo may still use their buffers.
+        # Each operation with its peer. After a failure, Gloo may still use their buffers.
+        self._posted: list[tuple[int, Any]] = []
         for peer in peers:
             self._listen(peer)
 
@@ -104,17 +104,22 @@ class Wire:
             message, unsent[peer] = self._outboxes[peer].fill(header, outgoing.get(peer, ()))
             self._post(self._group.send, message, peer, _ENVELOPE)
         sent = len(self._posted)
-        self._posted += [self._arrivals.pop(peer, None) for peer in peers]
+        self._posted += [(peer, self._arrivals.pop(peer, None)) for peer in peers]
         self._complete(2 * sent)
         for peer, theirs in self._read_sides(sides).items():
             if not steps.agree(sides[peer], theirs):
                 self.watch.fail(steps.disagreement({self.rank: sides[peer], peer: theirs}))
             if theirs.gives is not None:
-                incoming[peer] = list(into[peer] if peer in into else map(_allocate, theirs.gives))
+                incoming[peer] = list(into[peer] if peer in into else map(allocate, theirs.gives))
                 unfilled[peer] = self._inboxes[peer].empty_into(incoming[peer])
+        staged = []
+        if streaming := [peer for peer in peers if unsent[peer] or unfilled.get(peer)]:
+            # A meeting of its own: a peer may still be held up by the envelope of a third worker.
+            self.watch.begin(_purpose(step, bool(outgoing)), streaming)
+            staged = self._stream(unsent, unfilled)
+        for peer in peers:  # The last pieces travel meanwhile.
             self._listen(peer)
-        if any(unsent.values()) or any(unfilled.values()):
-            self._stream(unsent, unfilled)
+        self._complete(len(self._posted), staged)
         return incoming
 
     def _read_sides(self, own: dict[int, Side]) -> dict[int, Side]:
@@ -125,7 +130,7 @@ class Wire:
                 header = torch.frombuffer(bytearray(envelopes.encode(side)), dtype=torch.uint8)
                 self._post(self._group.send, header, peer, _HEADER)
             if not self._inboxes[peer].holds(length := self._inboxes[peer].header_length()):
-                long[peer] = _allocate((torch.uint8, (length,)))
+                long[peer] = allocate((torch.uint8, (length,)))
                 self._post(self._group.recv, long[peer], peer, _HEADER)
         self._complete(len(self._posted))
         return {
@@ -135,8 +140,8 @@ class Wire:
             for peer in own
         }
 
-    def _stream(self, unsent: dict[int, list[Tensor]], unfilled: dict[int, list[Tensor]]) -> None:
-        """Post each round of pieces before the last is awaited, so that the link never idles."""
+    def _stream(self, unsent: _Parcels, unfilled: _Parcels) -> list[tuple[Tensor, Tensor]]:
+        """Post each round before the last is awaited. Return what the final one stages."""
         lanes = [(peer, False, tensors) for peer, tensors in unfilled.items()]
         lanes += [(peer, True, tensors) for peer, tensors in unsent.items()]
         cut = [batches([t.detach() for t in tensors], self._batch) for _, _, tensors in lanes]
@@ -155,7 +160,7 @@ class Wire:
                         self._post(self._group.recv, staged[-1][1], peer, _PIECE)
             if copies:  # Otherwise nothing takes memory, and all rounds may be posted at once.
                 self._complete(earlier, landed)
-        self._complete(len(self._posted), staged)
+        return staged
 
     def _listen(self, peer: int) -> None:
         with contextlib.suppress(RuntimeError):  # A peer may leave, unless we meet it again.
@@ -163,22 +168,23 @@ class Wire:
 
     def _post(self, operation: Any, tensor: Tensor, peer: int, tag: int) -> None:
         try:
-            self._posted.append(operation([tensor], peer, tag))
+            self._posted.append((peer, operation([tensor], peer, tag)))
         except RuntimeError as error:
             raise _LinkError(error) from None
 
     def _complete(self, count: int, staged: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
         """Wait for the oldest `count` operations, and put what they staged in its place."""
         if count:
-            self.watch.wait(partial(_await, self._posted, count))
+            self.watch.wait(partial(_await, self._posted, count, self.watch))
             del self._posted[:count]
         for piece, buffer in staged:
             piece.copy_(buffer)
 
 
-def _await(works: list[Any], count: int) -> None:
+def _await(works: list[tuple[int, Any]], count: int, watch: Watch) -> None:
     try:
-        for work in works[:count]:
+        for peer, work in works[:count]:
+            watch.awaited = peer
             if work is None:
                 raise _LinkError("the connection is closed")
             work.wait(_FOREVER)
@@ -190,11 +196,3 @@ def _purpose(step: Step, sending: bool) -> str:
     if step.operation != steps.TRANSFER:
         return f"{{}} in {step}"
     return "{} to receive a tensor" if sending else "a tensor from {}"
-
-
-def _allocate(spec: Spec) -> Tensor:
-    dtype, shape = spec
-    if math.prod(shape) * dtype.itemsize < 32 * _MIB:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    # Touching ordinary fresh pages takes longer than the transfer.
-    return memory.zeros(shape, dtype, f"receiving {steps.show((spec,))}")
