@@ -6,6 +6,7 @@ and control flow may depend on the data. Tensors that owe nothing to a placed on
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from outsize.cluster.collectives import gather_objects
 from outsize.cluster.membership import rank, size
 from outsize.cluster.placement import nests
 from outsize.cluster.placement.chain import Chain
+from outsize.cluster.placement.views import Views
 from outsize.errors import UnsupportedError
 
 # What a stand-in can answer for itself.
@@ -30,6 +32,7 @@ class _Made(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     needs_grad: bool
+    base: int | None  # the operand that it is a view of
 
 
 def stand_in(shape: Sequence[int], dtype: torch.dtype, needs_grad: bool) -> Tensor:
@@ -47,12 +50,6 @@ def _refuse_gradient(grad: Tensor | None) -> None:
         )
 
 
-def _adopt(made: _Made, known: list[Tensor]) -> Tensor:
-    if made.number == len(known):
-        known.append(stand_in(made.shape, made.dtype, made.needs_grad))
-    return known[made.number]
-
-
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -61,7 +58,7 @@ class Lockstep(TorchFunctionMode):
     def __init__(self, favourite: int | None) -> None:
         super().__init__()
         self.holders: Any = WeakIdKeyDictionary()  # of tensors that not every worker made itself
-        self.chain = Chain()
+        self.chain, self._views = Chain(), Views()
         self.following = False  # false outside forward, and while a site does its work
         self._favourite = favourite
 
@@ -102,10 +99,11 @@ class Lockstep(TorchFunctionMode):
                 torch.set_rng_state(torch.from_numpy(random_state))
             for index in changed:
                 self._write_back(operands[index], local[index], site, what)
+                self._views.note_change(operands[index])
             with torch.no_grad():
                 for buffer in buffers:
                     self._write_back(buffer, buffer, site, what)
-            result = nests.replace(outline, lambda made: _adopt(made, known), _Made)
+            result = nests.replace(outline, partial(self._adopt, name, site, known), _Made)
             for tensor in known[len(operands) :]:
                 self.holders[tensor] = [site]
             return result
@@ -114,12 +112,21 @@ class Lockstep(TorchFunctionMode):
 
     def bring(self, tensor: Tensor, site: int, what: str) -> Tensor:
         """On `site`, return the real tensor."""
+        self._views.require_current(tensor)
         if site not in (holders := self.holders_of(tensor)):
             if rank() == site:
                 return self.chain.receive(holders[0], what)
             if rank() == holders[0]:
                 self.chain.send(tensor, site, what)
         return tensor
+
+    def _adopt(self, name: str, site: int, known: list[Tensor], made: _Made) -> Tensor:
+        if made.number == len(known):
+            known.append(stand_in(made.shape, made.dtype, made.needs_grad))
+        if made.base is not None:
+            copied = self.holders_of(base := known[made.base]) != [site]
+            self._views.add(known[made.number], base, name if copied else None)
+        return known[made.number]
 
     def _cheapest_site(self, operands: list[Tensor]) -> int:
         held = [
@@ -156,11 +163,12 @@ class Lockstep(TorchFunctionMode):
                     f"{name} used a tensor that another worker holds. Pass tensors as arguments, "
                     "alone or in tuples, lists, dicts and dataclasses."
                 )
-            if numbers.setdefault(id(tensor), len(known)) == len(known):
+            base = None
+            if (number := numbers.setdefault(id(tensor), len(known))) == len(known):
+                bases = (i for i, one in enumerate(local) if torch._C._is_alias_of(one, tensor))
+                base = next(bases, None)
                 known.append(tensor.view_as(tensor) if tensor in self.holders else tensor)
-            return _Made(
-                numbers[id(tensor)], tuple(tensor.shape), tensor.dtype, tensor.requires_grad
-            )
+            return _Made(number, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, base)
 
         outline, after = nests.replace(result, describe), torch.get_rng_state()
         return outline, changed, None if after.equal(random_state) else after.numpy()

@@ -92,7 +92,7 @@ class _Split:
                 absent = stand_in(tensor.shape, tensor.dtype, tensor.requires_grad)
                 for module, key in layout.slots[tensor]:
                     delattr(module, key)
-                    vars(module)[key] = absent
+                    setattr(module, key, absent)
             elif len(owners) > 1:
                 first, rest = owners[0], owners[1:]
                 if rank() == first:
