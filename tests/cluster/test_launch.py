@@ -1,10 +1,14 @@
 import contextlib
+import gc
 import os
+import resource
 import select
 import signal
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -46,6 +50,44 @@ def test_workers_inherit_the_callers_present_and_listen_on_loopback(tmp_path, mo
     assert (sorted(out.splitlines()), err) == (["from 0", "from 1"], "")
 
 
+def test_workers_take_the_callers_present_umask_and_limits():
+    cluster.run(cluster.rank, workers=1)
+    files = resource.RLIMIT_NOFILE
+    umask, (soft, hard) = os.umask(0o027), resource.getrlimit(files)
+    resource.setrlimit(files, (soft - 1, hard))
+    try:
+        found = cluster.run(lambda: (os.umask(0), resource.getrlimit(files)[0]), workers=1)
+    finally:
+        os.umask(umask)
+        resource.setrlimit(files, (soft, hard))
+    assert found == [(0o027, soft - 1)]
+
+
+def test_runs_from_two_threads_keep_apart_and_leave_nothing_open():
+    def work(tensor):
+        return cluster.recv(0) + tensor if cluster.rank() else cluster.send(tensor, 1)
+
+    def descriptors():
+        gc.collect()
+        return len(list(Path("/proc/self/fd").iterdir()))
+
+    cluster.run(cluster.rank, workers=1)
+    before, tensors = descriptors(), [torch.randn(3_000_000) for _ in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda tensor: cluster.run(work, tensor)[1], tensors))
+    torch.testing.assert_close(found, [2 * tensor for tensor in tensors])
+    assert descriptors() <= before
+
+
+def test_a_small_view_travels_without_the_tensor_behind_it():
+    def work(view):
+        return view.untyped_storage().nbytes(), view.repeat(99)[2:4]
+
+    ((nbytes, view),) = cluster.run(work, torch.arange(1000.0)[1:4:2], workers=1)
+    assert (nbytes, view.untyped_storage().nbytes()) == (8, 8)
+    assert view.tolist() == [1, 3]
+
+
 def test_bad_calls_are_refused():
     for options in ({"workers": 0}, {"workers": 1.5}, {"timeout": 0}, {"max_restarts": -1}):
         with pytest.raises(ArgumentError, match=next(iter(options))):
@@ -85,12 +127,24 @@ cluster.run(work)
 """
 
 
-def test_a_killed_script_leaves_no_process(tmp_path):
-    (script := tmp_path / "script.py").write_text(UNGUARDED)
-    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as parent:
+def await_stopped(pids, stopped):
+    deadline = time.monotonic() + 30
+    while any((") T " in Path(f"/proc/{pid}/stat").read_text()) != stopped for pid in pids):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_workers_stop_and_go_on_with_a_script_and_end_when_it_is_killed():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-"], **pipes) as parent:
         try:
-            pids = {int(pid) for _ in range(2) for pid in parent.stdout.readline().split()}
-            handles = [os.pidfd_open(pid) for pid in pids]
+            parent.stdin.write(UNGUARDED)
+            parent.stdin.close()
+            lines = [[*map(int, parent.stdout.readline().split())] for _ in range(2)]
+            handles = [os.pidfd_open(pid) for pid in {*lines[0], *lines[1]}]
+            for number in (signal.SIGTSTP, signal.SIGCONT, signal.SIGTSTP):
+                parent.send_signal(number)
+                await_stopped([parent.pid, lines[0][0], lines[1][0]], number == signal.SIGTSTP)
         finally:
             parent.kill()
     assert len(handles) == 5

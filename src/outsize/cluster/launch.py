@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import pickle
 import selectors
 import signal
 import sys
@@ -12,12 +11,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
-import torch
-
-from outsize.cluster import membership, network, outcomes, shipping, worker
+from outsize.cluster import membership, network, outcomes, worker
 from outsize.cluster.courier import TICK
 from outsize.cluster.outcomes import Failure
 from outsize.cluster.processes import Process
@@ -58,66 +54,38 @@ def run(
             "cluster.run was called in a process that is already a worker. If a module calls it "
             'when imported, move the call under `if __name__ == "__main__":`.'
         )
-    try:
-        call = shipping.dumps((function, args))
-    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
-        raise ArgumentError(
-            f"the function or its arguments cannot be sent to the workers: {error}. "
-            "Create such objects inside the function."
-        ) from error
-    attempt = 0
-    while True:
-        signals: list[int] = []
-        results, failures = _attempt(call, workers, timeout, attempt, signals)
-        if results is not None:
-            return results
-        if signals:
-            raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(143)
-        cause = outcomes.root_cause(failures)
-        # An exception would only be raised again.
-        if attempt == max_restarts or all(failure.trace for failure in failures.values()):
-            raise cause
-        attempt += 1
-        _log.warning("%s\nRestarting the workers (%d of %d).", cause, attempt, max_restarts)
+    with tempfile.TemporaryFile() as assignment:
+        worker.assign(assignment, function, args, workers, timeout)
+        attempt = 0
+        while True:
+            signals: list[int] = []
+            results, failures = _attempt(assignment, workers, timeout, attempt, signals)
+            if results is not None:
+                return results
+            if signals:
+                raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(143)
+            cause = outcomes.root_cause(failures)
+            # An exception would only be raised again.
+            if attempt == max_restarts or all(failure.trace for failure in failures.values()):
+                raise cause
+            attempt += 1
+            _log.warning("%s\nRestarting the workers (%d of %d).", cause, attempt, max_restarts)
 
 
 def _attempt(
-    call: bytes, workers: int, timeout: float, attempt: int, signals: list[int]
+    assignment: IO[bytes], workers: int, timeout: float, attempt: int, signals: list[int]
 ) -> tuple[list[Any] | None, dict[int, Failure]]:
     store = network.host_store(network.LOOPBACK)
-    threads = max(1, torch.get_num_threads() // workers)
-    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        threads = max(1, int(chosen))
-    setting = _setting(workers, threads, attempt)
     processes: list[Process] = []
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_passing_signals(processes, signals))
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    with _passing_signals(processes, signals), contextlib.ExitStack() as stack:
         stack.callback(_end, processes)
-        with tempfile.TemporaryFile() as file:
-            pickle.dump(
-                worker.Assignment(setting, workers, store.port, threads, timeout, call), file
-            )
-            for stream in (file, sys.stdout, sys.stderr):
-                if stream is not None:
-                    stream.flush()
-            processes.extend(Process(rank, file) for rank in range(workers))
+        processes.extend(Process(rank, store.port, attempt, assignment) for rank in range(workers))
         failures = _supervise(processes, timeout, signals)
         if failures or not all(process.ended for process in processes):
             return None, failures
         return [process.result() for process in processes], {}
-
-
-def _setting(workers: int, threads: int, attempt: int) -> worker.Setting:
-    loopback = next(name for name, at in network.interfaces().items() if at == network.LOOPBACK)
-    environment = dict(os.environ) | {
-        "WORLD_SIZE": str(workers),
-        "LOCAL_WORLD_SIZE": str(workers),
-        "TORCHELASTIC_RESTART_COUNT": str(attempt),
-        "OMP_NUM_THREADS": str(threads),
-        "GLOO_SOCKET_IFNAME": loopback,
-    }
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
-    return worker.Setting(environment, sys.path, sys.argv, str(Path.cwd()), cores)
 
 
 def _supervise(processes: list[Process], timeout: float, signals: list[int]) -> dict[int, Failure]:

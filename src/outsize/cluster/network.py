@@ -56,6 +56,10 @@ def interfaces() -> dict[str, str]:
     return found
 
 
+def loopback_interface() -> str:
+    return next(name for name, address in interfaces().items() if address == LOOPBACK)
+
+
 def disown_sockets(address: str, port: int) -> None:
     """In a forked child, let go of a server's sockets, so that they close when the parent dies."""
     with contextlib.suppress(OSError), Path(os.devnull).open() as nothing:

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from outsize.cluster import outcomes
 from outsize.cluster.outcomes import Failure
-from outsize.cluster.template import NUMBER
+from outsize.cluster.template import NUMBER, REQUEST
 from outsize.errors import ClusterError
 
 # Variables that take effect when the interpreter starts or torch is imported.
@@ -38,10 +38,11 @@ class _Template:
         self.control, theirs = socket.socketpair()
         # torch would print a native stack trace for each connection to a worker that died.
         defaults = {"OPENBLAS_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         with theirs:
             arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]
             self.process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *arguments],
+                [sys.executable, *flags, "-c", _PROGRAM, *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
                 stderr=self.log,
@@ -79,7 +80,7 @@ def _current_template() -> _Template:
 class Process:
     """One worker. The template kills it, with its children, if this handle is closed or lost."""
 
-    def __init__(self, rank: int, assignment: IO[bytes]) -> None:
+    def __init__(self, rank: int, port: int, attempt: int, assignment: IO[bytes]) -> None:
         self.rank, self.pid = rank, 0
         self.ended = False
         self._status: int | None = None
@@ -89,8 +90,9 @@ class Process:
             self._template = _current_template()
             streams = [number if _is_open(number) else nothing.fileno() for number in range(3)]
             files = [assignment.fileno(), self._outcome.fileno(), theirs.fileno()]
+            request = REQUEST.pack(rank, port, attempt)
             with contextlib.suppress(ConnectionError):  # `hear` reports a template that died.
-                socket.send_fds(self._template.control, [NUMBER.pack(rank)], streams + files)
+                socket.send_fds(self._template.control, [request], streams + files)
 
     def hear(self) -> None:
         """Call this when the leash is readable."""

@@ -8,6 +8,8 @@ from types import FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
+import torch
+from torch import Tensor
 
 
 def dump(value: object, file: IO[bytes]) -> None:
@@ -21,6 +23,8 @@ def dump(value: object, file: IO[bytes]) -> None:
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: object) -> Any:
+            if type(item) is Tensor and _is_small_view(item):
+                return item.clone().__reduce_ex__(self.proto)  # type: ignore[no-untyped-call]
             name = item.__module__ if isinstance(item, type | FunctionType) else None
             if isinstance(item, ModuleType):
                 name = item.__name__
@@ -43,6 +47,13 @@ def dumps(value: object) -> bytes:
     file = BytesIO()
     dump(value, file)
     return file.getvalue()
+
+
+def _is_small_view(tensor: Tensor) -> bool:
+    """torch would pickle all the memory behind it: a whole table, for one row."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.requires_grad or vars(tensor):
+        return False
+    return tensor.untyped_storage().nbytes() > 2 * tensor.nbytes
 
 
 def _importable(module: ModuleType) -> bool:

@@ -19,7 +19,8 @@ from typing import NoReturn
 
 from outsize.cluster import worker
 
-NUMBER = struct.Struct("<q")  # a rank or signal on the way in; a pid, then a status, on the way out
+REQUEST = struct.Struct("<3q")  # a new worker's rank, the port of its store, and the attempt
+NUMBER = struct.Struct("<q")  # a signal on the way in; a pid, then a status, on the way out
 _PR_SET_PDEATHSIG = 1
 
 
@@ -54,7 +55,7 @@ class _Template:
         os._exit(0)
 
     def _fork(self, control: socket.socket) -> None:
-        message, descriptors, _, _ = socket.recv_fds(control, NUMBER.size, 6)
+        message, descriptors, _, _ = socket.recv_fds(control, REQUEST.size, 6)
         if not descriptors:
             self._control = None
             return
@@ -67,7 +68,7 @@ class _Template:
             signal.set_wakeup_fd(-1)
             for inherited in (control, leash, self._deaths, self._alarm, *self._leashes.values()):
                 inherited.close()
-            _become_worker(NUMBER.unpack(message)[0], descriptors, parent)
+            _become_worker(REQUEST.unpack(message), descriptors, parent)
         for descriptor in descriptors:
             os.close(descriptor)
         with contextlib.suppress(OSError):
@@ -96,7 +97,7 @@ def _obey(pid: int, leash: socket.socket | None) -> None:
         (os.kill if number in (signal.SIGINT, signal.SIGTERM) else os.killpg)(pid, number)
 
 
-def _become_worker(rank: int, descriptors: list[int], parent: int) -> NoReturn:
+def _become_worker(request: tuple[int, int, int], descriptors: list[int], parent: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         if sys.platform == "linux":
@@ -111,7 +112,7 @@ def _become_worker(rank: int, descriptors: list[int], parent: int) -> NoReturn:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         if os.getppid() == parent:
-            worker.work(rank, assignment, outcome)
+            worker.work(*request, assignment, outcome)
     except Exception:
         traceback.print_exc()
     finally:

@@ -1,51 +1,44 @@
 """The life of one local worker, from the fork to its exit."""
 
 import atexit
-import contextlib
 import gc
-import importlib
 import mmap
 import os
 import pickle
 import sys
 import threading
-from typing import IO, Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import IO, Any, NoReturn
 
-import numpy as np
-import torch
-
-from outsize.cluster import membership, network, outcomes, shipping
+from outsize.cluster import inheritance, membership, network, outcomes, shipping
+from outsize.errors import ArgumentError
 
 started = False  # whether this process is a worker of `run`
 
 
-class Setting(NamedTuple):
-    """What a process that the caller started just now would have inherited."""
-
-    environment: dict[str, str]
-    path: list[str]
-    argv: list[str]
-    folder: str
-    cores: set[int] | None
-
-
-class Assignment(NamedTuple):
-    setting: Setting
-    size: int
-    port: int
-    threads: int
-    timeout: float
-    call: bytes
+def assign(
+    file: IO[bytes], function: Callable[..., Any], args: tuple[Any, ...], size: int, timeout: float
+) -> None:
+    """In the caller, write what `work` reads."""
+    pickle.dump((inheritance.capture(size), size, timeout), file)
+    try:
+        shipping.dump((function, args), file)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
+        raise ArgumentError(
+            "the function or its arguments cannot be sent to the workers: "
+            f"{str(error).removesuffix('.')}. Create such objects inside the function."
+        ) from error
+    file.flush()
 
 
-def work(rank: int, assignment_file: int, outcome_file: int) -> NoReturn:
+def work(rank: int, port: int, attempt: int, assignment_file: int, outcome_file: int) -> NoReturn:
     """The outcome is R and the pickled result, or F and a pickled `Failure`."""
     global started
     started = True
     pid, status = os.getpid(), 0
     with open(outcome_file, "wb") as outcome:
         try:
-            result = _call(rank, assignment_file)
+            result = _call(rank, port, attempt, assignment_file)
             if os.getpid() != pid:  # The function forked, and its child came back too.
                 membership.exit_now(0)
             membership.announce(None)
@@ -66,43 +59,25 @@ def work(rank: int, assignment_file: int, outcome_file: int) -> NoReturn:
     membership.exit_now(status)
 
 
-def _call(rank: int, assignment_file: int) -> Any:
+def _call(rank: int, port: int, attempt: int, assignment_file: int) -> Any:
+    # Mapped, since the workers share the file's position.
     with mmap.mmap(assignment_file, 0, access=mmap.ACCESS_READ) as pages:
-        setting, size, port, threads, timeout, call = pickle.loads(pages)
-    os.close(assignment_file)
-    _adopt(setting)
-    # The last tells kernels that this fork inherited no OpenMP threads.
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OUTSIZE_CLEAN_FORK=str(os.getpid()))
-    torch.set_num_threads(threads)
-    # Or every worker of every run would draw the template's numbers.
-    torch.default_generator.seed()
-    np.random.seed()
-    membership.enter(
-        lambda: network.reach_store(network.LOOPBACK, port, max(10 * timeout, 60)),
-        *(rank, size, network.LOOPBACK, timeout),
-    )
-    function, args = pickle.loads(call)
-    del call
+        os.close(assignment_file)
+        inherited, size, timeout = pickle.load(pages)
+        inheritance.adopt(inherited)
+        os.environ.update(
+            dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
+            **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),
+            TORCHELASTIC_RESTART_COUNT=str(attempt),
+            GLOO_SOCKET_IFNAME=network.loopback_interface(),
+            OUTSIZE_CLEAN_FORK=str(os.getpid()),  # tells kernels that no OpenMP thread was lost
+        )
+        membership.enter(
+            lambda: network.reach_store(network.LOOPBACK, port, max(10 * timeout, 60)),
+            *(rank, size, network.LOOPBACK, timeout),
+        )
+        function, args = pickle.load(pages)
     return function(*args)
-
-
-def _adopt(setting: Setting) -> None:
-    os.environ.clear()
-    os.environ.update(setting.environment)
-    sys.path[:], sys.argv[:] = setting.path, setting.argv
-    os.chdir(setting.folder)
-    sys.path_importer_cache.clear()
-    importlib.invalidate_caches()
-    if tempfile := sys.modules.get("tempfile"):
-        tempfile.tempdir = None  # type: ignore[attr-defined]
-    if setting.cores:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, setting.cores)
-    # The old streams remember what kind of file they had. Whole lines survive a kill.
-    for name, number, mode in (("stdin", 0, "r"), ("stdout", 1, "w"), ("stderr", 2, "w")):
-        old = getattr(sys, name)
-        new = open(number, mode, 1, old.encoding, old.errors, closefd=False)  # noqa: SIM115
-        setattr(sys, name, new)
 
 
 def _report(file: IO[bytes], kind: bytes, value: object) -> None:
