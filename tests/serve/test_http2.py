@@ -7,6 +7,7 @@ import shutil
 import socket
 import struct
 import subprocess
+from urllib.parse import unquote
 
 import grpc
 import h2.config
@@ -21,9 +22,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outsize.errors import ArgumentError
+from outsize.serve.codes import invalid
 from outsize.serve.http2 import lifetime
 from outsize.serve.http2.headers import HeaderReader
 from outsize.serve.http2.lifetime import Lifetime, Step
+from outsize.serve.rpc import wire
 from outsize.serve.schema import message_class
 from outsize.serve.settings import Channel
 
@@ -32,6 +35,7 @@ INFER = "/inference.GRPCInferenceService/ModelInfer"
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 HEADERS = {":method": "POST", ":scheme": "http", ":path": INFER, ":authority": "here"}
 HEADERS["content-type"] = "application/grpc"
+SERVING, NOT_SERVING = b"\0\0\0\0\2\x08\1", b"\0\0\0\0\2\x08\2"
 fuzz = settings(max_examples=int(os.environ.get("OUTSIZE_FUZZ_EXAMPLES", 200)))
 
 
@@ -160,10 +164,10 @@ def test_replies_keep_to_the_windows_that_a_strict_client_gives(stage, connect):
         client.send_headers(stream, HEADERS.items())
         client.send_data(stream, prefixed(request(*values)), end_stream=True, pad_length=7)
     got = dict.fromkeys(asked, b"")
-    with socket.create_connection((host, port), WAIT) as wire:
+    with socket.create_connection((host, port), WAIT) as link:
         while client.open_outbound_streams:
-            wire.sendall(client.data_to_send())
-            for event in client.receive_data(wire.recv(65536) or pytest.fail("it hung up")):
+            link.sendall(client.data_to_send())
+            for event in client.receive_data(link.recv(65536) or pytest.fail("it hung up")):
                 if isinstance(event, h2.events.DataReceived):
                     got[event.stream_id] += event.data
                     client.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
@@ -185,6 +189,57 @@ def test_a_stalled_reply_goes_on_when_the_settings_change_or_is_given_up(stage, 
     peer.send(*call(1, 5))
     assert peer.next(f.RstStreamFrame).error_code == 8
     stage.until(lambda: is_empty_handed(server))
+
+
+def test_a_reply_counts_in_full_until_its_last_byte_is_taken(stage, connect):
+    server, values = stage.start(), range(1000)
+    asked = request(*values)
+    size = 5 + len(server.channel.unary_unary(INFER)(asked, WAIT))
+    peer = connect({f.SettingsFrame.INITIAL_WINDOW_SIZE: size - 1})
+    peer.send(*call(1, *values))
+    assert len(peer.next(f.DataFrame).data) == size - 1
+    peer.settle()
+    held = server.service.settings.limits.queued_bytes - server.service.bodies.left
+    assert held == 5 + len(asked) + size
+    peer.send(f.WindowUpdateFrame(1, 1))
+    assert peer.next(f.HeadersFrame).headers == {"grpc-status": "0"}
+    stage.until(lambda: is_empty_handed(server))
+
+
+def probe(stream, method):
+    path = {":path": f"/grpc.health.v1.Health/{method}"}
+    return headers(stream, **path), f.DataFrame(stream, prefixed(b""), flags=["END_STREAM"])
+
+
+def test_probes_and_calls_take_no_room_from_each_other(stage, connect):
+    server = stage.start(limits={"connections": 1, "body_bytes": 1000, "queued_bytes": 2000})
+    peer = connect()
+    for stream in (1, 3, 5, 7):
+        peer.send(*probe(stream, "Watch"))
+        assert peer.next(f.DataFrame).data == SERVING
+    peer.send(*call(9, 1))
+    assert peer.outcome() == [2]
+    peer.send(f.RstStreamFrame(1, 8))
+    for stream in (11, 13, 15, 17):
+        peer.send(headers(stream), f.DataFrame(stream, prefixed(bytes(495))))
+    peer.settle()
+    assert server.service.bodies.left == 0
+    peer.send(*probe(19, "Watch"))
+    assert "grpc-status" not in peer.next(f.HeadersFrame).headers
+    assert peer.next(f.DataFrame).data == SERVING
+    peer.send(*probe(21, "Check"))
+    assert peer.outcome() == (14, "the server is at its --max_connections.")
+
+
+@pytest.mark.parametrize("text", ["50% of " * 200 + "it", "é" * 2000, "a" * 999 + "😀" * 999])
+def test_a_long_message_is_cut_only_where_a_proxy_would_refuse_it(text):
+    sent = wire.refusal(invalid(text))
+    message = unquote(dict(hpack.Decoder().decode(sent))["grpc-message"], errors="strict")
+    assert len(sent) < 4000
+    if text.isascii():
+        assert message == text
+    else:
+        assert message == text[: max(len(message) - 3, 400)] + "..."
 
 
 def test_a_call_may_come_in_any_pieces(stage, connect):
@@ -361,9 +416,12 @@ def test_stopping_loses_no_call_that_was_on_its_way(stage, connect, monkeypatch)
     peer.settle()
     stopping = server.begin_stopping()
     assert peer.next(f.GoAwayFrame).last_stream_id == 2**31 - 1
-    peer.send(*call(1, 5), f.PingFrame(0, peer.next(f.PingFrame).opaque_data, flags=["ACK"]))
-    assert peer.next(f.GoAwayFrame).last_stream_id == 1
-    peer.send(*call(3, 6))
+    echo = f.PingFrame(0, peer.next(f.PingFrame).opaque_data, flags=["ACK"])
+    peer.send(*probe(1, "Watch"))
+    assert peer.next(f.DataFrame).data == NOT_SERVING
+    peer.send(*call(3, 5), echo)
+    assert peer.next(f.GoAwayFrame).last_stream_id == 3
+    peer.send(*call(5, 6))
     assert peer.next(f.RstStreamFrame).error_code == 7, "which a client may safely retry"
     release()
     assert (peer.outcome(), list(peer.frames())) == ([10], [])

@@ -33,6 +33,23 @@ def test_the_ports_wait_for_as_long_as_there_is_nothing_to_serve(stage):
     assert stage.start(startup_seconds=1e-6).states() == {1: "AVAILABLE"}
 
 
+def test_a_late_first_version_is_not_made_to_wait_a_second_time(stage, monkeypatch):
+    timeouts, wait = [], asyncio.wait
+
+    def spy(tasks, timeout=None):
+        """The start-up's first wait runs out at once."""
+        if timeout == 1000:
+            timeouts.append(timeout)
+            timeout = 0 if len(timeouts) == 1 else timeout
+        return wait(tasks, timeout=timeout)
+
+    monkeypatch.setattr(asyncio, "wait", spy)
+    stage.write(1, 2, "slow")
+    stage.start("other", startup_seconds=1000)
+    assert (stage.predict(model="other"), timeouts) == (5, [1000])
+    stage.held()[1]()
+
+
 def test_a_slow_model_leaves_connections_to_the_others(stage, tfs, refused):
     server = stage.start("other", limits={"connections": 5})
     full = "the model is at its share of --max_connections. Try later."

@@ -17,6 +17,9 @@ from outsize.serve.settings import ModelSettings, Settings
 from outsize.serve.versions.model import Model, VersionStatus
 from outsize.serve.versions.version import Site, Version
 
+# How soon the ports open for a first version that has taken longer than the start-up's allowance.
+_LATE_START_SECONDS = 0.1
+
 
 class Service:
     def __init__(self, settings: Settings, launcher: Launcher) -> None:
@@ -71,10 +74,12 @@ class Service:
         """Load the operator's models. One that is slow to load holds up the others only so long."""
         self.configure(self.settings.models)
         loading = {model.refresh() for model in self.models.values()}
+        seconds = self.settings.startup_seconds
         while loading:
-            _, loading = await asyncio.wait(loading, timeout=self.settings.startup_seconds)
+            _, loading = await asyncio.wait(loading, timeout=seconds)
             if any(model.available for model in self.models.values()):
                 return
+            seconds = _LATE_START_SECONDS
 
     def configure(self, models: Sequence[ModelSettings]) -> None:
         """Replace the list of models with the operator's. Each then loads at its own pace."""

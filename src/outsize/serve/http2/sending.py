@@ -40,8 +40,8 @@ class Receiver(Protocol):
 
 class Stream:
     __slots__ = (
-        *("consumed", "is_receiving", "number", "opened", "receiver", "trailers", "unsent"),
-        "window",
+        *("consumed", "held", "is_receiving", "number", "opened", "receiver", "trailers"),
+        *("unsent", "window"),
     )
 
     def __init__(self, number: int, window: int, opened: float) -> None:
@@ -51,6 +51,8 @@ class Stream:
         self.consumed = 0
         """Bytes of the request for which the client has had no new window."""
         self.unsent, self.trailers = _NOTHING, b""
+        self.held = 0
+        """Bytes against the allowance. The last unsent byte keeps a whole reply in memory."""
 
 
 class Sender:
@@ -63,7 +65,7 @@ class Sender:
         self._on_sent = on_sent
         self._window = self.initial_window = DEFAULT_WINDOW
         self.stalled: dict[Stream, float] = {}
-        """Those with unsent data, and since when. It counts against the allowance."""
+        """Those with unsent data, and since when."""
         self.blocked_since = math.inf
         self.sent_bytes = 0
         self.unwritten = b""
@@ -96,6 +98,7 @@ class Sender:
             self.write(out)
             stream.unsent = memoryview(bytes(stream.unsent) + data)
             stream.trailers = trailers
+            stream.held += size
             self._bodies.overdraw(size)
             self.stalled.setdefault(stream, time.monotonic())
             self.flush()
@@ -127,8 +130,8 @@ class Sender:
                 raise PeerError("a stream's window is too large", Fault.FLOW_CONTROL_ERROR)
 
     def drop(self, stream: Stream) -> None:
-        self._bodies.give_back(len(stream.unsent))
-        stream.unsent = _NOTHING
+        self._bodies.give_back(stream.held)
+        stream.unsent, stream.held = _NOTHING, 0
         self.stalled.pop(stream, None)
 
     def flush(self) -> None:
@@ -152,12 +155,10 @@ class Sender:
         self._window -= size
         stream.window -= size
         self.sent_bytes += size
-        self._bodies.give_back(size)
         pieces = (part[at : at + FRAME_BYTES] for at in range(0, size, FRAME_BYTES))
         self.write(b"".join(frame(DATA, 0, stream.number, piece) for piece in pieces))
-        since = self.stalled.pop(stream)
         if stream.unsent:
-            self.stalled[stream] = since  # To the back.
+            self.stalled[stream] = self.stalled.pop(stream)  # To the back.
         else:
-            stream.unsent = _NOTHING
+            self.drop(stream)
             self.send(stream, b"", b"", stream.trailers)

@@ -3,12 +3,15 @@
 import asyncio
 import math
 import time
+from dataclasses import dataclass
 
 from outsize.serve.access import check_token
+from outsize.serve.allowance import Allowance
 from outsize.serve.call import Call
 from outsize.serve.codecs import as_body
 from outsize.serve.codes import Code, ServingError, TooLargeError, explained, invalid, quoted
 from outsize.serve.http2.connection import Connection
+from outsize.serve.http2.frames import FRAME_BYTES
 from outsize.serve.http2.headers import Headers
 from outsize.serve.http2.sending import Stream
 from outsize.serve.rpc import Handler, health, inference, tensorflow, wire
@@ -22,7 +25,8 @@ _METHODS: dict[bytes, Handler | None] = {
     for name, handler in methods.items()
 }
 _METHODS[f"/{health.NAME}/Watch".encode()] = None  # The one whose reply is a stream.
-# A probe has no token. It gets little room, which would be taken from the clients that have one.
+# A probe has no token, so it takes no room from the clients that have one. Nor do they from it,
+# or a server that is only full would be restarted as dead.
 _PROBES = {
     p for p in _METHODS if p.endswith((b"/Check", b"/Watch", b"/ServerLive", b"/ServerReady"))
 }
@@ -33,6 +37,14 @@ _QUERY_BYTES = 64 << 10
 _CALLS_PER_CONNECTION = 4
 
 
+@dataclass(slots=True)
+class Room:
+    """What is left for one kind of call."""
+
+    calls: int
+    bodies: Allowance
+
+
 class Switchboard:
     """What the calls of one server share."""
 
@@ -41,7 +53,9 @@ class Switchboard:
         self.network, self.limits = service.settings.network, service.settings.limits
         self.message_bytes = min(self.limits.body_bytes, self.network.channel.receive_bytes)
         self.loop = asyncio.get_running_loop()
-        self.calls = 0
+        calls = self.limits.connections * _CALLS_PER_CONNECTION
+        self._for_clients = Room(calls, service.bodies)
+        self._for_probes = Room(calls, Allowance(calls * _PROBE_BYTES + FRAME_BYTES))
 
     def begin(self, connection: Connection, stream: Stream, headers: Headers) -> "Exchange | None":
         status = 200
@@ -52,18 +66,16 @@ class Switchboard:
                 status = 415
             if status != 200:
                 raise invalid("this port speaks gRPC. REST is on the --rest_api_port.")
-            if (
-                connection.is_surplus
-                or self.calls >= self.limits.connections * _CALLS_PER_CONNECTION
-            ):
-                raise ServingError(Code.UNAVAILABLE, "the server is at its --max_connections.")
             path = headers[b":path"]
+            room = self._for_probes if path in _PROBES else self._for_clients
+            if connection.is_surplus or not room.calls:
+                raise ServingError(Code.UNAVAILABLE, "the server is at its --max_connections.")
             if self.network.token and path not in _PROBES:
                 check_token(self.network.token, headers.get(b"authorization", b""))
             if path not in _METHODS:
                 name = quoted(path.decode(errors="replace"))
                 raise ServingError(Code.UNIMPLEMENTED, f"there is no method {name}.")
-            return Exchange(self, connection, stream, headers)
+            return Exchange(self, room, connection, stream, headers)
         except ServingError as error:
             _refuse(connection, stream, error, status)
             return None
@@ -71,25 +83,30 @@ class Switchboard:
 
 class Exchange:
     __slots__ = (
-        *("_board", "_body", "_connection", "_headers", "_held", "_seconds", "_size", "_stream"),
-        "_task",
+        *("_board", "_body", "_connection", "_headers", "_held", "_room", "_seconds", "_size"),
+        *("_stream", "_task"),
     )
 
     def __init__(
-        self, board: Switchboard, connection: Connection, stream: Stream, headers: Headers
+        self,
+        board: Switchboard,
+        room: Room,
+        connection: Connection,
+        stream: Stream,
+        headers: Headers,
     ) -> None:
         timeout = headers.get(b"grpc-timeout")
         self._seconds = math.inf if timeout is None else wire.to_seconds(timeout)
-        self._board, self._connection = board, connection
+        self._board, self._room, self._connection = board, room, connection
         self._stream, self._headers = stream, headers
         self._body = bytearray()
         self._held = self._size = 0  # Each with the prefix.
         self._task: asyncio.Task[None] | None = None
-        board.calls += 1
+        room.calls -= 1
 
     def receive(self, chunk: bytes) -> None:
         try:
-            self._board.service.bodies.take(len(chunk))
+            self._room.bodies.take(len(chunk))
             self._held += len(chunk)
             self._body += chunk
             if not self._size and self._held >= PREFIX.size:
@@ -111,8 +128,8 @@ class Exchange:
         _refuse(self._connection, self._stream, ServingError(Code.DEADLINE_EXCEEDED, message))
 
     def close(self) -> None:
-        self._board.calls -= 1
-        self._board.service.bodies.give_back(self._held)
+        self._room.calls += 1
+        self._room.bodies.give_back(self._held)
         if self._task:
             self._task.cancel()  # A call whose client has left is not run.
 
@@ -130,7 +147,7 @@ class Exchange:
                 message = f"the request is over this call's limit of {limit:,} bytes."
                 raise ServingError(Code.RESOURCE_EXHAUSTED, message)
             raise TooLargeError("the request", limit)
-        self._board.service.bodies.check(PREFIX.size + size - self._held)
+        self._room.bodies.check(PREFIX.size + size - self._held)
         return int(size)
 
     def _limit(self) -> int:

@@ -22,7 +22,10 @@ async def check(call: Call, data: bytes) -> bytes:
 
 async def watch(service: Service, data: bytes) -> AsyncIterator[bytes]:
     is_known = _asked(data) in _KNOWN
-    yield _status("SERVING" if is_known else "SERVICE_UNKNOWN")
+    if not is_known:
+        yield _status("SERVICE_UNKNOWN")
+    elif not service.stopping.is_set():
+        yield _status("SERVING")
     await service.stopping.wait()
     if is_known:
         yield _status("NOT_SERVING")

@@ -16,6 +16,8 @@ _TIMEOUT = re.compile(rb"([0-9]{1,10})([HMSmun])")
 _SECONDS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 _FIRST_FIELD = re.compile(rb"\n([\x80-\xff]{0,4}[\0-\x7f])")
 _PLAIN = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
+# By default, nginx answers 502 in place of headers that are over 4 KiB.
+_MESSAGE_BYTES = 3000
 
 HEADERS = NO_TABLE + encode({":status": "200"} | _TYPE)
 SUCCESS = encode({"grpc-status": "0"})
@@ -29,8 +31,9 @@ def to_seconds(timeout: bytes) -> float:
 
 def failure(error: ServingError) -> bytes:
     """The trailers of a call that has failed."""
-    # Clients cut headers off at 8 KiB, and a character can take 12 bytes.
-    message = quote(one_line(error.message[:600]).strip(), _PLAIN)
+    text = one_line(error.message).strip()
+    while len(message := quote(text, _PLAIN)) > _MESSAGE_BYTES:  # A character can take 12.
+        text = text[: len(text) * _MESSAGE_BYTES // len(message) - 3] + "..."
     return encode({"grpc-status": str(int(error.code)), "grpc-message": message})
 
 
