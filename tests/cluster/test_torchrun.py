@@ -38,6 +38,7 @@ def test_a_process_group_on_two_hosts_is_adopted(hosts, script, monkeypatch):
         assert (status, "attempt 0 gave 6" in output) == (0, True), output
 
 
+@pytest.mark.big
 def test_the_death_of_worker_0_is_seen_from_another_host(hosts, script):
     _, (status, output) = hosts.torchrun(script, "kill")
     assert status == 1

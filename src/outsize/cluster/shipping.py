@@ -24,7 +24,7 @@ def dump(value: object, file: IO[bytes]) -> None:
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def reducer_override(self, item: object) -> Any:
             if type(item) is Tensor and _is_small_view(item):
-                return item.clone().__reduce_ex__(self.proto)  # type: ignore[no-untyped-call]
+                return item.clone().__reduce_ex__(self.proto)
             name = item.__module__ if isinstance(item, type | FunctionType) else None
             if isinstance(item, ModuleType):
                 name = item.__name__

@@ -23,6 +23,7 @@ from outsize.errors import UnsupportedError
 
 # What a stand-in can answer for itself.
 _LOCAL = {"shape", "size", "dim", "ndim", "numel", "dtype", "is_floating_point", "__len__"}
+_shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class _Made(NamedTuple):
@@ -165,7 +166,7 @@ class Lockstep(TorchFunctionMode):
                 )
             base = None
             if (number := numbers.setdefault(id(tensor), len(known))) == len(known):
-                bases = (i for i, one in enumerate(local) if torch._C._is_alias_of(one, tensor))
+                bases = (i for i, one in enumerate(local) if _shares_memory(one, tensor))
                 base = next(bases, None)
                 known.append(tensor.view_as(tensor) if tensor in self.holders else tensor)
             return _Made(number, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, base)
