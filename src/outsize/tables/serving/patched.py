@@ -18,9 +18,10 @@ from outsize.storage.checksums import DamagedError
 from outsize.storage.raw_files import opened
 from outsize.storage.tensor_files import tensor_offsets
 from outsize.tables.request import Request, Settings
-from outsize.tables.rows import Rows
+from outsize.tables.rows import Rows, readable
 from outsize.tables.serving.sources import Plan
 
+_SIEVE_PER_SLOT = 8
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
@@ -34,19 +35,27 @@ class PatchedRows:
         matrix, self._first = _map_together(base, patch, shape[1], dtype)
         self._rows = Rows(matrix)
         self._base, self._patch = matrix[: shape[0]], matrix[self._first :]
+        # By the low bits of an id, whether it may be in the patch. A probe costs ten times as much.
+        self._sieve = np.zeros(_SIEVE_PER_SLOT * len(index), bool)
+        for slots in (chunk.numpy() for chunk in index.split(1 << 18)):
+            self._sieve[slots[slots[:, 1] > 0, 0] & (len(self._sieve) - 1)] = True
 
     def plan(self, request: Request) -> Plan:
         given, request.weight = request.settings, self._base
+        ids = readable(request.ids).numpy().reshape(-1)
+        [suspects] = self._sieve.take(ids & (len(self._sieve) - 1)).nonzero()
+        if not len(suspects):
+            return Plan([request], self._rows, lambda: None)
         # Only a numbered `Embedding` reads its padding row.
         skips_padding = given.mode is not None or request.pairs is not None
         settings = Settings(given.label, padding_idx=given.padding_idx if skips_padding else None)
-        probe = Request(settings, self._patch, request.ids, pairs=self._index)
+        probe = Request(settings, self._patch, torch.from_numpy(ids[suspects]), pairs=self._index)
 
         def redirect() -> None:
-            memory, count = request.memory.numpy(), request.count
-            rows, places = memory[request.start :][:count], memory[probe.start :][:count]
-            patched = np.flatnonzero(places >= 0)
-            rows[patched] = places[patched] + self._first
+            memory = request.memory.numpy()
+            places = memory[probe.start : probe.start + probe.count]
+            [found] = (places >= 0).nonzero()
+            memory[request.start :][suspects[found]] = places[found] + self._first
 
         return Plan([request, probe], self._rows, redirect)
 
