@@ -7,6 +7,7 @@ later run with `--start` goes on from it.
 """
 
 import argparse
+import ctypes
 import json
 import tempfile
 import time
@@ -49,6 +50,7 @@ def expected(steps: int) -> tuple[Tensor, Tensor]:
 
 def restart_peak() -> int:
     """Make the peak resident size the present one, and return it."""
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but resident would hide new use.
     Path("/proc/self/clear_refs").write_text("5")
     return peak_bytes()
 

@@ -10,7 +10,7 @@ from outsize import optim
 from outsize.errors import IdError, OutOfMemoryError, UnsupportedError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
 
-ROWS, WIDTH, MEMORY = 3000, 8, "64KiB"  # The budget holds 270 to 400 rows.
+ROWS, WIDTH, MEMORY = 3000, 8, "64KiB"  # The budget holds 260 to 390 rows.
 EVERY = torch.arange(ROWS)
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 SCRIPT = """
-import sys, torch
+import ctypes, sys, torch
 from pathlib import Path
 from outsize import optim
 from outsize.kernels.ahead import peak_bytes
@@ -24,6 +24,7 @@ def step(parts, ids):
     parts["optimizer"].zero_grad()
 
 def added(action):
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but resident would hide new use.
     Path("/proc/self/clear_refs").write_text("5")
     before = peak_bytes()
     action()

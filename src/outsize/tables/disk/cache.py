@@ -34,12 +34,12 @@ _FREE = 0
 
 
 def slots_within(budget: int, record: int) -> int:
-    """A sixth of the budget is left for reading, writing and merging."""
-    return budget * 5 // 6 // (record + SLOT_BYTES)
+    """A fifth of the budget is left for reading, writing and merging."""
+    return budget * 4 // 5 // (record + SLOT_BYTES)
 
 
 def budget_for(slots: int, record: int) -> int:
-    return slots * (record + SLOT_BYTES) * 6 // 5 + 2
+    return slots * (record + SLOT_BYTES) * 5 // 4 + 2
 
 
 class _CachedRows(Rows):

@@ -205,6 +205,9 @@ class DiskStore(Store):
             self._pager.write_back(self._pager.cache.occupied(), self._cold)
             if compact:
                 self._cold.compact(self.layout)
+        return self._sealed()
+
+    def _sealed(self) -> SavedShare:
         return SavedShare(
             placement=self.here,
             initial=self.initial,
@@ -214,8 +217,9 @@ class DiskStore(Store):
             segments=tuple(self._cold.chain.segments),
         )
 
-    def flush(self) -> None:
-        self._folder.commit(self.seal)
+    def flush(self, *, is_sealed: bool = False) -> None:
+        """`is_sealed` promises that no row has changed since `seal`."""
+        self._folder.commit(self._sealed if is_sealed else self.seal)
 
     def close(self) -> None:
         """Flush, and let another writer in. If the flush fails, the table stays open."""

@@ -54,10 +54,10 @@ class Parts:
         else:
             self.values[name] = part
 
-    def flush(self) -> None:
+    def flush(self, *, is_sealed: bool = False) -> None:
         """Make the present rows the ones that each on-disk table's own folder holds."""
         for store in filter(None, map(disk_store, self.tables.values())):
-            store.flush()
+            store.flush(is_sealed=is_sealed)
 
     def table_name(self, value: object) -> str | None:
         name = self.names.get(id(value))
