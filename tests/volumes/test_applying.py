@@ -89,6 +89,9 @@ def test_several_inputs_and_results_each_in_its_own_place(tmp_path):
         volumes.apply(Both(), [a, b], tmp_path / "one.npy")
     with pytest.raises(ArgumentError, match="is not a volume"):
         volumes.apply(Both(), [a, b], [None, None, tmp_path / "one.npy"])
+    for outs in ([tmp_path / "b.npy", None, None], [tmp_path / "one.npy"] * 2 + [None]):
+        with pytest.raises(ArgumentError, match="would replace an input or another result"):
+            volumes.apply(Both(), [product, tmp_path / "b.npy"], outs)
 
 
 X = torch.ones(1, 1, 4, 4, 4)
@@ -124,6 +127,12 @@ def test_an_exported_program_runs_only_at_the_sizes_that_it_declares(tight):
     torch.testing.assert_close(volumes.apply(free, x, memory="99KiB"), model(x), atol=1e-4, rtol=0)
     with pytest.raises(ArgumentError, match=r"exported for \[1, 1, any, 1 to 20, 8\]"):
         volumes.apply(free, torch.randn(1, 1, 9, 21, 8))
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm3d(1)])
+def test_a_program_that_was_exported_in_training_mode_gets_a_warning(layer):
+    with pytest.warns(UserWarning, match=r"Call model\.eval\(\) before"):
+        volumes.plan(torch.export.export(layer, (X,)), X)
 
 
 def test_too_small_a_budget_is_an_error_that_gives_one_that_is_enough():

@@ -155,6 +155,15 @@ def test_images_work_as_volumes_do(dtype, check):
     check(model.to(dtype), torch.randn(2, 3, 21, 34, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [5, 75])
+@pytest.mark.parametrize(("mode", "scale"), [("nearest-exact", 2.3), ("nearest", 2.03)])
+def test_nearest_resizing_rounds_as_torch_does_at_that_size(mode, scale, width, dtype):
+    model = nn.Upsample(scale_factor=(scale, 3), mode=mode)
+    x = torch.randn(1, 2, 20, width, dtype=dtype)
+    assert torch.equal(volumes.apply(model, x), model(x))
+
+
 def test_several_inputs_and_results(check):
     def both(x, mask, shift, conv):
         y = conv(x) * mask + shift.view(1, -1, 1, 1, 1)

@@ -52,6 +52,9 @@ def work(folder):
     found["dropped"] = volumes.Tiled(nn.Dropout(), sharded=True)(mine)
     with pytest.raises(ArgumentError, match="the same weights"):
         volumes.apply(Network().double(), mine, sharded=True)
+    model.first[1].running_mean += cluster.rank()
+    with pytest.raises(ArgumentError, match="the same weights"):
+        volumes.apply(model, mine, sharded=True)
     with pytest.raises(ArgumentError, match="differ only in the first spatial axis"):
         volumes.apply(model, mine[..., cluster.rank() :], sharded=True)
     return found

@@ -31,7 +31,9 @@ class Network:
 
     def load(self) -> nn.Module:
         model = self._made() if self.is_factory else Exported(self._saved())
-        return _Labels(model) if self.argmax else model
+        if self.argmax:  # A wrapper would change the layers' names in errors.
+            model.register_forward_hook(_labels)
+        return model
 
     def _saved(self) -> ExportedProgram:
         path = Path(self.name).expanduser()
@@ -81,14 +83,8 @@ class Network:
         return keywords
 
 
-class _Labels(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, volume: Tensor) -> Tensor:
-        scores = self.model(volume)
-        if not isinstance(scores, Tensor) or scores.shape[1] < 2:
-            raise ArgumentError("--argmax needs one result with two or more channels.")
-        labels = scores.argmax(1, keepdim=True)
-        return labels.to(torch.uint8 if scores.shape[1] <= 256 else torch.int32)
+def _labels(_model: nn.Module, _inputs: object, scores: object) -> Tensor:
+    if not isinstance(scores, Tensor) or scores.ndim < 2 or scores.shape[1] < 2:
+        raise ArgumentError("--argmax needs one result with two or more channels.")
+    labels = scores.argmax(1, keepdim=True)
+    return labels.to(torch.uint8 if scores.shape[1] <= 256 else torch.int32)

@@ -120,9 +120,9 @@ def _prepared(
                 places[value] = create_volume(
                     place, shape, value.dtype, like=like, scratch=folder, shared=sharded
                 )
-        job.prepare(
-            budget, folder, {v: w for v, w in places.items() if isinstance(w, VolumeWriter)}
-        )
+        writers = {v: w for v, w in places.items() if isinstance(w, VolumeWriter)}
+        _check_apart([writer.path for writer in writers.values()], sources)
+        job.prepare(budget, folder, writers)
         yield job, places
 
 
@@ -164,6 +164,15 @@ def _file_shape(value: Value) -> tuple[int, ...]:
             f"a result of shape {list(value.shape)} is not a volume, and cannot go to a file."
         )
     return (*(*value.leading, 1, 1)[:2], *value.spatial)
+
+
+def _check_apart(outs: list[Path], sources: list[Any]) -> None:
+    inputs = [source.path.resolve() for source in sources if isinstance(source, VolumeFile)]
+    for at, out in enumerate(outs):
+        if any(other.is_relative_to(out) for other in (*inputs, *outs[:at], *outs[at + 1 :])):
+            raise ArgumentError(
+                f"writing {out} would replace an input or another result. Choose another name."
+            )
 
 
 def _check_fits(

@@ -132,6 +132,8 @@ class Reduction:
     """Summarises a volume in a whole value, from tiles in any number and of any shape."""
 
     name: str
+    needs_same_bits = False
+    """Whether `pull` must see the very tiles that `partial` saw, and not ones computed again."""
 
     def partial(self, x: Tensor, region: Region, buffers: Buffers) -> Tensor:
         raise NotImplementedError
@@ -167,6 +169,11 @@ def pull_through(
     return [next(grads) if want else None for want in wanted]
 
 
+def version_of(tensor: Tensor) -> int:
+    """Rises with each change in place, but for tensors that were made in inference mode."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 @dataclass
 class Graph:
     axes: int
@@ -175,6 +182,8 @@ class Graph:
     values: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
     constants: dict[Value, Tensor] = field(default_factory=dict)
+    versions: dict[Value, int] = field(default_factory=dict)
+    """Of each constant, when it was first used."""
     updates: list[tuple[Value, Callable[[Tensor], None]]] = field(default_factory=list)
     """Changes to the model's buffers, each made from a value once the run is over."""
     calls: list[str] = field(default_factory=list)
@@ -212,7 +221,7 @@ class Graph:
                 return value
         value = self.add(None, tensor.shape, tensor.dtype)
         value.requires_grad = self.learns and tensor.requires_grad
-        self.constants[value] = tensor
+        self.constants[value], self.versions[value] = tensor, version_of(tensor)
         return value
 
     def compute(self, name: str, function: Callable[..., Tensor], *wholes: Value) -> Value:

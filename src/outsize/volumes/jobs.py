@@ -93,7 +93,12 @@ class Job:
             _SCHEDULES.clear()
         _SCHEDULES[key] = schedule
         if self._sharded:
-            schedule = sharing.agree(schedule, self._model, traced, memory)
+            used = {id(tensor) for tensor in self.graph.constants.values()}
+            state = [
+                *self._model.parameters(),
+                *(b for b in self._model.buffers() if id(b) in used),
+            ]
+            schedule = sharing.agree(schedule, state, traced, memory)
         self.schedule, self.memory = schedule, fixed + schedule.memory
         self.disk = schedule.disk + sum(file.scratch_bytes for _, file in opened)
         if self.memory > memory:

@@ -1,5 +1,6 @@
 """An exported program as a module that takes only the sizes that it was exported for."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -24,6 +25,12 @@ class Exported(nn.Module):
         # Not a submodule, since its mode was fixed when it was exported.
         self._module = [program.module()]
         self.weights = nn.ParameterList(self._module[0].parameters())
+        if any(map(_trains, program.graph.nodes)):
+            warnings.warn(
+                "the model was exported in training mode, and its dropout or batch norm stays so. "
+                "Call model.eval() before exporting it.",
+                stacklevel=2,
+            )
 
     def forward(self, *volumes: Tensor) -> Any:
         if len(volumes) != self._structure.num_leaves:
@@ -39,8 +46,8 @@ class Exported(nn.Module):
         except AssertionError as error:
             shapes = " and ".join(str(list(volume.shape)) for volume in volumes)
             raise ArgumentError(
-                f"the model was not exported for {shapes}: {error}. Pad or crop the input, or "
-                "export the model at this size."
+                f"the model was not exported for {shapes}. Pad or crop the input to a size that "
+                f"the model takes, often a multiple of 16, or export it at this size. ({error})"
             ) from None
 
     def _check(self, volume: Tensor, example: Tensor) -> None:
@@ -61,6 +68,14 @@ class Exported(nn.Module):
             return 1, float("inf")
         # Export assumes 2 or more of every free size, but holds for 1 too.
         return float(bounds.lower) if bounds.lower > 2 else 1, float(bounds.upper)
+
+
+def _trains(node: torch.fx.Node) -> bool:
+    names = [one.name for one in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
+    if given.get("running_mean") is not None:
+        return bool(given.get("training") or given.get("use_input_stats"))
+    return bool(given.get("train") and given.get("p"))
 
 
 def _spell(low: float, high: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 import xxhash
-from torch import Tensor, nn
+from torch import Tensor
 
 from outsize.cluster import collectives, size
 from outsize.errors import ArgumentError
@@ -45,11 +45,11 @@ def join_slabs(
     return seams, shapes
 
 
-def agree(schedule: Schedule, model: nn.Module, traced: str, memory: int) -> Schedule:
+def agree(schedule: Schedule, state: Sequence[Tensor], traced: str, memory: int) -> Schedule:
     """Worker 0's schedule, since threads and processors may make the others' differ."""
     weights = xxhash.xxh3_64()
-    for parameter in model.parameters():
-        weights.update(parameter.detach().reshape(-1).view(torch.uint8).numpy().data)
+    for tensor in state:
+        weights.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
     mine = {
         "the same model, in the same mode": xxhash.xxh3_64_hexdigest(traced.encode()),
         "the same weights: seed them alike, or load one state": weights.hexdigest(),

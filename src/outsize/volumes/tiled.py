@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from outsize import cluster
@@ -20,6 +21,8 @@ from outsize.volumes.running.backward import Backward
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.scratch import choose_folder
 from outsize.volumes.tracing import Symbol
+
+_SMALL_BUFFER = 1 << 16  # elements
 
 
 class Tiled(nn.Module):
@@ -49,7 +52,7 @@ class Tiled(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(leaf, Symbol) for leaf in pytree.tree_leaves((args, kwargs))):
             return self.model(*args, **kwargs)  # Part of a larger model that is being tiled.
-        with _counting_batches(self.model) as keep:
+        with _undoing(self.model) as keep:
             job = self._job(args, kwargs)
             run = job.start(self._progress)
             tensors = job.sources | job.graph.constants
@@ -63,7 +66,7 @@ class Tiled(nn.Module):
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arguments would do, with its backward if gradients are on."""
-        with _counting_batches(self.model), torch.random.fork_rng([]):
+        with _undoing(self.model), torch.random.fork_rng([]):
             return self._job(args, kwargs).plan()
 
     def _job(self, args: Any, kwargs: Any) -> Job:
@@ -78,16 +81,19 @@ class Tiled(nn.Module):
 
 
 @contextlib.contextmanager
-def _counting_batches(model: nn.Module) -> Iterator[Any]:
-    """Tracing moves batch norm's counters. They go back unless the yielded function is called."""
-    counts = [
-        (b, b.clone()) for name, b in model.named_buffers() if name.endswith("batches_tracked")
-    ]
+def _undoing(model: nn.Module) -> Iterator[Any]:
+    """Tracing moves small buffers, such as batch norm's counter and spectral norm's vectors.
+
+    They go back unless the yielded function is called.
+    """
+    small = (b for b in model.buffers() if not is_lazy(b) and b.numel() <= _SMALL_BUFFER)
+    kept = [(buffer, buffer.clone()) for buffer in small]
     try:
-        yield counts.clear
+        yield kept.clear
     finally:
-        for counter, before in counts:
-            counter.copy_(before)
+        for buffer, before in kept:
+            if not torch.equal(buffer, before):  # A copy would spoil a backward that is to come.
+                buffer.copy_(before)
 
 
 class _Passes(torch.autograd.Function):

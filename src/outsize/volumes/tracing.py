@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from outsize.errors import ArgumentError, OutsizeError, UnsupportedError
+from outsize.volumes import refusals
 from outsize.volumes.graph import Graph, Value
 from outsize.volumes.operators.calls import ALSO_WHOLE, RULES, Call, Result, whole
 from outsize.volumes.operators.convolution import fuse_sums
 from outsize.volumes.operators.local import pointwise
 
-_READS_VALUES = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "masked_select", "unique"}
+_AUGMENTED = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
 
 class Symbol(Tensor):
@@ -43,6 +44,12 @@ class Symbol(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.to and not isinstance(args[0], Symbol):  # As in `weight.to(x)`.
             return args[0].to(args[1].dtype)
+        if func is Tensor.contiguous:
+            return _maybe_copy(args[0])
+        if func == Tensor.requires_grad.__get__ and isinstance(args[0].value, Value):  # type: ignore[attr-defined]
+            return args[0].value.requires_grad
+        refusals.check_method(func)
+        args, kwargs = _with_weights_traced(args, kwargs)
         # Below autograd, operators such as instance_norm arrive in one piece.
         with torch._C.DisableTorchFunctionSubclass(), torch._C._AutoDispatchBelowADInplaceOrView():
             return func(*args, **kwargs or {})
@@ -59,6 +66,30 @@ class Symbol(Tensor):
         return _record(func, args, kwargs or {})
 
 
+def _with_weights_traced(args: Any, kwargs: Any) -> Any:
+    """Autograd does not see what a function of a symbol does to a weight, so the graph must."""
+    tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    symbols = [tensor for tensor in tensors if isinstance(tensor, Symbol)]
+    if len(symbols) in (0, len(tensors)) or not (graph := symbols[0].graph).learns or graph.outputs:
+        return args, kwargs
+
+    def traced(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Symbol) or not tensor.requires_grad:
+            return tensor
+        return Symbol(graph, value := _value(graph, tensor), value)
+
+    return pytree.tree_map_only(Tensor, traced, (args, kwargs))
+
+
+def _maybe_copy(symbol: Symbol) -> Symbol:
+    """Whether torch copies depends on strides, so a change to either spoils the other."""
+    value = _value(symbol.graph, symbol)
+    twin = Symbol(symbol.graph, value, value)
+    twin.aliases = symbol.aliases
+    twin.aliases.append(twin)
+    return twin
+
+
 def _value(graph: Graph, tensor: Tensor) -> Value:
     if not isinstance(tensor, Symbol):
         if tensor.device.type != "cpu":
@@ -71,24 +102,33 @@ def _value(graph: Graph, tensor: Tensor) -> Value:
         )
     if isinstance(tensor.value, str):
         raise UnsupportedError(f"{tensor.value} cannot be tiled exactly.")
+    if tensor.grad_fn is not None:  # Only an autograd.Function with weights gives a symbol one.
+        raise UnsupportedError(
+            f"{tensor.grad_fn.name().removesuffix('Backward')} cannot be tiled exactly: it "
+            f"{refusals.CUSTOM_BACKWARD}."
+        )
     return tensor.value
 
 
 def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Symbol))
     graph, name, schema = first.graph, func.overloadpacket.__name__, func._schema
-    in_place = name.endswith("_") and not name.endswith("__")
+    plain = name if name.endswith("__") else name.removesuffix("_")
+    plain = _AUGMENTED.get(name, plain)
+    in_place = plain != name
     values = pytree.tree_map_only(Tensor, functools.partial(_value, graph), (tuple(args), kwargs))
-    call = Call(graph, name.removesuffix("_") if in_place else name, schema, *values)
-    if in_place and first is not args[0]:
+    call = Call(graph, plain, schema, *values)
+    is_weight = call.x in graph.constants and call.x.requires_grad
+    if in_place and (first is not args[0] or is_weight):
         call.refuse("writes into a tensor that does not come from the input; do not work in place")
+    refusals.check_call(call, func, in_place)
     result = _apply_rule(call, func)
     graph.calls.append(repr((name, pytree.tree_map_only(Value, lambda v: v.index, values))))
     made = [result] if isinstance(result, Value) else result
     if any(value is not None and min(value.shape, default=1) < 1 for value in made):
         raise ArgumentError(f"the input is too small for the model: {name} leaves nothing of it.")
     if result is first.value:
-        return first
+        return _maybe_copy(first) if call.named.get("memory_format") is not None else first
     if in_place:
         return _overwrite(call, first, result)
     assert made[0] is not None
@@ -104,12 +144,6 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _apply_rule(call: Call, func: Any) -> Result:
-    if any(value.requires_grad for value in call.values) and _in_custom_function(call.graph):
-        call.refuse("is inside an autograd.Function, whose own backward would be left out")
-    if call.name in _READS_VALUES:
-        call.refuse("makes the model's course depend on the values in the volume")
-    if func.namespace != "aten" or any(argument.is_out for argument in call.schema.arguments):
-        call.refuse()
     if call.name in ALSO_WHOLE:
         return RULES[call.name](call)
     if torch.Tag.nondeterministic_seeded in func.tags:
@@ -121,10 +155,6 @@ def _apply_rule(call: Call, func: Any) -> Result:
     if call.name in RULES:
         return RULES[call.name](call)
     return pointwise(call) if _is_pointwise(call.name) else call.refuse()
-
-
-def _in_custom_function(graph: Graph) -> bool:
-    return graph.learns and not torch._C._is_fwd_grad_enabled()
 
 
 @functools.cache
@@ -150,6 +180,7 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
 
     Returns a function that gives the model's result, from one thing for each of `graph.outputs`.
     """
+    refusals.check_layers(graph, model)
     args, kwargs = pytree.tree_map_only(Value, lambda v: Symbol(graph, v, v), (args, kwargs))
     try:
         with torch.autocast("cpu", enabled=False):
@@ -163,6 +194,7 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
             "or dicts."
         )
     graph.outputs = list(dict.fromkeys(found.values()))
+    refusals.check_constants(graph)
     fuse_sums(graph)
 
     def assemble(results: Sequence[Any]) -> Any:

@@ -76,7 +76,7 @@ class Call:
         return ArgumentError(
             f"{self.name} got sizes that do not match, as it would on the whole volume: "
             f"{' and '.join(str(list(shape)) for shape in shapes)}. Pad or crop the input to a "
-            "size that the model takes."
+            "size that the model takes, often a multiple of 16."
         )
 
     def refuse(self, reason: str = "mixes positions, or has no rule") -> NoReturn:
@@ -114,7 +114,12 @@ def each_result(
 
 def whole(call: Call) -> Result:
     """The rule for any operator on whole values."""
-    function = call.function(call.values)
+    function = operator = call.function(call.values)
+    if call.name in ("view", "view_as"):  # The model was told that every tensor is contiguous.
+
+        def function(x: Tensor, *others: Tensor) -> Any:
+            return operator(x.contiguous(), *others)
+
     trial = function(*map(call.graph.stand_in, call.values))
     if not isinstance(trial, Tensor | tuple | list):
         call.refuse("makes the model's course depend on the values in the volume")

@@ -92,8 +92,6 @@ def _broadcast(call: Call, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]
 
 @rule(UNTAGGED)
 def pointwise(call: Call) -> Result:
-    if call.name == "where" and len(call.args) == 1:
-        call.refuse("lists positions")
     if call.name == "prelu":
         return _prelu(call)
     return local(call, views=False, broadcasts=True)

@@ -175,7 +175,9 @@ def resize(call: Call) -> Result:
         scales = [call[f"scales_{axis}"] for axis in "dhw"[-axes:]]
     sizes = call["output_size"] or [int(n * by) for n, by in zip(x.spatial, scales, strict=True)]
     if "nearest" in call.name:
-        taps = [*map(_nearest, [call.name] * axes, x.spatial, sizes, scales)]
+        taps = [_nearest(call, axis, sizes, scale) for axis, scale in enumerate(scales)]
+    elif not x.dtype.is_floating_point:
+        call.refuse(f"blends {x.dtype}; convert the volume to floats first")
     else:
         real = np.float64 if x.dtype == torch.float64 else np.float32
         corners = call["align_corners"]
@@ -185,12 +187,17 @@ def resize(call: Call) -> Result:
     return _sample(call, taps)
 
 
-def _nearest(name: str, old: int, new: int, scale: float | None) -> Taps:
-    """Torch's rounding has special cases, so ask it where a ramp's voxels go."""
-    ones = [1] * (int(name[-2]) - 1)
-    ramp = torch.arange(old, dtype=torch.float32).view(1, 1, old, *ones)
-    moved = getattr(torch.ops.aten, name).default(ramp, [new, *ones], scale)
-    return _from(moved.flatten().long().numpy())
+def _nearest(call: Call, axis: int, sizes: Sequence[int], scale: float | None) -> Taps:
+    """Torch's rounding has special cases, so ask it where a ramp's voxels go.
+
+    They depend on the dtype, and on whether an image's height and width add up to more than 128.
+    """
+    old, new = call.x.spatial[axis], sizes[axis]
+    others = [min(sizes[1 - axis], 128)] if len(sizes) == 2 else [1, 1]
+    dtype = torch.float64 if call.x.dtype == torch.float64 else torch.float32
+    ramp = torch.arange(old, dtype=dtype).view(1, 1, old, *[1] * len(others))
+    moved = getattr(torch.ops.aten, call.name).default(ramp, [new, *others], scale)
+    return _from(moved.view(new, math.prod(others))[:, 0].long().numpy())
 
 
 def _linear(old: int, new: int, scale: float | None, corners: bool, real: Any) -> Taps:

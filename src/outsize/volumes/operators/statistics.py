@@ -99,6 +99,7 @@ class Extreme(Reduction):
     def __init__(self, x: Value, dims: Sequence[int], sign: int, shared: bool) -> None:
         self.name = "max" if sign > 0 else "min"
         self._spatial, self._dims, self._sign, self._shared = x.spatial, [*dims], sign, shared
+        self.needs_same_bits = shared  # Its ties are found again by their value.
 
     def _places(self, region: Region) -> Tensor:
         places = torch.zeros((), dtype=torch.float64)
@@ -165,7 +166,8 @@ def reduce(call: Call) -> Result:
         elif name in ("var", "std"):
             freedom = count - (1 if correction is None else correction)
             found = mean_and_variance(found, across)[1] * count / freedom
-            found = found.sqrt() if name == "std" else found
+            if name == "std":  # As in torch, a constant volume gets a gradient of zero.
+                found = found.where(found != 0, 1).sqrt() * (found != 0)
         else:
             found = found[0]
         return found.reshape(trial.shape).to(trial.dtype)

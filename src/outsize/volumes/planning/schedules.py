@@ -72,7 +72,12 @@ class _Planner:
         self.ends = self.reduced | {value for value in graph.outputs if value.volume}
         self.computed = [value for value in self.live if isinstance(value.op, Operator)]
         wrapped = {value.inputs[0] for value in self.computed if value.operator.wraps}
-        self.forced = wrapped.intersection(self.computed)
+        compared = {
+            value.inputs[0]
+            for value in self.live
+            if isinstance(value.op, Reduction) and value.op.needs_same_bits and value.requires_grad
+        }
+        self.forced = (wrapped | compared).intersection(self.computed)
         self.spread = {v for v in self.live if v.volume and (v.op or v not in self.files)}
         self.learns = any(value.requires_grad for value in graph.outputs)
         self._known: dict[Chain, tuple[Chain, dict[bool, Choice], int]] = {}
@@ -182,6 +187,5 @@ def make_schedule(graph: Graph, limits: Limits) -> Schedule:
     if limits.room > 0 and (found := planner.settle(planner.search())).memory <= limits.room:
         return found
     # Passes of one operator have the narrowest halos.
-    return planner.settle(
-        {source for v in planner.computed for source in v.inputs if isinstance(source.op, Operator)}
-    )
+    sources = {source for value in planner.computed for source in value.inputs}
+    return planner.settle(planner.forced | sources.intersection(planner.computed))
