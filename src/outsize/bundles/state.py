@@ -44,7 +44,7 @@ def move_out(
             names, _ = tied.get(_identity(tensor), ((), None))
             tied[_identity(tensor)] = Named((*names, name), tensor.detach())
 
-    indexes = {k: tied.pop(_identity(t.index)) for k, t in known.items() if t.index is not None}
+    indexes = {k: tied.pop(_identity(t.pairs)) for k, t in known.items() if t.pairs is not None}
     stored, dense, looked_up = [], {}, _only_looked_up(program)
     for identity, named in tied.items():
         names, tensor = named

@@ -15,7 +15,7 @@ from outsize.tables.table import Table
 
 class TableTensors(NamedTuple):
     weight: Tensor
-    index: Tensor | None = None  # of a keyed table
+    pairs: Tensor | None = None  # the index of a keyed table
     keys: Tensor | None = None  # of its rows
 
 
@@ -42,7 +42,7 @@ def exportable(model: nn.Module) -> Iterator[list[TableTensors]]:
             own = tensors.setdefault(id(weight), TableTensors(plain, rows.pairs, rows.keys))
             undo.callback(setattr, table, "weight", weight)
             table.weight = own.weight
-            table.register_buffer("index", own.index)
+            table.register_buffer("index", own.pairs)
             undo.callback(delattr, table, "index")
         yield list(tensors.values())
 
