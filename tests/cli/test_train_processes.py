@@ -193,9 +193,13 @@ def test_one_worker_draws_the_bar_and_prints_the_lines(unbroken):
     assert shown.count("step 7  validation: loss") == 1
 
 
-def test_a_run_that_is_stopped_killed_and_restarted_ends_with_the_same_bits(project, unbroken):
+@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.big)])
+def test_a_run_that_is_stopped_killed_and_restarted_ends_with_the_same_bits(
+    project, unbroken, times
+):
     chance = random.Random(0)
-    for step, send, number in ((5, os.kill, signal.SIGTERM), (13, os.killpg, signal.SIGINT)):
+    stops = ((5, os.kill, signal.SIGTERM), (13, os.killpg, signal.SIGINT))
+    for step, send, number in stops[-times:]:
         cue = project.folder / f"await a signal at {step}"
         cue.touch()
         project.start("--resume").wait_until(lambda cue=cue: not cue.exists())
@@ -206,11 +210,12 @@ def test_a_run_that_is_stopped_killed_and_restarted_ends_with_the_same_bits(proj
         assert "\x1b" not in told
 
     (project.folder / "never finish").touch()
-    project.start("--resume").wait_for_a_moment(chance, 16, 25)
-    project.kill_all()
+    if times > 1:
+        project.start("--resume").wait_for_a_moment(chance, 16, 25)
+        project.kill_all()
     dead = project.pid(0)
     project.start("--resume", "--max-restarts=2")
-    for rank, low in ((0, 25), (1, 40)):
+    for rank, low in ((0, 25), (1, 40))[:times]:
         project.wait_until(lambda dead=dead: project.pid(0) != dead)
         project.wait_for_a_moment(chance, low, low + 15)
         project.wait_until(lambda rank=rank: os.path.exists(f"/proc/{project.pid(rank)}"))  # noqa: PTH110
@@ -218,7 +223,7 @@ def test_a_run_that_is_stopped_killed_and_restarted_ends_with_the_same_bits(proj
         os.kill(project.pid(rank), signal.SIGKILL)
     project.wait_until(lambda: project.pid(0) != dead)
     (project.folder / "never finish").unlink()
-    assert "(2 of 2)" in project.end(0)
+    assert f"({times} of 2)" in project.end(0)
     assert_close(project.outcome(), unbroken[0], rtol=0, atol=0)
 
 
@@ -254,6 +259,7 @@ def test_a_run_killed_at_random_moments_and_resumed_has_the_same_bits(project, u
     assert_close(project.outcome(), unbroken[0], rtol=0, atol=0)
 
 
+@pytest.mark.big
 def test_a_lone_worker_is_restarted_after_its_death_but_not_after_a_mistake(project):
     ending = """
     if step == 6 and not Path("died").exists():

@@ -67,15 +67,15 @@ def test_four_workers_finish_with_the_same_global_batches():
 
 
 @pytest.mark.big
-@pytest.mark.parametrize("workers", [1, 2, 3, 4])
-def test_the_whole_grid_finishes_with_the_same_global_batches(workers):
-    check(workers, list(product([1, 2, 3, 7, 37, 409], [1, 2, 8, 64])))
-
-
-@pytest.mark.big
 def test_alexnet_trains_on_four_workers_with_eight_batches_prefetched():
     done = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=1800)
     assert done.returncode == 0, done.stderr
     assert "24 steps on 4 workers" in done.stdout
     # It starts at log(1000), which is 6.9.
     assert float(re.search(r"validation loss (\S+),", done.stdout)[1]) < 3
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("workers", [1, 2, 3, 4])
+def test_the_whole_grid_finishes_with_the_same_global_batches(workers):
+    check(workers, list(product([1, 2, 3, 7, 37, 409], [1, 2, 8, 64])))

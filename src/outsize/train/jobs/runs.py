@@ -57,7 +57,9 @@ def choose_run(out: Path, start: Start) -> Run:
     saved = next(filter(has_snapshots, runs), None)
     unfinished = saved if saved and Run(saved).result() is None else None
     if start.resume and runs:
-        return Run(unfinished or runs[0])
+        # Nor one that has been resumed and finished since.
+        is_last = saved and (unfinished or _time(saved / _RESULT) > _time(runs[0] / _LAUNCH))
+        return Run(saved if saved and is_last else runs[0])
     with draft_folder(parent) as draft:
         write_file(draft / _LAUNCH, [start.launch.encode()])
         return Run(commit(draft), unfinished)
@@ -74,6 +76,10 @@ def disk_use(run: Path) -> tuple[int, int]:
                 status = Path(folder, name).lstat()
                 sizes[status.st_ino] = status.st_size
     return sum(own.values()), sum(size for file, size in others.items() if file not in own)
+
+
+def _time(file: Path) -> int:
+    return file.stat().st_mtime_ns if file.exists() else 0
 
 
 def _launch_of(run: Path) -> str | None:
