@@ -52,6 +52,7 @@ def work(folder):
     found["dropped"] = volumes.Tiled(nn.Dropout(), sharded=True)(mine)
     with pytest.raises(ArgumentError, match="the same weights"):
         volumes.apply(Network().double(), mine, sharded=True)
+    model = make()[0]
     model.first[1].running_mean += cluster.rank()
     with pytest.raises(ArgumentError, match="the same weights"):
         volumes.apply(model, mine, sharded=True)
