@@ -4,15 +4,18 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# The other pages with examples are run by the tests of the feed and the trainer.
+PAGES = "cluster disk-tables optimizers sharding snapshots tables volumes"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tables.md", "docs/optimizers.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES.split())])
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
+    names = {"__name__": "__main__"}  # A page's later examples may go on from its earlier ones.
     for example in examples:
-        exec(example, {})
+        exec(example, names)
 
 
 def test_links_between_pages_lead_somewhere():
