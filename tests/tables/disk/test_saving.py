@@ -1,9 +1,11 @@
 """What an on-disk table's folder holds, and who may open it."""
 
 import copy
+import errno
 import gc
 import io
 import json
+import os
 import shutil
 
 import pytest
@@ -171,9 +173,38 @@ def test_a_table_whose_folder_was_deleted_leaves_its_successor_alone(tmp_path):
     new = build(tmp_path / "table")
     expected = train(new, range(3))
     new["model"].close()
-    with pytest.raises(StorageError, match="was deleted while it was open"):
+    with pytest.raises(StorageError, match="was deleted or moved while it was open"):
         old["model"].flush()
     del old
+    assert torch.equal(train(build(tmp_path / "table"), []), expected)
+
+
+def test_a_table_whose_folder_was_moved_leaves_its_successor_alone(tmp_path):
+    other = build(tmp_path / "other")
+    expected = train(other, range(3))
+    other["model"].close()
+    old = build(tmp_path / "table")
+    old["model"].put(torch.tensor([1]), torch.ones(1, WIDTH))
+    (tmp_path / "table").rename(tmp_path / "aside")
+    (tmp_path / "other").rename(tmp_path / "table")
+    with pytest.raises(StorageError, match="was deleted or moved while it was open"):
+        old["model"].flush()
+    del old
+    assert torch.equal(train(build(tmp_path / "table"), []), expected)
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_load_that_fails_leaves_the_table_its_own_seed(tmp_path, monkeypatch):
+    save(tmp_path / "snapshots", model=Embedding(ROWS, WIDTH, seed=1, sharded=True))
+    parts = build(tmp_path / "table", seed=2)
+    expected = train(parts, range(2))
+    monkeypatch.setattr(os, "link", no_space)
+    with pytest.raises(StorageError, match="No space"):
+        load(tmp_path / "snapshots", model=parts["model"])
+    parts["model"].close()
     assert torch.equal(train(build(tmp_path / "table"), []), expected)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import secrets
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -99,6 +100,7 @@ class Folder:
         try:
             self._lock = Lock(self.path / LOCK)
             take(self._lock)
+            self._locked = (self.path / LOCK).stat()
         except BlockingIOError:
             holder = "another process" if self._lock else "another table of this process"
             raise StorageError(
@@ -108,12 +110,17 @@ class Folder:
 
     @property
     def is_gone(self) -> bool:
-        return self._lock is None or self._lock.is_orphaned
+        if self._lock is None or self._lock.is_orphaned:
+            return True
+        try:
+            return not os.path.samestat(self._locked, (self.path / LOCK).stat())
+        except OSError as error:  # Any other is reported by the read or write that follows.
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
 
     def check_present(self) -> None:
         """The path may by now be another table's."""
         if self.is_gone:
-            raise StorageError(f"{self.subject} was deleted while it was open.")
+            raise StorageError(f"{self.subject} was deleted or moved while it was open.")
 
     def discard(self, segments: Sequence[Segment]) -> None:
         """Remove segments that are no longer used, unless the saved state needs them."""

@@ -33,9 +33,11 @@ def load_table(
     saved = {column.name: column for share in shares for column in share.layout}
     own = saved[WEIGHT]._replace(dtype=str(weight.dtype).removeprefix("torch."))
     layout = (own, *(saved[name] for name in wanted if name in saved))
-    begin_loading(weight, shares[0].initial)
+    store = disk_store(weight)
+    # On disk the seed changes with the rows, or a load that fails would leave a mix to be flushed.
+    begin_loading(weight, None if store else shares[0].initial)
     torch.autograd.graph.increment_version(weight)
-    if store := disk_store(weight):
+    if store:
         _into_files(store, shares, snapshot / FOLDER, layout)
         return {}
     return _into_memory(weight, shares, snapshot / FOLDER, layout)
