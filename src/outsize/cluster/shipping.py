@@ -1,10 +1,11 @@
 """Pickling of functions and results for another process."""
 
+import marshal
 import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from io import BytesIO
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
@@ -25,6 +26,8 @@ def dump(value: object, file: IO[bytes]) -> None:
         def reducer_override(self, item: object) -> Any:
             if type(item) is Tensor and _is_small_view(item):
                 return item.clone().__reduce_ex__(self.proto)
+            if isinstance(item, CodeType):  # cloudpickle drops the file, which tracebacks need.
+                return marshal.loads, (marshal.dumps(item),)
             name = item.__module__ if isinstance(item, type | FunctionType) else None
             if isinstance(item, ModuleType):
                 name = item.__name__
