@@ -96,6 +96,7 @@ def assign(layout: Layout) -> Any:
     def rule(job: Update, row: int, key: int, ahead: int, gradient: int) -> None:
         pointer_to(uint8, job.first_state)[row] = 1
         for column in range(0, width, block):
+            stream(layout, job.table, row, column, ahead)  # for its prefetch alone
             store(layout, job.table, row, column, load(layout, gradient, 0, column))
 
     return _each_row(layout, rule)
