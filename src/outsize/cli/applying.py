@@ -42,7 +42,7 @@ def run(task: Task) -> None:
 
 def _work(task: Task) -> None:
     with Display() as display, warnings.catch_warnings(), _unwinding():
-        warnings.showwarning = lambda message, *_: display.note(f"warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = lambda message, *_: display.note(f"warning: {message}")
         places = task.network.load(), task.source, task.out
         if task.network.is_factory and not task.network.weights:
             display.note(f"Without --weights, {task.network.name} is used as it comes.")
