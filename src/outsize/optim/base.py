@@ -151,6 +151,8 @@ class TableOptimizer(torch.optim.Optimizer):
             slots = self._rule(group).slots
             for weight in filter(ownership.is_table, group["params"]):
                 if store := disk_store(weight):
+                    if self.state.get(weight, {}).get("step", store.step) != store.step:
+                        del self.state[weight]["step"]
                     if store.keeps(columns(slots, weight.shape[1])):
                         self.state[weight].setdefault("step", store.step)
                         found[id(weight)] = slots

@@ -63,6 +63,8 @@ def on_disk(state: dict[str, Any], slots: Sequence[Slot], store: DiskStore) -> l
             f'an on-disk table keeps {_PURPOSE} with its rows, and cannot take "{loaded[0]}" from '
             "load_state_dict. Use outsize.train.save and load."
         )
+    if state.get("step") != store.step:  # A load or another optimizer has replaced the state.
+        state.pop("step", None)
     tensors = store.state(columns(slots, store.rows().width))
     state.setdefault("step", store.step)
     return tensors

@@ -100,8 +100,12 @@ class Table(nn.Module):
             self.weight = disk_weight(
                 path, length, width, whole.dtype, memory, sharded=self.sharded
             )
-            if not store_of(self.weight).continues:
-                load_in_chunks(self.weight, None, whole)
+            if (store := disk_store(self.weight)) and not store.continues:
+                try:
+                    load_in_chunks(self.weight, None, whole)
+                except BaseException:  # If some rows were saved, a retry would continue from them.
+                    store.leave(is_clean=False)
+                    raise
             return
         if whole.is_meta:
             raise ArgumentError("a sharded table cannot take its rows from a meta tensor.")

@@ -215,3 +215,32 @@ def test_a_table_that_is_dropped_while_torch_traces_is_flushed(tmp_path):
         del parts
         gc.collect()
     assert torch.equal(train(build(tmp_path), []), expected)
+
+
+def test_pretrained_rows_that_were_cut_short_are_not_continued_from(tmp_path, monkeypatch):
+    rows = torch.randn(ROWS, WIDTH, generator=torch.Generator().manual_seed(0))
+    write = os.write
+
+    def fill_up(descriptor, data):
+        is_full = len(list(tmp_path.glob("segments/*.rows"))) > 2
+        return (no_space if is_full else write)(descriptor, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "write", fill_up)
+        with pytest.raises(StorageError, match="No space") as failure:
+            Embedding.from_pretrained(rows, path=tmp_path, memory=MEMORY)
+    del failure  # Its traceback kept the table alive.
+    table = Embedding.from_pretrained(rows, path=tmp_path)
+    assert torch.equal(table.take(torch.arange(ROWS)), rows)
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_the_count_of_steps_is_dropped_with_the_state(resumes, tmp_path):
+    used, fresh = build(tmp_path / "a"), build(tmp_path / "b")
+    train(used, range(5))
+    save(tmp_path / "weights", model=used["model"])
+    for parts in (used, fresh):
+        load(tmp_path / "weights", model=parts["model"])
+    if resumes:
+        load(save(tmp_path / "run", **used), **used)
+    assert torch.equal(train(used, range(3)), train(fresh, range(3)))
