@@ -2,6 +2,7 @@
 
 import marshal
 import sys
+import threading
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec
 from io import BytesIO
@@ -12,6 +13,8 @@ import cloudpickle
 import torch
 from torch import Tensor
 
+_REGISTRY = threading.RLock()  # cloudpickle has one for the whole process.
+
 
 def dump(value: object, file: IO[bytes]) -> None:
     """Pickle `value`, with the code of whatever a new process could not import by name.
@@ -19,6 +22,11 @@ def dump(value: object, file: IO[bytes]) -> None:
     cloudpickle does so for `__main__` and for closures. This adds modules that were loaded from a
     path, as pytest's tests and a job's model file are.
     """
+    with _REGISTRY:
+        _dump(value, file)
+
+
+def _dump(value: object, file: IO[bytes]) -> None:
     registered: list[ModuleType] = []
     seen = set(cloudpickle.list_registry_pickle_by_value()) | {"__main__"}
 
