@@ -1,0 +1,50 @@
+"""What a GPU keeps between calls: memory, queued work, its generator and its precision."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from outsize.devices.choice import is_gpu, on, runtime
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process can still allocate on a GPU, torch's cache of freed blocks included."""
+    free, _ = runtime().mem_get_info(device)
+    return int(free + runtime().memory_reserved(device) - runtime().memory_allocated(device))
+
+
+def release(device: torch.device) -> None:
+    """Give torch's cache of freed blocks back, so that other processes can use it."""
+    if is_gpu(device):
+        with on(device):
+            runtime().empty_cache()
+
+
+def synchronize(device: torch.device) -> None:
+    if is_gpu(device):
+        runtime().synchronize(device)
+
+
+def generator_state(device: torch.device) -> Tensor | None:
+    return runtime().get_rng_state(device) if is_gpu(device) else None
+
+
+def set_generator_state(device: torch.device, state: Tensor | None) -> None:
+    if is_gpu(device) and state is not None:
+        runtime().set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turn TF32 off, which keeps 10 bits of each factor and is cuDNN's default."""
+    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    before = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        yield
+    finally:
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = precision
