@@ -42,7 +42,9 @@ class Link:
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Host memory that the device can copy from, or to, without the host's help."""
-        return torch.empty(tuple(shape), dtype=dtype, device=HOST, pin_memory=is_gpu(self.device))
+        if not is_gpu(self.device):
+            return torch.empty(tuple(shape), dtype=dtype, device=HOST)
+        return _pinned(shape, torch.empty(tuple(shape), device="meta").stride(), dtype)
 
     def up(self, tensor: Tensor, *, staged: bool = False) -> Arrival:
         """Start a copy to the device. A `staged` tensor is a `buffer` that is never written again.
@@ -83,7 +85,8 @@ def link(device: torch.device) -> Link:
 
 def _pinned_like(tensor: Tensor) -> Tensor:
     """A dense layout such as channels-last is kept, so that the copy is one block."""
-    strides = torch.empty_like(tensor, device="meta").stride()
-    return torch.empty_strided(
-        tensor.shape, strides, dtype=tensor.dtype, device=HOST, pin_memory=True
-    )
+    return _pinned(tensor.shape, torch.empty_like(tensor, device="meta").stride(), tensor.dtype)
+
+
+def _pinned(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=HOST, pin_memory=True)

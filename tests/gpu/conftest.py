@@ -1,0 +1,47 @@
+"""These tests run on a GPU where there is one, and otherwise on the simulator in this folder."""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+REAL = torch.cuda.is_available()
+
+if not REAL:
+    if "outsize.devices.choice" in sys.modules and not hasattr(torch, "sim"):
+        raise pytest.UsageError("tests/gpu needs a process of its own: run `pytest tests/gpu`.")
+    if not hasattr(torch, "sim"):  # A worker of pytest-xdist inherits it.
+        simulator = str(Path(__file__).with_name("simulator"))
+        paths = filter(None, [simulator, os.environ.get("PYTHONPATH")])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+        sys.path.insert(0, simulator)
+        runpy.run_path(f"{simulator}/sitecustomize.py")
+        from simulated_gpu.patches import register
+
+        register(torch)
+
+
+def pytest_report_header():
+    return f"GPU: {torch.cuda.get_device_name() if REAL else 'simulated'}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not REAL:
+        pytest.skip("needs a real GPU")
+
+
+@pytest.fixture
+def gpu():
+    device = torch.device("cuda" if REAL else "sim", 0)
+    with torch.autograd.set_multithreading_enabled(True):
+        yield device
+    getattr(torch, device.type).synchronize(device)
+    torch.zeros(1, device=device)  # Raises what the test left behind.
+
+
+@pytest.fixture
+def gpu_count():
+    return (torch.cuda if REAL else torch.sim).device_count()
