@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +14,11 @@ def free_bytes(device: torch.device) -> int:
     """What this process can still allocate on a GPU, torch's cache of freed blocks included."""
     free, _ = runtime().mem_get_info(device)
     return int(free + runtime().memory_reserved(device) - runtime().memory_allocated(device))
+
+
+def total_bytes(device: torch.device) -> int:
+    """It starts CUDA, but unlike `free_bytes` takes no memory on that GPU."""
+    return int(runtime().get_device_properties(device).total_memory)
 
 
 def release(device: torch.device) -> None:
@@ -39,12 +45,15 @@ def set_generator_state(device: torch.device, state: Tensor | None) -> None:
 @contextlib.contextmanager
 def exact_float32() -> Iterator[None]:
     """Turn TF32 off, which keeps 10 bits of each factor and is cuDNN's default."""
-    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+    cudnn: Any = torch.backends.cudnn
+    settings = (cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul)
     before = [setting.fp32_precision for setting in settings]
     try:
+        cudnn.allow_tf32 = False  # torch.export reads this, which raises if the others disagree.
         for setting in settings:
             setting.fp32_precision = "ieee"
         yield
     finally:
+        cudnn.allow_tf32 = before[0] == "tf32"
         for setting, precision in zip(settings, before, strict=True):
             setting.fp32_precision = precision

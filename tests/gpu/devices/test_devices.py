@@ -59,6 +59,8 @@ def test_tf32_is_off_only_for_the_block(gpu):
     image, kernel = torch.randn(1, 64, 32, 32), torch.randn(64, 64, 3, 3)
     with state.exact_float32():
         assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+        assert not torch.backends.cudnn.allow_tf32
         found = torch.conv2d(image.to(gpu), kernel.to(gpu)).cpu()
     assert torch.backends.cudnn.conv.fp32_precision == before
+    assert torch.backends.cudnn.allow_tf32
     assert (found - torch.conv2d(image.double(), kernel.double())).abs().max() < 1e-3

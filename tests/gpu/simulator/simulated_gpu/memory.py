@@ -14,6 +14,7 @@ allocated = [0] * streams.COUNT
 peak = [0] * streams.COUNT
 faults = []  # found where nothing can be raised, and raised by the next operator
 started_in = None
+broken = False
 
 _pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -30,6 +31,8 @@ def start():
     if started_in not in (None, os.getpid()):
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     started_in = os.getpid()
+    if broken:
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
     if faults:
         raise RaceError(faults.pop())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -15,6 +16,9 @@ CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 TAKE_HOST_INDICES = ("aten::index", "aten::index_put_", "aten::_index_put_impl_")
 WAIT_FOR_THE_DEVICE = ("aten::_local_scalar_dense", "aten::equal")
+BAD_INDEX = re.compile(
+    r"index out of range|(index|Target) -?\d+ is out of bounds|Index \d+ of input"
+)
 # A part of CUDA's lists for autocast.
 LOW_PRECISION = "linear mm matmul bmm addmm baddbmm einsum conv1d conv2d conv3d convolution"
 FULL_PRECISION = (
@@ -105,7 +109,13 @@ def run(op, *args, **kwargs):
     }
     seeded = torch.Tag.nondeterministic_seeded in op.tags
     with drawing_from(runtime.generators[number]) if seeded else contextlib.nullcontext():
-        results = op(*values[: len(args)], **named)
+        try:
+            results = op(*values[: len(args)], **named)
+        except (IndexError, RuntimeError) as error:
+            # As on CUDA, a bad index ends the device's use in this process.
+            memory.broken |= bool(BAD_INDEX.search(str(error)))
+            memory.start()
+            raise
     for tensor, view in written:
         if tensor.shape != view.shape:
             tensor.set_(memory.adopt(view, number))

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import types
 
 import torch
 
@@ -14,7 +15,6 @@ from simulated_gpu.streams import (  # noqa: F401
     number_of,
     set_stream,
     stream,
-    synchronize,
 )
 
 generators = [torch.Generator() for _ in range(streams.COUNT)]
@@ -112,3 +112,13 @@ def set_per_process_memory_fraction(fraction, device=None):
 
 def empty_cache():
     """Nothing is cached."""
+
+
+def synchronize(device=None):
+    memory.start()
+    streams.synchronize(device)
+
+
+def get_device_properties(device=None):
+    memory.start()
+    return types.SimpleNamespace(total_memory=memory.TOTAL, name=get_device_name())
