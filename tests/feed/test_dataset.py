@@ -109,7 +109,7 @@ def test_validation_files_follow_the_training_files_encoding(tmp_path):
     records = read(valid="b.csv", progress=(heard := Heard([None])))
     assert (len(records), numbers(Feed(records.valid, 4))) == (6, [8])
     assert records.valid.encoding == records.encoding
-    passed = "b.csv: passed over 1 blank, title or comment lines."
+    passed = "b.csv: passed over line 2, which is blank, a title or a comment."
     assert heard[1:] == [("reading a.csv", 1), ("reading b.csv", 1), passed]
     (tmp_path / "b.csv").write_text("n,user,y\n8,u8,3\n")
     with pytest.raises(DataError, match=r'b\.csv, line 2, column "y": 3 is not a class'):
@@ -191,3 +191,17 @@ def test_criteo(real_data):
         torch.cat([batch["label"][:, None], batch["numeric"]], 1), expected
     )
     assert batch["categorical"].shape == (7200, 26)
+
+
+@pytest.mark.parametrize("classes", [(0, 1), (-1, 1), ("FALSE", "true"), ("No", "yes")])
+def test_a_model_gets_0_and_1_however_the_classes_are_written(classes):
+    Path("a.csv").write_text("y,n\n" + "".join(f"{classes[at % 2]},{at}\n" for at in range(4)))
+    with read() as records:
+        assert next(iter(Feed(records, 4)))["label"].tolist() == [0, 1, 0, 1]
+
+
+def test_brackets_and_a_tilde_in_a_folders_name_are_only_its_name():
+    Path("~old [1]").mkdir()
+    write("~old [1]/a.csv", range(4))
+    with read("~old [1]/*.csv") as records:
+        assert len(records) == 4

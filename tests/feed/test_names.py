@@ -1,7 +1,7 @@
 import pytest
 
 from outsize.errors import ArgumentError, DataError
-from outsize.feed.names import find_column, parse_names
+from outsize.feed.names import find_columns, parse_names
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,6 @@ def test_a_senseless_list_is_echoed(text):
 
 
 def test_exact_spelling_settles_names_that_differ_in_case():
-    assert find_column("id", ["ID", "id"]) == 1
+    assert find_columns(["id"], ["ID", "id"]) == {"id": 1}
     with pytest.raises(DataError, match='2 columns are called "Id"'):
-        find_column("Id", ["ID", "id"])
+        find_columns(["Id"], ["ID", "id"])

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from outsize.errors import DataError
+from outsize.feed import names
 from outsize.feed.encoding import Encoding
 from outsize.feed.records import text
 from outsize.feed.records.file import RecordFile
@@ -61,7 +62,10 @@ SAME_FILE = {
     "last delimiter below the header": HEADER + BODY.replace("\n", ",\n"),
     "letter case": " User ,ITEM,Price,Rating\n" + BODY,
     "other order": "".join(",".join(line.split(",")[::-1]) + "\n" for line in CLEAN.split()),
-    "missing as NA": CLEAN.replace(",,1", ",N/A,1"),
+    **{
+        f"missing as {spelling}": CLEAN.replace(",,1", f",{spelling},1")
+        for spelling in ["N/A", "#N/A", "NULL", "NaN", "\\N", ".", "#NULL!", "\N{EM DASH}"]
+    },
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
     "Windows-1252": CLEAN.encode("cp1252"),
@@ -93,15 +97,12 @@ def write(tmp_path):
 
 def read(path, **expected):
     with RecordFile(path, Expected(NAMES, **expected)) as file:
-        blocks = [
-            {**rows.inputs(ENCODING), "rating": torch.tensor(rows.labels("rating", None))}
-            for rows in file.read(NAMES)
-        ]
+        blocks = [rows.encode(ENCODING, "rating") for rows in file.read(NAMES)]
     return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
 
 
 def assert_values(found):
-    expected = {**ENCODING.encode(VALUES), "rating": torch.tensor(VALUES["rating"])}
+    expected = {**ENCODING.encode(VALUES), "label": torch.tensor(VALUES["rating"])}
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
@@ -182,7 +183,7 @@ def test_rows_and_their_lines_survive_any_block_boundary(write, monkeypatch, blo
                 rows.places, *(c.to_pylist() for c in rows.columns.values()), strict=True
             )
         ]
-        assert (found, file.skipped) == (expected, 6)
+        assert (found, file.skipped.count) == (expected, 6)
 
 
 WRONG_FILE = {
@@ -201,8 +202,13 @@ WRONG_FILE = {
     "If the file has no header, name its columns with --columns": BODY,
     '2 columns are called "user"': "user," + HEADER + "1,2,a,3,4\n",
     "line 1 looks like data, but the header is below it, on line 4": BODY + CLEAN,
+    "10,001 columns. The limit": "x," * 10_000 + "x",
+    "is one JSON array.*jq": json.dumps(OBJECTS, indent=1),
+    'line 5, column "price": .* without thousands separators': CLEAN + '1,a,"1,234.5",3\n',
+    'line 5, column "user": "9.22337E.18" is an id that was rounded': CLEAN + "9.22337E+18,a,2,3",
+    'line 5002, column "user": .* rounded': HEADER + "1,a,2,3\n" * 5000 + "1.5e+17,a,2,3",
     "is empty": " \n",
-    "line 1: this is binary data": b"PK\x03\x04\x14\0\0\0",
+    "line 1: there is a NUL byte, as in binary data": b"PK\x03\x04\x14\0\0\0",
     "is damaged or cut short": SAME_FILE["gzip"][:-12],
     "line 7: JSON Lines has one whole object": SAME_FILE["JSON Lines"] + '{"user": \n',
     'line 7, column "user": .* is not a category': SAME_FILE["JSON Lines"] + '{"user": [1]}\n',
@@ -237,3 +243,66 @@ def test_a_time_that_python_cannot_hold_is_refused_with_its_place(write, name):
     times = pa.array([None, 2**40, None], pa.timestamp("s"))
     with pytest.raises(DataError, match=rf'row 2, column "{name}": this timestamp.* as text'):
         read(write(parquet({**VALUES, name: times})))
+
+
+def prices(write, monkeypatch, delimiter, rows):
+    """Each row is a price and a rating, and comes in a block of its own."""
+    monkeypatch.setattr(text, "BLOCK", 1)
+    lines = [NAMES, *(("u", "i", *row.split()) for row in rows)]
+    return read(write("\n".join(map(delimiter.join, lines))))["numeric"].flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "rows", "expected"),
+    [
+        (";", ["1,125 1"], [1.125]),
+        ("\t", ["1.125 1"], [1.125]),
+        ("\t", ["0,125 1", "1,125 1"], [0.125, 1.125]),
+        ("\t", ["1,125 4,5"], [1.125]),
+        (";", ["2.5 1", "1.125 4,5"], [2.5, 1.125]),
+        (";", ["\N{MINUS SIGN}2,5 1"], [-2.5]),
+    ],
+)
+def test_three_decimals_are_read_where_the_file_shows_its_mark(
+    write, monkeypatch, delimiter, rows, expected
+):
+    assert prices(write, monkeypatch, delimiter, rows) == expected
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "rows", "line"),
+    [
+        (";", ["1.125 1"], 2),
+        ("\t", ["1,125 1"], 2),
+        (";", ["2,5 1", "3 1", "1.125 1"], 4),
+        (";", ["1,125 1", "3 1", "2.5 1"], 2),
+        ("\t", ["1.125 1", "3 1", "2 4,5"], 2),
+    ],
+)
+def test_a_mark_in_doubt_is_refused_however_far_away_the_doubt_arises(
+    write, monkeypatch, delimiter, rows, line
+):
+    with pytest.raises(DataError, match=rf'line {line}, column "price": .* 1125 .* 1[.,]1250 for'):
+        prices(write, monkeypatch, delimiter, rows)
+
+
+def test_a_lone_missing_value_is_a_row_and_a_blank_line_is_not(write):
+    with RecordFile(write('Title\nid\n1\n""\n\n \n2\n'), Expected(["id"])) as file:
+        assert next(file.read(["id"])).columns["id"].to_pylist() == ["1", "", "2"]
+        assert str(file.skipped) == "passed over 3 blank, title or comment lines: 1, 5, 6."
+
+
+def test_json_records_share_a_column_whatever_their_letter_case_and_gaps(write):
+    content = '{"b": 1}\n{"a": 2, "b": 3}\n{"A ": 4}\n'
+    with RecordFile(write(content), Expected(["a"])) as file:
+        assert file.columns == ("a", "b")
+        assert next(file.read("ab")).columns == {"a": [None, 2, 4], "b": [1, 3, None]}
+
+
+def test_the_work_on_names_grows_with_their_number_and_not_its_square(write, monkeypatch):
+    folds, fold = [], names.fold
+    monkeypatch.setattr(names, "fold", lambda name: folds.append(name) or fold(name))
+    wanted = [f"c{at}" for at in range(1000)]
+    with RecordFile(write(",".join(wanted).upper()), Expected(wanted)) as file:
+        assert list(file.positions(wanted).values()) == list(range(1000))
+    assert 1000 <= len(folds) < 10_000

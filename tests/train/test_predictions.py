@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -75,15 +76,35 @@ def test_kept_text_cannot_become_a_formula_unless_raw(predict):
     assert [row[0] for row in predict(content, keep=["note"], raw=True)[1:]] == notes
 
 
+@pytest.mark.parametrize(
+    ("note", "copied"),
+    [
+        ("a;=1+1", "a;'=1+1"),
+        ('a\t "=1', "a\t' \"=1"),
+        ("a\r=1", "a\r'=1"),
+        ("a\rb", "a\rb"),
+        ("\N{FULLWIDTH EQUALS SIGN}1", "'\N{FULLWIDTH EQUALS SIGN}1"),
+        ("-5,5%", "-5,5%"),
+        (-(2**63), str(-(2**63))),
+        ([True, None, "é"], '[true, null, "é"]'),
+        ("\ud800", "\\ud800"),
+    ],
+)
+def test_a_kept_value_stays_one_cell_and_no_part_of_it_is_a_formula(predict, note, copied):
+    content = json.dumps({"=note": note, "a": 0, "b": 0})
+    assert predict(content, keep=["=note"]) == [["'=note", "prediction"], [copied, "0"]]
+
+
 def test_a_bundle_without_an_encoding_is_refused(tmp_path):
     bare = bundles.load(bundles.save(Difference(), (torch.ones(2, 2),), tmp_path))
     with pytest.raises(ArgumentError, match="saved without an encoding"):
         write_predictions(bare, tmp_path, io.StringIO(), Progress())
 
 
-def test_kept_parquet_bytes_and_nanoseconds_are_printed_as_text(bundle, tmp_path):
+def test_kept_parquet_values_are_printed_as_they_were_meant(bundle, tmp_path):
     columns = {"a": [1], "b": [3], "id": [b"x1"], "time": pa.array([1], pa.timestamp("ns"))}
+    columns["size"] = pa.array([-0.1], pa.float32())
     pyarrow.parquet.write_table(pa.table(columns), tmp_path / "rows")
     out = io.StringIO()
-    write_predictions(bundle, tmp_path / "rows", out, Progress(), keep=["id", "time"])
-    assert out.getvalue().splitlines()[1] == "x1,1970-01-01 00:00:00.000000001,2"
+    write_predictions(bundle, tmp_path / "rows", out, Progress(), keep=["id", "time", "size"])
+    assert out.getvalue().splitlines()[1] == "x1,1970-01-01 00:00:00.000000001,-0.1,2"

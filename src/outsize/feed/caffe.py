@@ -17,6 +17,7 @@ from google.protobuf.message import DecodeError
 from torch.utils.data import Dataset
 
 from outsize.errors import DataError, UnsupportedError
+from outsize.feed.paths import at_home
 from outsize.feed.pictures import decode, pixels
 
 
@@ -31,7 +32,7 @@ class CaffeLMDB(Dataset[tuple[Any, int]]):
     def __init__(
         self, path: str | os.PathLike[str], transform: Callable[[torch.Tensor], Any] | None = None
     ) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self.path = at_home(path).absolute()
         self.transform = transform
         self._database: _Database | None = None
         # LMDB finds a record by key alone. Keys go end to end, so that readers share their pages.

@@ -30,9 +30,12 @@ HASH = "xxh64"
 
 _WHOLE_NUMBER = re.compile(r"(?:\+|(-))?0*([1-9][0-9]*|0)(?:\.0+)?")
 _TRUTH = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
-# Matches every text that `canonical_text` changes, and few others.
+# Spreadsheets write a whole number of 12 digits or more in this way, with most of them lost.
+_ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]+)?[eE]\+(?:1[1-9]|[2-9][0-9])")
+# Matches every text that `canonical_text` changes or refuses, and few others.
 _NOT_CANONICAL = (
     r"^[ \t\r\n+]|[ \t\r\n]$|[^\x00-\x7f]|^(?:-?0[0-9]+|-?[0-9]+\.0+|True|TRUE|False|FALSE)$"
+    r"|[eE]\+[0-9][0-9]$"
 )
 _BULK = 4096  # shorter columns are hashed value by value
 
@@ -49,6 +52,11 @@ def canonical_text(value: object) -> str:
         text = value.strip(BLANKS)
         if number := _WHOLE_NUMBER.fullmatch(text):
             return (number[1] or "") + number[2]
+        if "+" in text and _ROUNDED.fullmatch(text):
+            raise ValueError(
+                f"{shown(text)} is an id that was rounded, as spreadsheets and floats do. Write it "
+                "with all of its digits, from a column of text or integers."
+            )
         return _TRUTH.get(text, text)
     if value is None:
         return ""
@@ -98,7 +106,7 @@ def read_keys(name: str, column: Column) -> npt.NDArray[np.int64]:
 
 
 def _canonical_texts(array: pa.Array) -> pa.Array | None:
-    """`canonical_text` of a whole column of integers or text. None for any other type."""
+    """`canonical_text` of a whole column of integers or text. None leaves it to `read_each`."""
     if pa.types.is_integer(array.type):
         return array.cast(pa.large_string()).fill_null("")
     if not pa.types.is_large_string(array.type):
@@ -108,7 +116,10 @@ def _canonical_texts(array: pa.Array) -> pa.Array | None:
     if not odd.true_count:
         return array
     distinct = array.filter(odd).dictionary_encode()
-    texts = pa.array([canonical_text(text) for text in distinct.dictionary.to_pylist()], array.type)
+    try:
+        texts = pa.array(map(canonical_text, distinct.dictionary.to_pylist()), array.type)
+    except ValueError:
+        return None
     return pc.replace_with_mask(array, odd, texts.take(distinct.indices))
 
 

@@ -1,5 +1,6 @@
 """How raw columns become a model's inputs, in training, `predict` and `serve` alike."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
@@ -36,8 +37,8 @@ class Encoding:
             raise ArgumentError("a model needs at least one categorical or numeric column.")
         if self.label in self.inputs:
             raise ArgumentError(f'column "{self.label}" is the label, so it cannot be an input.')
-        for name in self.inputs:
-            if self.inputs.count(name) > 1:
+        for name, count in Counter(self.inputs).items():
+            if count > 1:
                 raise ArgumentError(f'column "{name}" is named as an input more than once.')
         if self.task is not None and self.task not in get_args(Task):
             raise ArgumentError(f'the task is "regression" or "binary", not "{self.task}".')

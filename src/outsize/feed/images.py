@@ -11,6 +11,7 @@ import xxhash
 from torch.utils.data import Dataset
 
 from outsize.errors import ArgumentError, DataError
+from outsize.feed.paths import at_home
 from outsize.feed.pictures import EXTENSIONS, MODES, decode, pillow, to_tensor
 
 
@@ -33,7 +34,7 @@ class ImageFolder(Dataset[tuple[Any, int]]):
         pillow().init()  # once here, not in every reader
         if mode not in MODES:
             raise ArgumentError(f"mode must be one of {', '.join(MODES)}, not {mode!r}.")
-        self.root = Path(root).expanduser().absolute()
+        self.root = at_home(root).absolute()
         self.transform = transform
         self._mode = mode
         folders = [entry.name for entry in _entries(self.root) if entry.is_dir()]

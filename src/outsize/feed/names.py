@@ -3,7 +3,8 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from outsize.errors import ArgumentError, DataError
 
@@ -36,15 +37,26 @@ def fold(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def find_column(name: str, columns: Sequence[str]) -> int:
-    """The position of `name`. An exact spelling wins over one that differs in case or spaces."""
-    found = [at for at, column in enumerate(columns) if column == name]
-    found = found or [at for at, column in enumerate(columns) if fold(column) == fold(name)]
-    if len(found) > 1:
-        raise DataError(f'{len(found)} columns are called "{name}". Rename all but one.')
-    if not found:
-        raise DataError(no_such_column(name, columns))
-    return found[0]
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise DataError(f"there are {columns:,} columns. The limit is {MAX_COLUMNS:,}.")
+
+
+def find_columns(names: Iterable[str], columns: Sequence[str]) -> dict[str, int]:
+    """Each name's position. An exact spelling wins over one that differs in case or spaces."""
+    alike = defaultdict(list)
+    for at, column in enumerate(columns):
+        alike[fold(column)].append(at)
+    positions = {}
+    for name in names:
+        found = alike[fold(name)]
+        found = [at for at in found if columns[at] == name] or found
+        if len(found) > 1:
+            raise DataError(f'{len(found)} columns are called "{name}". Rename all but one.')
+        if not found:
+            raise DataError(no_such_column(name, columns))
+        positions[name] = found[0]
+    return positions
 
 
 def no_such_column(name: str, columns: Sequence[str]) -> str:

@@ -19,9 +19,13 @@ from outsize.feed.cells import (
     shown,
 )
 
-MISSING = frozenset({"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n", "?", "-"})
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "null", "#null!", "none", "nil"}
+    | {"missing", "\\n", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"}
+)
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_GROUPED = re.compile(r"[+-]?[0-9]{1,3}(?:[,.'\s][0-9]{2,3})*[,.'\s][0-9]{3}(?:[.,][0-9]+)?")
 _TRUTH = {"true": 1.0, "false": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -37,7 +41,8 @@ def read_number(value: object) -> float:
         if text in _TRUTH:
             return _TRUTH[text]
         if not _NUMBER.fullmatch(text):
-            raise ValueError(f"{shown(value)} is not a number.")
+            hint = " Write it without thousands separators." if _GROUPED.fullmatch(text) else ""
+            raise ValueError(f"{shown(value)} is not a number.{hint}")
         number = float(text)
     elif isinstance(value, int):
         number = value if abs(value) <= _LARGEST else math.inf

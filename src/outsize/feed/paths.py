@@ -12,12 +12,17 @@ from outsize.errors import ArgumentError, DataError
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
 
+def at_home(path: str | os.PathLike[str]) -> Path:
+    """Expand `~`. Unlike `Path.expanduser`, leave a name such as `~old.csv` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def find_files(files: Files) -> list[Path]:
     """Entries keep their order. Within a folder or a pattern, day_2 comes before day_10."""
     entries = [files] if isinstance(files, str | os.PathLike) else list(files)
     if not entries:
         raise ArgumentError("the list of files is empty.")
-    found = [path for entry in entries for path in _expand(Path(entry).expanduser())]
+    found = [path for entry in entries for path in _expand(at_home(entry))]
     seen = set()
     for path in found:
         if (real := path.resolve()) in seen:
@@ -33,10 +38,12 @@ def _expand(entry: Path) -> list[Path]:
             raise DataError(f"{entry} is a folder without files.")
     elif entry.exists():  # first, since a real name may hold brackets
         return [entry]
-    elif glob.escape(str(entry)) == str(entry):
-        raise DataError(f"{entry} does not exist.")
     else:
-        matches = map(Path, glob.iglob(str(entry), recursive=True))  # noqa: PTH207
+        root = next((folder for folder in entry.parents if folder.is_dir()), Path())
+        pattern = str(entry.relative_to(root))
+        if glob.escape(pattern) == pattern:
+            raise DataError(f"{entry} does not exist.")
+        matches = map(root.joinpath, glob.iglob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
         wanted = entry.name.startswith((".", "_"))
         found = [path for path in matches if wanted or _is_data([path.name])]
         if not (found := [path for path in found if not path.is_dir()]):

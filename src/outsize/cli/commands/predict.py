@@ -27,6 +27,7 @@ def command(
     from outsize import bundles
     from outsize.cli.display import Display
     from outsize.feed.names import parse_names
+    from outsize.feed.paths import at_home
     from outsize.train.predictions import write_predictions
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -34,8 +35,8 @@ def command(
     # A bar would be drawn in among the rows.
     with Display(bar=not sys.stdout.isatty()) as display:
         write_predictions(
-            bundles.load(model),
-            file,
+            bundles.load(at_home(model)),
+            at_home(file),
             sys.stdout,
             display,
             keep=parse_names(keep),

@@ -103,7 +103,10 @@ class Records(Source):
             self.valid.close()
 
     def read(self, span: Span, cursor: Cursor, *, singly: bool = False) -> Batch:
-        return self._rows.read(span)
+        batch = self._rows.read(span)
+        if self.encoding.task == "binary":  # which was not known when -1 was stored
+            batch["label"].clamp_(min=0)
+        return batch
 
     def _fill(self, reading: Reading, paths: list[Path], seed: int, fraction: float) -> None:
         census, start = LabelCensus(), 0

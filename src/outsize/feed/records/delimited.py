@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from outsize.errors import DataError
+from outsize.feed.records.decimals import DecimalMarks
 from outsize.feed.records.layout import STAND_IN, Layout, is_blank, split_records
-from outsize.feed.records.rows import Rows
+from outsize.feed.records.rows import Rows, Skipped
 from outsize.feed.records.text import Text
 
 
@@ -22,7 +23,9 @@ class DelimitedRecords:
     def __init__(self, text: Text, first_block: str, layout: Layout) -> None:
         self.columns = layout.columns
         self.guessed = layout.guessed
-        self.skipped = max(layout.header_line - 1, 0)
+        self.skipped = Skipped()
+        for line in range(1, layout.title_lines + 1):
+            self.skipped.add(line)
         # In a single column, a cell that spells the header may well be data.
         self._may_repeat_header = layout.header_line > 0 and len(self.columns) > 1
         self._text = text
@@ -31,7 +34,7 @@ class DelimitedRecords:
         self._first_line = layout.header_line + 1
 
     def read(self, positions: Mapping[str, int]) -> Iterator[Rows]:
-        line = self._first_line
+        line, marks = self._first_line, DecimalMarks(self._delimiter)
         block = self._first_block or self._text.block()
         while block:
             places: Sequence[int] = range(line, self._text.next_line)
@@ -39,7 +42,7 @@ class DelimitedRecords:
             if columns is None:
                 columns, places = self._split_strictly(block, positions, line)
             if places:
-                yield Rows(columns, self._text.path, places, delimiter=self._delimiter)
+                yield Rows(columns, self._text.path, places, marks=marks)
             line = self._text.next_line
             block = self._text.block()
 
@@ -79,8 +82,10 @@ class DelimitedRecords:
     def _split_strictly(
         self, block: str, positions: Mapping[str, int], line: int
     ) -> tuple[dict[str, pa.Array], list[int]]:
+        text = ""
+
         def lines() -> Iterator[str]:
-            nonlocal line
+            nonlocal line, text
             # A quoted line break may carry the block's last record past its end.
             for source in (io.StringIO(block), iter(self._text.line, "")):
                 for text in source:
@@ -96,8 +101,10 @@ class DelimitedRecords:
                 cells = next(records)
             except csv.Error as error:
                 raise self._error(start, _explain(error)) from None
-            if is_blank(cells) or self._repeats_header(cells):
-                self.skipped += 1
+            # A missing value that is alone in its row is written in quotes, to keep the row.
+            is_lone = len(self.columns) == 1 and '"' in text
+            if (is_blank(cells) and not is_lone) or self._repeats_header(cells):
+                self.skipped.add(start)
                 continue
             self._check_width(cells, start)
             places.append(start)

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Self
 
 from outsize.errors import DataError
-from outsize.feed.names import MAX_COLUMNS, find_column
+from outsize.feed.names import check_width, find_columns
 from outsize.feed.records.delimited import DelimitedRecords
 from outsize.feed.records.json_lines import JsonRecords, is_json
 from outsize.feed.records.layout import Expected, find_layout
 from outsize.feed.records.parquet import MAGIC, ParquetRecords
-from outsize.feed.records.rows import OpenRecords, Rows
-from outsize.feed.records.text import Text
+from outsize.feed.records.rows import OpenRecords, Rows, Skipped
+from outsize.feed.records.text import Text, open_file
 
 _SAMPLE_LINES = 1000
 
@@ -23,16 +23,11 @@ class RecordFile:
 
     def __init__(self, path: Path, expected: Expected) -> None:
         self.path = path
-        try:
-            self._file = path.open("rb")
-        except OSError as error:
-            raise DataError(f"{path} cannot be opened: {error.strerror}.") from None
+        self._file = open_file(path)
         try:
             self._records = self._open(self._file, expected)
-            if len(self.columns) > MAX_COLUMNS:
-                raise DataError(
-                    f"{path} has {len(self.columns):,} columns. The limit is {MAX_COLUMNS:,}."
-                )
+            with self._naming_the_file():
+                check_width(len(self.columns))
         except BaseException:
             self._file.close()
             raise
@@ -53,7 +48,7 @@ class RecordFile:
         return self._records.guessed
 
     @property
-    def skipped(self) -> int:
+    def skipped(self) -> Skipped:
         """Lines passed over so far: blank ones, titles, comments and repeats of the header."""
         return self._records.skipped
 
@@ -64,12 +59,12 @@ class RecordFile:
             return 0.0
         return self._file.tell() / max(self.path.stat().st_size, 1)
 
-    def position(self, name: str) -> int:
+    def positions(self, names: Iterable[str]) -> dict[str, int]:
         with self._naming_the_file():
-            return find_column(name, self.columns)
+            return find_columns(names, self.columns)
 
     def read(self, names: Iterable[str]) -> Iterator[Rows]:
-        return self._records.read({name: self.position(name) for name in names})
+        return self._records.read(self.positions(names))
 
     def _open(self, file: io.BufferedReader, expected: Expected) -> OpenRecords:
         if file.peek(len(MAGIC)).startswith(MAGIC):

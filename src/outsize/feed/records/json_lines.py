@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from outsize.errors import DataError
 from outsize.feed.names import fold
-from outsize.feed.records.rows import Rows
+from outsize.feed.records.rows import Rows, Skipped
 from outsize.feed.records.text import Text
 
 _ONE_OBJECT = "JSON Lines has one whole object on each line, and this is not one"
@@ -31,19 +31,25 @@ class JsonRecords:
     """Its columns are the keys that occur in the first block."""
 
     def __init__(self, text: Text, first_block: str) -> None:
-        self.skipped = 0
+        self.skipped = Skipped()
         self.guessed = False
         self._text = text
+        if first_block.lstrip().startswith("[") and _OPENING.match(first_block):
+            raise DataError(
+                f"{text.path} is one JSON array, not JSON Lines. Put one object on each line, "
+                "as jq -c '.[]' does."
+            )
         self._first = self._parse(first_block, 1)
-        self.columns = tuple({key: None for record in self._first.values() for key in record})
+        self.columns = _columns(self._first.values())
 
     def read(self, positions: Mapping[str, int]) -> Iterator[Rows]:
         keys = {name: self.columns[at] for name, at in positions.items()}
         records, self._first = self._first, {}
         while True:
             if records:
+                _respell(records.values(), self.columns)
                 columns = {
-                    name: [_value(record, key) for record in records.values()]
+                    name: [record.get(key) for record in records.values()]
                     for name, key in keys.items()
                 }
                 yield Rows(columns, self._text.path, list(records))
@@ -56,7 +62,7 @@ class JsonRecords:
         records = {}
         for line, text in enumerate(block.split("\n")[:-1], first_line):
             if _NOT_A_RECORD.match(text):
-                self.skipped += 1
+                self.skipped.add(line)
                 continue
             try:
                 # Unlike the faster parsers, this one takes NaN and keeps any integer whole.
@@ -72,7 +78,22 @@ class JsonRecords:
         return DataError(f"{self._text.path}, line {line}: {cause}")
 
 
-def _value(record: Mapping[str, object], key: str) -> object:
-    if key in record:
-        return record[key]
-    return next((value for other, value in record.items() if fold(other) == fold(key)), None)
+def _columns(records: Iterable[Mapping[str, object]]) -> tuple[str, ...]:
+    """In the order of the fullest record. Records that spell a key differently share a column."""
+    columns: list[str] = []
+    known: set[str] = set()
+    for keys in sorted(dict.fromkeys(map(tuple, records)), key=len, reverse=True):
+        new = [key for key in keys if fold(key) not in known]
+        columns += new
+        known.update(map(fold, new))
+    return tuple(columns)
+
+
+def _respell(records: Collection[dict[str, Any]], columns: Sequence[str]) -> None:
+    """Put a value also under its column's name, where its key differs in case or spaces."""
+    spelled = {fold(column): column for column in columns}
+    strays = {key for record in records for key in record}.difference(columns)
+    if meant := {key: spelled[fold(key)] for key in strays if fold(key) in spelled}:
+        for record in records:
+            for key in [key for key in record if key in meant]:
+                record.setdefault(meant[key], record[key])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from outsize.errors import DataError
-from outsize.feed.names import fold, listed, no_such_column
+from outsize.feed.names import check_width, fold, listed, no_such_column
 from outsize.feed.numbers import MISSING
 
 DELIMITERS = ("\t", "::", ";", ",", "|", " ")
@@ -23,6 +23,7 @@ class Layout:
     delimiter: str
     columns: tuple[str, ...]
     header_line: int = 0  # the data starts after it
+    title_lines: int = 0
     guessed: bool = False
 
 
@@ -40,9 +41,9 @@ class Expected:
     def is_header(self, cells: Sequence[str]) -> bool:
         found = set(map(fold, cells))
         # Given names say that there is no header, and a stray cell such as "y" must not undo that.
-        repeated = sum(fold(name) in found for name in self.names)
-        convincing = not self.names or 2 * repeated > len(self.names)
-        return convincing and found.issuperset(map(fold, self.needed))
+        return all(fold(name) in found for name in self.needed) and (
+            not self.names or 2 * sum(fold(name) in found for name in self.names) > len(self.names)
+        )
 
 
 def split_records(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
@@ -71,7 +72,8 @@ def find_layout(lines: Sequence[str], expected: Expected) -> Layout:
             # A title may happen to name the columns, but it is narrower than the rows below.
             if expected.is_header(cells) and 2 * len(cells) > _usual_width(sample):
                 _refuse_data_above(line, len(cells), sample)
-                return Layout(delimiter, tuple(cell.strip() for cell in cells), line)
+                above = line - 1 - "".join(cells).count("\n")
+                return Layout(delimiter, tuple(cell.strip() for cell in cells), line, above)
 
     for delimiter in ranked:
         sample = samples[delimiter]
@@ -149,6 +151,7 @@ def _starts_with_header(sample: Sample, names: Sequence[str]) -> bool:
 
 def _mismatch(sample: Sample, expected: Expected) -> str:
     width = _usual_width(sample)
+    check_width(width)
     if expected.names:
         return f"{len(expected.names)} column names were given, but the rows have {width} cells."
     rows = [(line, cells) for line, cells in sample if len(cells) == width]
@@ -166,5 +169,6 @@ def _mismatch(sample: Sample, expected: Expected) -> str:
             f"the rows have {width} cells, but the model was trained on {len(trained)} "
             f"({listed(trained)}). {advice}"
         )
-    absent = next(name for name in expected.needed if fold(name) not in map(fold, first))
+    found = set(map(fold, first))
+    absent = next(name for name in expected.needed if fold(name) not in found)
     return f"{no_such_column(absent, first)} {advice}"

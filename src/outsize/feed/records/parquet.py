@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from outsize.errors import DataError
-from outsize.feed.records.rows import Rows
+from outsize.feed.records.rows import Rows, Skipped
 
 MAGIC = b"PAR1\x15"  # then a page header or the footer, either of which starts with this byte
 
@@ -18,7 +18,7 @@ _BLOCK_CELLS = 1 << 19
 
 class ParquetRecords:
     def __init__(self, path: Path, file: io.BufferedReader) -> None:
-        self.skipped = 0
+        self.skipped = Skipped()
         self.guessed = False
         self._path = path
         with self._explaining_damage():

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import torch
-
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.encoding import Encoding, Task
 from outsize.feed.records.file import RecordFile
@@ -32,6 +30,10 @@ class Wanted:
     columns: tuple[str, ...]
     task: Task | None
 
+    @property
+    def named(self) -> tuple[str, ...]:
+        return (self.label, *self.numeric, *(self.categorical or ()))
+
 
 class Reading:
     def __init__(self, wanted: Wanted, listener: Listener | None) -> None:
@@ -46,23 +48,19 @@ class Reading:
             with RecordFile(path, self._expected()) as file:
                 self.encoding = self.encoding or _choose_encoding(self._wanted, file)
                 for rows in file.read((label, *self.encoding.inputs)):
-                    labels = torch.from_numpy(rows.labels(label, self.encoding.task))
-                    yield {**rows.inputs(self.encoding), "label": labels}
+                    yield rows.encode(self.encoding, label)
                     count += len(rows)
                     if self._listener:
                         self._listener.advance(f"reading {path.name}", file.fraction_read)
                 if file.skipped and self._listener:
-                    self._listener.note(
-                        f"{path}: passed over {file.skipped:,} blank, title or comment lines."
-                    )
+                    self._listener.note(f"{path}: {file.skipped}")
         if paths and not count:
             raise DataError(f"{describe(paths)} has no rows.")
 
     def _expected(self) -> Expected:
         wanted = self._wanted
         if self.encoding is None:
-            named = (wanted.label, *(wanted.categorical or ()), *wanted.numeric)
-            return Expected(named, wanted.columns)
+            return Expected(wanted.named, wanted.columns)
         guess = wanted.columns or self.encoding.columns
         return Expected((wanted.label, *self.encoding.inputs), guesses=[guess])
 
@@ -75,8 +73,9 @@ def describe(paths: Sequence[Path]) -> str:
 def _choose_encoding(wanted: Wanted, file: RecordFile) -> Encoding:
     """Columns go by the names that the user typed, which requests to the server then use."""
     typed: dict[int, str] = {}
-    for name in (wanted.label, *wanted.numeric, *(wanted.categorical or ())):
-        if (at := file.position(name)) in typed:
+    positions = file.positions(wanted.named)
+    for name in wanted.named:
+        if (at := positions[name]) in typed:
             raise ArgumentError(
                 f'column "{name}" is named more than once in --label, --categorical and --numeric.'
             )

@@ -1,20 +1,19 @@
 """What every record format yields: blocks of raw rows that know where they came from."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
 from outsize.errors import DataError
 from outsize.feed.cells import CellError, Column
-from outsize.feed.encoding import Encoding, Task
+from outsize.feed.encoding import Encoding
 from outsize.feed.labels import read_labels
-from outsize.feed.records.decimals import with_decimal_points
+from outsize.feed.records.decimals import DecimalMarks
+
+_LINES_NAMED = 5
 
 
 @dataclass(frozen=True)
@@ -25,30 +24,51 @@ class Rows:
     path: Path
     places: Sequence[int]
     unit: str = "line"
-    delimiter: str | None = None
+    marks: DecimalMarks | None = None
 
     def __len__(self) -> int:
         return len(self.places)
 
-    def inputs(self, encoding: Encoding) -> dict[str, torch.Tensor]:
-        with self._locating_errors():
-            return encoding.encode({**self.columns, **self._numbers(encoding.numeric)})
-
-    def labels(self, name: str, task: Task | None) -> npt.NDArray[np.float32]:
-        with self._locating_errors():
-            return read_labels(name, self._numbers([name])[name], task)
-
-    def _numbers(self, names: Sequence[str]) -> Mapping[str, Column]:
-        columns = {name: self.columns[name] for name in names}
-        return with_decimal_points(columns, self.delimiter) if self.delimiter else columns
-
-    @contextmanager
-    def _locating_errors(self) -> Iterator[None]:
+    def encode(self, encoding: Encoding, label: str | None = None) -> dict[str, torch.Tensor]:
+        """The model's arguments, and then the column `label`, if any, as "label"."""
+        columns = dict(self.columns)
+        if self.marks:
+            numbers = encoding.numeric if label is None else (label, *encoding.numeric)
+            columns |= self.marks.with_points({n: columns[n] for n in numbers}, self._located)
         try:
-            yield
+            batch = encoding.encode(columns)
+            if label is not None:
+                batch["label"] = torch.from_numpy(read_labels(label, columns[label], encoding.task))
         except CellError as error:
-            place = f"{self.path}, {self.unit} {self.places[error.row]}"
-            raise DataError(f'{place}, column "{error.column}": {error.cause}') from None
+            raise self._located(error) from None
+        return batch
+
+    def _located(self, error: CellError) -> DataError:
+        place = f"{self.path}, {self.unit} {self.places[error.row]}"
+        return DataError(f'{place}, column "{error.column}": {error.cause}')
+
+
+@dataclass
+class Skipped:
+    """The lines that were passed over, as they hold no record."""
+
+    count: int = 0
+    first: list[int] = field(default_factory=list)
+
+    def add(self, line: int) -> None:
+        self.count += 1
+        if len(self.first) < _LINES_NAMED:
+            self.first.append(line)
+
+    def __bool__(self) -> bool:
+        return self.count > 0
+
+    def __str__(self) -> str:
+        lines = ", ".join(map(str, self.first))
+        if self.count == 1:
+            return f"passed over line {lines}, which is blank, a title or a comment."
+        more = " and so on" if self.count > len(self.first) else ""
+        return f"passed over {self.count:,} blank, title or comment lines: {lines}{more}."
 
 
 class OpenRecords(Protocol):
@@ -56,7 +76,7 @@ class OpenRecords(Protocol):
 
     columns: tuple[str, ...]
     guessed: bool  # whether `columns` rests on nothing but the number of cells
-    skipped: int  # lines passed over so far, as they hold no record
+    skipped: Skipped
 
     def read(self, positions: Mapping[str, int]) -> Iterator[Rows]:
         """The columns at `positions`, under the names given there, in the file's row order."""

@@ -45,6 +45,24 @@ def _codec(start: bytes) -> tuple[str, str]:
     return "utf-8-sig", _WINDOWS_FALLBACK
 
 
+def open_file(path: Path) -> io.BufferedReader:
+    try:
+        return path.open("rb")
+    except IsADirectoryError:
+        raise DataError(f"{path} is a folder, not a file.") from None
+    except OSError as error:
+        raise DataError(f"{path} cannot be opened: {error.strerror}.") from None
+
+
+def read_text(path: Path) -> str:
+    """All of a small file, such as one of settings."""
+    with open_file(path) as file:
+        try:
+            return "".join(iter(Text(path, file).block, ""))
+        except DataError:
+            raise DataError(f"{path} is not a text file.") from None
+
+
 class Text:
     """Reads a file once, front to back, so a pipe will do. Every line ends in one line feed."""
 
@@ -76,8 +94,8 @@ class Text:
             raise self._error(
                 text,
                 at,
-                "this is binary data. Outsize reads delimited text, JSON Lines and Parquet; "
-                "unpack an archive, and save a spreadsheet as CSV.",
+                "there is a NUL byte, as in binary data. Outsize reads delimited text, JSON Lines "
+                "and Parquet; unpack an archive, and save a spreadsheet as CSV.",
             )
         at = 0
         while at < len(text):

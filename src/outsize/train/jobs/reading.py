@@ -1,6 +1,5 @@
 """Make a job from a file, from flags, or from both. A flag wins over the file."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Mapping
@@ -10,6 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from outsize.errors import ArgumentError
+from outsize.feed.paths import at_home
+from outsize.feed.records.text import read_text
 from outsize.train.jobs.arguments import complaint
 from outsize.train.jobs.keys import SECTIONS, Job
 from outsize.train.jobs.rules import Spell, check
@@ -66,7 +67,7 @@ def job_from_flags(files: list[Path], flags: Mapping[str, Any]) -> Job:
 def job_from_file(path: Path, flags: Mapping[str, Any]) -> Job:
     document = _parse(path)
     spelled = {FLAGS[flag]: flag for flag in flags}
-    flags = {k: v.expanduser().absolute() if isinstance(v, Path) else v for k, v in flags.items()}
+    flags = {k: at_home(v).absolute() if isinstance(v, Path) else v for k, v in flags.items()}
     try:
         return _build(document, flags, path.absolute().parent, lambda key: spelled.get(key, key))
     except ArgumentError as error:
@@ -74,10 +75,7 @@ def job_from_file(path: Path, flags: Mapping[str, Any]) -> Job:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    try:
-        text = _decoded(path.read_bytes())
-    except OSError as error:
-        raise ArgumentError(f"cannot read {path}: {error.strerror}.") from None
+    text = read_text(path)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -95,17 +93,6 @@ def _parse(path: Path) -> dict[str, Any]:
         raise ArgumentError(
             f"{path} is not valid TOML: {error}, in: {line.strip()[:80]}.{hint}"
         ) from None
-
-
-def _decoded(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    return re.sub(r"\r\n?", "\n", text)
 
 
 def _build(document: dict[str, Any], flags: Mapping[str, Any], base: Path, spell: Spell) -> Job:

@@ -12,6 +12,7 @@ import cloudpickle
 import xxhash
 
 from outsize.errors import ArgumentError
+from outsize.feed.paths import at_home
 from outsize.train.suggestions import unknown
 
 
@@ -60,7 +61,7 @@ def _from_module(name: str, key: str) -> ModuleType:
 
 
 def _from_file(where: str, key: str) -> ModuleType:
-    path = Path(where).expanduser().resolve()
+    path = at_home(where).resolve()
     if not path.is_file():
         raise ArgumentError(f"{key}: {path} does not exist.")
     _search_first(path.parent)
