@@ -22,7 +22,7 @@ def send(nbytes: int, group: dist.ProcessGroup) -> tuple[Call, Call]:
     if cluster.rank() == 0:
         tensor = torch.ones(count)
         return partial(cluster.send, tensor, 1), partial(dist.send, tensor, 1, group)
-    blank = partial(envelopes.allocate, (torch.float32, (count,)))
+    blank = partial(envelopes.allocate, (torch.float32, (count,), False))
     return partial(cluster.recv, 0), lambda: dist.recv(blank(), 0, group)
 
 

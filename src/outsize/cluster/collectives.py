@@ -1,20 +1,23 @@
 """Steps that several workers take together.
 
 All are watched and checked, take any size and strides, and give the same bits on every rerun.
+Tensors may be on the host or on a GPU, and arrive on the same kind of device.
 `what` names the step in errors, and must be the same on the workers that take part.
 """
 
+import contextlib
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
 
-from outsize.cluster import envelopes, shipping
+from outsize.cluster import envelopes, nccl, shipping
 from outsize.cluster.membership import check_worker, rank, size, wire
-from outsize.cluster.pieces import batches
+from outsize.cluster.pieces import batches, is_packed, packed
 from outsize.cluster.steps import Step, spec
+from outsize.devices.choice import HOST
 from outsize.errors import ArgumentError
 
 T = TypeVar("T")
@@ -61,7 +64,7 @@ def broadcast(tensor: Tensor | None, source: int, *, what: str) -> Tensor:
     if tensor is None:
         raise ArgumentError(f'"{what}": worker {source} is the source, but has no tensor.')
     if size() > 1:
-        wire().meet(step, dict.fromkeys(_others(), (tensor,)), ())
+        wire().meet(step, dict.fromkeys(wire().others, (tensor,)), ())
     return tensor
 
 
@@ -80,28 +83,45 @@ def gather_objects(value: T, *, what: str) -> list[T]:
 def all_reduce(
     tensors: Sequence[Tensor], op: Literal["sum", "max", "min"] = "sum", *, what: str
 ) -> None:
-    """Combine each tensor with the other workers', in place and in the order of their ranks."""
+    """Combine each tensor with the other workers', in place.
+
+    The order is that of the ranks, or on GPUs NCCL's own. Either way all get the same bits.
+    """
     if op not in _REDUCTIONS:
         raise ArgumentError(f"op is {op!r}, but must be one of {', '.join(_REDUCTIONS)}.")
     if size() == 1:
         return
-    by_dtype: dict[torch.dtype, list[Tensor]] = {}
+    alike: dict[tuple[torch.dtype, bool], list[Tensor]] = {}
     for tensor in tensors:
         envelopes.require_plain(tensor)
-        by_dtype.setdefault(tensor.dtype, []).append(tensor.detach())
+        alike.setdefault((tensor.dtype, tensor.is_cpu), []).append(tensor.detach())
     step = Step(f"all_reduce ({op})", what, tuple(map(spec, tensors)))
-    buckets = [bucket for alike in by_dtype.values() for bucket in batches(alike, _BUCKET)]
-    if not buckets:
+    if not any(tensor.numel() for tensor in tensors):
         _share(step, [])
-    for bucket in buckets:
-        if len(bucket) == 1 and envelopes.is_packed(bucket[0]):
-            _reduce(step, bucket[0], _REDUCTIONS[op])
-        else:
-            flat = torch.cat([piece.reshape(-1) for piece in bucket])
-            _reduce(step, flat, _REDUCTIONS[op])
-            for piece, part in zip(bucket, flat.split([p.numel() for p in bucket]), strict=True):
-                piece.copy_(part.view(piece.shape))
-        step = step._replace(operands=())  # They have been compared.
+    for (dtype, on_host), group in alike.items():
+        gpus = None if on_host or dtype not in nccl.REDUCIBLE else wire().nccl
+        for bucket in batches(group, nccl.BATCH if gpus else _BUCKET):
+            with _joined(bucket, gpus.device if gpus else HOST) as flat:
+                if gpus:
+                    _share(step, [])
+                    with wire().turn(step):
+                        gpus.all_reduce(flat, op)
+                else:
+                    _reduce(step, flat, _REDUCTIONS[op])
+            step = step._replace(operands=())  # They have been compared.
+
+
+@contextlib.contextmanager
+def _joined(bucket: list[Tensor], device: torch.device) -> Iterator[Tensor]:
+    """One packed tensor on `device`, whose values go back into the pieces afterwards."""
+    if len(bucket) == 1 and is_packed(bucket[0], device):
+        yield bucket[0]
+        return
+    home = bucket[0].device
+    flat = packed(torch.cat([piece.reshape(-1).to(home) for piece in bucket]), device)
+    yield flat
+    for piece, part in zip(bucket, flat.to(home).split([p.numel() for p in bucket]), strict=True):
+        piece.copy_(part.view(piece.shape))
 
 
 def _reduce(step: Step, tensor: Tensor, combine: Callable[..., Tensor]) -> None:
@@ -109,7 +129,7 @@ def _reduce(step: Step, tensor: Tensor, combine: Callable[..., Tensor]) -> None:
         _fold(tensor, _share(step, [tensor]), combine)
         return
     # Each worker combines one slice, so its traffic does not grow with the number of workers.
-    slices, others = tensor.view(-1).tensor_split(size()), _others()
+    slices, others = tensor.view(-1).tensor_split(size()), wire().others
     own, theirs = slices[rank()], {peer: [slices[peer]] for peer in others}
     _fold(own, wire().meet(step, theirs, others), combine)
     wire().meet(step._replace(operands=()), dict.fromkeys(others, (own,)), others, theirs)
@@ -123,10 +143,5 @@ def _fold(own: Tensor, found: dict[int, list[Tensor]], combine: Callable[..., Te
 
 
 def _share(step: Step, tensors: list[Tensor]) -> dict[int, list[Tensor]]:
-    others = _others()
+    others = wire().others
     return wire().meet(step, dict.fromkeys(others, tensors), others)
-
-
-def _others() -> list[int]:
-    me = rank()
-    return [peer for peer in range(size()) if peer != me]

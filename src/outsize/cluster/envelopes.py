@@ -10,7 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outsize.cluster.pieces import blank_like, is_packed, packed
 from outsize.cluster.steps import Side, Spec, Step, show
+from outsize.devices.choice import HOST
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.storage import memory
 
@@ -29,32 +31,17 @@ def require_plain(tensor: Tensor) -> None:
             "sparse, nested and quantized tensors cannot travel between workers. "
             "Send their dense parts."
         )
-    if not tensor.is_cpu:
-        raise UnsupportedError(
-            f"a tensor on {tensor.device} cannot travel between workers: it must be on the CPU."
-        )
+    if tensor.is_meta:
+        raise UnsupportedError("a tensor on meta has no data that could travel between workers.")
     if not tensor.data_ptr() and tensor.numel():
         raise UnsupportedError(f"this {type(tensor).__name__} has no data that could travel.")
 
 
-def is_packed(tensor: Tensor) -> bool:
-    """Whether the tensor's memory holds just its values, in order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def packed(tensor: Tensor) -> Tensor:
-    return tensor if is_packed(tensor) else blank_like(tensor).copy_(tensor.detach())
-
-
-def blank_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-
-
-def allocate(spec: Spec) -> Tensor:
+def allocate(spec: Spec, device: torch.device = HOST) -> Tensor:
     """A tensor to receive into. The allocator reuses small blocks, but maps large ones afresh."""
-    dtype, shape = spec
-    if math.prod(shape) * dtype.itemsize < 32 << 20:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+    dtype, shape, _ = spec
+    if device != HOST or math.prod(shape) * dtype.itemsize < 32 << 20:
+        return torch.empty(shape, dtype=dtype, device=device)
     # Touching ordinary fresh pages takes longer than the transfer.
     return memory.zeros(shape, dtype, f"receiving {show((spec,))}", inherited=True)
 
@@ -64,7 +51,7 @@ def encode(side: Side) -> bytes:
     # Built-in types pickle several times faster than named tuples and dtypes.
     (operation, what, operands), gives, takes = side
     lists = [
-        [(_NAMES[dtype], shape) for dtype, shape in specs] if isinstance(specs, tuple) else specs
+        [(_NAMES[dtype], *rest) for dtype, *rest in specs] if isinstance(specs, tuple) else specs
         for specs in (operands, gives, takes)
     ]
     return pickle.dumps((operation, what, lists))
@@ -74,7 +61,7 @@ def encode(side: Side) -> bytes:
 def decode(header: bytes) -> Side:
     operation, what, lists = pickle.loads(header)
     operands, gives, takes = (
-        tuple([(_DTYPES[name], shape) for name, shape in specs])
+        tuple([(_DTYPES[name], shape, on_gpu) for name, shape, on_gpu in specs])
         if isinstance(specs, list)
         else specs
         for specs in lists

@@ -17,6 +17,8 @@ from outsize.cluster import membership, network, outcomes, worker
 from outsize.cluster.courier import TICK
 from outsize.cluster.outcomes import Failure
 from outsize.cluster.processes import Process
+from outsize.devices import choice
+from outsize.devices.lists import GpuList
 from outsize.errors import ArgumentError
 
 T = TypeVar("T")
@@ -29,11 +31,15 @@ _log = logging.getLogger("outsize.cluster")
 def run(
     function: Callable[..., T],
     *args: Any,
-    workers: int = 2,
+    workers: int | None = None,
+    gpus: GpuList | None = None,
     timeout: float = 30,
     max_restarts: int = 0,
 ) -> list[T]:
     """Call `function(*args)` in each of `workers` new processes, and return their results.
+
+    There are two by default. With `gpus`, such as "0,1,3" or "all", there is one for each GPU,
+    which is its `cluster.device()`.
 
     A worker that is frozen for `timeout` seconds counts as failed. After a failure all workers
     are ended. If one died or froze, they start again, up to `max_restarts` times. Otherwise the
@@ -43,6 +49,14 @@ def run(
     SIGINT and SIGTERM are passed on. If every worker handles the signal and returns, so does
     `run`. Otherwise it raises KeyboardInterrupt, or exits with status 143.
     """
+    devices = [] if gpus is None else choice.gpus(gpus)
+    if workers is None:
+        workers = len(devices) or 2
+    elif devices and workers != len(devices):
+        raise ArgumentError(
+            f"workers is {workers!r}, but each GPU gets one worker, and {gpus!r} means "
+            f"{len(devices)}. Leave workers out."
+        )
     for name, value, least in (("workers", workers, 1), ("max_restarts", max_restarts, 0)):
         if isinstance(value, bool) or not isinstance(value, int) or value < least:
             raise ArgumentError(f"{name} must be a whole number from {least} up, not {value!r}.")
@@ -55,7 +69,7 @@ def run(
             'when imported, move the call under `if __name__ == "__main__":`.'
         )
     with tempfile.TemporaryFile() as assignment:
-        worker.assign(assignment, function, args, workers, timeout)
+        worker.assign(assignment, function, args, workers, timeout, devices)
         attempt = 0
         while True:
             signals: list[int] = []

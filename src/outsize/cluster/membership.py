@@ -13,27 +13,50 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import NoReturn
 
+import torch
 import torch.distributed as dist
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from outsize.cluster import network, rendezvous
 from outsize.cluster.wire import Wire
+from outsize.devices import choice
+from outsize.devices.lists import GpuList
 from outsize.errors import ArgumentError
 
 _JOINED = "OUTSIZE_JOINED"  # Tells a worker's children that torchrun's variables are not theirs.
 _wire: Wire | None = None
 _attempt = 0
+_device = choice.HOST
 
 
-def join(timeout: float = 30) -> None:
+def join(timeout: float = 30, *, gpus: GpuList | None = None) -> None:
     """Join the workers that torchrun started, or those of a process group that you made.
 
     Every worker calls it. Elsewhere, and a second time, it does nothing. A worker that is frozen
     or cut off for `timeout` seconds ends the others' waits with a `ClusterError`.
+
+    With `gpus`, such as "0,1,3" or "all", this host's workers take one each, by `LOCAL_RANK`.
+    A process that is alone takes the first. See `device`.
     """
     check_timeout(timeout)
-    if _wire is not None:
-        return
+    gpu = None if gpus is None else _local_gpu(gpus)
+    if _wire is None:
+        _find_workers(timeout)
+    if gpu is not None:
+        take_gpu(gpu)
+
+
+def _local_gpu(gpus: GpuList) -> torch.device:
+    listed, place = choice.gpus(gpus), int(os.environ.get("LOCAL_RANK", "0"))
+    if (local := max(int(os.environ.get("LOCAL_WORLD_SIZE", "1")), place + 1)) > len(listed):
+        raise ArgumentError(
+            f"this host has {local} workers, but GPUs {gpus!r} are {len(listed)}. "
+            "Start one worker for each GPU."
+        )
+    return listed[place]
+
+
+def _find_workers(timeout: float) -> None:
     master = os.environ.get("MASTER_ADDR") or socket.gethostname()
     if os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE"):
         master = network.LOOPBACK
@@ -61,6 +84,25 @@ def size() -> int:
     if _wire is not None:
         return _wire.size
     return dist.get_world_size() if _has_group() else 1
+
+
+def device() -> torch.device:
+    """The GPU that `run` or `join` gave this worker, or else the CPU."""
+    return _device
+
+
+def take_gpu(gpu: torch.device) -> None:
+    """Every worker calls this."""
+    global _device
+    _device = gpu
+    choice.use(gpu)
+    connect_gpus(gpu)
+
+
+def connect_gpus(gpu: torch.device) -> None:
+    """Every worker calls this. If no two name one GPU, their tensors go by NCCL from now on."""
+    if size() > 1 and not wire().nccl:
+        rendezvous.connect_gpus(wire(), gpu)
 
 
 def attempt() -> int:
@@ -126,11 +168,12 @@ def _leave(wire: Wire, pid: int) -> None:
         return
     announce(getattr(sys, "last_value", None))
     wire.watch.linger()
+    closed = not wire.nccl or wire.nccl.close()
     if wire.watch.stuck:
         wire.sever()
         time.sleep(0.05)
     # A thread that came back from Gloo while the interpreter shuts down would abort the process.
-    if wire.watch.stuck:
+    if wire.watch.stuck or not closed:
         exit_now(1 if wire.watch.failure else 0)
 
 

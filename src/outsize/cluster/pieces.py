@@ -1,8 +1,11 @@
-"""Cut tensors into pieces of bounded size. The cuts depend on shapes and dtypes alone."""
+"""Cut tensors into pieces of bounded size, by shapes and dtypes alone, and pack those."""
 
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor
+
+from outsize.devices.choice import HOST
 
 
 def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
@@ -31,3 +34,19 @@ def batches(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
             room -= piece.nbytes
     if batch:
         yield batch
+
+
+def is_packed(tensor: Tensor, device: torch.device = HOST) -> bool:
+    """Whether the tensor's memory is on `device`, and holds just its values, in order."""
+    in_order = tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return in_order and tensor.device == device
+
+
+def packed(tensor: Tensor, device: torch.device = HOST) -> Tensor:
+    if is_packed(tensor, device):
+        return tensor
+    return blank_like(tensor, device).copy_(tensor.detach())
+
+
+def blank_like(tensor: Tensor, device: torch.device = HOST) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=device)

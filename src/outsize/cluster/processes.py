@@ -38,6 +38,8 @@ class _Template:
         self.control, theirs = socket.socketpair()
         # torch would print a native stack trace for each connection to a worker that died.
         defaults = {"OPENBLAS_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        # An import that asks whether there is a GPU would start the driver, which no fork can use.
+        defaults["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         with theirs:
             arguments = [str(theirs.fileno()), str(os.getpid()), *map(str, sys.path)]

@@ -11,18 +11,21 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from outsize.cluster import network
 from outsize.cluster.beacons import Beacon, Probe
 from outsize.cluster.courier import TICK, Courier
+from outsize.cluster.nccl import Nccl
+from outsize.cluster.steps import Step
 from outsize.cluster.verdicts import name_workers
 from outsize.cluster.watch import Watch
 from outsize.cluster.wire import Wire
+from outsize.devices.choice import runtime
 from outsize.errors import ArgumentError, ClusterError
 
-BACKEND = "gloo"  # of the default process group. Headers travel by Gloo whatever this is.
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
@@ -75,7 +78,7 @@ def connect(
             group = dist.ProcessGroupGloo(own, rank, size, timedelta(seconds=patience))
         if not dist.is_initialized():
             default = PrefixStore("default", store)
-            dist.init_process_group(BACKEND, store=default, rank=rank, world_size=size)
+            dist.init_process_group("gloo", store=default, rank=rank, world_size=size)
         return group
 
     try:
@@ -87,6 +90,19 @@ def connect(
     except (RuntimeError, OSError) as error:
         raise ClusterError(f"worker {rank} could not join at {master}: {error}") from error
     return wire, max(card.attempt for card in cards)
+
+
+def connect_gpus(wire: Wire, gpu: torch.device) -> None:
+    """Give the wire NCCL, unless two workers share a GPU, which NCCL refuses."""
+    step, name = Step("connecting GPUs"), str(runtime().get_device_properties(gpu).uuid).encode()
+    own = [torch.tensor(list(name), dtype=torch.uint8, device="cpu")]
+    found = wire.meet(step, dict.fromkeys(wire.others, own), wire.others)
+    if len({name, *(bytes(theirs.tolist()) for (theirs,) in found.values())}) < wire.size:
+        return
+    if os.environ.get(_INTERFACE) == network.loopback_interface():  # NCCL would listen on another.
+        os.environ["NCCL_SOCKET_IFNAME"] = os.environ[_INTERFACE]
+    with wire.turn(step):
+        wire.nccl = Nccl(gpu, wire.watch, wire.others)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-Spec = tuple[torch.dtype, tuple[int, ...]]
+from outsize.devices.choice import is_gpu
+
+Spec = tuple[torch.dtype, tuple[int, ...], bool]  # The last is whether it is on a GPU.
 TRANSFER = "transfer"  # the operation of both `send` and `recv`
 
 
@@ -29,11 +31,14 @@ class Side(NamedTuple):
 
 
 def spec(tensor: Tensor) -> Spec:
-    return tensor.dtype, tuple(tensor.shape)
+    return tensor.dtype, tuple(tensor.shape), not tensor.is_cpu and is_gpu(tensor.device)
 
 
 def show(specs: tuple[Spec, ...]) -> str:
-    shown = [f"{str(dtype).removeprefix('torch.')}{list(shape)}" for dtype, shape in specs[:4]]
+    shown = [
+        f"{str(dtype).removeprefix('torch.')}{list(shape)}{' on a GPU' * on_gpu}"
+        for dtype, shape, on_gpu in specs[:4]
+    ]
     return ", ".join(shown) + (f" and {len(specs) - 4} more" if specs[4:] else "") or "no tensor"
 
 

@@ -1,6 +1,6 @@
 """Decide, from what is known of the other workers, whether a wait can still end."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -10,6 +10,7 @@ class Wait(NamedTuple):
     purpose: str  # completes "waits for", with {} for the peers
     peers: list[int]
     meetings: list[int]  # how many it has begun with each worker
+    ahead: Sequence[int] = ()  # those whose last meeting it has begun, but does not yet wait for
 
     def describe(self, peers: list[int]) -> str:
         return self.purpose.replace("{}", name_workers(peers), 1)
@@ -81,7 +82,8 @@ def find_cycle(start: int, waits: Mapping[int, Wait]) -> list[int] | None:
     def awaited(rank: int) -> list[int]:
         own = waits[rank]
         known = (peer for peer in own.peers if peer in waits)
-        return [peer for peer in known if waits[peer].meetings[rank] < own.meetings[peer]]
+        needed = {peer: own.meetings[peer] - (peer in own.ahead) for peer in known}
+        return [peer for peer, count in needed.items() if waits[peer].meetings[rank] < count]
 
     path, choices, seen = [start], [awaited(start)], {start}
     while path:

@@ -1,7 +1,8 @@
 """Waits that end: this worker watches the others for as long as it waits for one."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from datetime import timedelta
 from typing import NoReturn, TypeVar
 
 from outsize.cluster.beacons import Beacon, Probe
@@ -11,6 +12,11 @@ from outsize.errors import ClusterError
 
 T = TypeVar("T")
 _INQUEST = 3.0  # seconds to look for the reason behind a broken connection
+FOREVER = timedelta(days=3650)  # The watch ends a wait, never Gloo or NCCL.
+
+
+class LinkError(Exception):
+    """Gloo's or NCCL's own error, told apart from those of torch's operators."""
 
 
 def _patience(failure: str | None) -> float:
@@ -27,10 +33,11 @@ class Watch:
         self.rank, self.timeout = rank, timeout
         self._beacon, self._probes, self._courier = beacon, probes, courier
         self.failure: str | None = None
-        self.awaited: int | None = None  # the one peer on whose link the courier waits just now
+        self.awaited: Collection[int] = ()  # the peers on whose links the courier waits just now
         self._meetings = [0] * (len(probes) + 1)
         self._purpose = ""
         self._peers: list[int] = []
+        self._ahead: Sequence[int] = ()
         self._looked: float | None = None
         self._said_farewell = False
 
@@ -43,15 +50,21 @@ class Watch:
         """Count a meeting with each of `peers`. See `Wait` for `purpose`."""
         if self.failure is not None:
             raise ClusterError(f"the cluster has failed, and cannot be used again: {self.failure}")
-        self._purpose, self._peers, self._looked = purpose, peers, None
+        self._purpose, self._peers = purpose, peers
+        self.advance(peers)
+
+    def advance(self, peers: Sequence[int]) -> None:
+        """Count one more meeting with some of the present peers."""
         for peer in peers:
             self._meetings[peer] += 1
 
-    def wait(self, job: Callable[[], T]) -> T:
+    def wait(self, job: Callable[[], T], ahead: Sequence[int] = ()) -> T:
+        """Return `job()`, which does not need the last meeting with those in `ahead`."""
+        self._ahead, self._looked = ahead, None
         return self._courier.call(job, self._check)
 
     def explain(self, error: Exception) -> NoReturn:
-        """Turn Gloo's error, which names a socket, into one that names a worker and a cause."""
+        """Turn a `LinkError`, which names a socket, into one that names a worker and a cause."""
         deadline = time.monotonic() + _INQUEST
         while time.monotonic() < deadline:
             self._check()
@@ -88,7 +101,7 @@ class Watch:
             time.sleep(0.002)
 
     def _check(self) -> None:
-        now, wait = time.monotonic(), Wait(self._purpose, self._peers, self._meetings)
+        now, wait = time.monotonic(), Wait(self._purpose, self._peers, self._meetings, self._ahead)
         if self._looked is None:
             self._looked = now - TICK
             self._beacon.show(wait)
@@ -101,7 +114,7 @@ class Watch:
         farewells = self._beacon.farewells()
         peers = {}
         for rank, probe in self._probes.items():
-            peer = probe.look(elapsed, farewells.get(rank), rank == self.awaited)
+            peer = probe.look(elapsed, farewells.get(rank), rank in self.awaited)
             peers[rank] = peer._replace(gone=rank in gone)
         if reason := verdict(self.rank, wait, peers, self.timeout):
             self.fail(reason)

@@ -3,12 +3,13 @@
 Gloo trusts both ends to agree on size and dtype, and aborts or garbles data if they do not. So two
 workers first swap envelopes. A receive for the next envelope is always posted, which lets a small
 message cross in one trip. What does not fit follows in pieces, once both sides are seen to agree.
+Tensors on a GPU follow by NCCL if every worker has a GPU of its own, and else go through the host.
 """
 
 import contextlib
 import os
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
 from itertools import zip_longest
@@ -19,29 +20,27 @@ from torch import Tensor
 
 from outsize.cluster import envelopes, steps
 from outsize.cluster.envelopes import Envelope, allocate
-from outsize.cluster.pieces import batches
-from outsize.cluster.steps import Side, Step
-from outsize.cluster.watch import Watch
+from outsize.cluster.nccl import Nccl
+from outsize.cluster.pieces import batches, blank_like, is_packed, packed
+from outsize.cluster.steps import Side, Spec, Step
+from outsize.cluster.watch import FOREVER, LinkError, Watch
+from outsize.devices.choice import HOST, KIND, checked, runtime
 from outsize.errors import ClusterError
 
 _ENVELOPE, _HEADER, _PIECE, _NEVER = range(4)  # Gloo's tags
-_FOREVER = timedelta(days=3650)  # The watch ends a wait, never Gloo.
 _MIB = 1 << 20
 _Parcels = dict[int, list[Tensor]]
-
-
-class _LinkError(Exception):
-    """Gloo's own error, told apart from those of torch's operators."""
 
 
 class Wire:
     def __init__(self, group: Any, watch: Watch, size: int) -> None:
         self.watch, self.rank, self.size = watch, watch.rank, size
         self._group, self._pid, self._lock = group, os.getpid(), threading.Lock()
+        self.nccl: Nccl | None = None
         # Two batches are under way at once, in both directions, with every peer.
         self._batch = 32 * _MIB // size
         capacity = min(4 * _MIB, self._batch)
-        peers = [peer for peer in range(size) if peer != self.rank]
+        self.others = peers = [peer for peer in range(size) if peer != self.rank]
         self._inboxes = {peer: Envelope(capacity) for peer in peers}
         self._outboxes = {peer: Envelope(capacity) for peer in peers}
         self._arrivals: dict[int, Any] = {}
@@ -61,6 +60,14 @@ class Wire:
         for tensors in (*outgoing.values(), *(into or {}).values()):
             for tensor in tensors:
                 envelopes.require_plain(tensor)
+        with self.turn(step):
+            peers = sorted({*outgoing, *sources})
+            self.watch.begin(_purpose(step, bool(outgoing)), peers)
+            return self._meet(step, peers, outgoing, sources, into or {})
+
+    @contextlib.contextmanager
+    def turn(self, step: Step) -> Iterator[None]:
+        """Have the wire alone for a block. Any error in it ends the cluster."""
         if os.getpid() != self._pid:
             raise ClusterError(f"{step} was called in a child of worker {self.rank}.")
         if not self._lock.acquire(blocking=False):
@@ -69,10 +76,8 @@ class Wire:
                 "Use the cluster from one thread at a time."
             )
         try:
-            peers = sorted({*outgoing, *sources})
-            self.watch.begin(_purpose(step, bool(outgoing)), peers)
-            return self._meet(step, peers, outgoing, sources, into or {})
-        except _LinkError as error:
+            yield
+        except LinkError as error:
             self.watch.explain(error)
         except BaseException as error:  # The peers are left in the middle of a meeting.
             self.watch.say_farewell(f"worker {self.rank} was stopped in {step} by {error!r}.")
@@ -96,12 +101,14 @@ class Wire:
         into: Mapping[int, Sequence[Tensor]],
     ) -> dict[int, list[Tensor]]:
         sides, unsent, unfilled, incoming = {}, {}, {}, {}
+        by_nccl: tuple[_Parcels, _Parcels] = {}, {}  # what leaves, and what arrives
         for peer in peers:
             gives = tuple(map(steps.spec, outgoing[peer])) if peer in outgoing else None
             takes = tuple(map(steps.spec, into[peer])) if peer in into else peer in sources
             sides[peer] = Side(step, gives, takes)
             header = envelopes.encode(sides[peer])
-            message, unsent[peer] = self._outboxes[peer].fill(header, outgoing.get(peer, ()))
+            by_gloo, by_nccl[0][peer] = self._routes(outgoing.get(peer, ()))
+            message, unsent[peer] = self._outboxes[peer].fill(header, by_gloo)
             self._post(self._group.send, message, peer, _ENVELOPE)
         sent = len(self._posted)
         self._posted += [(peer, self._arrivals.pop(peer, None)) for peer in peers]
@@ -110,8 +117,10 @@ class Wire:
             if not steps.agree(sides[peer], theirs):
                 self.watch.fail(steps.disagreement({self.rank: sides[peer], peer: theirs}))
             if theirs.gives is not None:
-                incoming[peer] = list(into[peer] if peer in into else map(allocate, theirs.gives))
-                unfilled[peer] = self._inboxes[peer].empty_into(incoming[peer])
+                given = into[peer] if peer in into else self._allocate(theirs.gives, outgoing)
+                incoming[peer] = list(given)
+                by_gloo, by_nccl[1][peer] = self._routes(given)
+                unfilled[peer] = self._inboxes[peer].empty_into(by_gloo)
         staged = []
         if streaming := [peer for peer in peers if unsent[peer] or unfilled.get(peer)]:
             # A meeting of its own: a peer may still be held up by the envelope of a third worker.
@@ -120,7 +129,25 @@ class Wire:
         for peer in peers:  # The last pieces travel meanwhile.
             self._listen(peer)
         self._complete(len(self._posted), staged)
+        if self.nccl:
+            self.nccl.swap(*by_nccl, _purpose(step, bool(outgoing)))
         return incoming
+
+    def _routes(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """Those that travel by Gloo, and those that travel by NCCL."""
+        if not self.nccl:
+            return tensors, []
+        return [t for t in tensors if t.is_cpu], [t for t in tensors if not t.is_cpu]
+
+    def _allocate(
+        self, specs: Sequence[Spec], outgoing: Mapping[int, Sequence[Tensor]]
+    ) -> list[Tensor]:
+        """What left a GPU arrives on ours: that of our own tensors, or else the current one."""
+        gpu = self.nccl.device if self.nccl else HOST
+        if not self.nccl and any(on_gpu for _, _, on_gpu in specs) and runtime().device_count():
+            own = (t.device for tensors in outgoing.values() for t in tensors if not t.is_cpu)
+            gpu = next(own, None) or checked(KIND)
+        return [allocate(spec, gpu if spec[2] else HOST) for spec in specs]
 
     def _read_sides(self, own: dict[int, Side]) -> dict[int, Side]:
         """A header that lists very many tensors follows its envelope."""
@@ -130,7 +157,7 @@ class Wire:
                 header = torch.frombuffer(bytearray(envelopes.encode(side)), dtype=torch.uint8)
                 self._post(self._group.send, header, peer, _HEADER)
             if not self._inboxes[peer].holds(length := self._inboxes[peer].header_length()):
-                long[peer] = allocate((torch.uint8, (length,)))
+                long[peer] = allocate((torch.uint8, (length,), False))
                 self._post(self._group.recv, long[peer], peer, _HEADER)
         self._complete(len(self._posted))
         return {
@@ -141,25 +168,30 @@ class Wire:
         }
 
     def _stream(self, unsent: _Parcels, unfilled: _Parcels) -> list[tuple[Tensor, Tensor]]:
-        """Post each round before the last is awaited. Return what the final one stages."""
+        """Post each round before the last is awaited. Return what the final one stages.
+
+        Each round counts as a meeting, since one slow peer keeps the next round from all.
+        """
         lanes = [(peer, False, tensors) for peer, tensors in unfilled.items()]
         lanes += [(peer, True, tensors) for peer, tensors in unsent.items()]
         cut = [batches([t.detach() for t in tensors], self._batch) for _, _, tensors in lanes]
-        copies = not all(envelopes.is_packed(t) for _, _, tensors in lanes for t in tensors)
+        copies = not all(is_packed(t) for _, _, tensors in lanes for t in tensors)
         staged: list[tuple[Tensor, Tensor]] = []
         for round_ in zip_longest(*cut, fillvalue=()):
             earlier, landed, staged = len(self._posted), staged, []
+            met = sorted({lane[0] for lane, batch in zip(lanes, round_, strict=True) if batch})
+            self.watch.advance(met)
             for (peer, sending, _), batch in zip(lanes, round_, strict=True):
                 for piece in batch:
                     if sending:
-                        self._post(self._group.send, envelopes.packed(piece), peer, _PIECE)
-                    elif envelopes.is_packed(piece):
+                        self._post(self._group.send, packed(piece), peer, _PIECE)
+                    elif is_packed(piece):
                         self._post(self._group.recv, piece, peer, _PIECE)
                     else:
-                        staged.append((piece, envelopes.blank_like(piece)))
+                        staged.append((piece, blank_like(piece)))
                         self._post(self._group.recv, staged[-1][1], peer, _PIECE)
             if copies:  # Otherwise nothing takes memory, and all rounds may be posted at once.
-                self._complete(earlier, landed)
+                self._complete(earlier, landed, ahead=met)
         return staged
 
     def _listen(self, peer: int) -> None:
@@ -170,12 +202,14 @@ class Wire:
         try:
             self._posted.append((peer, operation([tensor], peer, tag)))
         except RuntimeError as error:
-            raise _LinkError(error) from None
+            raise LinkError(error) from None
 
-    def _complete(self, count: int, staged: Sequence[tuple[Tensor, Tensor]] = ()) -> None:
+    def _complete(
+        self, count: int, staged: Sequence[tuple[Tensor, Tensor]] = (), ahead: Sequence[int] = ()
+    ) -> None:
         """Wait for the oldest `count` operations, and put what they staged in its place."""
         if count:
-            self.watch.wait(partial(_await, self._posted, count, self.watch))
+            self.watch.wait(partial(_await, self._posted, count, self.watch), ahead)
             del self._posted[:count]
         for piece, buffer in staged:
             piece.copy_(buffer)
@@ -184,12 +218,12 @@ class Wire:
 def _await(works: list[tuple[int, Any]], count: int, watch: Watch) -> None:
     try:
         for peer, work in works[:count]:
-            watch.awaited = peer
+            watch.awaited = (peer,)
             if work is None:
-                raise _LinkError("the connection is closed")
-            work.wait(_FOREVER)
+                raise LinkError("the connection is closed")
+            work.wait(FOREVER)
     except RuntimeError as error:
-        raise _LinkError(error) from None
+        raise LinkError(error) from None
 
 
 def _purpose(step: Step, sending: bool) -> str:

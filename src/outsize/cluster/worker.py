@@ -7,8 +7,10 @@ import os
 import pickle
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any, NoReturn
+
+import torch
 
 from outsize.cluster import inheritance, membership, network, outcomes, shipping
 from outsize.errors import ArgumentError
@@ -17,10 +19,15 @@ started = False  # whether this process is a worker of `run`
 
 
 def assign(
-    file: IO[bytes], function: Callable[..., Any], args: tuple[Any, ...], size: int, timeout: float
+    file: IO[bytes],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    size: int,
+    timeout: float,
+    gpus: Sequence[torch.device],
 ) -> None:
     """In the caller, write what `work` reads."""
-    pickle.dump((inheritance.capture(size), size, timeout), file)
+    pickle.dump((inheritance.capture(size), size, timeout, gpus), file)
     try:
         shipping.dump((function, args), file)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
@@ -63,7 +70,7 @@ def _call(rank: int, port: int, attempt: int, assignment_file: int) -> Any:
     # Mapped, since the workers share the file's position.
     with mmap.mmap(assignment_file, 0, access=mmap.ACCESS_READ) as pages:
         os.close(assignment_file)
-        inherited, size, timeout = pickle.load(pages)
+        inherited, size, timeout, gpus = pickle.load(pages)
         inheritance.adopt(inherited)
         os.environ.update(
             dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
@@ -76,6 +83,8 @@ def _call(rank: int, port: int, attempt: int, assignment_file: int) -> Any:
             lambda: network.reach_store(network.LOOPBACK, port, max(10 * timeout, 60)),
             *(rank, size, network.LOOPBACK, timeout),
         )
+        if gpus:
+            membership.take_gpu(gpus[rank])
         function, args = pickle.load(pages)
     return function(*args)
 

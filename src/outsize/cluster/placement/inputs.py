@@ -7,6 +7,7 @@ from torch import Tensor
 
 from outsize.cluster import steps
 from outsize.cluster.collectives import gather_objects
+from outsize.cluster.placement import randomness
 from outsize.errors import ArgumentError, ClusterError
 
 
@@ -17,16 +18,20 @@ class Input(NamedTuple):
 
 def compare(tensors: list[Tensor], training: bool, what: str) -> list[Input]:
     """Find who holds each input, and give every worker the random state of worker 0."""
-    call = (tuple(map(steps.spec, tensors)), training, torch.is_grad_enabled())
+    call = (
+        tuple((t.dtype, tuple(t.shape), False) for t in tensors),
+        training,
+        torch.is_grad_enabled(),
+    )
     samples = [None if t.is_meta else (_sample(t), t.requires_grad) for t in tensors]
-    calls = gather_objects((call, samples, torch.get_rng_state().numpy()), what=what)
+    calls = gather_objects((call, samples, randomness.capture()), what=what)
     for worker, (other, _, _) in enumerate(calls):
         if other != calls[0][0]:
             raise ClusterError(
                 f"worker 0 calls the split model {_describe(*calls[0][0])}, "
                 f"but worker {worker} calls it {_describe(*other)}."
             )
-    torch.set_rng_state(torch.from_numpy(calls[0][2]))
+    randomness.restore(calls[0][2])
     inputs = []
     for index in range(len(tensors)):
         real = {worker: one for worker, (_, given, _) in enumerate(calls) if (one := given[index])}
@@ -50,7 +55,7 @@ def compare(tensors: list[Tensor], training: bool, what: str) -> list[Input]:
 def _sample(tensor: Tensor) -> Tensor:
     """A few values catch the usual mistake: that each worker drew a batch of its own."""
     grid = tuple(slice(None, None, -(-length // 3) or 1) for length in tensor.shape)
-    return tensor.detach()[grid].flatten()[:256].to(torch.complex128, copy=True)
+    return tensor.detach()[grid].flatten()[:256].cpu().to(torch.complex128, copy=True)
 
 
 def _describe(specs: tuple[steps.Spec, ...], training: bool, gradients: bool) -> str:

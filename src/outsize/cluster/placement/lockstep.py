@@ -16,9 +16,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from outsize.cluster.collectives import gather_objects
 from outsize.cluster.membership import rank, size
-from outsize.cluster.placement import nests
+from outsize.cluster.placement import nests, randomness
 from outsize.cluster.placement.chain import Chain
 from outsize.cluster.placement.views import Views
+from outsize.devices.choice import is_gpu
 from outsize.errors import UnsupportedError
 
 # What a stand-in can answer for itself.
@@ -49,6 +50,11 @@ def _refuse_gradient(grad: Tensor | None) -> None:
             "a gradient reached a tensor that another worker holds. Put custom autograd functions "
             "and checkpointed code inside a placed submodule."
         )
+
+
+def _here(device: torch.device) -> torch.device:
+    """Each worker makes `torch.ones(3, device=x.device)` itself, and so on its own GPU."""
+    return randomness.gpu_in_use() if is_gpu(device) else device
 
 
 def _version(tensor: Tensor) -> int:
@@ -97,13 +103,15 @@ class Lockstep(TorchFunctionMode):
                 report = self._call(name, function, args, kwargs, local, known)
             outline, changed, random_state = gather_objects(report, what=what)[site]  # type: ignore[misc]
             if random_state is not None:  # Dropout then draws what it would in one process.
-                torch.set_rng_state(torch.from_numpy(random_state))
+                randomness.restore(random_state)
             for index in changed:
                 self._write_back(operands[index], local[index], site, what)
                 self._views.note_change(operands[index])
             with torch.no_grad():
                 for buffer in buffers:
                     self._write_back(buffer, buffer, site, what)
+            if rank() != site:
+                outline = nests.replace(outline, _here, torch.device)
             result = nests.replace(outline, partial(self._adopt, name, site, known), _Made)
             for tensor in known[len(operands) :]:
                 self.holders[tensor] = [site]
@@ -151,7 +159,7 @@ class Lockstep(TorchFunctionMode):
     ) -> tuple[Any, list[int], Any]:
         """Return the report for the other workers, and add the new tensors to `known`."""
         before = [(_version(tensor), tensor.shape) for tensor in local]
-        random_state = torch.get_rng_state()
+        random_state = randomness.capture()
         result = function(*args, **kwargs)
         if any(tensor.shape != shape for tensor, (_, shape) in zip(local, before, strict=True)):
             raise UnsupportedError(f"{name} changes a shape in place, which split cannot follow.")
@@ -171,8 +179,8 @@ class Lockstep(TorchFunctionMode):
                 known.append(tensor.view_as(tensor) if tensor in self.holders else tensor)
             return _Made(number, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, base)
 
-        outline, after = nests.replace(result, describe), torch.get_rng_state()
-        return outline, changed, None if after.equal(random_state) else after.numpy()
+        outline, after = nests.replace(result, describe), randomness.capture()
+        return outline, changed, None if after == random_state else after
 
     def _write_back(self, tensor: Tensor, changed: Tensor, site: int, what: str) -> None:
         """Repeat a change in place for the tensor's other holders, so that views see it too."""

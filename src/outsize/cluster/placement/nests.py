@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,7 +18,7 @@ def replace(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> An
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return getattr(value, "_make", type(value))(items)
-    if isinstance(value, dict):
+    if isinstance(value, MutableMapping):
         fields = dict(value)
     elif isinstance(value, SimpleNamespace):
         fields = vars(value)
@@ -30,7 +30,7 @@ def replace(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> An
     for key, old in fields.items():
         if (new := replace(old, change, kind)) is not old:
             result = copy.copy(value) if result is value else result
-            if isinstance(result, dict):
+            if isinstance(result, MutableMapping):
                 result[key] = new
             else:
                 object.__setattr__(result, key, new)

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from outsize.cluster import steps
 from outsize.cluster.collectives import broadcast, exchange, gather_objects
 from outsize.cluster.membership import check_worker, rank, size
 from outsize.cluster.placement import inputs, nests
@@ -30,7 +29,7 @@ def split(model: M, placement: Mapping[str, int], *, output: int | None = None) 
     """
     if not isinstance(model, nn.Module) or not isinstance(placement, Mapping):
         raise ArgumentError('split takes a module and a placement such as {"conv1": 0}.')
-    if any(hasattr(module, _MARK) for module in model.modules()):
+    if is_split(model):
         raise ArgumentError("this model, or a part of it, has been split already.")
     workers = {name: check_worker(at, f"the worker of {name!r}") for name, at in placement.items()}
     output = None if output is None else check_worker(output, "`output`")
@@ -55,8 +54,29 @@ def gather_state(model: nn.Module, to: int = 0) -> dict[str, Any]:
     return whole
 
 
+def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
+    """As torch's, by the norm of all a split model's gradients. Every worker calls this."""
+    placed: _Split | None = getattr(model, _MARK, None)
+    if placed is None:
+        if size() > 1:
+            raise ArgumentError(
+                "clip_grad_norm_ takes the model that split returned. For any other, use torch's."
+            )
+        return nn.utils.clip_grad_norm_(model.parameters(), max_norm, norm_type)
+    gradients = [tensor.grad for tensor in placed.answers_for() if tensor.grad is not None]
+    own = float(nn.utils.get_total_norm(gradients, norm_type))
+    norms = torch.tensor(gather_objects(own, what="clipping gradients"), device="cpu")
+    total: Tensor = torch.linalg.vector_norm(norms, norm_type)
+    nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, total)
+    return total
+
+
+def is_split(model: nn.Module) -> bool:
+    return any(hasattr(module, _MARK) for module in model.modules())
+
+
 def _check(layout: Layout, request: object) -> None:
-    state = [(layout.slots[tensor][0][1], *steps.spec(tensor)) for tensor in layout.owners]
+    state = [(layout.slots[t][0][1], t.dtype, tuple(t.shape)) for t in layout.owners]
     (first, expected), *others = gather_objects((request, state), what="split")
     for worker, (other, found) in enumerate(others, 1):
         pairs = zip([first, *expected, None], [other, *found, None], strict=False)
@@ -100,6 +120,10 @@ class _Split:
                 else:
                     tensor.detach().copy_(exchange({}, [first], what="split: tied")[first][0])
         model.forward = self.__call__
+
+    def answers_for(self) -> list[Tensor]:
+        """The tensors of which this worker is the first owner, so that a tied one counts once."""
+        return [getattr(*slots[0]) for slots, owners in self._slots if owners[0] == rank()]
 
     def __reduce__(self) -> Any:
         raise UnsupportedError("a split model cannot be copied. Use cluster.gather_state(model).")

@@ -4,11 +4,12 @@
 def register(torch):
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-    from simulated_gpu import memory, operators, runtime, sparse
+    from simulated_gpu import memory, nccl, operators, runtime, sparse
 
     _setup_privateuseone_for_python_backend("sim", runtime)
     operators.register()
     sparse.register()
+    nccl.register()
     clone = torch.UntypedStorage.clone
 
     def clone_storage(storage):  # torch has no allocator for a device written in Python.

@@ -121,4 +121,6 @@ def synchronize(device=None):
 
 def get_device_properties(device=None):
     memory.start()
-    return types.SimpleNamespace(total_memory=memory.TOTAL, name=get_device_name())
+    return types.SimpleNamespace(
+        total_memory=memory.TOTAL, name=get_device_name(), uuid=f"sim-{number_of(device)}"
+    )
