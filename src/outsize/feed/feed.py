@@ -10,10 +10,12 @@ from typing import Any, Self
 
 from outsize import cluster
 from outsize.cluster.collectives import gather_objects
+from outsize.devices.choice import Device, checked, is_gpu
 from outsize.errors import ArgumentError, ClusterError, DataError
+from outsize.feed.delivery import Delivery
 from outsize.feed.plan import Plan, differences
 from outsize.feed.readers import Job, Readers
-from outsize.feed.samples import Collate, source_for
+from outsize.feed.samples import Collate, TensorRows, source_for
 
 _LONGEST_TIMEOUT = 86_400.0
 
@@ -23,7 +25,8 @@ class Feed:
 
     `batch_size` is global: with `sharded`, each worker gets its share of every batch, which may
     be empty. `readers` processes keep `prefetch` batches each ahead of the loop. A sample that
-    takes over `timeout` seconds is an error.
+    takes over `timeout` seconds is an error. With `device`, each batch is copied to that GPU while
+    the loop works on the one before.
 
     A pass goes on from where the last one stopped. The epoch ends with the pass that got its last
     batch. `epoch` counts from 0, and `position` is the number of its batches given so far.
@@ -46,6 +49,7 @@ class Feed:
         collate_fn: Collate | None = None,
         sharded: bool = True,
         timeout: float = 300,
+        device: Device | None = None,
     ) -> None:
         self._source = source_for(dataset, collate_fn)
         fingerprint = getattr(dataset, "fingerprint", None)
@@ -59,6 +63,11 @@ class Feed:
         )
         self._readers = _whole("readers", readers, 0)
         self._prefetch = _whole("prefetch", prefetch, 1)
+        if readers and isinstance(self._source, TensorRows) and self._source.is_on_gpu:
+            raise ArgumentError(
+                "the dataset is on a GPU, which readers cannot use. Set readers=0, or keep the "
+                "dataset on the host and give the feed a device."
+            )
         if not (isinstance(timeout, int | float) and timeout > 0):
             raise ArgumentError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         self._timeout = min(float(timeout), _LONGEST_TIMEOUT)
@@ -70,6 +79,7 @@ class Feed:
                 stacklevel=2,
             )
         self.dataset = dataset
+        self.device = None if device is None else checked(device)
         self.count = self.total = 0
         self.weight = self.waited = 0.0
         self._epoch = self._position = 0
@@ -118,6 +128,8 @@ class Feed:
         if ending:
             if ending.finished:
                 self._epoch, self._position = self._epoch + 1, 0
+            if ending.delivery:
+                ending.delivery.close()
             if ending.readers:
                 ending.readers.close()
 
@@ -148,13 +160,18 @@ class Feed:
                 job = Job(self._source, share, self._timeout)
                 ours.readers = Readers(job, remaining, self._readers, self._prefetch)
                 ours.readers.start()
+
+            def read(position: int) -> Any:
+                if ours.readers:
+                    return ours.readers.take()
+                return self._source.read_here(share(position), self._timeout)
+
+            if self.device is not None and is_gpu(device := checked(self.device)):
+                ours.delivery = Delivery(read, remaining, device)
             for position in remaining:
                 span = share(position)
                 # In a list, so that this frame does not keep the batch alive once it is given.
-                if ours.readers:
-                    ready = [ours.readers.take()]
-                else:
-                    ready = [self._source.read_here(span, self._timeout)]
+                ready = [ours.delivery.take() if ours.delivery else read(position)]
                 self.count, self.total = span.stop - span.start, self._plan.total(position)
                 self.weight = self.count * workers / self.total
                 self._position = position + 1
@@ -195,6 +212,7 @@ class Feed:
 
 class _Pass:
     readers: Readers | None = None
+    delivery: Delivery | None = None
     finished = False
 
 

@@ -54,6 +54,7 @@ class TensorRows(Source):
 
     def __init__(self, tensors: Sequence[torch.Tensor], subsets: Sequence[Subset[Any]]) -> None:
         self._tensors = tensors
+        self.is_on_gpu = not all(tensor.is_cpu for tensor in tensors)
         self._rows: Indices | None = None
         for subset in reversed(subsets):
             rows = np.arange(len(tensors[0])) if self._rows is None else self._rows
