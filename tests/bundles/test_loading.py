@@ -11,6 +11,7 @@ from outsize import bundles
 from outsize.bundles import manifest
 from outsize.bundles.inspection import inspect
 from outsize.errors import ArgumentError, BundleError
+from outsize.storage.documents import write_document
 
 FILES = ["bundle.json", "graph.pt2", "weights.safetensors", "tables/0.safetensors"]
 IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 1])
@@ -82,7 +83,8 @@ def test_load_samples_a_large_table_and_inspect_reads_all_of_it(folder, monkeypa
 
 def test_a_newer_format_is_refused_by_name(folder):
     path = folder / "bundle.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 2'))
+    path.unlink()
+    write_document(path, "outsize.bundle", 2, {})
     with pytest.raises(BundleError, match=r'version 2 of the format "outsize\.bundle".*Upgrade'):
         bundles.load(folder)
 

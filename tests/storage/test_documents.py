@@ -12,7 +12,7 @@ def test_a_change_to_any_byte_is_noticed(tmp_path):
     for at, byte in enumerate(data):
         for other in {byte ^ 1, byte ^ 128, ord("\t")}:
             path.write_bytes(data[:at] + bytes([other]) + data[at + 1 :])
-            with pytest.raises(DamagedError, match=r"list\.json"):
+            with pytest.raises(DamagedError, match=r"list\.json is damaged"):
                 read_document(path, "list", 1)
 
 

@@ -32,14 +32,14 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
         raise DamagedError(f"{path} is damaged: it is not JSON ({error}).") from None
     if not isinstance(document, dict) or document.get("format") != kind:
         raise DamagedError(f'{path} is damaged, or is not in the format "{kind}".')
-    # The version comes first, because a later one may define its checksum otherwise.
+    # Every version has this checksum, so a damaged number is never taken for a later one.
+    checksum = str(document.get("checksum")).encode(errors="replace")
+    if xxhash.xxh3_128_hexdigest(data.replace(checksum, _BLANK.encode(), 1)).encode() != checksum:
+        raise DamagedError(f"{path} is damaged: its bytes do not match their checksum.")
     version = document.get("format_version")
     if isinstance(version, int) and version > newest:
         raise TooNewError(
             f'{path} has version {version} of the format "{kind}", but this release reads '
             f"up to version {newest}. Upgrade Outsize."
         )
-    checksum = str(document.get("checksum")).encode(errors="replace")
-    if xxhash.xxh3_128_hexdigest(data.replace(checksum, _BLANK.encode(), 1)).encode() != checksum:
-        raise DamagedError(f"{path} is damaged: its bytes do not match their checksum.")
     return document

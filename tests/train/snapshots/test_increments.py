@@ -10,6 +10,7 @@ from torch import nn
 
 from outsize import optim
 from outsize.errors import StorageError
+from outsize.storage.documents import write_document
 from outsize.tables import Embedding
 from outsize.train.snapshots import load, save
 
@@ -141,9 +142,18 @@ def test_a_snapshot_does_not_build_on_a_base_that_lost_a_file(tmp_path):
 def test_a_newer_format_is_refused_not_passed_over(tmp_path):
     save(tmp_path, step=1)
     path = save(tmp_path, step=2) / "snapshot.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 7'))
+    path.unlink()
+    write_document(path, "outsize.snapshot", 7, {})
     with pytest.raises(StorageError, match=r'version 7 of the format "outsize\.snapshot"'):
         load(tmp_path)
+
+
+def test_a_flipped_bit_in_the_version_is_damage(tmp_path, caplog):
+    save(tmp_path, step=1)
+    path = save(tmp_path, step=2) / "snapshot.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
+    assert load(tmp_path) == {"step": 1}
+    assert f"{path} is damaged" in caplog.text
 
 
 def test_without_hard_links_files_are_copied(tmp_path, monkeypatch):
