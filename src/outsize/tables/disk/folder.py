@@ -41,16 +41,17 @@ class Folder:
         self.subject = f"the table in {path}"
         self._lock: Lock | None = None
         try:
-            self._each(self._let_go_of_garbage)
+            self.each(self._let_go_of_garbage)
             self.saved, self._session = self._first(lambda: self._open(shape))
-            self._each(self._join)
+            self.each(self._join)
         except BaseException:
             self.release()
             raise
         # What the manifest on disk may name. After a failed commit that is both old and new.
         self._protected = {segment.name: segment for segment in self.saved.segments}
 
-    def _each(self, action: Callable[[], T]) -> list[T]:
+    def each(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every worker. If it fails on one, all raise."""
         if self._placement.workers > 1:
             return together(action, subject=self.subject, what="opening or saving an on-disk table")
         with writing(self.subject):
@@ -58,7 +59,7 @@ class Folder:
 
     def _first(self, action: Callable[[], T]) -> T:
         is_first = self._placement.rank == 0
-        return self._each(lambda: action() if is_first else None)[0]  # type: ignore[return-value]
+        return self.each(lambda: action() if is_first else None)[0]  # type: ignore[return-value]
 
     def _let_go_of_garbage(self) -> None:
         if is_held_here(self.path / LOCK):
@@ -128,7 +129,7 @@ class Folder:
 
     def commit(self, seal: Callable[[], SavedShare]) -> None:
         """Make what `seal` returns on every worker the saved state."""
-        new = Manifest(shape=self.saved.shape, shares=tuple(self._each(seal)))
+        new = Manifest(shape=self.saved.shape, shares=tuple(self.each(seal)))
         kept = {segment.name: segment for segment in new.segments}
         if new != self.saved or kept != self._protected:
             self._protected |= kept

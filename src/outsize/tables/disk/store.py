@@ -254,6 +254,13 @@ def disk_store(weight: Tensor) -> DiskStore | None:
     return store if isinstance(store, DiskStore) else None
 
 
+def seal_all(weights: Iterable[Tensor]) -> None:
+    """Write the open tables' rows before any is flushed, so that a full disk keeps them in step."""
+    for store in map(disk_store, weights):
+        if store and store._is_open:
+            store._folder.each(store.seal)
+
+
 @atexit.register
 def _leave_all() -> None:
     """An exception may have ended the program in the middle of a step, which is not to be saved."""
