@@ -1,5 +1,6 @@
 """Read a list of GPUs as users write it. The server's front process does so without torch."""
 
+import os
 from collections.abc import Sequence
 
 from outsize.errors import ArgumentError
@@ -21,3 +22,11 @@ def parse_gpus(given: GpuList) -> tuple[int, ...] | None:
     if repeated := [number for number in numbers if numbers.count(number) > 1]:
         raise ArgumentError(f"GPU {repeated[0]} is listed twice in {given!r}.")
     return numbers
+
+
+def show_only(number: int | None) -> None:
+    """Hide the other GPUs from this process, which must not have started CUDA. It becomes GPU 0."""
+    name = "" if number is None else str(number)
+    if number is not None and (visible := os.environ.get("CUDA_VISIBLE_DEVICES")):
+        name = visible.split(",")[number].strip()
+    os.environ["CUDA_VISIBLE_DEVICES"] = name

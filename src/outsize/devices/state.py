@@ -21,6 +21,11 @@ def total_bytes(device: torch.device) -> int:
     return int(runtime().get_device_properties(device).total_memory)
 
 
+def limit_memory(device: torch.device, fraction: float) -> None:
+    """Past this share of a GPU's memory, torch raises `OutOfMemoryError` in this process."""
+    runtime().set_per_process_memory_fraction(float(fraction), device)
+
+
 def release(device: torch.device) -> None:
     """Give torch's cache of freed blocks back, so that other processes can use it."""
     if is_gpu(device):
@@ -40,6 +45,18 @@ def generator_state(device: torch.device) -> Tensor | None:
 def set_generator_state(device: torch.device, state: Tensor | None) -> None:
     if is_gpu(device) and state is not None:
         runtime().set_rng_state(state, device)
+
+
+@contextlib.contextmanager
+def untuned_cudnn() -> Iterator[None]:
+    """Use cuDNN, but not its trials of every algorithm on each new shape, in all free memory."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.enabled, cudnn.benchmark
+    try:
+        cudnn.enabled, cudnn.benchmark = True, False
+        yield
+    finally:
+        cudnn.enabled, cudnn.benchmark = before
 
 
 @contextlib.contextmanager
