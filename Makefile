@@ -1,16 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-big lint bench schema
+.PHONY: demo test test-big test-gpu lint bench schema
 
 demo: .venv/installed
 	$(BIN)/outsize demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/gpu
 
 test-big: .venv/installed
 	$(BIN)/pytest -m big
+
+# It installs nothing, since a GPU machine has a torch that suits its driver, and often no network.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU. Set PYTHON to an interpreter whose torch has CUDA.")'
+	$(PYTHON) -m pytest --numprocesses 4 --dist worksteal tests/gpu
+	$(PYTHON) -m benchmarks.gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check
