@@ -133,8 +133,8 @@ def test_take_put_and_add(rows):
     [
         ({"scale_grad_by_freq": True}, UnsupportedError, "scale_grad_by_freq=True"),
         ({"dtype": torch.float64}, UnsupportedError, "dtype=torch.float64"),
-        ({"device": "cuda"}, UnsupportedError, 'device="cuda"'),
-        ({"device": 0}, (UnsupportedError, RuntimeError), "device|accelerator"),
+        ({"device": "mps"}, UnsupportedError, 'device "mps" is not supported'),
+        ({"device": 99}, ArgumentError, "GPU 99 does not exist"),
         ({"padding_idx": 4}, ArgumentError, "padding_idx=4 is outside a table of 4 rows"),
         ({"mode": "median"}, ArgumentError, "not 'median'"),
         ({"embedding_dim": 0}, ArgumentError, "embedding_dim must be"),

@@ -60,7 +60,7 @@ class Adagrad(TableOptimizer):
             params,
             gradients,
             self._dense_state(params, "sum", accumulator),
-            self._dense_steps(params),
+            self._dense_steps(group, params),
             has_sparse_grad=any(gradient.is_sparse for gradient in gradients),
             has_complex=any(param.is_complex() for param in params),
             **{name: group[name] for name in names},

@@ -83,7 +83,7 @@ class Adam(TableOptimizer):
             self._dense_state(params, "exp_avg", torch.zeros_like),
             self._dense_state(params, "exp_avg_sq", torch.zeros_like),
             [],
-            self._dense_steps(params),
+            self._dense_steps(group, params),
             beta1=group["betas"][0],
             beta2=group["betas"][1],
             has_complex=any(param.is_complex() for param in params),

@@ -105,21 +105,28 @@ class TableOptimizer(torch.optim.Optimizer):
                         params.append(param)
                 self._check_dense(params)
                 dense.append((group, params))
-            if tables:
-                self._step_tables(tables)
+            changes = self._changes(tables)
+            # A GPU gets its work first, and does it while the host waits for gradients and steps.
             for group, params in dense:
-                if params:
+                if params and not params[0].is_cpu:
+                    self._step_dense(group, params, [param.grad for param in params])
+            if tables:
+                update(changes)
+                _count_step(tables)
+            for group, params in dense:
+                if params and params[0].is_cpu:
                     self._step_dense(group, params, [param.grad for param in params])
         return loss
 
     def _check_dense(self, params: list[Tensor]) -> None:
         """Raise if `_step_dense` would, while no table has been changed yet."""
 
-    def _step_tables(self, tables: list[_Table]) -> None:
+    def _changes(self, tables: list[_Table]) -> list[Change]:
+        """Provide the state, and describe each update. No weight is changed yet."""
         wanted, cached, all_rows = [], {}, []
         for weight, _, rule, _, state, place in tables:
             if type(weight) is Handle and (store := disk_store(weight)):
-                cached[place] = store, on_disk(state, rule.slots, store)
+                cached[place] = on_disk(state, rule.slots, store)
             elif type(weight) is Handle:
                 self._row_state.follow(state, rule.slots, weight.store)
             all_rows.append(rows := rows_of(weight))
@@ -130,16 +137,10 @@ class TableOptimizer(torch.optim.Optimizer):
         for (_, group, rule, pieces, state, place), rows in zip(tables, all_rows, strict=True):
             step = int(state.get("step", 0)) + 1
             seed = step << 20 ^ place  # State alone decides it, so a resumed run repeats it.
-            slots = cached[place][1] if place in cached else [state[s.name] for s in rule.slots]
-            addresses = [slot.data_ptr() for slot in slots]
+            slots = cached[place] if place in cached else [state[s.name] for s in rule.slots]
             numbers = self._numbers(group, step)
-            changes.append(Change(rule.name, rows, pieces, seed, addresses, numbers))
-        update(changes)
-        for table in tables:
-            table.state["step"] = table.state.get("step", 0) + 1
-            if table.place in cached:
-                cached[table.place][0].step = int(table.state["step"])
-        torch.autograd.graph.increment_version([table.weight for table in tables])
+            changes.append(Change(rule.name, rows, pieces, seed, slots, numbers))
+        return changes
 
     def _settle(self) -> dict[int, Sequence[Slot]]:
         """Line the state up with the rows, as the next step would, so that both can be saved.
@@ -172,8 +173,22 @@ class TableOptimizer(torch.optim.Optimizer):
                 self.state[param][name] = make(param)
         return [self.state[param][name] for param in params]
 
-    def _dense_steps(self, params: list[Tensor]) -> list[Tensor]:
-        return self._dense_state(params, "step", lambda param: torch.zeros((), dtype=torch.float32))
+    def _dense_steps(self, group: Group, params: list[Tensor]) -> list[Tensor]:
+        """Torch's fused kernels count on the parameter's device, and its others on the host."""
+
+        def zero(param: Tensor) -> Tensor:
+            device = param.device if group["fused"] else "cpu"
+            return torch.zeros((), dtype=torch.float32, device=device)
+
+        return self._dense_state(params, "step", zero)
+
+
+def _count_step(tables: list[_Table]) -> None:
+    for table in tables:
+        table.state["step"] = table.state.get("step", 0) + 1
+        if type(table.weight) is Handle and (store := disk_store(table.weight)):
+            store.step = int(table.state["step"])
+    torch.autograd.graph.increment_version([table.weight for table in tables])
 
 
 def _pieces(weight: Tensor, gradient: Any, maximize: bool) -> list[Piece]:

@@ -9,7 +9,8 @@ from torch import Tensor
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.storage.memory import GrowingTensor, require
 from outsize.tables.disk.store import DiskStore
-from outsize.tables.rows import Rows
+from outsize.tables.moving import advising_on_memory
+from outsize.tables.rows import CPU, Rows
 from outsize.tables.segments.records import Column, Layout
 from outsize.tables.stores import Store
 
@@ -29,6 +30,7 @@ class Need(NamedTuple):
     slot: Slot
     shape: tuple[int, ...]
     grows: bool
+    device: torch.device
 
 
 def needs(state: dict[str, Any], slots: Sequence[Slot], rows: Rows) -> list[Need]:
@@ -37,15 +39,14 @@ def needs(state: dict[str, Any], slots: Sequence[Slot], rows: Rows) -> list[Need
     for slot in slots:
         shape = (rows.count, rows.width) if slot.per_element else (rows.count,)
         held = state.get(slot.name)
-        if held is None or held.shape != shape or not _is_usable(held):
-            found.append(Need(state, slot, shape, grows=rows.keys is not None))
+        if held is None or held.shape != shape or not _is_usable(held, rows):
+            found.append(Need(state, slot, shape, rows.keys is not None, rows.matrix.device))
     return found
 
 
-def _is_usable(held: Tensor) -> bool:
-    return (
-        held.dtype == torch.float32 and held.is_cpu and not held.is_sparse and held.is_contiguous()
-    )
+def _is_usable(held: Tensor, rows: Rows) -> bool:
+    is_beside = held.is_cpu if rows.on_host else held.device == rows.matrix.device
+    return is_beside and held.dtype == torch.float32 and not held.is_sparse and held.is_contiguous()
 
 
 def columns(slots: Sequence[Slot], width: int) -> Layout:
@@ -103,13 +104,18 @@ class RowState:
 
     def provide(self, wanted: Sequence[Need]) -> None:
         """Pages are free until touched, so the total is checked before any is allocated."""
-        new = [need for need in wanted if need.state.get(need.slot.name) is None]
+        new = [n for n in wanted if n.device == CPU and n.state.get(n.slot.name) is None]
         require(4 * sum(torch.Size(need.shape).numel() for need in new), _PURPOSE)
         for need in wanted:
             self._provide(*need)
 
     def _provide(
-        self, state: dict[str, Any], slot: Slot, shape: tuple[int, ...], grows: bool
+        self,
+        state: dict[str, Any],
+        slot: Slot,
+        shape: tuple[int, ...],
+        grows: bool,
+        device: torch.device,
     ) -> None:
         held = state.get(slot.name)
         if held is not None and (
@@ -119,6 +125,12 @@ class RowState:
                 f'{_PURPOSE} "{slot.name}" has shape {tuple(held.shape)}, but its table '
                 f"needs {shape}. Was it loaded from another model or another kind of optimizer?"
             )
+        if device != CPU:  # Such a table never grows.
+            with advising_on_memory():
+                tensor = torch.full(shape, slot.initial, dtype=torch.float32, device=device)
+            state[slot.name] = tensor if held is None else tensor.copy_(held.to_dense())
+            self._memory.pop((id(state), slot.name), None)
+            return
         kept = 0 if held is None else min(len(held), shape[0])
         memory = self._memory.get((id(state), slot.name))
         if memory is not None and memory.tensor is held:
@@ -132,7 +144,7 @@ class RowState:
                 shape, torch.float32, _PURPOSE, grows=grows
             )
             if held is not None:
-                memory.tensor[:kept] = held.to_dense()[:kept]
+                memory.tensor[:kept].copy_(held.to_dense()[:kept])
             state[slot.name] = memory.tensor
         if slot.initial:
             memory.tensor[kept:] = slot.initial

@@ -38,7 +38,8 @@ def put(request: Request, values: Tensor) -> None:
 
 def last_positions(places: Tensor, count: int) -> Tensor:
     """Where each of the numbers below `count` last appears in `places`."""
-    return places.new_zeros(count).scatter_reduce_(0, places, torch.arange(len(places)), "amax")
+    positions = torch.arange(len(places), device=places.device)
+    return places.new_zeros(count).scatter_reduce_(0, places, positions, "amax")
 
 
 def rounding_seed(weight: Tensor) -> int:
@@ -60,4 +61,4 @@ def one_per_id(request: Request, values: Tensor) -> Tensor:
     if not isinstance(values, Tensor) or values.shape != shape:
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise request.error(f"rows must be a tensor of shape {shape}, one row per id, not {found}.")
-    return values.detach().cpu().reshape(-1, shape[-1])
+    return values.detach().to(request.weight.device).reshape(-1, shape[-1])

@@ -9,12 +9,15 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.storage.memory import require
 from outsize.tables.disk.creation import budget_of, divide, folder_of
+from outsize.tables.disk.store import seal_all
 from outsize.tables.modules import EmbeddingBag
 from outsize.tables.routing import run
 from outsize.tables.sharding.creation import placement
+from outsize.tables.weights import device_of
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -70,11 +73,13 @@ class EmbeddingBagCollection(nn.Module):
         return len(self._attributes)
 
     def flush(self) -> None:
-        """Flush the tables in turn. To save them all at one stroke, use `outsize.train.save`."""
+        """Write all rows, then save table by table. `outsize.train.save` saves at one stroke."""
+        seal_all(self[name].weight for name in self)
         for name in self:
             self[name].flush()
 
     def close(self) -> None:
+        seal_all(self[name].weight for name in self)
         for name in self:
             self[name].close()
 
@@ -136,7 +141,8 @@ def _check_sizes(tables: Mapping[str, tuple[int | None, int]]) -> None:
 
 def _check_room(tables: Mapping[str, tuple[int | None, int]], options: dict[str, Any]) -> None:
     """Refuse a collection that cannot fit before any of its tables is filled."""
-    if torch.device(options.get("device") or torch.get_default_device()).type == "cpu":
+    device = device_of(options.get("device"))
+    if device.type == "cpu" or (is_gpu(device) and (options.get("host") or options.get("sharded"))):
         sizes = [size for size in tables.values() if all(isinstance(n, int) for n in size)]
         item = (options.get("dtype") or torch.get_default_dtype()).itemsize
         workers = placement().workers if options.get("sharded") else 1

@@ -14,8 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 from outsize.cluster.collectives import exchange
 from outsize.cluster.membership import size
+from outsize.tables.crossing import wait_for_gpus
 from outsize.tables.handle import without_storage
 from outsize.tables.pending import Pending
+from outsize.tables.rows import CPU
 from outsize.tables.updating import Piece
 
 aten = torch.ops.aten
@@ -26,7 +28,7 @@ class RowGradient(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, pending: Pending) -> "RowGradient":
-        self = without_storage(cls, pending.shape, pending.dtype)
+        self = without_storage(cls, pending.shape, pending.dtype, pending.device)
         self.pending = pending
         return self
 
@@ -94,7 +96,7 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             pieces := _compact_result(name.removesuffix("_"), pending, args[1:], kwargs)
         ) is not None:
             if not name.endswith("_"):
-                return RowGradient(pending.holding(pieces))
+                return RowGradient(Pending(pending, pieces))
             pending.assign(pieces)
             return args[0]
     return _run_dense(func, args, kwargs)
@@ -121,11 +123,11 @@ def _compact_result(
         sign = 1 if name == "add" else -1
         return [*pending.pieces, *args[0].pending.scaled(sign * kwargs.get("alpha", 1))]
     if name in ("mul", "div") and _is_scalar(other) and not kwargs.get("rounding_mode"):
-        factor = torch.tensor(float(args[0]), dtype=torch.float64)  # Dividing by 0 gives inf.
+        factor = torch.tensor(float(args[0]), dtype=torch.float64, device=CPU)  # 1 / 0 is inf.
         return pending.scaled(float(factor if name == "mul" else 1 / factor))
     if name in _ELEMENTWISE and all(value is None or _is_scalar(value) for value in args):
         function = getattr(torch, name)
-        if function(torch.zeros(()), *args, **kwargs) == 0:
+        if function(torch.zeros((), device=pending.device), *args, **kwargs) == 0:
             return pending.mapped(lambda values: function(values, *args, **kwargs))
     return None
 
@@ -141,7 +143,8 @@ def _norm(
         return None
     values = pending.summed()[1]
     of_rows = torch.linalg.vector_norm(values if len(values) else values.new_zeros(1, 1), order, 1)
-    of_rows.numpy().sort()  # So that the bits do not depend on where the rows are stored.
+    if of_rows.is_cpu:  # A GPU's rows are in order already.
+        of_rows.numpy().sort()  # So that the bits do not depend on where the rows are stored.
     norm: Tensor = torch.linalg.vector_norm(of_rows, order) if order else of_rows.sum()
     if not pending.is_spread:
         return norm
@@ -184,6 +187,8 @@ def _unscale(func: Any, gradients: list[Any], found_inf: Tensor, inverse: Tensor
         func([values := values.clone()], found_inf, inverse)
         return values
 
+    if found_inf.is_cpu:  # A GPU's GradScaler copies these two to the host, and does not wait.
+        wait_for_gpus()
     for gradient in gradients:
         if is_compact(gradient):
             gradient.pending.assign(gradient.pending.mapped(unscaled))

@@ -14,11 +14,13 @@ aten = torch.ops.aten
 _Kind = TypeVar("_Kind", bound=Tensor)
 
 
-def without_storage(kind: type[_Kind], shape: tuple[int, ...], dtype: torch.dtype) -> _Kind:
+def without_storage(
+    kind: type[_Kind], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU
+) -> _Kind:
     if torch.is_inference_mode_enabled():  # It may become the alias of an ordinary tensor.
         with torch.inference_mode(False):
-            return without_storage(kind, shape, dtype)
-    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=CPU)
+            return without_storage(kind, shape, dtype, device)
+    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
 class Handle(Tensor):

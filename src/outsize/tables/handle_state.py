@@ -104,7 +104,7 @@ def _load_keyed(handle: Handle, found: dict[str, Tensor], wanted: Placement) -> 
         normal, shift, scale = found["initial"].tolist()
         initial = Initial(int(found["seed"]), bool(normal), shift, scale)
     if wanted.workers > 1:
-        kept = owners(keys, wanted.workers, keyed=True) == wanted.rank
+        kept = owners(keys.cpu(), wanted.workers, keyed=True) == wanted.rank
         keys, matrix = keys[kept], matrix[kept]
     if isinstance(store, DiskStore):
         store.replace([], store.layout, initial)

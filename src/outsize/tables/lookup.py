@@ -12,23 +12,30 @@ from torch.nn.parallel import DistributedDataParallel
 from outsize.errors import UnsupportedError
 from outsize.kernels.jobs import PADDING
 from outsize.tables import ownership
+from outsize.tables.crossing import keep_gradients
 from outsize.tables.gradient import RowGradient
 from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of, store_of
 from outsize.tables.pending import Pending
 from outsize.tables.pooling import limit_norms, pool, scale_gradient
 from outsize.tables.request import Request
-from outsize.tables.resolving import resolve
+from outsize.tables.resolving import Check, resolve
 from outsize.tables.rows import Rows
-from outsize.tables.snapshot import snapshot
+from outsize.tables.snapshot import Snapshot, snapshot
 from outsize.tables.updating import Piece
 
 
 def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
-    return pool_with_gradient(requests, prepare(requests))
+    checks: list[Check] = []
+    results = pool_with_gradient(requests, prepare(requests, checks))
+    for check in checks:
+        check()
+    return results
 
 
-def prepare(requests: Sequence[Request]) -> list[Rows]:
+def prepare(requests: Sequence[Request], checks: list[Check] | None = None) -> list[Rows]:
     """Resolve the requests, and do what a lookup writes: insert new keys, and apply `max_norm`."""
+    if all(request.settings.max_norm is None for request in requests):
+        return resolve(requests, checks)
     tables = resolve(requests)
     for request, rows in zip(requests, tables, strict=True):
         if request.settings.max_norm is not None:
@@ -101,14 +108,22 @@ def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
     wanted = ctx.needs_input_grad[1:]
     of_weights: list[Tensor | None] = []
     of_scales: list[Tensor | None] = []
-    for request, gradient, limit in zip(ctx.requests, gradients, ctx.limits, strict=True):
+    matrices = {
+        request: gradient if gradient.ndim == 2 else gradient.reshape(-1, gradient.shape[-1])
+        for request, gradient in zip(ctx.requests, gradients, strict=True)
+        if gradient is not None
+    }
+    kept = keep_gradients(matrices) if any(request.uses_gpu for request in matrices) else {}
+    for request, limit in zip(ctx.requests, ctx.limits, strict=True):
         of_weight = of_scale = None
-        if gradient is not None:
-            if gradient.ndim != 2:
-                gradient = gradient.reshape(-1, gradient.shape[-1])
+        if (gradient := matrices.get(request)) is not None:
+            own = kept.get(request)
+            wants_scale = request.scales is not None and wanted[len(gradients) + len(of_scales)]
+            if own is not None and (wants_scale or request.winners is not None):
+                gradient = own.arrived()
             if wanted[len(of_weights)]:
-                of_weight = _wrap(request, _piece(request, gradient, limit), claimed)
-            if request.scales is not None and wanted[len(gradients) + len(of_scales)]:
+                of_weight = _wrap(request, _piece(request, gradient, own, limit), claimed)
+            if wants_scale:
                 of_scale = scale_gradient(request, gradient, limit)
         of_weights.append(of_weight)
         if request.scales is not None:
@@ -139,7 +154,7 @@ def _is_under_ddp(requests: Sequence[Request]) -> bool:
     return True
 
 
-def _piece(request: Request, values: Tensor, limit: int) -> Piece:
+def _piece(request: Request, values: Tensor, kept: Snapshot | None, limit: int) -> Piece:
     settings = request.settings
     if request.winners is not None:
         return Piece.of_rows(request.row_tensor(), _to_winners(request, values.float()), limit)
@@ -154,7 +169,7 @@ def _piece(request: Request, values: Tensor, limit: int) -> Piece:
         request.count,
         limit,
         math.prod(request.shape),
-        snapshot(values),
+        kept or snapshot(values),
         request.bounds,
         request.length,
         request.scales,
@@ -169,7 +184,7 @@ def _to_winners(request: Request, values: Tensor) -> Tensor:
     if request.bounds:
         starts = request.memory[request.start + count :][: len(values)]
     else:
-        starts = torch.arange(len(values)) * request.length
+        starts = torch.arange(len(values), device=values.device) * request.length
     positions = torch.where(winners < 0, count, starts[:, None] + winners)  # Empty bags go last.
     return values.new_zeros(count + 1, values.shape[1]).scatter_(0, positions, values)[:count]
 
@@ -179,9 +194,8 @@ def _wrap(request: Request, piece: Piece, claimed: set[int]) -> Tensor:
     weight = request.weight
     if request.fetched is not None:
         piece = piece._replace(deal=request.fetched[1])
-    store = weight.store if type(weight) is Handle else None
-    pending = Pending(weight.shape, weight.dtype, store, [piece])
-    if store is not None or id(weight) in claimed:
+    pending = Pending(weight, [piece])
+    if pending.store is not None or id(weight) in claimed:
         return RowGradient(pending)
     if request.settings.sparse:
         return pending.to_sparse()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.tables.routing import run
 from outsize.tables.table import Table
+from outsize.tables.weights import Home
 
 
 class Embedding(Table, nn.Embedding):
@@ -22,7 +23,8 @@ class Embedding(Table, nn.Embedding):
     drawn from torch's generator. `sharded=True` spreads the rows over the workers, all of which
     then create the table, and call it and its methods, together. With `path` the rows live in that
     folder, and at most `memory` (1 GiB by default) of them in memory; a folder that holds a table
-    already is continued.
+    already is continued. With `host=True`, `.to("cuda")` and `device="cuda"` leave the rows on the
+    host and send only the results to the GPU, as they do for keyed, sharded and on-disk tables.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Embedding(Table, nn.Embedding):
         dtype: torch.dtype | None = None,
         *,
         seed: int | None = None,
+        host: bool = False,
         sharded: bool = False,
         path: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
@@ -56,9 +59,7 @@ class Embedding(Table, nn.Embedding):
             device=device,
             dtype=dtype,
             seed=seed,
-            sharded=sharded,
-            path=path,
-            memory=memory,
+            home=Home(host, sharded, path, memory),
         )
         self.weight.requires_grad_(not _freeze)
 
@@ -85,6 +86,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
         dtype: torch.dtype | None = None,
         *,
         seed: int | None = None,
+        host: bool = False,
         sharded: bool = False,
         path: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
@@ -102,9 +104,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             device=device,
             dtype=dtype,
             seed=seed,
-            sharded=sharded,
-            path=path,
-            memory=memory,
+            home=Home(host, sharded, path, memory),
         )
 
     def forward(

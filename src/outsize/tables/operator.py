@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from outsize.errors import BundleError
+from outsize.errors import BundleError, UnsupportedError
+from outsize.tables.crossing import bring_inputs
 from outsize.tables.pooling import limit_norms, pool
 from outsize.tables.request import Request, Settings
 from outsize.tables.serving.sources import resolve_served
@@ -27,7 +28,10 @@ def record(requests: Sequence[Request]) -> list[Tensor]:
         tensors += [getattr(request, role) for role in roles]
         layout.append({"settings": request.settings._asdict(), "tensors": roles})
     results: list[Tensor] = torch.ops.outsize.lookup(tensors, json.dumps(layout))
-    return results
+    return [
+        result if request.destination is None else result.to(request.destination)
+        for request, result in zip(requests, results, strict=True)
+    ]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,16 +39,23 @@ def _parse(layout: str) -> list[tuple[Settings, list[str]]]:
     return [(Settings(**table["settings"]), table["tensors"]) for table in json.loads(layout)]
 
 
-def _requests(tensors: list[Tensor], layout: str) -> list[Request]:
+def _requests(
+    tensors: list[Tensor], layout: str, destination: torch.device | None = None
+) -> list[Request]:
     remaining = iter(tensors)
     return [
-        Request(settings, **dict(zip(roles, remaining, strict=False)))  # type: ignore[arg-type]
+        Request(settings, **dict(zip(roles, remaining, strict=False)), destination=destination)  # type: ignore[arg-type]
         for settings, roles in _parse(layout)
     ]
 
 
 def _check_index(request: Request, pairs: Tensor) -> None:
     size = pairs.shape[0] if pairs.dim() == 2 and pairs.shape[1] == 2 else 0
+    if not (pairs.is_cpu and request.weight.is_cpu):
+        raise UnsupportedError(
+            f"{request.settings.label}: a keyed table's rows and index must stay on the host. "
+            "Load the model with outsize.bundles.load(path, device=...)."
+        )
     if size.bit_count() != 1 or pairs.dtype != torch.int64 or not pairs.is_contiguous():
         raise BundleError(
             f"{request.settings.label}: its index must hold a power of two of int64 pairs, "
@@ -52,9 +63,10 @@ def _check_index(request: Request, pairs: Tensor) -> None:
         )
 
 
-@torch.library.custom_op("outsize::lookup", mutates_args=(), device_types="cpu")
-def _lookup(tensors: list[Tensor], layout: str) -> list[Tensor]:
-    requests = _requests(tensors, layout)
+def look_up(tensors: list[Tensor], layout: str, destination: torch.device | None) -> list[Tensor]:
+    """What the operator does. Tables on the host send their results to any `destination`."""
+    requests = _requests(tensors, layout, destination)
+    bring_inputs(requests)
     for request in requests:
         if request.pairs is not None:
             _check_index(request, request.pairs)
@@ -64,6 +76,11 @@ def _lookup(tensors: list[Tensor], layout: str) -> list[Tensor]:
         for request, rows in zip(requests, resolved, strict=True)
     ]
     return pool(requests, tables)
+
+
+@torch.library.custom_op("outsize::lookup", mutates_args=())
+def _lookup(tensors: list[Tensor], layout: str) -> list[Tensor]:
+    return look_up(tensors, layout, None)
 
 
 @_lookup.register_fake

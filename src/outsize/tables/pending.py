@@ -7,6 +7,7 @@ from torch import Tensor
 
 from outsize.errors import UnsupportedError
 from outsize.storage.memory import require
+from outsize.tables.rows import CPU
 from outsize.tables.snapshot import Snapshot
 from outsize.tables.stores import Store
 from outsize.tables.updating import Piece, coalesce
@@ -17,16 +18,17 @@ _MOST_PIECES = 64  # More are summed, so that accumulating for ever takes bounde
 class Pending:
     """A sum of pieces, or a dense tensor once something has needed one."""
 
-    __slots__ = ("__weakref__", "_summed", "dense", "dtype", "pieces", "shape", "store")
+    __slots__ = ("__weakref__", "_summed", "dense", "device", "dtype", "pieces", "shape", "store")
 
-    def __init__(
-        self, shape: torch.Size, dtype: torch.dtype, store: Store | None, pieces: Iterable[Piece]
-    ) -> None:
-        """`store` is that of the weight, if it is a handle."""
-        self.shape, self.dtype, self.store = shape, dtype, store
+    def __init__(self, like: "Tensor | Pending", pieces: Iterable[Piece]) -> None:
+        """`like` is the weight, or another of its gradients."""
+        self.shape: torch.Size = like.shape
+        self.dtype: torch.dtype = like.dtype
+        self.device: torch.device = like.device
+        self.store: Store | None = getattr(like, "store", None)  # if the weight is a handle
         self.assign(pieces)
-        if store is not None:
-            store.hold(self)
+        if self.store is not None:
+            self.store.hold(self)
 
     def held_rows(self) -> list[Tensor]:
         return [piece.row_tensor() for piece in self.pieces if piece.deal is None]
@@ -53,9 +55,6 @@ class Pending:
                 "happens at the end of a backward() outside no_sync(): use the gradient after one."
             )
 
-    def holding(self, pieces: Iterable[Piece]) -> "Pending":
-        return Pending(self.shape, self.dtype, self.store, pieces)
-
     def scaled(self, factor: float) -> list[Piece]:
         return [piece._replace(factor=piece.factor * factor) for piece in self.pieces]
 
@@ -64,7 +63,7 @@ class Pending:
         if not self._summed:
             self.check_sent()
             limit = max((piece.limit for piece in self.pieces), default=0)
-            self.pieces = [Piece.of_rows(*coalesce(self.pieces, self.shape[1]), limit)]
+            self.pieces = [Piece.of_rows(*coalesce(self.pieces, self.shape[1], self.device), limit)]
             self._summed = True
         return self.pieces[0].memory, self.pieces[0].values.matrix
 
@@ -81,11 +80,11 @@ class Pending:
                 f"{reason} needs a dense gradient, which {self.store.kind} does not have. Its "
                 "gradient supports norms, clipping, scaling, and the optimizers in outsize.optim."
             )
-        require(
-            self.shape.numel() * self.dtype.itemsize, f"a table's dense gradient, for {reason},"
-        )
+        if self.device == CPU:
+            nbytes = self.shape.numel() * self.dtype.itemsize
+            require(nbytes, f"a table's dense gradient, for {reason},")
         rows, values = self.summed()
-        dense = torch.zeros(self.shape, dtype=self.dtype, device="cpu")
+        dense = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
         return dense.index_copy_(0, rows, values.to(self.dtype))
 
     def stay_dense(self, reason: object) -> Tensor:
@@ -96,5 +95,9 @@ class Pending:
     def to_sparse(self) -> Tensor:
         rows, values = self.summed()
         return torch.sparse_coo_tensor(
-            rows[None], values.to(self.dtype), self.shape, check_invariants=False
+            rows[None],
+            values.to(self.dtype),
+            self.shape,
+            device=self.device,
+            check_invariants=False,
         )

@@ -1,5 +1,6 @@
 """Compute the results of resolved requests, outside autograd."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ from torch import Tensor
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import PADDING, Pool
 from outsize.kernels.launch import Work, launch
+from outsize.tables.crossing import deliver
 from outsize.tables.handle import rows_of
 from outsize.tables.request import Request
-from outsize.tables.rows import CPU, Rows, address
+from outsize.tables.rows import CPU, Rows, address, moved_error
 from outsize.tables.snapshot import private_floats
 
 _SMALLEST_PART, _LARGEST_PART = 1 << 16, 1 << 18  # elements
@@ -22,26 +24,65 @@ def pool(
     requests: Sequence[Request], tables: Sequence[Rows], *, for_backward: bool = False
 ) -> list[Tensor]:
     """Run all the requests that share a kernel in one launch."""
+    uses_gpu = False
+    for request, rows in zip(requests, tables, strict=True):
+        uses_gpu |= request.uses_gpu
+        if for_backward and request.settings.mode == "max":
+            request.winners = rows.matrix.new_empty(*request.shape, rows.width, dtype=torch.int32)
+        if request.scales is not None:
+            request.scales = private_floats(request.scales)
+    if uses_gpu:
+        return _pool_with_gpus(requests, tables)
+    results = _results(requests, tables, CPU)
+    _pool_on_host(requests, tables, results)
+    return results
+
+
+def _results(
+    requests: Sequence[Request], tables: Sequence[Rows], device: torch.device
+) -> list[Tensor]:
+    return [
+        torch.empty(*request.shape, rows.width, dtype=rows.dtype, device=device)
+        for request, rows in zip(requests, tables, strict=True)
+    ]
+
+
+def _pool_with_gpus(requests: Sequence[Request], tables: Sequence[Rows]) -> list[Tensor]:
+    groups: defaultdict[tuple[torch.device, torch.device | None, torch.dtype], dict[Request, Rows]]
+    groups = defaultdict(dict)
+    for request, rows in zip(requests, tables, strict=True):
+        groups[rows.matrix.device, request.destination, rows.dtype][request] = rows
+    found: dict[Request, Tensor] = {}
+    for (device, destination, dtype), group in groups.items():
+        some, their_tables = list(group), list(group.values())
+        if destination is not None:
+            shapes = [(*request.shape, rows.width) for request, rows in group.items()]
+            write = functools.partial(_pool_on_host, some, their_tables)
+            results = deliver(shapes, dtype, destination, write)
+        elif device == CPU:
+            _pool_on_host(some, their_tables, results := _results(some, their_tables, device))
+        else:
+            from outsize.tables import on_gpu
+
+            on_gpu.pool(some, their_tables, results := _results(some, their_tables, device))
+        found.update(zip(some, results, strict=True))
+    return [found[request] for request in requests]
+
+
+def _pool_on_host(
+    requests: Sequence[Request], tables: Sequence[Rows], results: Sequence[Tensor]
+) -> None:
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
     elements = sum(
         [request.count * rows.width for request, rows in zip(requests, tables, strict=True)]
     )
     # Each part starts with nothing prefetched, so a big launch takes big parts.
     part = min(max(elements // 24, _SMALLEST_PART), _LARGEST_PART)
-    results = []
-    for request, rows in zip(requests, tables, strict=True):
-        result = torch.empty(*request.shape, rows.width, dtype=rows.dtype, device=CPU)
-        is_max = request.settings.mode == "max"
-        if is_max and for_backward:
-            request.winners = torch.empty_like(result, dtype=torch.int32)
-        if request.scales is not None:
-            request.scales = private_floats(request.scales)
-        work = _work(request, rows, request.scales, result, part)
-        launches[rows.kernel("pool_max" if is_max else "pool")].append(work)
-        results.append(result)
+    for request, rows, result in zip(requests, tables, results, strict=True):
+        kernel = rows.kernel("pool_max" if request.settings.mode == "max" else "pool")
+        launches[kernel].append(_work(request, rows, request.scales, result, part))
     for kernel, batch in launches.items():
         launch(kernel, batch, parallel=elements > _SMALLEST_PART)
-    return results
 
 
 def scale_gradient(request: Request, gradient: Tensor, limit: int) -> Tensor:
@@ -49,6 +90,12 @@ def scale_gradient(request: Request, gradient: Tensor, limit: int) -> Tensor:
     rows = rows_of(request.weight) if request.fetched is None else request.fetched[0]
     gradient = private_floats(gradient)
     rows.check_holds(limit, gradient.shape[1])
+    if rows.matrix.device != request.memory.device:
+        raise moved_error()
+    if not rows.on_host:
+        from outsize.tables import on_gpu
+
+        return on_gpu.scale_gradient(request, rows, gradient)
     result = torch.zeros(request.ids.shape, dtype=torch.float32, device=CPU)
     launch(rows.kernel("weight_gradient"), [_work(request, rows, result, gradient, _SMALLEST_PART)])
     return result
@@ -80,7 +127,7 @@ def limit_norms(request: Request, table: Rows, *, in_place: bool) -> Rows:
     distinct, places = rows[present].unique(return_inverse=True)
     if in_place and table.pairs is None and (rows == PADDING).any():
         # torch limits a bag's padding row too, though it never adds it.
-        distinct = torch.cat([distinct, torch.tensor([request.settings.padding_idx])])
+        distinct = torch.cat([distinct, distinct.new_tensor([request.settings.padding_idx])])
     values = matrix[distinct].float()
     norms = torch.linalg.vector_norm(values, order, dim=1, keepdim=True)
     values = torch.where(norms > limit, values * (limit / (norms + 1e-7)), values).to(matrix.dtype)

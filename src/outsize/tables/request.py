@@ -1,10 +1,12 @@
 """One table's share of a lookup: its inputs, checked for shape and type."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.tables.placement import Deal
 from outsize.tables.rows import Rows
@@ -26,11 +28,13 @@ class Settings(NamedTuple):
 
 class Request:
     __slots__ = (
-        "__weakref__", "bounds", "count", "fetched", "ids", "inserts", "length", "memory",
-        "offsets", "pairs", "rows", "scales", "settings", "shape", "start", "weight", "winners",
+        "__weakref__", "bounds", "count", "destination", "fetched", "ids", "inserts", "length",
+        "memory", "offsets", "pairs", "rows", "scales", "settings", "shape", "start", "uses_gpu",
+        "weight", "winners",
     )  # fmt: skip
 
     # Set by `resolve`: the addresses of the int64 rows and bag bounds, which lie in `memory`.
+    # That is on the weight's device.
     memory: Tensor
     start: int
     rows: int
@@ -48,8 +52,15 @@ class Request:
         scales: Tensor | None = None,
         inserts: bool = False,
         pairs: Tensor | None = None,
+        destination: torch.device | None = None,
     ) -> None:
-        """`scales` are per-sample weights. `pairs` is the index of an exported keyed table."""
+        """`scales` are per-sample weights. `pairs` is the index of an exported keyed table.
+
+        `destination` is the GPU that gets the result if the rows are on the host.
+        """
+        on_host = weight.is_cpu
+        self.destination = destination if on_host else None
+        self.uses_gpu = destination is not None or not on_host  # for the rows, inputs or result
         self.settings, self.weight, self.inserts, self.pairs = settings, weight, inserts, pairs
         self.ids, self.offsets, self.scales, self.length = ids, offsets, scales, 1
         self._check_integers("ids", ids)
@@ -72,6 +83,19 @@ class Request:
         """The resolved rows, one for each id."""
         return self.memory[self.start : self.start + self.count]
 
+    def place(self, memory: Tensor, base: int, start: int) -> int:
+        """Have the rows and bounds lie from `start` on in `memory`, whose address is `base`."""
+        self.memory, self.start, self.rows = memory, start, base + 8 * start
+        if self.offsets is None:
+            self.bounds = 0
+            return start + self.count
+        self.bounds = self.rows + 8 * self.count
+        return start + self.count + self.shape[0] + 1
+
+    def skipped_id(self, *, keyed: bool) -> int | None:
+        """torch's Embedding returns what its padding row holds; a keyed table has no such row."""
+        return self.settings.padding_idx if keyed or self.settings.mode is not None else None
+
     def held_rows(self) -> list[Tensor]:
         return [self.row_tensor()]
 
@@ -84,9 +108,15 @@ class Request:
         if value.dtype not in _ID_DTYPES:
             raise self.error(f"{name} must be int64 or int32, not {value.dtype}.")
         if not value.is_cpu or value.layout is not torch.strided or value.is_nested:
+            self._check_is_on_gpu(name, value)
+
+    def _check_is_on_gpu(self, name: str, value: Tensor) -> None:
+        if not is_gpu(value.device) or value.layout is not torch.strided or value.is_nested:
             raise self.error(
-                f"{name} must be a dense tensor on the CPU, not {value.layout} on {value.device}."
+                f"{name} must be a dense tensor on the CPU or a GPU, not {value.layout} on "
+                f"{value.device}."
             )
+        self.uses_gpu = True
 
     def _check_offsets(self, offsets: Tensor) -> None:
         self._check_integers("offsets", offsets)
@@ -101,10 +131,17 @@ class Request:
     def _check_scales(self, scales: Tensor) -> None:
         if self.settings.mode != "sum":
             raise self.error(f'per_sample_weights need mode="sum", not "{self.settings.mode}".')
-        if not (isinstance(scales, Tensor) and scales.is_floating_point() and scales.is_cpu):
-            raise self.error("per_sample_weights must be a floating-point tensor on the CPU.")
+        if not (isinstance(scales, Tensor) and scales.is_floating_point()):
+            raise self.error("per_sample_weights must be a floating-point tensor.")
+        if not scales.is_cpu:
+            self._check_is_on_gpu("per_sample_weights", scales)
         if scales.shape != self.ids.shape:
             raise self.error(
                 f"per_sample_weights have shape {tuple(scales.shape)}, "
                 f"but ids have shape {tuple(self.ids.shape)}."
             )
+
+
+def words(requests: Sequence[Request]) -> int:
+    """The length of the `memory` that holds all their rows and bounds."""
+    return sum([r.count if r.offsets is None else r.count + r.shape[0] + 1 for r in requests])

@@ -3,27 +3,77 @@
 The results are private copies, so a caller may reuse its buffers before the optimizer steps.
 """
 
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 
+from outsize.devices.transfers import Arrival, link
 from outsize.errors import IdError
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resolve
 from outsize.kernels.launch import Work, launch
+from outsize.tables.crossing import bring_inputs
 from outsize.tables.disk.store import disk_store
 from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of
 from outsize.tables.keyed import KeyedStore
-from outsize.tables.request import Request
+from outsize.tables.request import Request, words
 from outsize.tables.rows import CPU, Rows, readable
 from outsize.tables.stores import PAGING
+
+Check = Callable[[], None]
 
 _RESOLVE = Kernel("resolve")
 _IDS_PER_PART = 8192
 
 
-def resolve(requests: Sequence[Request]) -> list[Rows]:
-    """Check every request, then insert the new keys of those that may. Return each one's table."""
+def resolve(requests: Sequence[Request], checks: list[Check] | None = None) -> list[Rows]:
+    """Check every request, then insert the new keys of those that may. Return each one's table.
+
+    A check that waits for a GPU may be added to `checks`, for the caller to make once it has
+    queued more work. Until then the rows are safe to pool, but not to write.
+    """
+    for request in requests:
+        if request.uses_gpu:
+            return _resolve_with_gpus(requests, checks)
+    return _resolve_on_host(requests)
+
+
+def _resolve_with_gpus(requests: Sequence[Request], checks: list[Check] | None) -> list[Rows]:
+    bring_inputs(requests)
+    on_host, on_gpus = [], defaultdict(list)
+    for request in requests:
+        if request.weight.is_cpu:
+            on_host.append(request)
+        else:
+            on_gpus[request.weight.device, request.ids.is_cpu].append(request)
+    found: dict[Request, Rows] = {}
+    waiting: list[Check] = []
+    for (device, has_host_ids), group in on_gpus.items():
+        tables = [rows_of(request.weight) for request in group]
+        found.update(zip(group, tables, strict=True))
+        if has_host_ids:
+            _run(group, tables)
+            memory = link(device).up(group[0].memory).get()
+            for request in group:
+                request.place(memory, memory.data_ptr(), request.start)
+        else:
+            from outsize.tables import on_gpu
+
+            flags = on_gpu.resolve(group, tables, device)
+            waiting.append(functools.partial(_check_on_arrival, group, flags))
+    if checks is not None and not any(r.inserts and is_keyed(r.weight) for r in on_host):
+        checks += waiting
+    else:
+        for check in waiting:
+            check()
+    if on_host:
+        found.update(zip(on_host, _resolve_on_host(on_host), strict=True))
+    return [found[request] for request in requests]
+
+
+def _resolve_on_host(requests: Sequence[Request]) -> list[Rows]:
     if not any(is_paged(request.weight) for request in requests):
         return _resolve_in_memory(requests)
     with PAGING:
@@ -69,39 +119,34 @@ def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
 
 
 def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
-    sizes = [r.count if r.offsets is None else r.count + r.shape[0] + 1 for r in requests]
-    memory = torch.empty(sum(sizes), dtype=torch.int64, device=CPU)
+    """Resolve ids that are on the host. Of rows, which need not be, only the number is read."""
+    memory = torch.empty(words(requests), dtype=torch.int64, device=CPU)
     base, start = memory.data_ptr(), 0
     work: list[Work] = []
     alive = []
-    for request, table, size in zip(requests, tables, sizes, strict=True):
+    for request, table in zip(requests, tables, strict=True):
         request.ids = ids = readable(request.ids)
         if (offsets := request.offsets) is not None:
             request.offsets = offsets = readable(offsets)
         count = request.count
-        request.memory, request.start, request.rows = memory, start, base + 8 * start
-        request.bounds = 0 if offsets is None else request.rows + 8 * count
-        start += size
+        start = request.place(memory, base, start)
 
         id_bytes = id_stride = ids.itemsize
         if not ids.is_contiguous():
             alive.append(ids := ids.reshape(-1))
             id_stride *= ids.stride(0)
         pairs = table.pairs if request.pairs is None else request.pairs
-        # torch's Embedding returns whatever its padding row holds; a keyed table has no such row.
-        padding = request.settings.padding_idx
-        padded = padding is not None and (
-            request.settings.mode is not None
-            or request.pairs is not None
-            or is_keyed(request.weight)
-        )
+        if (padding := request.settings.padding_idx) is not None:
+            padding = request.skipped_id(
+                keyed=request.pairs is not None or is_keyed(request.weight)
+            )
         job = Resolve(
             ids.data_ptr(),
             id_bytes,
             id_stride,
             count,
             table.count,
-            padded,
+            padding is not None,
             padding or 0,
             0 if pairs is None else pairs.data_ptr(),
             0 if pairs is None else pairs.shape[0],
@@ -111,12 +156,21 @@ def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
         work.append((job, count // _IDS_PER_PART + 1))
 
     found = launch(_RESOLVE, work, parallel=start > _IDS_PER_PART)
+    if any(found):
+        _check(requests, found)
+    return found
+
+
+def _check_on_arrival(requests: Sequence[Request], flags: Arrival) -> None:
+    _check(requests, flags.get().tolist())
+
+
+def _check(requests: Sequence[Request], found: Sequence[int]) -> None:
     for request, flags in zip(requests, found, strict=True):
         if flags & BAD_OFFSETS:
             raise request.error(_explain_offsets(request))
         if flags & BAD_ID:
             raise outside_error(request)
-    return found
 
 
 def _offset_fields(request: Request, offsets: torch.Tensor) -> tuple[int, ...]:
@@ -126,7 +180,7 @@ def _offset_fields(request: Request, offsets: torch.Tensor) -> tuple[int, ...]:
 
 def outside_error(request: Request) -> IdError:
     count, width = request.weight.shape
-    ids = request.ids.long()
+    ids = request.ids.to(CPU, torch.int64)
     place = tuple(((ids < 0) | (ids >= count)).nonzero()[0].tolist())
     kind = "EmbeddingBag" if request.settings.mode else "Embedding"
     return IdError(
@@ -137,8 +191,8 @@ def outside_error(request: Request) -> IdError:
 
 
 def _explain_offsets(request: Request) -> str:
-    offsets, count = request.offsets, request.count
-    assert offsets is not None
+    assert request.offsets is not None
+    offsets, count = request.offsets.cpu(), request.count
     if offsets[0] != 0:
         return f"offsets must start at 0, not {int(offsets[0])}."
     place = int(((offsets[1:] < offsets[:-1]) | (offsets[1:] > count)).nonzero()[0]) + 1

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from outsize.devices import choice
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.kernels.catalog import ITEM_BYTES, Kernel
 from outsize.kernels.jobs import Fill
@@ -19,7 +20,9 @@ _FILLED_PER_PART = 1 << 20  # elements; whole huge pages, so that threads rarely
 class Rows:
     """A view that is valid until the table next grows. Holding one makes that growth a copy."""
 
-    __slots__ = ("address", "count", "dtype", "keys", "matrix", "numbering", "pairs", "width")
+    __slots__ = (
+        "address", "count", "dtype", "keys", "matrix", "numbering", "on_host", "pairs", "width",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -34,9 +37,12 @@ class Rows:
         """
         self.matrix, self.pairs, self.keys, self.numbering = matrix, pairs, keys, numbering
         self.count, self.width = matrix.shape
-        self.address, self.dtype = matrix.data_ptr(), matrix.dtype
+        self.address, self.dtype, self.on_host = matrix.data_ptr(), matrix.dtype, matrix.is_cpu
 
     def kernel(self, operation: str) -> Kernel:
+        """A CPU kernel, which would take a GPU's address for the host's."""
+        if not self.on_host:
+            raise moved_error()
         return _kernel(operation, self.dtype, self.width)
 
     def check_holds(self, count: int, width: int) -> None:
@@ -46,6 +52,13 @@ class Rows:
                 "a table changed shape between its lookup and its update. Call zero_grad() after "
                 "replacing a table's rows."
             )
+
+
+def moved_error() -> ArgumentError:
+    return ArgumentError(
+        "a table moved to another device between its lookup and its update. Move the model before "
+        "the forward pass, and call zero_grad() after moving a weight by hand."
+    )
 
 
 @functools.cache
@@ -62,6 +75,12 @@ class Initial(NamedTuple):
     scale: float = 1.0
 
     def fill(self, rows: Rows, first: int = 0) -> None:
+        if not rows.on_host:
+            from outsize.kernels.gpu import fill
+
+            start, step = rows.numbering
+            fill(rows.matrix.detach()[first:], *self, (start + step * first, step))
+            return
         count, width = rows.count - first, rows.width
         job = Fill(rows.address, first, count, address(rows.keys), *self, *rows.numbering)
         launch(rows.kernel("fill"), [(job, -(-count * width // _FILLED_PER_PART))])
@@ -81,8 +100,10 @@ def check_dtype(dtype: torch.dtype) -> None:
 def checked_rows(matrix: Tensor) -> Rows:
     """Refuse a weight that a kernel could not safely address."""
     check_dtype(matrix.dtype)
-    if not matrix.is_cpu:
-        raise UnsupportedError(f"a table must be on the CPU, but its weight is on {matrix.device}.")
+    if not matrix.is_cpu and matrix.device.type != choice.KIND:
+        raise UnsupportedError(
+            f"a table must be on the CPU or a GPU, but its weight is on {matrix.device}."
+        )
     if matrix.ndim != 2 or not matrix.is_contiguous() or not (rows := Rows(matrix)).width:
         raise UnsupportedError(
             "a table's weight must be a contiguous matrix with at least one column, but it has "

@@ -42,7 +42,7 @@ class Share(NamedTuple):
             return self.keys[start:stop].clone()
         rows = range(len(self.matrix))[start:stop]
         rank, workers = self.placement
-        return (torch.arange(len(rows)) + rows.start) * workers + rank
+        return (torch.arange(len(rows), device="cpu") + rows.start) * workers + rank
 
     def owns(self, ids: Tensor) -> Tensor:
         """Which of these ids belong on this worker."""
@@ -67,8 +67,8 @@ def begin_loading(weight: Tensor, initial: Initial | None = None) -> None:
         store = weight.store
         store.initial = initial or store.initial
         if isinstance(store, KeyedStore):
-            nothing = torch.empty(0, weight.shape[1], dtype=weight.dtype)
-            store.replace(torch.empty(0, dtype=torch.int64), nothing, store.initial)
+            nothing = torch.empty(0, weight.shape[1], dtype=weight.dtype, device="cpu")
+            store.replace(nothing.new_empty(0, dtype=torch.int64), nothing, store.initial)
 
 
 def load_in_chunks(weight: Tensor, ids: Tensor | None, values: Tensor) -> None:
@@ -90,7 +90,7 @@ def load_rows(weight: Tensor, ids: Tensor, values: Tensor) -> tuple[Tensor, Tens
         raise ArgumentError(
             f"expected {len(ids)} rows of {weight.shape[1]}, but found {tuple(values.shape)}."
         )
-    share = share_of(weight)
+    share, ids = share_of(weight), ids.cpu()
     kept = share.owns(ids)
     if share.is_partial:
         ids, values = ids[kept], values[kept]

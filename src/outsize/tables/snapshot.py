@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsize.devices.transfers import Arrival
 from outsize.tables.rows import readable
 
 _WORTH_SHARING = 1 << 15  # elements
@@ -21,11 +22,17 @@ class Snapshot(NamedTuple):
     matrix: Tensor
     address: int
     row_bytes: int
+    arrival: Arrival | None = None  # If set, wait for it before reading: a GPU is still writing.
 
     @classmethod
-    def of_private(cls, matrix: Tensor) -> "Snapshot":
+    def of_private(cls, matrix: Tensor, arrival: Arrival | None = None) -> "Snapshot":
         """From a contiguous matrix that nothing else will write to."""
-        return cls(matrix, matrix.data_ptr(), 4 * matrix.shape[1])
+        return cls(matrix, matrix.data_ptr(), 4 * matrix.shape[1], arrival)
+
+    def arrived(self) -> Tensor:
+        if self.arrival is not None:
+            self.arrival.get()
+        return self.matrix
 
 
 def private_floats(tensor: Tensor) -> Tensor:

@@ -2,23 +2,23 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.storage.memory import zeros
-from outsize.tables import access, handle_state, ownership
-from outsize.tables.disk.creation import Location, disk_weight
+from outsize.tables import access, handle_state, moving, ownership
+from outsize.tables.disk.creation import Location
 from outsize.tables.disk.store import disk_store
-from outsize.tables.handle import Handle, is_keyed, is_spread, parameter, rows_of, store_of
-from outsize.tables.keyed import KeyedStore
+from outsize.tables.handle import Handle, is_keyed, is_spread, rows_of, store_of
 from outsize.tables.request import Request, Settings
-from outsize.tables.rows import Initial, check_dtype
+from outsize.tables.rows import Initial
 from outsize.tables.sharding import averaging, creation, joint_access
-from outsize.tables.shares import load_in_chunks, load_rows, share_of
+from outsize.tables.shares import load_rows
+from outsize.tables.weights import Home, blank, device_of, holding
 
 
 class Table(nn.Module):
@@ -26,6 +26,8 @@ class Table(nn.Module):
     num_embeddings: Any  # None for a keyed table
     name: str | None = None  # for errors; a collection sets it
     sharded: bool = False
+    host: bool = False  # whether the rows stay on the host, wherever the model goes
+    _destination: torch.device | None = None  # the GPU that then gets the results
     _settings: Settings | None = None
 
     def __init__(
@@ -42,9 +44,7 @@ class Table(nn.Module):
         device: Any,
         dtype: torch.dtype | None,
         seed: int | None,
-        sharded: bool,
-        path: Location | None,
-        memory: int | str | None,
+        home: Home,
     ) -> None:
         nn.Module.__init__(self)  # Not torch's embedding constructor, which would allocate.
         if scale_grad_by_freq:
@@ -56,69 +56,27 @@ class Table(nn.Module):
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = False, sparse
         self.seed = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
-        self.sharded = bool(sharded)
         if weight is None:
-            device = torch.device(torch.get_default_device() if device is None else device)
-            self._create(device, dtype, path, memory)
+            device, dtype = device_of(device), dtype or torch.get_default_dtype()
+            self._adopt(blank(count, self.embedding_dim, dtype, device, home), home, device)
+            self.reset_parameters()
         elif tuple(weight.shape) != (count, embedding_dim):
             raise ArgumentError(
                 f"_weight has shape {tuple(weight.shape)}, not ({count}, {embedding_dim})."
             )
-        elif sharded or path is not None:
-            self._take_rows(weight, path, memory)
         else:
-            _check_placement(weight.device, weight.dtype, path, memory)
-            self.weight = nn.Parameter(weight.detach().contiguous())
+            self._adopt(holding(weight, home, _signed(self.seed or 0)), home, weight.device)
 
-    def _create(
-        self,
-        device: torch.device,
-        dtype: torch.dtype | None,
-        path: Location | None,
-        memory: int | str | None,
-    ) -> None:
-        dtype = dtype or torch.get_default_dtype()
-        _check_placement(device, dtype, path, memory)
-        shape = (self.num_embeddings, self.embedding_dim)
-        if path is not None:
-            self.weight = disk_weight(path, *shape, dtype, memory, sharded=self.sharded)
-        elif self.sharded:
-            self.weight = creation.sharded_weight(*shape, dtype)
-        elif self.num_embeddings is None:
-            self.weight = parameter(KeyedStore(self.embedding_dim, dtype, Initial(0)))
-        elif device.type == "meta":
-            self.weight = nn.Parameter(torch.empty(shape, dtype=dtype, device=device))
-        else:
-            self.weight = nn.Parameter(zeros(shape, dtype, f"a table of {shape[0]} × {shape[1]}"))
-        self.reset_parameters()
-
-    def _take_rows(self, whole: Tensor, path: Location | None, memory: int | str | None) -> None:
-        """Become sharded or go to disk, with a copy of this worker's rows of `whole`."""
-        _check_placement(whole.device, whole.dtype, path, memory)
-        length, width = whole.shape
-        if path is not None:
-            self.weight = disk_weight(
-                path, length, width, whole.dtype, memory, sharded=self.sharded
-            )
-            if (store := disk_store(self.weight)) and not store.continues:
-                try:
-                    load_in_chunks(self.weight, None, whole)
-                except BaseException:  # If some rows were saved, a retry would continue from them.
-                    store.leave(is_clean=False)
-                    raise
-            return
-        if whole.is_meta:
-            raise ArgumentError("a sharded table cannot take its rows from a meta tensor.")
-        self.weight = creation.sharded_weight(length, width, whole.dtype)
-        share = share_of(self.weight)
-        share.matrix.copy_(whole.detach()[share.placement.rank :: share.placement.workers])
-        seed = creation.common_seed(0 if self.seed is None else _signed(self.seed))
-        store_of(self.weight).initial = Initial(seed)
+    def _adopt(self, weight: nn.Parameter, home: Home, device: torch.device) -> None:
+        self.weight, self.sharded = weight, bool(home.sharded)
+        self.host = bool(home.host) or isinstance(weight, Handle)
+        self._destination = device if self.host and is_gpu(device) else None
 
     @classmethod
     def from_pretrained(
         cls,
         *args: Any,
+        host: bool = False,
         sharded: bool = False,
         path: Location | None = None,
         memory: int | str | None = None,
@@ -126,9 +84,9 @@ class Table(nn.Module):
     ) -> Self:
         """As torch's. With `sharded=True` or `path`, rows are read piecemeal, so map a big file."""
         table: Self = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
-        if sharded or path is not None or memory is not None:
-            whole, table.sharded = table.weight, bool(sharded)
-            table._take_rows(whole, path, memory)
+        if (home := Home(host, sharded, path, memory)) != Home():
+            whole = table.weight
+            table._adopt(holding(whole, home, _signed(table.seed or 0)), home, whole.device)
             table.weight.requires_grad_(whole.requires_grad)
         return table
 
@@ -170,7 +128,8 @@ class Table(nn.Module):
     def take(self, ids: Tensor) -> Tensor:
         """Copy rows out. A key not seen yet gives its initial value, and is not inserted."""
         take = joint_access.take if is_spread(self.weight) else access.take
-        return take(self._bare_request(ids, inserts=False))
+        rows = take(self._bare_request(ids, inserts=False))
+        return rows if self._destination is None else rows.to(self._destination)
 
     def put(self, ids: Tensor, rows: Tensor) -> None:
         """Overwrite rows. Of an id's duplicates, the last wins."""
@@ -210,7 +169,9 @@ class Table(nn.Module):
         own = self._parameters.get("weight")  # The attribute is slow, and this is a hot path.
         weight = self.weight if own is None else own
         pairs = self._buffers.get("index")
-        return Request(self._settings, weight, ids, offsets, scales, self.training, pairs)
+        return Request(
+            self._settings, weight, ids, offsets, scales, self.training, pairs, self._destination
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "mode" and value not in ("sum", "mean", "max"):
@@ -226,7 +187,15 @@ class Table(nn.Module):
         if name == "weight" and param is not None:
             ownership.mark_table(param)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        if self._destination is not None:  # As a tensor, it follows `map_location`.
+            state["_destination"] = torch.empty(1, device=self._destination)
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(marker := state.get("_destination"), Tensor):
+            state = state | {"_destination": marker.device if is_gpu(marker.device) else None}
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._mark()
 
@@ -236,23 +205,32 @@ class Table(nn.Module):
             if is_spread(weight):  # A deep copy is a new table.
                 averaging.enrol(weight)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _apply(self, fn: moving.Conversion, recurse: bool = True) -> Self:
         """Carry out `.to()` and its relatives."""
-        handle = self._parameters.get("weight")
-        if not isinstance(handle, Handle):
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+        def apply(convert: moving.Conversion) -> Tensor:
+            nn.Module._apply(self, convert, recurse)  # type: ignore[no-untyped-call]
             self._mark()
-            return self
-        moved = fn(torch.empty(0, dtype=handle.dtype, device="cpu"))
-        if not moved.is_cpu or moved.is_shared():
-            raise UnsupportedError(
-                f"{self._label()}: {handle.store.kind} stays in this process's memory."
-            )
-        if moved.dtype != handle.dtype:
-            check_dtype(moved.dtype)
-            handle.convert(moved.dtype)
-        with self._without_weight():
-            return super()._apply(fn, recurse)
+            return self._parameters.get("weight")  # type: ignore[return-value]
+
+        def all_but_rows(tensor: Tensor) -> Tensor:
+            # Under pruning or a parametrisation, whatever the module holds makes up its rows.
+            is_rows = weight is None or tensor is weight or tensor is weight.grad
+            return moving.keep_on_host(fn, tensor) if is_rows else fn(tensor)
+
+        weight = self._parameters.get("weight")
+        stays = self.host or isinstance(weight, Handle)
+        destination = moving.destination_after(fn, self._destination) if stays else None
+        if isinstance(weight, Handle):
+            moving.convert_handle(fn, weight, self._label())
+            with self._without_weight():
+                apply(fn)
+        elif stays or weight is None:
+            apply(all_but_rows if stays else fn)
+        else:
+            moving.move(fn, weight, apply)
+        self._destination = destination
+        return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -299,15 +277,3 @@ def _padding(padding_idx: int | None, count: int | None) -> int | None:
     if not -count <= padding_idx < count:
         raise ArgumentError(f"padding_idx={padding_idx} is outside a table of {count} rows.")
     return padding_idx % count
-
-
-def _check_placement(
-    device: torch.device, dtype: torch.dtype, path: object, memory: object
-) -> None:
-    check_dtype(dtype)
-    if path is None and memory is not None:
-        raise ArgumentError("memory= is the budget of an on-disk table. Give path= as well.")
-    if path is not None and device.type == "meta":
-        raise ArgumentError("an on-disk table cannot be on the meta device. Pass device='cpu'.")
-    if device.type not in ("cpu", "meta"):
-        raise UnsupportedError(f'device="{device}" is not supported for a table. Use the CPU.')

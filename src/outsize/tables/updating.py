@@ -12,7 +12,7 @@ from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Group, Scatter, Update
 from outsize.kernels.launch import Work, launch
 from outsize.tables.placement import Deal
-from outsize.tables.rows import Rows, address
+from outsize.tables.rows import CPU, Rows, address, moved_error
 from outsize.tables.snapshot import Snapshot
 
 _SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
@@ -65,7 +65,7 @@ class Change(NamedTuple):
     rows: Rows
     pieces: Sequence[Piece]
     seed: int  # of stochastic rounding
-    state: Sequence[int]  # the addresses of the rule's state
+    state: Sequence[Tensor]  # the rule's, contiguous and on the device of the rows
     numbers: Numbers
 
 
@@ -74,11 +74,21 @@ def update(changes: Sequence[Change]) -> None:
     for change in changes:
         for piece in change.pieces:
             change.rows.check_holds(piece.limit, piece.values.matrix.shape[1])
+    on_host = [change for change in changes if change.rows.on_host]
+    if len(on_host) < len(changes):
+        from outsize.tables import on_gpu
+
+        on_gpu.update([change for change in changes if not change.rows.on_host])
+    if on_host:
+        _update_on_host(on_host)
+
+
+def _update_on_host(changes: Sequence[Change]) -> None:
     _memory, spaces, parallel = _group([(change.pieces, change.rows.width) for change in changes])
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
     for change, (space, partitions) in zip(changes, spaces, strict=True):
         rule, rows, _, seed, state, numbers = change
-        first, second = (*state, 0, 0)[:2]
+        first, second = (*map(Tensor.data_ptr, state), 0, 0)[:2]
         job = Update(
             space, rows.address, address(rows.keys), seed, first, second, *numbers, *rows.numbering
         )
@@ -87,11 +97,15 @@ def update(changes: Sequence[Change]) -> None:
         launch(kernel, work, parallel=parallel)
 
 
-def coalesce(pieces: Sequence[Piece], width: int) -> tuple[Tensor, Tensor]:
+def coalesce(pieces: Sequence[Piece], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the distinct rows and their summed gradients, in an order set by the ids alone."""
+    if device != CPU:
+        from outsize.tables import on_gpu
+
+        return on_gpu.coalesce(pieces, width, device)
     memory, [(space, partitions)], parallel = _group([(pieces, width)])
-    rows = torch.empty(workspace.count_groups(memory), dtype=torch.int64, device="cpu")
-    values = torch.empty(len(rows), width, dtype=torch.float32, device="cpu")
+    rows = torch.empty(workspace.count_groups(memory), dtype=torch.int64, device=CPU)
+    values = torch.empty(len(rows), width, dtype=torch.float32, device=CPU)
     job = Update(space, values.data_ptr(), rows.data_ptr(), 0)
     launch(Kernel("coalesce", "float32", width), [(job, partitions)], parallel=parallel)
     return rows, values
@@ -119,6 +133,10 @@ def _group(
     for (pieces, _), space in zip(tables, addresses, strict=True):
         entry = chunk = 0
         for piece in pieces:
+            if not piece.memory.is_cpu:
+                raise moved_error()
+            if piece.values.arrival is not None:
+                piece.values.arrival.get()
             job = Scatter(
                 space,
                 piece.rows,

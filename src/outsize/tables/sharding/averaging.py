@@ -6,6 +6,7 @@ named. So a parameter that only some workers used is right, and one that none us
 """
 
 import enum
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -33,6 +34,7 @@ class Form(enum.IntEnum):
 
 _unaveraged: set[Member] = set()
 _scheduled: set[int] = set()  # the backward passes at whose end `_finish` runs
+_scheduling = threading.Lock()  # The host and each GPU run their part of a pass on their own thread.
 
 
 def enrol(parameter: Tensor) -> Member:
@@ -55,9 +57,10 @@ def _note(parameter: Tensor) -> None:
 
 
 def _schedule() -> None:
-    if (task := torch._C._current_graph_task_id()) not in _scheduled:
-        _scheduled.add(task)
-        torch.autograd.Variable._execution_engine.queue_callback(_finish)
+    with _scheduling:
+        if (task := torch._C._current_graph_task_id()) not in _scheduled:
+            _scheduled.add(task)
+            torch.autograd.Variable._execution_engine.queue_callback(_finish)
 
 
 def _finish() -> None:
@@ -136,7 +139,7 @@ def _average_rows(compact: Sequence[Tensor], sparse: Sequence[Tensor]) -> None:
     for weight in sparse:
         ids, values = torch.cat(tuple(next(arrived))), torch.cat(tuple(next(arrived)))
         weight.grad = torch.sparse_coo_tensor(
-            ids[None], values / size(), weight.shape, check_invariants=False
+            ids[None], values / size(), weight.shape, device=weight.device, check_invariants=False
         ).coalesce()
 
 

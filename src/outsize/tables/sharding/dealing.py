@@ -22,7 +22,7 @@ def deal(tables: Sequence[tuple[Tensor, int | None]], workers: int) -> list[Deal
     work: list[Work] = []
     outputs, alive = [], []
     for number, (ids, length) in enumerate(tables):
-        ids = readable(ids).to(torch.int64).contiguous()
+        ids = readable(ids).to(CPU, torch.int64).contiguous()
         size = ids.numel()
         capacity = 2 << size.bit_length()
         slots, distinct = torch.empty_like(ids), ids.new_empty(size)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outsize.cluster.membership import size
 from outsize.kernels.jobs import ABSENT
+from outsize.tables.crossing import bring_inputs
 from outsize.tables.handle import is_keyed, is_paged, is_spread, store_of
 from outsize.tables.lookup import pool_with_gradient, prepare
 from outsize.tables.placement import Deal
@@ -42,6 +43,7 @@ def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
 
 
 def deal_requests(requests: Sequence[Request]) -> list[Deal]:
+    bring_inputs(requests)
     deals = deal([(r.ids, store_of(r.weight).length) for r in requests], size())
     for request, dealt in zip(requests, deals, strict=True):
         if dealt is None:
@@ -58,7 +60,8 @@ def _over_fetched_rows(request: Request, dealt: Deal) -> Request:
         has_row = len(slots) and not is_keyed(weight)
         settings = settings._replace(padding_idx=int(slots) if has_row else None)
     rows = torch.empty(len(dealt.ids), weight.shape[1], dtype=weight.dtype, device=CPU)
-    return Request(settings, rows, dealt.slots, request.offsets, request.scales)
+    inputs = dealt.slots, request.offsets, request.scales
+    return Request(settings, rows, *inputs, destination=request.destination)
 
 
 def _answer(requests: Sequence[Request], asked: Sequence[Column]) -> list[Column]:

@@ -9,12 +9,12 @@ _WORTH_ITS_OWN = 1 << 20  # bytes, from which a copy costs more than it saves
 
 
 def pack(message: Sequence[Tensor]) -> list[Tensor]:
-    """Return a list of contents, then one tensor for each dtype and shape of row."""
+    """Return a list of contents, then one tensor for each dtype, device and shape of row."""
     groups: dict[object, tuple[int, list[Tensor]]] = {}
     contents: list[int] = []  # each tensor's group and length
     for place, tensor in enumerate(message):
         length, *row = tensor.shape
-        kind = place if tensor.nbytes >= _WORTH_ITS_OWN else (tensor.dtype, *row)
+        kind = place if tensor.nbytes >= _WORTH_ITS_OWN else (tensor.dtype, tensor.device, *row)
         number, group = groups.setdefault(kind, (len(groups), []))
         group.append(tensor)
         contents += (number, length)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outsize.kernels.jobs import ABSENT
 from outsize.tables import lookup
+from outsize.tables.crossing import bring_inputs
 from outsize.tables.handle import is_keyed
 from outsize.tables.pooling import limit_norms, pool
 from outsize.tables.request import Request
@@ -24,6 +25,7 @@ def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
     writing = [r for r in requests if id(r.weight) in members.by_identity and _writes(r)]
     if not writing:
         return lookup.look_up(requests)
+    bring_inputs(requests)
     if not torch.is_grad_enabled() and not any(request.inserts for request in requests):
         # Evaluation limits copies of the rows, so that one worker may do it alone.
         tables = [
@@ -54,5 +56,5 @@ def _written_ids(requests: Sequence[Request]) -> list[Tensor]:
         ids = probe.ids.reshape(-1)
         if probe.settings.max_norm is None:
             ids = ids[probe.row_tensor() == ABSENT]
-        found.append(deal_keys(ids).ids if len(ids) else ids.long())
+        found.append(deal_keys(ids).ids if len(ids) else ids.cpu().long())
     return found

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outsize.cluster.membership import size
 from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import Handle, rows_of, store_of
+from outsize.tables.handle import is_spread, rows_of, store_of
 from outsize.tables.pending import Pending
 from outsize.tables.placement import Deal
 from outsize.tables.request import Request, Settings
@@ -49,7 +49,7 @@ def _sum_by_id(pieces: Sequence[Piece]) -> list[tuple[Deal, Tensor]]:
     all_marks = torch.zeros(sum(limits), dtype=torch.bool, device=CPU)
     marks = all_marks.split_with_sizes(limits)
     changes = [
-        Change("assign", Rows(block.view(shape)), [piece], 0, [mark.data_ptr()], Numbers(0))
+        Change("assign", Rows(block.view(shape)), [piece], 0, [mark], Numbers(0))
         for piece, block, shape, mark in zip(pieces, blocks, shapes, marks, strict=True)
     ]
     update(changes)
@@ -93,18 +93,16 @@ def receive(parcels: Mapping[Tensor, Parcel]) -> None:
     ]
     for request, table, parcel in zip(requests, resolve(requests), parcels.values(), strict=True):
         weight = request.weight
-        store = weight.store if isinstance(weight, Handle) else None
-        is_spread = store is not None and store.is_spread
-        pieces = [piece for piece in _pieces(weight) if piece.deal is None] if is_spread else []
+        pieces = [p for p in _pieces(weight) if p.deal is None] if is_spread(weight) else []
         by_worker = request.row_tensor().split_with_sizes([ids.shape[0] for ids in parcel.ids])
         pieces += [
-            Piece.of_rows(rows, values, table.count)._replace(factor=1 / size())
+            Piece.of_rows(rows, values.to(rows.device), table.count)._replace(factor=1 / size())
             for rows, values in zip(by_worker, parcel.values, strict=True)
         ]
         if isinstance(weight.grad, RowGradient):
             weight.grad.pending.assign(pieces)
         else:
-            weight.grad = RowGradient(Pending(weight.shape, weight.dtype, store, pieces))
+            weight.grad = RowGradient(Pending(weight, pieces))
 
 
 def _pieces(weight: Tensor) -> list[Piece]:
@@ -113,6 +111,6 @@ def _pieces(weight: Tensor) -> list[Piece]:
 
 def _nothing(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (
-        torch.empty(0, dtype=torch.int64, device=CPU),
-        torch.empty(0, weight.shape[1], dtype=torch.float32, device=CPU),
+        torch.empty(0, dtype=torch.int64, device=weight.device),
+        torch.empty(0, weight.shape[1], dtype=torch.float32, device=weight.device),
     )
