@@ -176,9 +176,23 @@ def test_bad_arguments_leave_nothing_behind(tmp_path):
         save(tmp_path, config={"act": lambda: 0})
     with pytest.raises(ArgumentError, match="keep must be at least 1"):
         save(tmp_path, keep=0)
+    for call, path in ((save, None), (load, None), (save, ""), (load, nn.Linear(1, 1))):
+        with pytest.raises(ArgumentError, match="need the path of a folder, not"):
+            call(path)
     assert not list(tmp_path.iterdir())
     snapshot = save(tmp_path, step=1)
     with pytest.raises(ArgumentError, match="is one snapshot"):
         save(snapshot, step=2)
     with pytest.raises(ArgumentError, match="is a file"):
         load(snapshot / "snapshot.json")
+
+
+@pytest.mark.parametrize("name", ["weight", "key"])
+def test_an_optimizers_state_may_have_any_name(name, tmp_path):
+    tables = [nn.Embedding(5, 2), nn.Embedding(5, 2)]
+    optimizers = [torch.optim.SGD(table.parameters()) for table in tables]
+    optimizers[0].state[tables[0].weight][name] = torch.ones(5, 2)
+    save(tmp_path, table=tables[0], optimizer=optimizers[0])
+    load(tmp_path, table=tables[1], optimizer=optimizers[1])
+    assert_same(*tables)
+    assert torch.equal(optimizers[1].state[tables[1].weight][name], torch.ones(5, 2))

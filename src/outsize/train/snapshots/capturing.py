@@ -12,7 +12,7 @@ from outsize.tables.handle import Handle, rows_of
 from outsize.train.snapshots import generators
 from outsize.train.snapshots.manifest import SavedPart
 from outsize.train.snapshots.parts import Parts, parameters_of, state_of
-from outsize.train.snapshots.tables import State
+from outsize.train.snapshots.tables import KEY, WEIGHT, State
 from outsize.train.snapshots.trees import encode
 
 
@@ -22,7 +22,7 @@ class Capture:
         self.tensors: dict[str, Tensor] = {}
         # For each table, the optimizer state that is saved with its rows, by column name.
         self.columns: dict[str, dict[str, State]] = {name: {} for name in parts.tables}
-        self.random = self._encode(generators.capture(), "random")
+        self.random = self._encode(generators.capture(parts.gpus()), "random")
         self.saved: dict[str, SavedPart] = {}
         kinds: Any = (
             ("module", parts.modules, self._module),
@@ -60,7 +60,8 @@ class Capture:
             entries = {key: {"$column": key} for key in fills if disk_store(parameter)}
             for key, value in of_parameters.get(number, {}).items():
                 if table is not None and _is_row_state(value, parameter):
-                    column = f"{part}.{key}" if key in self.columns[table] else key
+                    is_taken = key in (WEIGHT, KEY, "", *self.columns[table])
+                    column = f"{part}.{key}" if is_taken else key
                     self.columns[table][column] = State(value, fills.get(key, 0.0))
                     entries[key] = {"$column": column}
                 else:

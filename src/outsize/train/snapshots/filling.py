@@ -2,20 +2,32 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST, is_gpu
 from outsize.storage.memory import GrowingTensor
 from outsize.tables.disk.cold import own_records
 from outsize.tables.disk.store import DiskStore, disk_store
-from outsize.tables.handle import Handle, rows_of
+from outsize.tables.handle import Handle
 from outsize.tables.keyed import KeyedStore
 from outsize.tables.placement import Placement, owners
+from outsize.tables.rows import Initial, Rows
 from outsize.tables.segments.chain import Chain
 from outsize.tables.segments.files import FOLDER
-from outsize.tables.segments.records import Batch, Layout, as_bytes, fields, fingerprints, join
+from outsize.tables.segments.records import (
+    Batch,
+    Column,
+    Layout,
+    as_bytes,
+    chunk_rows,
+    fields,
+    fingerprints,
+    join,
+)
 from outsize.tables.shares import begin_loading, load_rows, share_of
 from outsize.train.snapshots.manifest import SavedTable
 from outsize.train.snapshots.tables import KEY, WEIGHT, facts
@@ -24,9 +36,18 @@ from outsize.train.snapshots.tables import KEY, WEIGHT, facts
 _Rows = tuple[Tensor, dict[str, Tensor]]
 
 
+class _OnGpu(NamedTuple):
+    """Optimizer state beside a table on a GPU, which never grows."""
+
+    tensor: Tensor
+
+
+RowMemory = GrowingTensor | _OnGpu
+
+
 def load_table(
     weight: Tensor, shares: Sequence[SavedTable], snapshot: Path, wanted: Iterable[str]
-) -> dict[str, GrowingTensor]:
+) -> dict[str, RowMemory]:
     """Load this worker's rows. Return the `wanted` optimizer state, unless the table keeps it."""
     placement = facts(weight)[1]
     shares = [share for share in shares if share.placement == placement] or shares
@@ -45,20 +66,15 @@ def load_table(
 
 def _into_memory(
     weight: Tensor, shares: Sequence[SavedTable], folder: Path, layout: Layout
-) -> dict[str, GrowingTensor]:
+) -> dict[str, RowMemory]:
     length, placement, _ = facts(weight)
     count = 0 if length is None else placement.count(length)
     if isinstance(store := getattr(weight, "store", None), KeyedStore):
         dealt_among = 1 if shares[0].placement == placement else placement.workers
         store.reserve(sum(share.rows for share in shares) // dealt_among)
-    state = {
-        column.name: GrowingTensor(
-            (count, *column.shape), column.torch_dtype, "the optimizer's state", grows=not count
-        )
-        for column in layout[1:]
-    }
+    state = {column.name: _zeros(count, column, weight.device) for column in layout[1:]}
     if count and shares[0].on_disk and shares[0].initial:  # It saved only the rows that changed.
-        shares[0].initial.fill(rows_of(weight))
+        _draw(shares[0].initial, _matrix(weight), placement, chunk_rows(layout[:1]))
         for column in (column for column in layout[1:] if column.fill):
             state[column.name].tensor.fill_(column.fill)
     for ids, values in _own_rows(shares, folder, layout, placement):
@@ -67,12 +83,42 @@ def _into_memory(
             count += len(ids)
         else:
             places = ids // placement.workers
-            matrix = share_of(weight).matrix if isinstance(weight, Handle) else weight.detach()
-            matrix[places] = values[WEIGHT].to(matrix.device)
+            _put(_matrix(weight), places, values[WEIGHT])
         for name, memory in state.items():
-            memory.resize(count)
-            memory.tensor[places] = values[name]
+            if isinstance(memory, GrowingTensor):
+                memory.resize(count)
+            _put(memory.tensor, places, values[name])
     return state
+
+
+def _matrix(weight: Tensor) -> Tensor:
+    return share_of(weight).matrix if isinstance(weight, Handle) else weight.detach()
+
+
+def _zeros(count: int, column: Column, device: torch.device) -> RowMemory:
+    shape, dtype = (count, *column.shape), column.torch_dtype
+    if is_gpu(device):
+        return _OnGpu(torch.zeros(shape, dtype=dtype, device=device))
+    return GrowingTensor(shape, dtype, "the optimizer's state", grows=not count)
+
+
+def _draw(initial: Initial, matrix: Tensor, placement: Placement, step: int) -> None:
+    """On the host, so that the bits are the saved table's wherever `matrix` lies."""
+    for start in range(0, len(matrix), step):
+        target = matrix[start : start + step]
+        drawn = target if target.is_cpu else torch.empty_like(target, device=HOST)
+        first = start * placement.workers + placement.rank
+        initial.fill(Rows(drawn, numbering=(first, placement.workers)))
+        target.copy_(drawn)
+
+
+def _put(matrix: Tensor, places: Tensor, values: Tensor) -> None:
+    """`places` ascend. A run of them is one copy."""
+    first, last = int(places[0]), int(places[-1])
+    if last - first + 1 == len(places):
+        matrix[first : last + 1].copy_(values)
+    else:
+        matrix[places.to(matrix.device)] = values.to(matrix.device)
 
 
 def _into_files(

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from outsize import cluster
 from outsize.cluster.collectives import gather_objects
 from outsize.errors import ArgumentError, StorageError
@@ -44,12 +46,12 @@ def load(
     that saved. Nothing is changed until every byte is verified and the parts are seen to fit.
 
     Args:
-        random_state: If False, leave the generators of Python, NumPy and torch alone.
+        random_state: If False, leave the generators of Python, NumPy, torch and GPUs alone.
         strict: If False, leave those of a module's tensors alone that the snapshot lacks or has in
             another shape, with a warning.
     """
-    given = Parts(parts)
-    chosen = _newest_whole(Path(path), history.verified_files(will_load_again=not parts))
+    folder, given = manifest.checked_path(path), Parts(parts)
+    chosen = _newest_whole(folder, history.verified_files(will_load_again=not parts))
     if chosen is None:
         return None
     source = Source(*chosen, cluster.rank())
@@ -58,7 +60,7 @@ def load(
     step = {"subject": f"a table that is loaded from {source.path}", "what": "train.load"}
     together(lambda: restore(given, source, match), **step)
     history.trust(source.path)
-    given.flush()
+    given.flush(source.path)
 
     values = Values()
     values.path = source.path
@@ -66,17 +68,18 @@ def load(
         part, contents = next(source.versions(name))
         if part.kind == "value":
             values[name] = source.decode(Found(part.state, contents))
-    own = _own_generators(saved_workers=len(chosen[1]))
+    gpus = given.gpus()
+    own = _own_generators(gpus, saved_workers=len(chosen[1]))
     if random_state:
-        generators.restore(source.decode(Found(source.own.random, source.own)), but=own)
+        generators.restore(source.decode(Found(source.own.random, source.own)), own, gpus)
     return values
 
 
-def _own_generators(saved_workers: int) -> list[str]:
+def _own_generators(gpus: Sequence[torch.device], saved_workers: int) -> list[str]:
     """An added worker keeps what it has seeded differently, or it would repeat another's draws."""
     if cluster.size() <= saved_workers:
         return []
-    found = gather_objects(generators.digests(), what="train.load")
+    found = gather_objects(generators.digests(gpus), what="train.load")
     own = found[cluster.rank() if cluster.rank() >= saved_workers else 0]
     return [name for name, first in found[0].items() if own[name] != first]
 

@@ -1,11 +1,13 @@
 """What a snapshot's JSON files hold, and how snapshots are found. See docs/formats.md."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from outsize.errors import ArgumentError
 from outsize.storage.checksums import Checksum, DamagedError
 from outsize.storage.commits import numbered_folders
 from outsize.storage.documents import read_document, write_document
@@ -91,6 +93,12 @@ def read(path: Path, kind: type[_Document]) -> _Document:
 def read_all(snapshot: Path) -> list[Contents]:
     workers = read(snapshot / MANIFEST, Manifest).workers
     return [read(contents_file(snapshot, worker), Contents) for worker in range(workers)]
+
+
+def checked_path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise ArgumentError(f"snapshots need the path of a folder, not {given!r}.")
+    return Path(given).expanduser()
 
 
 def is_snapshot(folder: Path) -> bool:

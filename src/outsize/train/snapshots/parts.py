@@ -1,13 +1,17 @@
 """Sort what the user passes to `save` or `load`, and give its parameters names."""
 
+import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from outsize.bundles.original import unwrapped
-from outsize.errors import ArgumentError
+from outsize.devices.choice import is_gpu
+from outsize.errors import ArgumentError, StorageError
 from outsize.tables.disk.store import disk_store
 from outsize.tables.handle import Handle
 from outsize.tables.ownership import is_table
@@ -54,10 +58,24 @@ class Parts:
         else:
             self.values[name] = part
 
-    def flush(self, *, is_sealed: bool = False) -> None:
-        """Make the present rows the ones that each on-disk table's own folder holds."""
-        for store in filter(None, map(disk_store, self.tables.values())):
-            store.flush(is_sealed=is_sealed)
+    def flush(self, snapshot: Path, *, is_sealed: bool = False) -> None:
+        """Bring each on-disk table's own folder level with `snapshot`.
+
+        That comes last, so that a table is never ahead of the snapshots. A failure loses nothing.
+        """
+        try:
+            for store in filter(None, map(disk_store, self.tables.values())):
+                store.flush(is_sealed=is_sealed)
+        except StorageError as error:
+            logging.getLogger(__name__).warning(
+                "%s holds every row, but a table's own folder lags behind it: %s", snapshot, error
+            )
+
+    def gpus(self) -> list[torch.device]:
+        """Those that hold a parameter or a buffer, by number."""
+        held = [t for m in self.modules.values() for t in (*m.parameters(), *m.buffers())]
+        held += [p for optimizer in self.optimizers.values() for p in parameters_of(optimizer)]
+        return sorted(filter(is_gpu, {t.device for t in held}), key=lambda device: device.index)
 
     def table_name(self, value: object) -> str | None:
         name = self.names.get(id(value))
@@ -71,9 +89,12 @@ def _has_state(part: object) -> bool:
 def _has_rows(owner: nn.Module, parameter: Tensor) -> bool:
     """torch's own embeddings are saved by rows too, so that their snapshots are incremental."""
     is_embedding = isinstance(owner, nn.Embedding | nn.EmbeddingBag) and parameter.dim() == 2
-    is_usual = type(parameter) is nn.Parameter and parameter.is_contiguous() and parameter.is_cpu
+    is_usual = type(parameter) is nn.Parameter and parameter.is_contiguous()
     return isinstance(parameter, Handle) or (
-        (is_embedding or is_table(parameter)) and is_usual and parameter.shape[1] > 0
+        (is_embedding or is_table(parameter))
+        and is_usual
+        and not parameter.is_meta
+        and parameter.shape[1] > 0
     )
 
 

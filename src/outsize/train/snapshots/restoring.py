@@ -34,7 +34,7 @@ def restore(parts: Parts, source: Source, match: Match) -> None:
             trees = found.tree["state"].values() if found else ()
             wanted[id(parameter)] += filter(None, (tagged(tree, "$column") for tree in trees))
 
-    columns: dict[int, dict[str, GrowingTensor]] = {}
+    columns: dict[int, dict[str, filling.RowMemory]] = {}
     for name, module in parts.modules.items():
         live = state_of(module)
         for entry, found in match.entries[name].items():
@@ -75,14 +75,15 @@ def _restore_optimizer(
     source: Source,
     entries: list[Found | None],
     own: Found,
-    columns: dict[int, dict[str, GrowingTensor]],
+    columns: dict[int, dict[str, filling.RowMemory]],
 ) -> None:
     state: dict[int, dict[str, Any]] = {}
     for place, (parameter, found) in enumerate(zip(parameters_of(optimizer), entries, strict=True)):
         for key, tree in found.tree["state"].items() if found else ():
             assert found is not None
             if (column := tagged(tree, "$column")) is None:
-                state.setdefault(place, {})[key] = source.decode(Found(tree, found.contents))
+                value = source.decode(Found(tree, found.contents), parameter.device)
+                state.setdefault(place, {})[key] = value
             elif column in columns.get(id(parameter), ()):
                 state.setdefault(place, {})[key] = columns[id(parameter)][column].tensor
     groups, rest = (source.decode(Found(own.tree[key], own.contents)) for key in ("groups", "rest"))
@@ -93,7 +94,8 @@ def _restore_optimizer(
         if store := disk_store(parameter):
             store.step = int(optimizer.state[parameter].get("step", 0))
         for memory in columns.get(id(parameter), {}).values():
-            optimizer._row_state.adopt(optimizer.state[parameter], memory)
+            if isinstance(memory, GrowingTensor):
+                optimizer._row_state.adopt(optimizer.state[parameter], memory)
 
 
 def _with_state(

@@ -38,7 +38,7 @@ def save(folder: str | os.PathLike[str], /, *, keep: int | None = 3, **parts: An
     Args:
         keep: How many snapshots to leave in `folder`; None leaves all.
     """
-    base = Path(folder)
+    base = manifest.checked_path(folder)
     step = {"subject": f"a snapshot in {base}", "what": "train.save"}
     with contextlib.ExitStack() as stack:
         writer = _Writer(base, keep, parts)
@@ -48,7 +48,7 @@ def save(folder: str | os.PathLike[str], /, *, keep: int | None = 3, **parts: An
         together(functools.partial(writer.write_rest, draft, identities, saved), **step)
         snapshot = base / on_first(lambda: _commit(draft, keep), **step)
     history.trust(snapshot)
-    writer.parts.flush(is_sealed=True)
+    writer.parts.flush(snapshot, is_sealed=True)
     return snapshot
 
 

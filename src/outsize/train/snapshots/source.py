@@ -8,9 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.storage.tensor_files import read_tensor, tensor_offsets
 from outsize.train.snapshots import trees
-from outsize.train.snapshots.manifest import Contents, SavedPart, SavedTable, tensors_file
+from outsize.train.snapshots.manifest import (
+    Contents,
+    SavedPart,
+    SavedTable,
+    SavedTensor,
+    tensors_file,
+)
 
 
 class Found(NamedTuple):
@@ -53,17 +60,21 @@ class Source:
         shares = [contents.tables[name] for contents in self._saved]
         return sorted(shares, key=lambda share: share.placement)
 
-    def decode(self, found: Found) -> Any:
-        return trees.decode(found.tree, functools.partial(self._read, found.contents))
+    def decode(self, found: Found, device: torch.device = HOST) -> Any:
+        """Tensors go to `device` a chunk at a time. Scalars, such as counts of steps, stay here."""
+
+        def read(name: str) -> Tensor:
+            saved = found.contents.tensors[name]
+            home = device if saved.shape else HOST
+            out = torch.empty(saved.shape, dtype=getattr(torch, saved.dtype), device=home)
+            self._read(saved, out)
+            return out
+
+        return trees.decode(found.tree, read)
 
     def read_into(self, found: Found, out: Tensor) -> None:
-        self._read(found.contents, trees.tagged(found.tree, "$tensor"), out)
+        self._read(found.contents.tensors[trees.tagged(found.tree, "$tensor")], out)
 
-    def _read(self, contents: Contents, name: str, out: Tensor | None = None) -> Tensor:
-        saved = contents.tensors[name]
-        dtype = getattr(torch, saved.dtype)
-        if out is None:
-            out = torch.empty(saved.shape, dtype=dtype, device="cpu")
-        offset = self._offsets(saved.worker)[saved.key]
-        read_tensor(tensors_file(self.path, saved.worker), offset, dtype, out)
-        return out
+    def _read(self, saved: SavedTensor, out: Tensor) -> None:
+        path, offsets = tensors_file(self.path, saved.worker), self._offsets(saved.worker)
+        read_tensor(path, offsets[saved.key], getattr(torch, saved.dtype), out)

@@ -102,7 +102,7 @@ def tagged(tree: Any, tag: str) -> Any:
 
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     **_COLLECTIONS,
-    "$array": lambda tensor: tensor.numpy(),
+    "$array": lambda tensor: tensor.cpu().numpy(),
     "$bytes": bytes.fromhex,
     "$counter": Counter,
     "$deque": lambda body: deque(*body),
