@@ -10,10 +10,10 @@ from torch.testing import assert_close
 from outsize import bundles, optim
 from outsize.bundles import manifest
 from outsize.bundles.inspection import inspect
-from outsize.bundles.weights import read_weights
-from outsize.errors import BundleError, IdError
+from outsize.errors import ArgumentError, BundleError, IdError
 from outsize.storage.checksums import DamagedError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
+from outsize.train.jobs.weights import load_weights
 
 ROWS, WIDTH = 30_000, 8
 
@@ -107,10 +107,23 @@ def test_inspect_describes_it(saved):
     assert facts["verified"].startswith("yes: 4 files")
 
 
-@pytest.mark.parametrize("length", [50, None])
-def test_its_weights_can_start_another_table(tmp_path, length):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("length", "on_disk"), [(50, 0), (None, 0), (10**12, 1), (None, 1)])
+def test_its_weights_can_start_another_table(tmp_path, length, on_disk, dtype):
     table, ids = Embedding(length, WIDTH, path=tmp_path / "table"), torch.arange(50)
     table.add(ids[::3], torch.ones(17, WIDTH))
-    state = read_weights(bundles.save(table, (ids,), tmp_path / "model"))
-    (other := Embedding(length, WIDTH)).load_state_dict(state, strict=False)
-    assert_close(other.eval()(ids), table.eval()(ids), rtol=0, atol=0)
+    version = bundles.save(table, (ids,), tmp_path / "model")
+    other = Embedding(length, WIDTH, dtype=dtype, path=tmp_path / "other" if on_disk else None)
+    other.put(ids, torch.ones(50, WIDTH))
+    assert load_weights(other, version, strict=True) == []
+    shutil.rmtree(version)
+    assert_close(other.eval()(ids), table.eval()(ids).to(dtype), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("saved", "given"), [(None, 5), (5, None), (5, 6)])
+def test_its_weights_are_refused_by_another_kind_of_table(tmp_path, saved, given):
+    table, ids = Embedding(saved, WIDTH, path=tmp_path / "table"), torch.arange(5)
+    table(ids)
+    version = bundles.save(table, (ids,), tmp_path / "model")
+    with pytest.raises(ArgumentError, match='does not fit the model: "weight"'):
+        load_weights(Embedding(given, WIDTH), version, strict=True)

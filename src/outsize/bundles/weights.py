@@ -5,16 +5,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from outsize.bundles.disk_tables import open_table
-from outsize.bundles.manifest import DiskTable, Stored, find_damage, read_manifest
+from outsize.bundles.manifest import Stored, find_damage, read_manifest
 from outsize.errors import BundleError
-from outsize.storage.memory import zeros
 from outsize.storage.tensor_files import map_tensors
-from outsize.tables.rows import Rows
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    """Verify every byte first. An on-disk table is read into memory whole."""
+    """Verify every byte first. On-disk tables, which may not fit, are left out."""
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=True):
         raise BundleError(damage)
@@ -26,8 +23,6 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
         is_keyed = entry.is_table and index in entries and entries[index].is_table
         keys = _keys_of(state[index]) if is_keyed else None
         state |= _named(entry.names, *_patched(folder, entry, state[entry.names[0]], keys))
-    for table in manifest.disk_tables:
-        state |= _named(table.names, *_whole(folder, table))
     return state
 
 
@@ -55,21 +50,3 @@ def _patched(
         return rows.index_put_((ids,), patch), None  # The mapping is private.
     kept = ~torch.isin(keys, ids)
     return torch.cat([rows[kept], patch]), torch.cat([keys[kept], ids])
-
-
-def _whole(folder: Path, table: DiskTable) -> tuple[Tensor, Tensor | None]:
-    source, (length, width, _) = open_table(folder, table), table.shape
-    shape = (table.rows if length is None else length, width)
-    rows = zeros(shape, source.dtype, f'"{table.names[0]}" of {folder}, read whole,')
-    keys = torch.empty(table.rows, dtype=torch.int64) if length is None else None
-    if keys is None:
-        table.initial.fill(Rows(rows))
-    start = 0
-    for batch in source.chain.scan(source.layout):
-        ids, values = torch.from_numpy(batch.ids), source.layout[0].tensor(batch.records)
-        if keys is None:
-            rows[ids] = values
-        else:
-            some = slice(start, start := start + len(ids))
-            rows[some], keys[some] = values, ids
-    return rows, keys

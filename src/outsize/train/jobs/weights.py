@@ -11,13 +11,17 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from outsize.bundles.manifest import find_versions, is_bundle
+from outsize.bundles.manifest import find_versions, is_bundle, read_manifest
 from outsize.bundles.weights import read_weights
 from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.storage.commits import numbered_folders
 from outsize.tables.handle import Handle, is_keyed
+from outsize.tables.placement import Placement
+from outsize.tables.serving.filed import weight_layout
 from outsize.train import snapshots
+from outsize.train.snapshots import filling
+from outsize.train.snapshots.manifest import SavedTable
 
 _KEYED_ENTRIES = ("keys", "seed", "initial")
 _WRAPPERS = ("module.", "_orig_mod.")  # DistributedDataParallel's and torch.compile's
@@ -29,13 +33,45 @@ def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = ""
     `advice` ends the error if only some of the weights fit.
     """
     if path.is_file():
-        return _load_state(model, _read_file(path), path, strict, advice)
+        chosen, left = _choose(model, _read_file(path), path, strict, advice)
+        _set(model, chosen, path)
+        return left
     if any(map(is_bundle, [path, *numbered_folders(path).values()])):
-        return _load_state(model, read_weights(find_versions(path)[-1]), path, strict, advice)
+        return _load_bundle(model, find_versions(path)[-1], strict, advice)
     folder = path / "snapshots" if (path / "snapshots").is_dir() else path
     if snapshots.load(folder, random_state=False, strict=strict, model=model) is None:
         raise ArgumentError(f"{path} holds neither a saved model nor a snapshot.")
     return []
+
+
+def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> list[str]:
+    """Its on-disk tables are streamed. Until all is seen to fit, meta tensors stand for them."""
+    state, filed = read_weights(version), {}
+    for table in read_manifest(version).disk_tables:
+        length, width, _ = table.shape
+        saved = SavedTable(
+            length=length,
+            on_disk=True,
+            placement=Placement(),
+            initial=None if length is None else table.initial,
+            layout=weight_layout(table.shape),
+            rows=table.rows,
+            segments=table.segments,
+        )
+        for name in table.names:
+            filed[name] = saved
+            state[name] = torch.empty(
+                table.rows if length is None else length, width, device="meta"
+            )
+            if length is None:
+                state[name.removesuffix("weight") + "keys"] = torch.empty(table.rows, device="meta")
+    chosen, left = _choose(model, state, version, strict, advice)
+    _set(model, {k: value for k, value in chosen.items() if not value.is_meta}, version)
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    for name in {id(weights[name]): name for name in filed if name in chosen}.values():
+        with torch.no_grad():
+            filling.load_table(weights[name], [filed[name]], version, ())
+    return left
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -61,9 +97,10 @@ def _read_file(path: Path) -> dict[str, Any]:
     return dict(state)
 
 
-def _load_state(
+def _choose(
     model: nn.Module, state: dict[str, Any], path: Path, strict: bool, advice: str
-) -> list[str]:
+) -> tuple[dict[str, Any], list[str]]:
+    """The entries of `state` that fit the model, and the names of those that it lacks."""
     own = model.state_dict(keep_vars=True)
     for prefix in _WRAPPERS:
         if all(name.startswith(prefix) and name not in own for name in state):
@@ -81,6 +118,8 @@ def _load_state(
         keyed = name in tables and is_keyed(ours)
         if theirs is None or (keyed and prefix + "keys" not in state):
             faults[name] = "is missing"
+        elif name != prefix and prefix + "keys" in state and not (keyed or prefix + "keys" in own):
+            faults[name] = "was saved with keys"
         elif torch.is_tensor(ours) and theirs.shape[keyed:] != ours.shape[keyed:]:
             faults[name] = f"has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}"
         else:
@@ -93,8 +132,11 @@ def _load_state(
         found += [f"the model has no {listed(spare)}"] if spare else []
         fix = f" {advice}" if chosen and advice else ""
         raise ArgumentError(f"{path} does not fit the model: {'; '.join(found)}.{fix}")
+    return chosen, list(faults)
+
+
+def _set(model: nn.Module, chosen: dict[str, Any], path: Path) -> None:
     try:
         model.load_state_dict(chosen, strict=False)
     except RuntimeError as error:
         raise ArgumentError(f"{path} does not fit the model: {error}") from None
-    return list(faults)
