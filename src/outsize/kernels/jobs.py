@@ -288,14 +288,22 @@ class Fingerprint(NamedTuple):
 
 
 class ReadPieces(NamedTuple):
-    """Read equal pieces of a file, or without `out` announce that they will be. Flags a failure."""
+    """Read equal pieces of a file in two passes. Either flags that some are still unread.
 
-    function: int  # the C library's `pread`, or without `out` its `posix_fadvise`
+    The first takes what the page cache has, and announces the rest. The second waits for those.
+    """
+
+    waits: int  # whether this is the second pass
+    pread: int  # These three are the C library's. The other two may be 0.
+    preadv2: int
+    posix_fadvise: int
     descriptor: int
     places: Int64s  # the ascending numbers of the pieces
     pieces: int
     size: int  # of a piece, in bytes
+    ahead: int  # the fewest bytes to announce at a time
     out: int
+    unread: Int64s  # an `iovec` for each piece, zero at first
 
 
 class Place(NamedTuple):

@@ -1,14 +1,34 @@
 """Unbuffered reads and writes whose errors name their file."""
 
 import contextlib
+import ctypes
 import errno
+import functools
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 from outsize.errors import StorageError
 from outsize.storage.checksums import DamagedError
+
+_WORTH_STARTING = 2 << 20
+_START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+
+
+def _start_writing(descriptor: int) -> None:
+    """Let the disk work while the rest is made, so that few pages are dirty and `sync` is short.
+
+    This waits for nothing, and so leaves any failure for `sync` to report.
+    """
+    if function := getattr(_library(), "sync_file_range", None):
+        function(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 class NewFile:
@@ -17,6 +37,7 @@ class NewFile:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._waiting = 0  # bytes that the disk has not been told of
 
     def __enter__(self) -> Self:
         return self
@@ -29,9 +50,13 @@ class NewFile:
 
     def write(self, data: bytes | memoryview) -> None:
         rest = memoryview(data).cast("B")
+        self._waiting += len(rest)
         with self._named():
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
+        if self._waiting >= _WORTH_STARTING:
+            self._waiting = 0
+            _start_writing(self._descriptor)
 
     def sync(self) -> None:
         with self._named():

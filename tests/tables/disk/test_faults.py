@@ -14,6 +14,8 @@ import pytest
 import torch
 
 from outsize.errors import StorageError
+from outsize.tables import Embedding, EmbeddingBagCollection
+from outsize.train.snapshots import load, save
 
 PROGRAM = Path(__file__).with_name("crashing.py")
 crashing = SimpleNamespace(**runpy.run_path(str(PROGRAM)))
@@ -33,7 +35,9 @@ def test_a_killed_run_reopens_at_a_saved_state(kills, states, tmp_path):
 
 
 @pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.big)])
-def test_a_failed_call_is_an_error_that_loses_nothing(stride, states, tmp_path, monkeypatch):
+def test_a_failed_call_is_an_error_that_loses_nothing(
+    stride, states, tmp_path, monkeypatch, caplog
+):
     """Every action fails at one call after another, and is tried again."""
     failures, countdown = set(), [-1]
 
@@ -57,13 +61,16 @@ def test_a_failed_call_is_an_error_that_loses_nothing(stride, states, tmp_path, 
         for action in (run.step, run.keep):
             for point in itertools.count(1 + number % stride, stride):
                 countdown[0] = point
+                caplog.clear()
                 try:
                     action(number)
                 except StorageError as error:
                     message, countdown[0] = str(error), -1
                 else:
-                    assert countdown[0] > 0, "a failure went unreported"
-                    break
+                    if countdown[0] > 0:
+                        break
+                    message, countdown[0] = caplog.text, -1
+                    assert "own folder lags" in message, "a failure went unreported"
                 assert "What was saved before is whole" in message
                 shutil.copytree(tmp_path / "run", tmp_path / "copy")
                 crashing.check_reopens(tmp_path / "copy", states, number - 1)
@@ -71,6 +78,45 @@ def test_a_failed_call_is_an_error_that_loses_nothing(stride, states, tmp_path, 
     countdown[0] = -1
     assert {"write", "fsync"} <= failures
     assert torch.equal(run.rows(), states[-1])
+
+
+def test_a_snapshot_counts_even_if_the_flush_after_it_fails(tmp_path, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    table, ids = Embedding(10, 2, path=tmp_path / "table"), torch.arange(10)
+    table.put(ids, torch.ones(10, 2))
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", refuse)
+        snapshot = save(tmp_path / "run", table=table)
+    assert f"{snapshot} holds every row" in caplog.text
+    assert "No space left on device" in caplog.text
+    load(snapshot, table=(other := Embedding(10, 2)))
+    assert torch.equal(other.weight, torch.ones(10, 2))
+
+
+def test_a_collection_that_cannot_write_one_table_saves_none(tmp_path, monkeypatch):
+    def opened(path):
+        return EmbeddingBagCollection(dict.fromkeys("ab", (10, 2)), seed=0, path=path)
+
+    def write(descriptor, data, real=os.write):
+        if Path(f"/proc/self/fd/{descriptor}").readlink().parents[1].name == "b":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return real(descriptor, data)
+
+    many, ids = opened(tmp_path / "many"), torch.arange(10)
+    for name in many:
+        many[name].put(ids, torch.ones(10, 2))
+    many.flush()
+    for name in many:
+        many[name].put(ids, torch.zeros(10, 2))
+    monkeypatch.setattr(os, "write", write)
+    for action in (many.flush, many.close):
+        with pytest.raises(StorageError, match="No space left on device"):
+            action()
+    monkeypatch.undo()
+    copy = opened(shutil.copytree(tmp_path / "many", tmp_path / "copy"))
+    assert [copy[name].take(ids).sum() for name in copy] == [20, 20]
 
 
 def test_everything_is_synced_before_a_rename_makes_it_count(tmp_path, monkeypatch):

@@ -15,6 +15,7 @@ from torch._subclasses import FakeTensorMode
 
 from outsize import optim
 from outsize.errors import ArgumentError, StorageError, UnsupportedError
+from outsize.storage.documents import write_document
 from outsize.tables import Embedding
 from outsize.train.snapshots import load, save
 
@@ -158,7 +159,8 @@ def test_what_would_lose_data_is_refused(tmp_path):
         Embedding(ROWS, WIDTH).flush()
 
     manifest = path / "table.json"
-    manifest.write_text(manifest.read_text().replace('_version": 1', '_version": 2'))
+    manifest.unlink()
+    write_document(manifest, "outsize.table", 2, {})
     with pytest.raises(StorageError, match=r'version 2 of the format "outsize\.table"'):
         Embedding(ROWS, WIDTH, path=path)
     manifest.unlink()
@@ -244,3 +246,14 @@ def test_the_count_of_steps_is_dropped_with_the_state(resumes, tmp_path):
     if resumes:
         load(save(tmp_path / "run", **used), **used)
     assert torch.equal(train(used, range(3)), train(fresh, range(3)))
+
+
+def test_a_flush_in_the_middle_of_a_step_does_not_hide_it_from_the_next(tmp_path):
+    table, ids = Embedding(100, 2, path=tmp_path / "table"), torch.arange(3)
+    optimizer, before = optim.SGD(table.parameters(), lr=1), table.take(ids)
+    loss = table(ids).sum()
+    for action in (loss.backward, optimizer.step, optimizer.step, optimizer.zero_grad):
+        table.flush()
+        action()
+    table.close()
+    assert torch.equal(Embedding(100, 2, path=tmp_path / "table").take(ids), before - 1 - 1)

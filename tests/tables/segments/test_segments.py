@@ -1,8 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from outsize.storage.checksums import DamagedError
+from outsize.tables.segments import reading
 from outsize.tables.segments.chain import Chain, find_damage, first_to_merge
 from outsize.tables.segments.files import write_segment
 from outsize.tables.segments.records import Batch, Column, fields, fingerprints
@@ -74,6 +78,36 @@ def test_a_flipped_bit_anywhere_is_named(tmp_path):
         path.unlink()
         assert find_damage(tmp_path, segment) == f"{path} is missing."
         path.write_bytes(whole)
+
+
+@pytest.mark.parametrize("source", ["cached", "cold", "only pread"])
+def test_runs_of_ids_and_the_gaps_between_them_read_alike(source, tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    ids = np.delete(np.arange(-5000, 400_000), [700, 1024, 30_000, 30_001])
+    segment, expected = write(tmp_path, ids, random)
+    chain, edges = Chain.open(tmp_path, [segment]), [-(2**63), -5001, -5000, -4300, 25_000, 400_000]
+    if source == "only pread":
+        functions = reading._c_functions()[0], 0, 0
+        monkeypatch.setattr(reading, "_c_functions", lambda: functions)
+    for count in (1, 40, 3000, 300_000):
+        for path in tmp_path.iterdir() if source == "cold" else ():
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        asked = np.unique([*edges, *random.choice(ids, count)])
+        held, batch = chain.read(asked, LAYOUT)
+        assert asked[held].tolist() == [key for key in asked.tolist() if key in expected]
+        assert list(map(bytes, batch.records)) == [expected[key] for key in batch.ids.tolist()]
+
+
+@pytest.mark.parametrize(("suffix", "place"), [("index", 80), ("index", 88), ("rows", 70)])
+def test_damage_to_a_row_within_a_run_of_ids_is_named(suffix, place, tmp_path):
+    segment, _ = write(tmp_path, np.arange(1000), np.random.default_rng(0))
+    chain, path = Chain.open(tmp_path, [segment]), tmp_path / f"{segment.name}.{suffix}"
+    whole = path.read_bytes()
+    for data in (whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :], whole[:place]):
+        path.write_bytes(data)
+        with pytest.raises(DamagedError, match=path.name):
+            chain.read(np.array([5, 500]), LAYOUT)
 
 
 @settings(max_examples=40)

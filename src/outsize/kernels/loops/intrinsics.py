@@ -437,14 +437,14 @@ def call_for_integer(_: Any, address: Any) -> Any:
 
 
 @_intrinsic
-def call_with_words(_: Any, address: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Call the C function at an address that takes four integers or pointers."""
+def call_with_words(_: Any, address: Any, a: Any, b: Any, c: Any, d: Any, e: Any) -> Any:
+    """Call the C function at an address that takes up to five integers or pointers."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(_I64, [_I64] * 4)
+        kind = ir.FunctionType(_I64, [_I64] * 5)
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
 
-    return types.int64(*[types.int64] * 5), generate
+    return types.int64(*[types.int64] * 6), generate
 
 
 def _atomic(operation: str) -> Any:

@@ -17,6 +17,8 @@ from outsize.kernels.loops.shares import share
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _WILL_NEED = 3  # POSIX_FADV_WILLNEED
+_NO_WAIT = 8  # RWF_NOWAIT
+_PATIENCE = 8  # With so many more misses than hits, a part stops looking in the page cache.
 
 
 @jit
@@ -41,18 +43,40 @@ def fingerprint(job: Fingerprint, part: int, parts: int) -> int:
 
 
 @jit
-def read_pieces(job: ReadPieces, part: int, parts: int) -> int:
-    start, stop = share(job.pieces, part, parts)
+def _take_or_announce(job: ReadPieces, start: int, stop: int) -> int:
+    flags, announced, credit = 0, 0, _PATIENCE if job.preadv2 else 0
     while start < stop:
         end = start + 1
         while end < stop and job.places[end] == job.places[end - 1] + 1:
             end += 1
         offset, size = job.places[start] * job.size, (end - start) * job.size
-        if not job.out:
-            call_with_words(job.function, job.descriptor, offset, size, _WILL_NEED)
-        else:
-            out = job.out + start * job.size
-            if call_with_words(job.function, job.descriptor, out, size, offset) != size:
-                return 1
+        job.unread[2 * start], job.unread[2 * start + 1] = job.out + start * job.size, size
+        if offset + size > announced:
+            vector = address_of(job.unread) + 16 * start
+            if (
+                credit
+                and call_with_words(job.preadv2, job.descriptor, vector, 1, offset, _NO_WAIT)
+                == size
+            ):
+                job.unread[2 * start + 1] = 0
+                credit += 1
+            elif job.posix_fadvise:
+                credit, reach = max(credit - 1, 0), max(size, job.ahead)
+                call_with_words(job.posix_fadvise, job.descriptor, offset, reach, _WILL_NEED, 0)
+                announced = offset + reach
+        flags |= job.unread[2 * start + 1] != 0
         start = end
+    return flags
+
+
+@jit
+def read_pieces(job: ReadPieces, part: int, parts: int) -> int:
+    start, stop = share(job.pieces, part, parts)
+    if not job.waits:
+        return _take_or_announce(job, start, stop)  # type: ignore[no-any-return]
+    for piece in range(start, stop):
+        out, size = job.unread[2 * piece], job.unread[2 * piece + 1]
+        offset = job.places[piece] * job.size
+        if size and call_with_words(job.pread, job.descriptor, out, size, offset, 0) != size:
+            return 1
     return 0

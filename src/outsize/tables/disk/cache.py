@@ -63,6 +63,7 @@ class Cache:
         # When each slot was last used. Marks in place of a row, being negative, fall on two spares.
         self._used: Ids = zeros((size + 2,), torch.int64, _PURPOSE).numpy()
         self._clock = 1
+        self._settled = 0  # A slot that has not been used after this is as it was last written.
         self._top = 0  # No slot from here on has been used.
         self._freed: Ids = np.empty(0, np.int64)
         self.rows = self._indexed(0)
@@ -113,7 +114,16 @@ class Cache:
         self._freed = np.flatnonzero(self._used[: self._top] == _FREE)
 
     def changed(self, slots: Ids) -> NDArray[np.bool_]:
-        return fingerprints(self._bytes, slots) != self._clean[slots]  # type: ignore[no-any-return]
+        changed = self._used[slots] > self._settled
+        used = slots[changed]
+        changed[changed.copy()] = fingerprints(self._bytes, used) != self._clean[used]
+        return changed
+
+    def settle(self, pinned: Ids) -> None:
+        """Note that every change is written. Only `pinned` slots can change without a `touch`."""
+        settled = self._clock
+        self.touch(pinned)
+        self._settled = settled
 
     def batches(self, slots: Ids, step: int, prints: Ids) -> Iterator[Batch]:
         """The slots' records. Their fingerprints are left in `prints`, for `mark_stored`."""

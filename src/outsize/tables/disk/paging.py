@@ -86,7 +86,7 @@ class Pager:
         pinned = self._pinned()
         self._check_fits(len(pinned) + count, cache.layout)
         victims = cache.coldest(max(count - cache.room, cache.size // _EVICTED_SHARE), pinned)
-        self.write_back(victims, cold)
+        self._write_back(victims, cold)
         cache.evict(victims)
         cold.compact(cache.layout)
 
@@ -99,7 +99,12 @@ class Pager:
                 f"budget is {format_size(self._budget)}. Raise memory=, or use smaller batches."
             )
 
-    def write_back(self, slots: Ids, cold: ColdRows) -> None:
+    def write_all(self, cold: ColdRows) -> None:
+        pinned = self._pinned()  # First, since another thread's step may end meanwhile.
+        self._write_back(self.cache.occupied(), cold)
+        self.cache.settle(pinned)
+
+    def _write_back(self, slots: Ids, cold: ColdRows) -> None:
         """Write those of the slots whose rows could not be had again from the files or the seed."""
         cache = self.cache
         wanted = cache.changed(slots)
@@ -116,7 +121,7 @@ class Pager:
         """Start a cache for other columns. Rows in use move to it, and their holders follow."""
         pinned = self._pinned()
         self._check_fits(len(pinned), layout)
-        self.write_back(self.cache.occupied(), cold)
+        self.write_all(cold)
         pinned = pinned[self.cache.ids[pinned].argsort()]
         ids, moved = self.cache.ids[pinned], np.append(np.arange(self.cache.size), [-2, -1])
         before = [(slots, slots.copy()) for slots in self._held()]

@@ -168,7 +168,7 @@ class DiskStore(Store):
             return batch._replace(fingerprints=fingerprints(columns))
 
         with self._working():
-            self._pager.write_back(self._pager.cache.occupied(), self._cold)
+            self._pager.write_all(self._cold)
         step, records = self.step, map(restarted, self._cold.scan(self.layout))
         self.replace([records], self.layout, initial)
         self.step = step
@@ -202,7 +202,7 @@ class DiskStore(Store):
     def seal(self, *, compact: bool = True) -> SavedShare:
         """Write every changed row, and describe the files. The saved state is not yet replaced."""
         with self._working():
-            self._pager.write_back(self._pager.cache.occupied(), self._cold)
+            self._pager.write_all(self._cold)
             if compact:
                 self._cold.compact(self.layout)
         return self._sealed()

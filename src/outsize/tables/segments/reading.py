@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import mmap
 import os
 import weakref
 from collections.abc import Iterator
@@ -16,7 +17,14 @@ from outsize.kernels.jobs import ReadPieces
 from outsize.kernels.launch import launch
 from outsize.storage.checksums import DamagedError
 from outsize.storage.raw_files import opened, read_into
-from outsize.tables.segments.files import INDEX, PAGE_BYTES, PAGE_ENTRIES, ROWS, Segment
+from outsize.tables.segments.files import (
+    ENTRY_BYTES,
+    INDEX,
+    PAGE_BYTES,
+    PAGE_ENTRIES,
+    ROWS,
+    Segment,
+)
 from outsize.tables.segments.records import Bytes, Ids, fields, fingerprints, record_size
 
 READ_PIECES = Kernel("read_pieces")
@@ -25,6 +33,8 @@ _PAGES_AT_ONCE = 1024
 _FEW_IDS = 512  # For so few, the number of NumPy calls is what counts.
 # Pieces that make up this share of the stretch that they lie in are read with the gaps.
 _DENSE = 1 / 3
+# If they touch that share of its pages, the disk is asked for this much at a time.
+_AHEAD_BYTES = 128 << 10
 
 
 class _File:
@@ -79,8 +89,28 @@ class Reader:
         return first + skipped, entries[skipped:end]
 
     def locate(self, ids: Ids) -> tuple[Ids, Ids]:
-        """The place of each of the ascending `ids`, or -1, and the fingerprints there."""
+        """The place of each of the ascending `ids`, or -1, and the fingerprints there.
+
+        Where the fences show that a page skips no id, they give the place, and only that entry is
+        read. Its fingerprint is then verified by matching its record.
+        """
         homes = np.maximum(self.first_ids.searchsorted(ids, "right") - 1, 0)
+        firsts = self.first_ids[homes]
+        spans = self.first_ids.take(homes + 1, mode="clip") - firsts
+        is_counted = (spans == PAGE_ENTRIES) & (ids >= firsts)
+        if not is_counted.any():
+            return self._search(ids, homes)
+        places, prints = homes * PAGE_ENTRIES + (ids - firsts), np.empty_like(ids)
+        entries = _read(self._index, places[is_counted], ENTRY_BYTES).view(np.int64)
+        if (entries[:, 0] != ids[is_counted]).any():
+            raise _mismatch(self._index)
+        prints[is_counted] = entries[:, 1]
+        if len(entries) < len(ids):
+            rest = ~is_counted
+            places[rest], prints[rest] = self._search(ids[rest], homes[rest])
+        return places, prints
+
+    def _search(self, ids: Ids, homes: Ids) -> tuple[Ids, Ids]:
         if 0 < len(ids) <= _FEW_IDS:
             entries = self._pages(homes if len(ids) == 1 else np.unique(homes))
             at = np.minimum(entries[:, 0].searchsorted(ids), len(entries) - 1)
@@ -106,7 +136,8 @@ class Reader:
         """The records at the ascending `places`, whose fingerprints are `expected`."""
         layout = self.segment.layout
         records = _read(self._rows, places, record_size(layout))
-        if not np.array_equal(fingerprints(fields(records, layout)), expected):
+        if (wrong := fingerprints(fields(records, layout)) != expected).any():
+            self._pages(places[wrong][:1] // PAGE_ENTRIES)  # The fault may be the index's.
             raise _mismatch(self._rows)
         return records
 
@@ -119,7 +150,7 @@ class Reader:
 
     def _pages(self, pages: Ids) -> Ids:
         data = _read(self._index, pages, PAGE_BYTES)
-        if not np.array_equal(fingerprints([data]), self._page_fingerprints[pages]):
+        if (fingerprints([data]) != self._page_fingerprints[pages]).any():
             raise _mismatch(self._index)
         return data.view(np.int64).reshape(-1, 2)
 
@@ -138,23 +169,37 @@ def _read(file: _File, places: Ids, size: int) -> Bytes:
             pieces = np.empty((span, size), np.uint8)
             read_into(descriptor, pieces.data, first * size)
             return pieces if span == len(places) else pieces.take(places - first, axis=0)
-        places, pieces = np.ascontiguousarray(places), np.empty((len(places), size), np.uint8)
-        parts = len(places) // _PIECES_PER_PART + 1
-        # The first pass asks for every piece and waits for none, so the disk sees them together.
-        for function, out in _passes(pieces):
-            job = ReadPieces(function, descriptor, places.ctypes.data, len(places), size, out)
-            if launch(READ_PIECES, [(job, parts)])[0]:
-                for piece, place in zip(pieces, places.tolist(), strict=True):
-                    read_into(descriptor, piece.data, place * size)  # This says what is wrong.
-        return pieces
+        return _read_apart(descriptor, np.ascontiguousarray(places), size, span)
 
 
-def _passes(pieces: Bytes) -> Iterator[tuple[int, int]]:
-    with contextlib.suppress(AttributeError):  # Not every system takes advice.
-        yield _c_function("posix_fadvise"), 0
-    yield _c_function("pread"), pieces.ctypes.data
+def _read_apart(descriptor: int, places: Ids, size: int, span: int) -> Bytes:
+    """What the page cache lacks is all asked for before any is awaited."""
+    pieces, unread = np.empty((len(places), size), np.uint8), np.zeros(2 * len(places), np.int64)
+    is_close = len(places) * mmap.PAGESIZE >= span * size * _DENSE
+    for waits in (False, True):
+        job = ReadPieces(
+            waits,
+            *_c_functions(),
+            descriptor,
+            places.ctypes.data,
+            len(places),
+            size,
+            _AHEAD_BYTES if is_close else 0,
+            pieces.ctypes.data,
+            unread.ctypes.data,
+        )
+        if not launch(READ_PIECES, [(job, len(places) // _PIECES_PER_PART + 1)])[0]:
+            return pieces
+    for piece, place in zip(pieces, places.tolist(), strict=True):
+        read_into(descriptor, piece.data, place * size)  # This says what is wrong.
+    return pieces
 
 
 @functools.cache
-def _c_function(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.CDLL(None), name), ctypes.c_void_p).value or 0
+def _c_functions() -> tuple[int, int, int]:
+    library = ctypes.CDLL(None)
+    pread, preadv2, fadvise = (
+        ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0
+        for name in ("pread", "preadv2", "posix_fadvise")
+    )
+    return pread, preadv2, fadvise
