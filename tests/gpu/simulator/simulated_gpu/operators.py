@@ -81,6 +81,8 @@ def run(op, *args, **kwargs):
             return [to_host(formal, item) for item in value]
         if isinstance(value, torch.device):
             return torch.device("cpu")
+        if isinstance(value, int) and formal.type.kind() == "TensorType" and "shift" in str(op):
+            return torch.tensor(value)  # torch unwrapped it, and these take no number back.
         if not isinstance(value, torch.Tensor) or value.is_cpu:
             return value
         writes = formal.alias_info is not None and formal.alias_info.is_write
@@ -93,6 +95,10 @@ def run(op, *args, **kwargs):
         return view
 
     def to_device(result):
+        if isinstance(result, list | tuple):
+            return type(result)(map(to_device, result))
+        if not isinstance(result, torch.Tensor):
+            return result
         for tensor, view in written:
             if result is view:
                 return tensor
@@ -121,9 +127,10 @@ def run(op, *args, **kwargs):
             tensor.set_(memory.adopt(view, number))
     if op._schema.name in WAIT_FOR_THE_DEVICE or torch.Tag.dynamic_output_shape in op.tags:
         stream.synchronize()
-    if isinstance(results, torch.Tensor):
+    try:
         return to_device(results)
-    return tree_map_only(torch.Tensor, to_device, results)
+    finally:
+        written.clear()  # The functions above are in cycles, which would keep the tensors.
 
 
 def describe_only(op, *args, **kwargs):
