@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from outsize import optim
+from outsize.devices.choice import HOST
 from outsize.tables import EmbeddingBag, EmbeddingBagCollection
 
 RATE = 0.01
@@ -17,6 +18,7 @@ class Workload(NamedTuple):
     width: int
     bags: int
     length: int
+    device: torch.device = HOST
 
 
 class Contender:
@@ -38,19 +40,22 @@ class Contender:
 
 
 def _gradients(load: Workload) -> list[Tensor]:
-    return [torch.randn(load.bags, load.width) * 0.01 for _ in range(load.tables)]
+    return [torch.randn(load.bags, load.width).to(load.device) * 0.01 for _ in range(load.tables)]
 
 
 class Outsize(Contender):
-    def __init__(self, load: Workload, rule: str, *, keyed: bool = False) -> None:
+    def __init__(
+        self, load: Workload, rule: str, *, keyed: bool = False, host: bool = False
+    ) -> None:
         size = (None if keyed else load.rows, load.width)
         self.names = [f"t{number}" for number in range(load.tables)]
         self.keyed = keyed
         self.module: nn.Module
+        options = {"mode": "sum", "device": load.device, "host": host}
         if load.tables == 1:
-            self.module = EmbeddingBag(*size, mode="sum")
+            self.module = EmbeddingBag(*size, **options)
         else:
-            self.module = EmbeddingBagCollection(dict.fromkeys(self.names, size), mode="sum")
+            self.module = EmbeddingBagCollection(dict.fromkeys(self.names, size), **options)
         if keyed:  # Give it every row, so that it and its index are as big as the plain table.
             with torch.no_grad():
                 for part in torch.randperm(load.rows).split(1 << 14):
@@ -69,13 +74,14 @@ class Outsize(Contender):
 
 class Torch(Contender):
     def __init__(self, load: Workload, rule: str) -> None:
+        size = (load.rows, load.width)
         self.bags = [
-            nn.EmbeddingBag(load.rows, load.width, mode="sum", sparse=True, _weight=weight)
-            for weight in (torch.full((load.rows, load.width), 0.5) for _ in range(load.tables))
+            nn.EmbeddingBag(*size, mode="sum", sparse=True, _weight=weight)
+            for weight in (torch.full(size, 0.5, device=load.device) for _ in range(load.tables))
         ]
         kind = getattr(torch.optim, "SparseAdam" if rule == "Adam" else rule)
         self.optimizer = kind([bag.weight for bag in self.bags], lr=RATE)
-        self.offsets = torch.arange(load.bags) * load.length
+        self.offsets = torch.arange(load.bags, device=load.device) * load.length
         self.gradient = _gradients(load)
 
     def prepare(self, ids: Tensor) -> Any:
@@ -95,15 +101,19 @@ class Fbgemm(Contender):
             "SGD": tbe.OptimType.EXACT_SGD,
             "Adagrad": tbe.OptimType.EXACT_ADAGRAD,
             "RowwiseAdagrad": tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
+            "Adam": tbe.OptimType.ADAM,
         }
-        table = (load.rows, load.width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+        place = (tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)
+        if load.device != HOST:
+            place = (tbe.EmbeddingLocation.DEVICE, tbe.ComputeDevice.CUDA)
         self.module = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [table] * load.tables,
+            [(load.rows, load.width, *place)] * load.tables,
             optimizer=kinds[rule],
             learning_rate=RATE,
             bounds_check_mode=tbe.BoundsCheckMode.NONE,
+            device=load.device,
         )
-        self.offsets = torch.arange(load.tables * load.bags + 1) * load.length
+        self.offsets = torch.arange(load.tables * load.bags + 1, device=load.device) * load.length
         self.gradient = torch.cat(_gradients(load), dim=1)
 
     def prepare(self, ids: Tensor) -> Any:

@@ -61,6 +61,7 @@ def test_tables_of_several_kinds_share_one_update(kernels, host, moved):
     assert_as_on_the_cpu(kernels, host, moved, changes)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter computes with NumPy.
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_stochastic_rounding_has_the_cpus_bits(kernels, host, moved, dtype):
     scales = 2.0 ** torch.arange(-26, 14)[:, None]  # from below float16's subnormals on

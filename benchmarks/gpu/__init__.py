@@ -1,0 +1,1 @@
+"""Tables on a GPU, and beside one, against torch and FBGEMM."""
