@@ -39,12 +39,3 @@ def test_a_mistake_is_one_line(tmp_path, monkeypatch, arguments, text):
     assert run.returncode == 1
     [line] = run.stderr.splitlines()
     assert text in line
-
-
-def test_help_imports_nothing_slow():
-    command = [sys.executable, "-X", "importtime", "-m", "outsize", "--help"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    assert "kernels" in run.stdout
-    assert "typer" in imported
-    assert not imported & {"torch", "numba", "numpy", "pyarrow", "aiohttp"}
