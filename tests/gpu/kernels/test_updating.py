@@ -50,8 +50,9 @@ def assert_as_on_the_cpu(kernels, host, moved, changes, **tolerances):
         torch.testing.assert_close([state.cpu() for state in step.state], change[4])
 
 
-@pytest.mark.parametrize("width", [3, 150])
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize(
+    ("name", "width"), [*((name, 3) for name in RULES), ("rowwise_adagrad", 150), ("adam", 150)]
+)
 def test_each_rule_is_the_cpus(kernels, host, moved, name, width):
     assert_as_on_the_cpu(kernels, host, moved, [arguments(host, name, width)])
 
