@@ -1,4 +1,4 @@
-"""Compiled loops: addresses in, results written in place. Nothing here imports torch.
+"""Compiled loops: addresses in, results written in place. Only `gpu` imports torch.
 
 `jobs` defines each kernel's arguments, `loops` its source, and `launch` runs it. Numba is imported
 only when a kernel is missing from the cache.
