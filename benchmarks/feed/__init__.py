@@ -1,1 +1,1 @@
-"""The feed against torch's DataLoader."""
+"""The feed against torch's DataLoader, and the cost and quality of training on record files."""
