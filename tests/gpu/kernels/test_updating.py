@@ -111,6 +111,17 @@ def test_gradients_may_be_strided_or_repeated_and_rows_past_32_bits(kernels, hos
     assert torch.equal(sums.cpu(), (wide[:, 1:5] + wide[:1, :4])[[1, 2, 0]])
 
 
+@pytest.mark.skipif(not hasattr(torch.Tensor, "const_data_ptr"), reason="needs a newer torch")
+def test_a_gradient_that_is_shared_copy_on_write_is_not_copied(kernels, host, gpu):
+    device = gpu if gpu.type == "cuda" else torch.device("cpu")  # The simulator cannot share.
+    values = torch.randn(2, 4, device=device)
+    twin = torch._lazy_clone(values)
+    gradient = kernels.Gradient(host.Batch(torch.tensor([0, 1])).on(device), twin)
+    _, sums = kernels.coalesce([gradient], 2, 4, device)
+    assert twin.const_data_ptr() == values.const_data_ptr()
+    assert torch.equal(sums, values)
+
+
 @pytest.mark.parametrize("rows", [[], [-1, -2], [6]])
 def test_no_row_of_the_table_changes_nothing(kernels, host, gpu, moved, rows):
     gradients = [(host.Batch(torch.tensor(rows, dtype=torch.int64)), torch.ones(len(rows), 3), 1.0)]

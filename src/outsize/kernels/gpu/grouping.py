@@ -24,7 +24,17 @@ from outsize.kernels.gpu.bags import (
     bag_words,
     rows_and_bags,
 )
-from outsize.kernels.gpu.launching import Batch, Work, fields, find_job, jit, number, parts, pointer
+from outsize.kernels.gpu.launching import (
+    Batch,
+    Work,
+    address_to_read,
+    fields,
+    find_job,
+    jit,
+    number,
+    parts,
+    pointer,
+)
 from outsize.kernels.gpu.operands import Gradient
 
 _VALUES, _ROW_BYTES, _FIRST_ENTRY, _FIRST_KEY, _LIMIT, _FIRST_BAG, _FACTOR = fields(7, BAG_WORDS)
@@ -59,7 +69,7 @@ def group(
     for gradients, limit in tables:
         first = entry
         for bags, values, factor in gradients:
-            source = (values.data_ptr(), 4 * values.stride(0))
+            source = (address_to_read(values), 4 * values.stride(0))
             job = (*bag_words(bags), *source, entry, key, limit, bag, factor)
             listing.append((job, parts(bags.size, _TILE)))
             entry += bags.size

@@ -23,6 +23,9 @@ from outsize.devices.transfers import link
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
 
+# `data_ptr` would copy all the memory that a tensor shares copy-on-write.
+address_to_read: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+
 # A job's words, and the number of programs that share it.
 Work = tuple[tuple[Any, ...], int]
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from outsize.kernels.gpu.grouping import Entries, Span, group
-from outsize.kernels.gpu.launching import Batch, Work, alignment, parts
+from outsize.kernels.gpu.launching import Batch, Work, address_to_read, alignment, parts
 from outsize.kernels.gpu.operands import Gradient, Step
 from outsize.kernels.gpu.rows import STORED, tile_columns
 from outsize.kernels.gpu.rules import NUMBERS, apply_rule
@@ -54,7 +54,7 @@ def _apply(steps: Sequence[Step], entries: Entries, spans: Sequence[Span]) -> No
             chunks += programs
             addresses += matrices
             for gradient in gradients:
-                addresses += (gradient.values.data_ptr(), 4 * gradient.values.stride(0))
+                addresses += (address_to_read(gradient.values), 4 * gradient.values.stride(0))
         wide = tile_columns(width)
         shape = (width, alignment(width, addresses), wide)
         warps = parts(CHUNK * wide, _PER_WARP)
