@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.disk import cases
+from benchmarks.disk.room import require_disk
 from benchmarks.disk.serving import serving
 from benchmarks.tables.timing import THREADS
 
@@ -21,6 +22,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
+    require_disk(parser, options.folder, 5 * options.rows * cases.WIDTH * 4)
     torch.set_num_threads(THREADS)
     print("| Measure | Outsize | Peer | Result |\n|---|---|---|---|")
     for case in options.cases or CASES:
