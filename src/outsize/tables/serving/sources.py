@@ -6,9 +6,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from outsize.devices.choice import HOST
 from outsize.tables.request import Request
 from outsize.tables.resolving import resolve
-from outsize.tables.rows import CPU, Rows
+from outsize.tables.rows import Rows
 
 _SOURCE = "_outsize_source"
 
@@ -30,7 +31,7 @@ class Source(Protocol):
 
 def stand_in(source: Source) -> nn.Parameter:
     """A weight of one element. Without its source a lookup refuses it, as it is not contiguous."""
-    zero = torch.zeros(1, 1, dtype=source.dtype, device=CPU)
+    zero = torch.zeros(1, 1, dtype=source.dtype, device=HOST)
     weight = nn.Parameter(zero.expand(source.shape), requires_grad=False)
     setattr(weight, _SOURCE, source)
     return weight
