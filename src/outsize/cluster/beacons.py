@@ -43,10 +43,11 @@ class Probe:
     def __init__(self, name: str, store: Store) -> None:
         self._name, self._store = name, store
         self._requests: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
         self._asked = self._answered = 0
         self._wait: Wait | None = None
         self._gone, self._silence = False, 0.0
+        # Now, since Python 3.12 starts no thread at exit, which is when we say farewell.
+        threading.Thread(target=self._serve, name="outsize-probe", daemon=True).start()
 
     @property
     def busy(self) -> bool:
@@ -77,9 +78,6 @@ class Probe:
     def _request(self, line: str | None) -> None:
         self._asked += 1
         self._requests.put(line)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="outsize-probe", daemon=True)
-            self._thread.start()
 
     def _serve(self) -> None:
         try:

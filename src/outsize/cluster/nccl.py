@@ -33,10 +33,12 @@ class Nccl:
 
     def __init__(self, device: torch.device, watch: Watch, peers: list[int]) -> None:
         self.device, self._watch, self._peers = device, watch, peers
-        self._closing: threading.Thread | None = None
+        self.closing, self._closed = threading.Event(), threading.Event()
         watch.begin("{} to connect by NCCL", peers)
         with _errors_left_to_us():
             self._group = self._call(peers, self._open)
+        # Aborting may hang too, and Python 3.12 starts no thread at exit.
+        threading.Thread(target=self._abort, name="outsize-nccl", daemon=True).start()
 
     def all_reduce(self, tensor: Tensor, op: str) -> None:
         """`tensor` is packed on our GPU, and every worker is known to have begun this step."""
@@ -63,11 +65,8 @@ class Nccl:
 
     def close(self) -> bool:
         """Abort what is under way, which frees the GPU. Return whether that has ended."""
-        if self._closing is None:
-            self._closing = threading.Thread(target=self._abort, name="outsize-nccl", daemon=True)
-            self._closing.start()
-            self._closing.join(2)
-        return not self._closing.is_alive()
+        self.closing.set()
+        return self._closed.wait(2)
 
     def _open(self) -> Any:
         # With `device_id` it connects now. Later, a transfer between two would need all workers.
@@ -75,9 +74,11 @@ class Nccl:
         return dist.new_group(backend=backend, timeout=FOREVER, device_id=self.device)
 
     def _abort(self) -> None:
+        self.closing.wait()
         with contextlib.suppress(RuntimeError):
             use(self.device)
             self._group.abort()
+        self._closed.set()
 
     def _swap_batch(self, peer: int, gives: Sequence[Tensor], takes: Sequence[Tensor]) -> None:
         device = self.device

@@ -23,8 +23,9 @@ def test_a_split_model_on_gpus_gives_what_one_process_does(gpu, gpu_count):
     def work():
         device = cluster.device() if gpu_count > 1 else gpu
         torch.manual_seed(0)
-        whole, x = Net().to(device), torch.randn(64, 4).to(device)
-        part = cluster.split(copy.deepcopy(whole), {"first": 0, "second": 1})
+        whole, x = Net(), torch.randn(64, 4).to(device)
+        part = cluster.split(copy.deepcopy(whole), {"first": 0, "second": 1}).to(device)
+        whole.to(device)
         torch.manual_seed(1)
         (expected := whole(x)).square().sum().backward()
         torch.manual_seed(1 + cluster.rank())

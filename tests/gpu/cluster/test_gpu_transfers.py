@@ -139,7 +139,7 @@ def test_a_worker_that_is_lost_within_nccl_ends_the_wait(
             collectives.all_reduce([tensor], what="a")
             collectives.broadcast(tensor, 1, what="b")
         except ClusterError as error:
-            assert membership.wire().nccl._closing
+            assert membership.wire().nccl.closing.is_set()
             (tmp_path / "seen").write_text(str(error))
             raise
 
