@@ -70,6 +70,18 @@ def test_a_ring_of_waits_through_a_large_broadcast_is_reported():
     assert 'worker 1 waits for worker 0 in broadcast from worker 0 "weights"' in str(caught.value)
 
 
+def test_a_ring_of_waits_through_the_middle_of_a_strided_exchange_is_reported():
+    def work():
+        if cluster.rank() == 3:
+            cluster.recv(1)
+        peers = [[1, 2], [0], [0, 3], [2]][cluster.rank()]
+        parcel = [torch.ones(1).expand(10_000_000)]
+        collectives.exchange(dict.fromkeys(peers, parcel), peers, what="halos")
+
+    with pytest.raises(ClusterError, match="workers 0, 1, 2 and 3 wait for each other"):
+        cluster.run(work, workers=4, timeout=600)
+
+
 def test_a_ring_of_waits_is_reported():
     with pytest.raises(ClusterError, match="workers 0, 1 and 2 wait for each other") as caught:
         cluster.run(lambda: cluster.recv((cluster.rank() + 1) % 3), workers=3, timeout=600)
