@@ -1,15 +1,11 @@
 """Keep two runs out of one folder."""
 
-import errno
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from outsize.errors import StorageError
-
-if sys.platform != "win32":
-    import fcntl
+from outsize.storage.locks import Lock
 
 LOCK = ".lock"
 
@@ -18,11 +14,14 @@ LOCK = ".lock"
 def locked(folder: Path) -> Iterator[None]:
     """The lock ends with this process. Readers forked from it do not inherit it."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK).open("ab") as file:
+    with ExitStack() as stack:
+        lock = None
         try:
-            if sys.platform != "win32":
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # or else the disk has no locks
-                raise StorageError(f"another process is training in {folder}.") from None
+            stack.callback((lock := Lock(folder / LOCK)).release)
+            lock.take_all()
+        except BlockingIOError:
+            raise StorageError(f"another run is training in {folder}.") from None
+        except OSError:
+            if lock is None:  # or else the disk has no locks
+                raise
         yield
