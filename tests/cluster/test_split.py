@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from outsize import cluster, optim, volumes
-from outsize.errors import ArgumentError, ClusterError
+from outsize import cluster, optim, train, volumes
+from outsize.errors import ArgumentError, ClusterError, UnsupportedError
 from outsize.tables import EmbeddingBag
 
 
@@ -40,6 +40,27 @@ class Tangle(nn.Module):
         if (b > 0).sum() > 1:
             total = total + self.unplaced(a) @ self.body[0].weight
         return {"sum": total, "pair": (b[b > 0], a.max(1).indices), "rows": a.shape[0]}
+
+
+@pytest.mark.parametrize("order", [2, torch.inf])
+def test_clipping_takes_the_norm_over_all_workers_and_a_tied_weight_once(order):
+    def work():
+        torch.manual_seed(0)
+        whole, x = nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))), torch.randn(5, 3)
+        whole[2].weight = whole[0].weight
+        with pytest.raises(ArgumentError, match="the model that split returned"):
+            cluster.clip_grad_norm_(whole, 1)
+        part = cluster.split(copy.deepcopy(whole), {"0": 0, "1": 1, "2": 1})
+        for model in (whole, part):
+            model(x).square().sum().backward()
+        norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.1, order)
+        assert_close(cluster.clip_grad_norm_(part, 0.1, order), norm)
+        for name, parameter in part.named_parameters():
+            assert_close(parameter.grad, whole.get_parameter(name).grad)
+        with pytest.raises(UnsupportedError, match="a split model"):
+            train.parallel(part)
+
+    cluster.run(work, workers=3)
 
 
 def test_training_a_tangled_model_equals_one_process():

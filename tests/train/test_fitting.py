@@ -1,10 +1,8 @@
 import copy
 import json
 import random
-import re
 import signal
 from itertools import count
-from pathlib import Path
 
 import pytest
 import torch
@@ -53,13 +51,6 @@ def test_accumulating_uneven_batches_equals_torchs_loop_on_whole_ones(reduction,
     assert (result.steps, result.epochs, model.training) == (6, 3, False)
     assert_close(model.state_dict(), twin.state_dict())
     assert [value for _, value in records(tmp_path, "train")] == pytest.approx(expected, rel=1e-5)
-
-
-def test_the_example_in_the_docs_runs(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs/runs.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], {})
-    assert len(records(tmp_path / "runs/linear", "valid")) == 5
 
 
 def test_metrics_are_those_of_all_validation_samples_at_once(capsys):

@@ -3,16 +3,20 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from outsize import cluster
+from outsize.devices.choice import HOST, Device, checked, is_gpu, on
 from outsize.errors import ArgumentError
 from outsize.feed import Feed
+from outsize.feed.paths import at_home
+from outsize.train import placing
 from outsize.train.archive import Archive, Keeping, open_archive
 from outsize.train.differences import data_identity
 from outsize.train.display import Display
@@ -22,6 +26,7 @@ from outsize.train.loop import Loop, Result
 from outsize.train.objective import Forward, Objective, WantedMetrics, forward_batch
 from outsize.train.pace import Pace
 from outsize.train.parallel import parallel
+from outsize.train.parallel.preparing import check_model
 from outsize.train.signals import Stopped, usual_exception
 from outsize.train.snapshots.parts import parameters_of
 
@@ -40,6 +45,8 @@ def fit(
     schedule: LRScheduler | Sequence[LRScheduler] | None = None,
     accumulate: int = 1,
     clip_norm: float | None = None,
+    device: Device | None = None,
+    precision: placing.Precision = "float32",
     valid: Feed | None = None,
     valid_every: int | None = None,
     valid_at_start: bool = False,
@@ -68,6 +75,10 @@ def fit(
         schedule: Stepped after every step; `ReduceLROnPlateau` after every validation.
         accumulate: Batches for each step. The gradient is that of all their samples at once.
         clip_norm: The largest norm of the gradients of all parameters together.
+        device: Where the model, the loss, the optimizer's state and the batches go. By default a
+            model on a GPU stays there, and any other goes to `cluster.device()`. A feed that was
+            given a device keeps it.
+        precision: With "bfloat16", forward passes and losses run under autocast.
         valid: Used every `valid_every` steps, or else every epoch, and at the end.
         valid_at_start: Validate before the first step too, only to report it.
         metrics: For the validation: any of "accuracy", "top5", "rmse" and "auc", and functions
@@ -83,8 +94,11 @@ def fit(
     _check(given)
     if tensorboard:
         require_tensorboard()
+    device = _place(model, loss, _listed(optimizer), device)
+    autocast = placing.autocast(precision, device)
     objective = Objective(parallel(model), loss, forward, metrics)
     learner = objective.learner(_listed(optimizer), _listed(schedule), clip_norm)
+    learner = replace(learner, autocast=autocast)
     if folder is not None or cluster.size() > 1:
         _check_parameters(model, learner.optimizers)
     pace = Pace(
@@ -106,11 +120,11 @@ def fit(
         "loss": getattr(loss, "__name__", type(loss).__name__),
         "valid": None if valid is None else {**data_identity(valid), "every": valid_every},
     }
-    with Display(quiet=quiet) as display:
+    with Display(quiet=quiet) as display, on(device), placing.feeding(device, (feed, valid)):
         opened: Any = nullcontext(Archive())
         if folder is not None:
             keeping = Keeping(
-                folder=Path(folder).expanduser(),
+                folder=at_home(folder),
                 resume=resume,
                 settings=settings,
                 keep=keep_snapshots,
@@ -136,6 +150,7 @@ _NEEDS = {
 
 
 def _check(given: Mapping[str, Any]) -> None:
+    check_model(given["model"])
     for name, value in (("feed", given["feed"]), ("valid", given["valid"])):
         if not isinstance(value, Feed) and (name == "feed" or value is not None):
             raise ArgumentError(
@@ -161,6 +176,20 @@ def _check(given: Mapping[str, Any]) -> None:
             raise ArgumentError(
                 'ReduceLROnPlateau follows the validation loss, so it needs valid= and mode="min".'
             )
+
+
+def _place(
+    model: nn.Module, loss: object, optimizers: Sequence[Optimizer], device: Device | None
+) -> torch.device:
+    present = placing.gpu_of(model)
+    chosen = (present or cluster.device()) if device is None else checked(device)
+    if chosen != (present or HOST):
+        model.to(chosen)
+    for optimizer in optimizers:
+        placing.follow_parameters(optimizer)
+    if isinstance(loss, nn.Module) and (is_gpu(chosen) or present):
+        loss.to(chosen)
+    return chosen
 
 
 def _check_parameters(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:

@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from outsize import cluster
 from outsize.errors import ArgumentError
 from outsize.train.parallel import average_gradients, needs_every_worker, no_sync
+from outsize.train.placing import Autocast
 
 
 class Share(NamedTuple):
@@ -33,6 +34,7 @@ class Learner:
     schedules: Sequence[LRScheduler] = ()
     summed: bool = False  # whether the loss is a sum over the samples, and not their mean
     clip_norm: float | None = None
+    autocast: Autocast = nullcontext
 
     def must_run_empty_shares(self) -> bool:
         """Many models fail on no samples, so they get none unless other workers wait for them."""
@@ -59,7 +61,8 @@ class Learner:
             stands_for = share.weight * share.total
             scale = stands_for / max(share.count, 1) if self.summed else stands_for / samples
             with nullcontext() if last else no_sync(self.model), explaining_empty(share.count):
-                loss = checked_loss(self.loss(share.batch, epoch))
+                with self.autocast():
+                    loss = checked_loss(self.loss(share.batch, epoch))
                 (loss if scale == 1 else loss * scale).backward()
             if share.count:  # The mean of no samples is NaN.
                 found += loss.item() * (scale if self.summed else stands_for)

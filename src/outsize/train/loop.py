@@ -154,7 +154,8 @@ class Loop:
 
         try:
             with evaluating(self.learner.model):
-                metrics = validation.measure(self.learner.must_run_empty_shares(), between)
+                runs_empty = self.learner.must_run_empty_shares()
+                metrics = validation.measure(runs_empty, between, self.learner.autocast)
         except _Cut:
             self._stop_if_asked()  # out here, where the random state is training's again
         if not math.isfinite(loss := metrics[validation.loss]):

@@ -1,6 +1,6 @@
 """Metrics over a stream of predictions, in memory that does not grow with their number.
 
-A metric keeps only `sums`, so adding up the workers' gives the metric of all their samples.
+A metric keeps only `sums`, on the host. Adding up the workers' gives that of all their samples.
 """
 
 import math
@@ -50,7 +50,8 @@ class RegressionMetrics:
     def add(self, predictions: Tensor, labels: Tensor, count: int = 0) -> None:
         if predictions.numel() != labels.numel():
             raise _unlike("rmse", "one value for each target", predictions, labels)
-        self.sums[0][0] += (predictions.double().flatten() - labels.flatten()).square().sum()
+        errors = predictions.double().flatten() - labels.flatten().to(predictions.device)
+        self.sums[0][0] += errors.square().sum().cpu()
         self.sums[0][1] += labels.numel()
 
     def result(self) -> dict[str, float]:
@@ -70,7 +71,7 @@ class BinaryMetrics:
         if predictions.numel() != labels.numel():
             raise _unlike("auc", "one logit for each target", predictions, labels)
         total, histogram = self.sums
-        positive, values = labels.flatten() > 0, predictions.double().flatten()
+        positive, values = labels.flatten().cpu() > 0, predictions.flatten().cpu().double()
         logits = (values if self._logits else values.logit()).clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT)
         total += torch.nn.functional.softplus(logits.where(~positive, -logits)).sum()
         bins = ((logits.nan_to_num() / _LOGIT_LIMIT + 1) / 2 * (_BINS - 1)).long()
@@ -98,6 +99,7 @@ class Hits:
         self.sums = [torch.zeros(2, dtype=torch.float64)]
 
     def add(self, scores: Tensor, labels: Tensor, count: int = 0) -> None:
+        labels = labels.to(scores.device)
         if scores.numel() == labels.numel() and (scores.ndim == 1 or scores.shape[1] == 1):
             logits = scores.flatten()
             scores, labels = torch.stack([-logits, logits], 1), (labels.flatten() > 0).long()
@@ -110,8 +112,8 @@ class Hits:
             best = scores.argmax(1, keepdim=True)
         else:
             best = scores.topk(min(self._best, classes), dim=1).indices
-        self.sums[0][0] += (best == labels.reshape(best[:, :1].shape)).sum()
-        self.sums[0][1] += ((labels >= 0) & (labels < classes)).sum()
+        self.sums[0][0] += (best == labels.reshape(best[:, :1].shape)).sum().cpu()
+        self.sums[0][1] += ((labels >= 0) & (labels < classes)).sum().cpu()
 
     def result(self) -> dict[str, float]:
         return {self._name: float(self.sums[0][0] / self.sums[0][1])}

@@ -1,7 +1,7 @@
 """Measure a model on the validation samples of all workers."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -12,6 +12,7 @@ from outsize.cluster import collectives
 from outsize.feed import Feed
 from outsize.train.learner import explaining_empty
 from outsize.train.metrics import Metric
+from outsize.train.placing import Autocast
 from outsize.train.snapshots import generators
 
 
@@ -39,7 +40,9 @@ class Validation:
     should_stop: Callable[[Sequence[float]], bool] = lambda losses: False
     keep_best: bool = False
 
-    def measure(self, runs_empty: bool, between: Callable[[float], None]) -> dict[str, float]:
+    def measure(
+        self, runs_empty: bool, between: Callable[[float], None], autocast: Autocast = nullcontext
+    ) -> dict[str, float]:
         """Every call sees the same batches, and leaves the random state as it was.
 
         `between` gets the fraction done before each batch, and may raise.
@@ -53,11 +56,12 @@ class Validation:
                 for done, batch in enumerate(islice(self.feed, length)):
                     between(done / length)
                     if self.feed.count:
-                        output, target = self.forward(batch)
-                        for metric in metrics:
-                            metric.add(output, target, self.feed.count)
+                        with autocast():
+                            output, target = self.forward(batch)
+                            for metric in metrics:
+                                metric.add(output, target, self.feed.count)
                     elif runs_empty:
-                        with explaining_empty(0):
+                        with explaining_empty(0), autocast():
                             self.forward(batch)
             finally:
                 self.feed.close()

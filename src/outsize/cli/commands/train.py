@@ -21,6 +21,11 @@ class Task(StrEnum):
     binary = "binary"
 
 
+class Precision(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
 def command(
     files: Annotated[
         list[Path],
@@ -69,6 +74,12 @@ def command(
         Path | None, Option(help="Start from a saved model, a snapshot or a state_dict.")
     ] = None,
     workers: Annotated[int | None, Option(help="Processes on this machine. [default: 1]")] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="0,1,3|all", help="Train on these GPUs, with a worker for each.")
+    ] = None,
+    precision: Annotated[
+        Precision | None, Option(help="Of forward passes, by autocast. [default: float32]")
+    ] = None,
     resume: Annotated[
         bool, Option("--resume", help="Go on from the last run's newest whole snapshot.")
     ] = False,
@@ -101,6 +112,7 @@ def command(
 
     from outsize import cluster
     from outsize.cli.display import summary
+    from outsize.feed.paths import at_home
     from outsize.train.jobs.reading import FLAGS, job_from_file, job_from_flags
     from outsize.train.jobs.running import run_job
     from outsize.train.signals import Stopped
@@ -110,7 +122,7 @@ def command(
         for flag in FLAGS
         if (value := given[flag]) is not None
     }
-    file = files[0].expanduser()
+    file = at_home(files[0])
     job = job_from_file(file, flags) if is_job else job_from_flags(files, flags)
     try:
         outcome = run_job(job, resume=resume, folder=file.absolute().parent if is_job else None)

@@ -57,7 +57,8 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     scaling, head = _survey(_counted(data.train, counts, progress), encoding)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(job.seed)
-        model = parallel(RecordModel(name, columns, job.model.dim, scaling, head, storage))
+        model = RecordModel(name, columns, job.model.dim, scaling, head, storage)
+    parallel(model.to(training.device))
     feed = data.training_feed(batch_size)
     pace = training.pace(feed, _EPOCHS if data.valid else _EPOCHS_UNVALIDATED)
     # The loss includes the priors, so next to a validation it would only confuse.
@@ -84,13 +85,18 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     rows = sum(model.factors[column].row_count for column in model.columns)
     report = replace(report, table_rows=rows, baseline=baseline)
     return Trained(
-        model, report, partial(blank_example, encoding), encoding, {"dim": job.model.dim}
+        model,
+        report,
+        partial(blank_example, encoding, training.device),
+        encoding,
+        {"dim": job.model.dim},
     )
 
 
 def _validation(model: RecordModel, feed: Feed, training: Training) -> Validation:
     def forward(batch: Batch) -> tuple[Any, Any]:
-        return model(batch["categorical"], batch.get("numeric"))["prediction"], batch["label"]
+        numeric = batch["numeric"].to(training.device) if "numeric" in batch else None
+        return model(batch["categorical"], numeric)["prediction"], batch["label"]
 
     keys, task = training.job.valid, feed.dataset.encoding.task
     return Validation(
@@ -122,9 +128,7 @@ def _learn_held_out(learner: Learner, feed: Feed, report: Report, training: Trai
     # The optimizers went back with the weights. This is the rate that Adagrad had slowed to since.
     for group in (group for optimizer in learner.optimizers for group in optimizer.param_groups):
         group["lr"] *= math.sqrt(report.kept_step / report.steps)
-    last = replace(
-        learner, loss=lambda batch, _: learner.loss(batch, epoch), clip_norm=job.clip_norm
-    )
+    last = replace(training.configured(learner), loss=lambda batch, _: learner.loss(batch, epoch))
     pace = Pace(batches=len(feed), accumulate=job.accumulate, epochs=1)
     Loop(last, feed, pace, None, Archive(), Shown()).run()
 

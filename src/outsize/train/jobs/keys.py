@@ -1,15 +1,18 @@
 """The keys of a job. The flags of `outsize train` set the same ones."""
 
-import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
 
+from outsize.devices.lists import parse_gpus
+from outsize.errors import ArgumentError
 from outsize.feed.encoding import Task
 from outsize.feed.names import parse_names
+from outsize.feed.paths import at_home
 from outsize.train.models.interactions import INTERACTIONS
+from outsize.train.placing import Precision
 from outsize.units import parse_size
 
 
@@ -41,9 +44,25 @@ def _meant(value: Any) -> Any:
     return value
 
 
+def _size(value: Any) -> int:
+    try:
+        return parse_size(value, name="")
+    except ArgumentError as error:
+        raise ValueError(str(error).strip(" .")) from None
+
+
+def _gpus(value: Any) -> Any:
+    try:
+        return parse_gpus(value) or "all"
+    except ArgumentError:
+        raise ValueError(
+            f'must be "all" or different numbers, as in 0,1,3, not {value!r}'
+        ) from None
+
+
 def _located(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
-    return base / os.path.expanduser(path)  # noqa: PTH111 (which leaves "~name" if it is unknown)
+    return base / at_home(path)
 
 
 _Number = BeforeValidator(_not_a_switch)
@@ -51,7 +70,7 @@ Count = Annotated[int, Field(ge=1), _Number]
 Natural = Annotated[int, Field(ge=0), _Number]
 Real = Annotated[float, Field(allow_inf_nan=False), _Number]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False), _Number]
-Size = Annotated[int, BeforeValidator(parse_size), _Number]
+Size = Annotated[int, BeforeValidator(_size), _Number]
 Text = Annotated[str, AfterValidator(str.strip)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Place = Annotated[Path, BeforeValidator(_meant), AfterValidator(_located)]
@@ -172,6 +191,8 @@ class Job(Section):
     clip_norm: Annotated[Real, Field(gt=0)] | None = None
     seed: Annotated[Natural, Field(lt=2**63)] = 0
     workers: Count | None = None
+    gpu: Annotated[tuple[int, ...] | Literal["all"], BeforeValidator(_gpus)] | None = None
+    precision: Precision = "float32"
     max_restarts: Natural = 0
     model: Annotated[Model, _Short] = Model()
     data: Data

@@ -44,10 +44,16 @@ def _cross_entropy(
     return functional.cross_entropy(
         scores,
         target,
-        None if weight is None else scores.new_tensor(weight),
+        None if weight is None else scores.new_tensor(weight, dtype=_exact(scores)),
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
     )
+
+
+def _exact(output: Tensor) -> torch.dtype:
+    """Autocast takes a loss in float32, so its constants must not be rounded like the output."""
+    rounded = torch.is_autocast_enabled(output.device.type)
+    return torch.promote_types(output.dtype, torch.float32) if rounded else output.dtype
 
 
 def _spelled(output: object) -> str:
@@ -61,7 +67,7 @@ def _like(output: Tensor, target: Tensor) -> Tensor:
             f"the loss needs an output like the target, of shape {tuple(target.shape)}, but the "
             f"model gave {_spelled(output)}."
         )
-    return target.reshape(output.shape).to(output.dtype)
+    return target.reshape(output.shape).to(_exact(output))
 
 
 def _binary_cross_entropy(scores: Tensor, target: Tensor) -> Tensor:

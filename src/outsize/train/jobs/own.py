@@ -3,6 +3,7 @@
 import inspect
 import random
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,10 @@ def train_own(training: Training) -> Trained:
     loss = make_loss(job.loss)
     _seed(job.seed)  # again, as the user's files may draw numbers when they are imported
     model = _make_model(job)
+    if job.gpu:
+        for part in (model, loss):
+            if isinstance(part, nn.Module):
+                part.to(training.device)
     optimizer = make_optimizer(job.optimizer, model)
     if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
         training.progress.note("The loss has parameters, but only the model's are trained.")
@@ -41,7 +46,7 @@ def train_own(training: Training) -> Trained:
 
     with ExitStack() as stack:
         _seed(job.seed)
-        data = open_datasets(job, training.records)
+        data = replace(open_datasets(job, training.records), device=training.device)
         feed = stack.enter_context(data.training_feed(job.batch_size))
         validation = None
         if data.valid is not None:
@@ -56,7 +61,7 @@ def train_own(training: Training) -> Trained:
         batch = _first_samples(data) if job.model.bundle else None
     if training.records is not None and forward is forward_batch:
         encoding = training.records.encoding
-        return Trained(model, report, partial(blank_example, encoding), encoding)
+        return Trained(model, report, partial(blank_example, encoding, training.device), encoding)
     return Trained(model, report, partial(_arguments, model, forward, batch), None)
 
 
@@ -83,7 +88,7 @@ def _make_model(job: Job) -> nn.Module:
 
 
 def _first_samples(data: Datasets) -> Any:
-    with Feed(data.train, 2, collate_fn=data.collate, sharded=False) as feed:
+    with Feed(data.train, 2, collate_fn=data.collate, sharded=False, device=data.device) as feed:
         return next(iter(feed))
 
 

@@ -23,6 +23,8 @@ FLAGS = {
     "--batch-size": "batch_size",
     "--seed": "seed",
     "--workers": "workers",
+    "--gpu": "gpu",
+    "--precision": "precision",
     "--max-restarts": "max_restarts",
     "--model": "model.name",
     "--dim": "model.dim",
@@ -55,6 +57,8 @@ _CAFFE = {
     "regularization_type": "optimizer.l1_decay",
     "display": "log.every",
     "random_seed": "seed",
+    "solver_mode": "gpu",
+    "device_id": "gpu",
 }
 
 
@@ -102,7 +106,7 @@ def _build(document: dict[str, Any], flags: Mapping[str, Any], base: Path, spell
         for flag, other in (("--valid", "fraction"), ("--valid-fraction", "path")):
             if flag in flags:
                 valid.pop(other, None)
-    for flag, other in (("--epochs", "steps"), ("--steps", "epochs")):
+    for flag, other in (("--epochs", "steps"), ("--steps", "epochs"), ("--gpu", "workers")):
         if flag in flags:
             document.pop(other, None)
     for flag, value in flags.items():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pydantic import BaseModel
 
 from outsize.bundles.manifest import is_bundle
+from outsize.devices.choice import gpus
 from outsize.errors import ArgumentError
 from outsize.train.jobs import optimizers
 from outsize.train.jobs.keys import Job
@@ -22,6 +23,11 @@ Spell = Callable[[str], str]
 
 def check(job: Job, spell: Spell) -> None:
     _check_out(job, spell)
+    if job.gpu and job.workers not in (None, count := len(gpus(job.gpu))):
+        raise ArgumentError(
+            f"{spell('gpu')} starts one worker for each GPU, which makes {count}, but "
+            f"{spell('workers')} is {job.workers}. Leave that out."
+        )
     if job.model.name is not None:
         check_name(job.model.name, "built-in model", INTERACTIONS)
     _check_data(job, spell)

@@ -9,6 +9,7 @@ from typing import Any
 
 from outsize import bundles, cluster
 from outsize.cluster.membership import attempt
+from outsize.devices.choice import HOST, gpus, on
 from outsize.errors import BundleError
 from outsize.feed import Records
 from outsize.tables.segments.shared_folder import on_first
@@ -36,11 +37,14 @@ class Outcome:
 def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Outcome:
     """Raise `Stopped` after a signal. The user's code runs in `folder`, and is found there."""
     cluster.join()
+    if job.gpu and cluster.size() > 1:
+        cluster.join(gpus=job.gpu)
     launch = os.environ.get("TORCHELASTIC_RUN_ID", "" if cluster.size() > 1 else None)
-    wants_processes = (job.workers or 1) > 1 or job.max_restarts > 0
+    workers = len(gpus(job.gpu)) if job.gpu else job.workers or 1
+    wants_processes = workers > 1 or job.max_restarts > 0
     with ExitStack() as stack:
         with Display() as display:
-            if launch is not None and wants_processes:
+            if launch is not None and ((job.workers or 1) > 1 or job.max_restarts):
                 display.note("Under torchrun, its own flags set the workers and the restarts.")
             # Here and not in each worker, so that local workers and restarts share one reading.
             records = read_records(job, display) if job.data.source == "records" else None
@@ -51,7 +55,7 @@ def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Ou
         else:
             arguments = (job, Start(resume, secrets.token_hex(8)), records, folder)
             ending, *_ = cluster.run(
-                _work, *arguments, workers=job.workers or 1, max_restarts=job.max_restarts
+                _work, *arguments, workers=workers, gpus=job.gpu, max_restarts=job.max_restarts
             )
     if isinstance(ending, Stopped):
         raise ending
@@ -62,8 +66,17 @@ def _work(
     job: Job, start: Start, records: Records | None, folder: Path | None
 ) -> Outcome | Stopped:
     """A stop is returned, since to the launcher anything raised is a failure."""
-    with chdir(folder) if folder else nullcontext(), Display() as display, ExitStack() as cleanup:
-        training = Training(job, replace(start, is_restart=attempt() > 0), display, records)
+    device = HOST
+    if job.gpu:
+        device = cluster.device() if cluster.size() > 1 else gpus(job.gpu)[0]
+    start = replace(start, is_restart=attempt() > 0)
+    with (
+        chdir(folder) if folder else nullcontext(),
+        on(device),
+        Display() as display,
+        ExitStack() as cleanup,
+    ):
+        training = Training(job, start, display, records, device)
         try:
             is_built_in = job.model.is_built_in
             trained = train_built_in(training, cleanup) if is_built_in else train_own(training)

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
+from outsize.devices.choice import HOST
 from outsize.errors import ArgumentError
 from outsize.feed import CaffeLMDB, Feed, ImageFolder, Records
 from outsize.feed.encoding import Encoding
@@ -33,6 +35,7 @@ class Datasets:
     train: Any
     valid: Any  # None without validation
     collate: Callable[..., Any] | None = None
+    device: torch.device = HOST  # where the batches go
 
     def training_feed(self, batch_size: int) -> Feed:
         keys = self.job.data
@@ -54,6 +57,7 @@ class Datasets:
             prefetch=keys.prefetch,
             readers=keys.readers,
             collate_fn=self.collate,
+            device=self.device,
             **order,
         )
 
@@ -77,9 +81,10 @@ def read_records(job: Job, progress: Progress) -> Records:
     )
 
 
-def blank_example(encoding: Encoding) -> tuple[Tensor, ...]:
+def blank_example(encoding: Encoding, device: torch.device) -> tuple[Tensor, ...]:
     """A bundle keeps its example, so that is made of missing values and not of someone's data."""
-    return tuple(encoding.encode({column: [None, None] for column in encoding.inputs}).values())
+    blank = encoding.encode({column: [None, None] for column in encoding.inputs})
+    return tuple(tensor.to(device) for tensor in blank.values())
 
 
 def open_datasets(job: Job, records: Records | None) -> Datasets:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from outsize.devices.choice import HOST
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
 from outsize.tables.segments.shared_folder import on_first
@@ -19,13 +21,14 @@ from outsize.train.jobs.weights import load_weights
 from outsize.train.learner import Learner
 from outsize.train.loop import Loop
 from outsize.train.pace import Pace
+from outsize.train.placing import autocast
 from outsize.train.progress import Progress
 from outsize.train.validation import Validation
 
 # A resumed run may differ in these. Data goes by its content, so that it may move.
 _FREE: dict[str, Any] = {
     **dict.fromkeys(("out", "epochs", "steps", "workers", "max_restarts"), True),
-    **dict.fromkeys(("snapshots", "log"), True),
+    **dict.fromkeys(("gpu", "precision", "snapshots", "log"), True),
     "model": {"weights", "strict", "bundle"},
     "data": {"path", "prefetch", "readers"},
     "valid": {"path", "patience", "batch_size", "metrics", "at_start"},
@@ -63,6 +66,7 @@ class Training:
     start: Start
     progress: Progress
     records: Records | None  # if the job reads record files
+    device: torch.device = HOST
     run: Run = field(init=False)
     snapshot: Path | None = None  # the last one
 
@@ -78,12 +82,18 @@ class Training:
             validates_at_start=job.valid.at_start,
         )
 
+    def configured(self, learner: Learner) -> Learner:
+        job = self.job
+        return replace(
+            learner, clip_norm=job.clip_norm, autocast=autocast(job.precision, self.device)
+        )
+
     def train(
         self, name: str, learner: Learner, feed: Feed, pace: Pace, validation: Validation | None
     ) -> Report:
         job, start = self.job, self.start
         schedules = make_schedules(job.schedule, learner.optimizers, pace.length)
-        learner = replace(learner, schedules=schedules, clip_norm=job.clip_norm)
+        learner = replace(self.configured(learner), schedules=schedules)
         self.run = on_first(
             lambda: choose_run(job.out, start), subject=str(job.out), what="choosing a run"
         )

@@ -39,4 +39,5 @@ class _Products(torch.autograd.Function):
         vectors, mirror = ctx.saved_tensors
         rows, count, _ = vectors.shape
         square = nn.functional.pad(gradient, (0, 1)).gather(1, mirror.expand(rows, -1))
-        return torch.bmm(square.view(rows, count, count), vectors), None, None
+        square = square.view(rows, count, count).to(vectors.dtype)  # Autocast ends with forward.
+        return torch.bmm(square, vectors), None, None

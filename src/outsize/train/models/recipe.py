@@ -11,6 +11,7 @@ import math
 import torch
 
 from outsize import optim
+from outsize.devices.transfers import link
 from outsize.feed.spool import Batch
 from outsize.tables import Embedding
 from outsize.train.learner import Learner
@@ -50,7 +51,8 @@ def choose_batch_size(rows: int) -> int:
 
 
 def make_learner(model: RecordModel, counts: KeyCounts, steps: int) -> Learner:
-    """`steps` is the number of steps in an epoch."""
+    """`steps` is the number of steps in an epoch. Batches come on the host, like the tables."""
+    way = link(model.intercept.device)
     # The more columns add up to one score, the less each should contribute, and the slower move.
     others = max(len(model.columns) - 1, 1)
     bias_prior = _BIAS_PRIOR * others
@@ -58,12 +60,18 @@ def make_learner(model: RecordModel, counts: KeyCounts, steps: int) -> Learner:
     table_rate = _ADAGRAD_RATE / others**0.25
 
     def loss(batch: Batch, epoch: int) -> torch.Tensor:
+        # These travel to a GPU while the host looks the categories up.
+        coming = {name: way.up(batch[name]) for name in batch if name != "categorical"}
         biases, factors = model.look_up(batch["categorical"])
-        scores = model.score(biases, factors, batch.get("numeric"))
+        scores = model.score(
+            biases, factors, coming["numeric"].get() if "numeric" in coming else None
+        )
         relaxed = factor_prior * _RELAXATION ** (epoch - 1)
         penalty = bias_prior * biases.square() + relaxed * factors.square().sum(2)
-        share = 0.5 / counts.of(batch["categorical"])
-        total: torch.Tensor = model.head.loss(scores, batch["label"]) + (penalty * share).sum()
+        share = way.up(0.5 / counts.of(batch["categorical"])).get()
+        total: torch.Tensor = (
+            model.head.loss(scores, coming["label"].get()) + (penalty * share).sum()
+        )
         return total
 
     # Factors start with tiny gradients, which any initial accumulator would drown.

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from outsize import cluster
+from outsize.cluster.collectives import all_reduce
 from outsize.errors import ArgumentError
 from outsize.tables.routing import is_recorded
-from outsize.tables.sharding.rounds import all_to_all, to_all
 
 # Each layer's name in its model. A copy of a layer is not here, and so works alone.
 _names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -83,8 +84,11 @@ def _track(layer: Any, mean: Tensor, variance: Tensor) -> None:
 
 
 def _from_every_worker(own: Tensor, what: str) -> Tensor:
-    [everyone] = all_to_all([to_all(own)], what)
-    return torch.stack(tuple(everyone))
+    """As a sum in which each fills its own row, which is exact, and one call of NCCL's."""
+    everyone = own.new_zeros(cluster.size(), *own.shape)
+    everyone[cluster.rank()] = own
+    all_reduce([everyone], what=what)
+    return everyone
 
 
 class _Normalised(torch.autograd.Function):
@@ -98,7 +102,7 @@ class _Normalised(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, variance = ctx.saved_tensors
-        wanted = ctx.needs_input_grad
+        wanted, inverse = ctx.needs_input_grad, (variance + ctx.eps).rsqrt()
         if x.numel():  # This treats the statistics as constants.
             of_x, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
                 gradient,
@@ -106,8 +110,8 @@ class _Normalised(torch.autograd.Function):
                 weight,
                 mean,
                 variance,
-                None,
-                None,
+                mean,  # CUDA wants these two even outside training.
+                inverse,
                 False,
                 ctx.eps,
                 [wanted[0], True, True],
@@ -118,7 +122,6 @@ class _Normalised(torch.autograd.Function):
             # Each value also moves the statistics, and through them every worker's loss.
             own = torch.stack([of_weight, of_bias])
             sums = _from_every_worker(own, f"the gradient of {ctx.what}").sum(0)
-            inverse = (variance + ctx.eps).rsqrt()
             scale = inverse * (1 if weight is None else weight) / ctx.count
             channels = (-1, *[1] * (x.dim() - 2))
             slope, shift = (

@@ -43,7 +43,8 @@ def share_buffers(parts: list[nn.Module]) -> None:
         exchange(dict.fromkeys(range(1, cluster.size()), own), [], what=what)
         return
     for (part, name, buffer), first in zip(places, exchange({}, [0], what=what)[0], strict=True):
+        first = first.to(buffer.device)
         if first.shape != buffer.shape:
             setattr(part, name, first.clone())
-        elif not torch.equal(first, buffer):
+        elif not (buffer.is_cpu and torch.equal(first, buffer)):  # Comparing would await a GPU.
             buffer.data.copy_(first)  # Through `data`: a retained graph must not see a new version.

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from outsize import cluster
+from outsize.cluster.membership import connect_gpus
+from outsize.cluster.placement.splitting import is_split
+from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.tables.handle import Handle, is_keyed, is_paged, is_spread
 from outsize.tables.sharding import averaging, members
 from outsize.tables.table import Table
 from outsize.train.parallel.batch_norm import is_joint, join_statistics, keep_statistics_apart
 from outsize.train.parallel.copying import share_buffers, take_from_first
+from outsize.train.placing import gpu_of
 
 Model = TypeVar("Model", bound=nn.Module)
 _STARTING = "train.parallel()"
@@ -31,13 +35,15 @@ def parallel(model: Model, *, sync_batch_norm: bool = True) -> Model:
     Batch normalisation takes its statistics from all workers' samples, or without
     `sync_batch_norm` from each worker's own.
     """
-    _check(model)
+    check_model(model)
     cluster.join()
     if cluster.size() == 1:
         return model
     tensors = [*model.named_parameters(), *model.named_buffers()]
     members.agree([_describe(name, tensor) for name, tensor in tensors], what=_STARTING)
     _check_can_stay_equal(model)
+    if gpu := gpu_of(model):
+        connect_gpus(gpu)
     sequel = functools.partial(_after_averaging, weakref.ref(model))
     for parameter in model.parameters():
         take_from_first(parameter, _STARTING)
@@ -73,11 +79,16 @@ def needs_every_worker(model: nn.Module) -> bool:
     )
 
 
-def _check(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
     if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
         raise ArgumentError(f"{_STARTING} replaces DistributedDataParallel. Pass the bare model.")
+    if is_split(model):
+        raise UnsupportedError(
+            f"a split model takes one batch on all workers, so {_STARTING} and train.fit, which "
+            "give each a share, cannot train it. Write a loop of your own."
+        )
 
 
 def _describe(name: str, tensor: Tensor) -> str:
@@ -87,7 +98,8 @@ def _describe(name: str, tensor: Tensor) -> str:
             f"{_STARTING}."
         )
     kind = f" of {tensor.store.kind}" if isinstance(tensor, Handle) else ""
-    return f'"{name}"{kind} with shape {tuple(tensor.shape)} and {tensor.dtype}'
+    where = " on a GPU" if is_gpu(tensor.device) else ""
+    return f'"{name}"{kind} with shape {tuple(tensor.shape)} and {tensor.dtype}{where}'
 
 
 def _check_can_stay_equal(model: nn.Module) -> None:
