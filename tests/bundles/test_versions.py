@@ -10,9 +10,9 @@ from torch.testing import assert_close
 
 from outsize import bundles
 from outsize.bundles.inspection import inspect
-from outsize.bundles.weights import read_weights
 from outsize.errors import IdError
 from outsize.tables import Embedding, EmbeddingBag
+from outsize.train.jobs.weights import load_weights
 
 ROWS, WIDTH = 20_000, 75
 WHOLE = ROWS * WIDTH * 4
@@ -80,7 +80,7 @@ def test_a_version_adds_only_what_changed_and_stands_alone(tmp_path, length, on_
     shutil.rmtree(base)
     for answers in (bundle, bundles.load(tmp_path / "alone")):
         assert_close(answers(IDS), wanted, rtol=0, atol=0)
-    (other := Model(length)).load_state_dict(read_weights(tmp_path / "alone"), strict=False)
+    load_weights(other := Model(length), tmp_path / "alone", strict=True)
     assert_close(other(IDS), wanted, rtol=0, atol=0)
     if length:
         with pytest.raises(IdError, match=rf"outside \[0, {length}\)"):

@@ -10,23 +10,27 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 
-from outsize.bundles.capture import TRACING, explain
+from outsize.bundles.capture import explain, tracing
 from outsize.bundles.program import Program
+from outsize.devices.choice import Device, checked
 from outsize.errors import BundleError
 
 
-def load_archive(path: Path) -> tuple[Program, bool]:
+def load_archive(path: Path, device: Device | None = None) -> tuple[Program, bool]:
     """The program, and whether its example is real. If the file has none, zeros stand in.
 
     An archive is code: load only what you would run.
     """
+    place = checked(device)
     _verify(path)
-    with TRACING:
+    with tracing():
         try:
             exported = torch.export.load(path)
             has_example = exported.example_inputs is not None
             _make_positional(exported, exported.example_inputs or _stand_in_example(exported))
-            return Program(exported), has_example
+            return Program(exported, place), has_example
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             raise BundleError(
                 f"torch {torch.__version__} cannot run {path}, which must come from "

@@ -1,8 +1,9 @@
 """Export a model with a free batch size, whatever the size of its example."""
 
+import contextlib
 import inspect
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,10 +15,20 @@ from torch.utils import _pytree as pytree
 
 from outsize.bundles.original import call_untouched
 from outsize.bundles.resizing import Axes, closing_offsets, declared_axes, leading_axes, traceable
+from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError, BundleError, OutsizeError
 
-TRACING = threading.RLock()
-"""Held to export or to read a graph: torch keeps the state of both in globals."""
+_TRACING = threading.RLock()
+
+
+@contextlib.contextmanager
+def tracing() -> Iterator[None]:
+    """Enter this to export or to read a graph: torch keeps the state of both in globals.
+
+    The default device is the host meanwhile, since torch cannot read a graph under another.
+    """
+    with _TRACING, HOST if is_gpu(torch.get_default_device()) else contextlib.nullcontext():
+        yield
 
 
 @dataclass(frozen=True)

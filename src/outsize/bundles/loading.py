@@ -11,10 +11,11 @@ import torch
 # Graphs refer by name to what these two register.
 import outsize.bundles.named_tuples
 import outsize.tables.operator  # noqa: F401
-from outsize.bundles.capture import TRACING, explain
+from outsize.bundles.capture import explain, tracing
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program
 from outsize.bundles.state import move_in
+from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError, BundleError
 from outsize.feed.cells import Column
 from outsize.feed.encoding import Encoding
@@ -32,7 +33,7 @@ class Bundle:
         self.encoding = Encoding.from_json(manifest.encoding) if manifest.encoding else None
         self.metadata = manifest.metadata
         self.independent_rows = manifest.independent_rows
-        self.program = program
+        self.program, self.device = program, program.device
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.program(*args, **kwargs)
@@ -52,17 +53,21 @@ class Bundle:
         return f"<Bundle {self.path}>"
 
 
-def load(path: str | os.PathLike[str]) -> Bundle:
+def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
     """Load a version folder, or the newest version in a model's folder.
 
     Tables stay in their files, and large ones are checked by size and sample; `outsize inspect`
     reads every byte. A bundle is code: load only what you would run.
+
+    With a GPU as `device`, the model computes and answers there, and takes inputs from any device.
+    Outsize's tables stay on the host, unless the model also uses their weights directly.
     """
+    place = checked(device)
     folder = find_versions(Path(path))[-1]
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=False):
         raise BundleError(damage)
-    with TRACING:
+    with tracing():
         try:
             exported = torch.export.load(io.BytesIO((folder / GRAPH).read_bytes()))
         except Exception as error:
@@ -76,7 +81,9 @@ def load(path: str | os.PathLike[str]) -> Bundle:
         except DamagedError as error:
             raise BundleError(str(error)) from None
         try:
-            program = Program(exported)
+            program = Program(exported, place)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             raise BundleError(f"torch cannot run {folder / GRAPH}: {explain(error)}") from error
     return Bundle(folder, manifest, program)

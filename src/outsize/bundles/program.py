@@ -9,7 +9,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from outsize.bundles.offsets import guard_offsets
+from outsize.bundles.guards import guard_lookups
+from outsize.bundles.placing import place_tensors, redirect
 from outsize.bundles.signature import (
     TensorSpec,
     argument_names,
@@ -17,18 +18,25 @@ from outsize.bundles.signature import (
     input_specs,
     output_specs,
 )
+from outsize.devices.choice import HOST, is_gpu
+from outsize.devices.transfers import link
 from outsize.errors import ArgumentError
 
 _ID_DTYPES = ("int32", "int64")
 
 
 class Program:
-    """Takes the original `forward`'s arguments, or flat tensors by name. Keeps no gradients."""
+    """Takes the original `forward`'s arguments, or flat tensors by name. Keeps no gradients.
 
-    def __init__(self, exported: ExportedProgram) -> None:
-        self.exported = exported
+    They may be on any device. The results are on `device`.
+    """
+
+    def __init__(self, exported: ExportedProgram, device: torch.device = HOST) -> None:
+        self.exported, self.device = exported, device
+        for_host = place_tensors(exported, device)
         self._inputs = input_specs(exported)
         self._outputs = output_specs(exported)
+        self._links = {at: link(HOST if at in for_host else device) for at in self._inputs}
         self.inputs = tuple(self._inputs.values())
         self.outputs = tuple(self._outputs.values())
         self._example, self._structure = pytree.tree_flatten(tuple(exported.example_inputs[0]))
@@ -40,7 +48,8 @@ class Program:
         )
         _escape_keywords(exported)
         module = exported.module()
-        guard_offsets(module)
+        guard_lookups(module, on_gpu=is_gpu(device))
+        redirect(module, device)
         # `forward` holds torch's guards on sizes. The hooks around it only repeat our own checks.
         self._forward = module.forward
 
@@ -70,7 +79,7 @@ class Program:
     def _run(self, leaves: list[Any]) -> Any:
         for position, example in enumerate(self._example):
             if spec := self._inputs.get(position):
-                leaves[position] = _conform(leaves[position], spec)
+                leaves[position] = self._links[position].up(_conform(leaves[position], spec)).get()
             elif type(leaves[position]) is not type(example):
                 raise ArgumentError(
                     f"an argument that was {example!r} in the example is now "

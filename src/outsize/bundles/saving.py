@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
 from outsize import __version__
-from outsize.bundles.capture import TRACING, Example, explain, export, free_sizes, traceable_example
+from outsize.bundles.capture import Example, explain, export, free_sizes, traceable_example, tracing
 from outsize.bundles.disk_tables import filed
+from outsize.bundles.hosting import on_host
 from outsize.bundles.loading import load
 from outsize.bundles.manifest import GRAPH, Manifest, is_bundle, last_version, write_manifest
 from outsize.bundles.named_tuples import replace_named_tuples
@@ -44,6 +46,7 @@ def save(
 
     The version appears only after it has been reloaded and has agreed with `model`, on the example
     and at other batch sizes. `model` is left as it was, but must not be used during the call.
+    It may be on a GPU; the bundle is the same as from the CPU, and loads on either.
     Among workers, all call this, and worker 0 writes its model and everyone's sharded rows.
 
     Args:
@@ -77,13 +80,15 @@ def _write(
     described: dict[str, Any],
 ) -> Path:
     with (
-        TRACING,
+        tracing(),
         evaluating(model),
         torch.autocast("cpu", enabled=False),
         draft_folder(base) as draft,
         filed(model, draft, earlier := last_version(base), seal) as disk_tables,
         gathered(model, draft) as written,
+        on_host(model, _torch_tables(model), draft, written),
     ):
+        args = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
         example = Example.of(model, args)
         shapes, axes = free_sizes(model, args, dynamic_shapes)
         grown = traceable_example(model, example, axes)
@@ -123,10 +128,8 @@ def _check_arguments(model: object, args: object, base: Path, encoding: Encoding
     if base.exists() and not base.is_dir():
         raise ArgumentError(f"{base} is a file. A model's versions need a folder.")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if tensor.device.type != "cpu":
-            raise UnsupportedError(
-                f'"{name}" is on {tensor.device}, but bundles run on the CPU. Save model.cpu().'
-            )
+        if tensor.is_meta:
+            raise UnsupportedError(f'"{name}" is on meta, so it has no values to save.')
     if encoding is not None:
         encoded = encoding.encode({name: [None] for name in encoding.inputs}).values()
         wanted = [(tensor.dtype, list(tensor.shape[1:])) for tensor in encoded]

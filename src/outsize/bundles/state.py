@@ -33,25 +33,25 @@ def move_out(
 
     What safetensors cannot hold as it is (sparse, complex, strided, a subclass) stays in.
     """
-    known = {_identity(table.weight): table for table in tables if _is_plain(table.weight)}
+    known = {identity(table.weight): table for table in tables if _is_plain(table.weight)}
     on_disk = {name for table in disk_tables for name in table.names}
     tied: dict[object, Named] = {}
     for holder, name, tensor in _tensors(program):
-        if not (_is_plain(tensor) and (tensor.is_contiguous() or _identity(tensor) in known)):
+        if not (_is_plain(tensor) and (tensor.is_contiguous() or identity(tensor) in known)):
             continue
-        holder[name] = _like(tensor, torch.zeros(1, dtype=tensor.dtype))
+        holder[name] = like(tensor, torch.zeros(1, dtype=tensor.dtype))
         if name not in on_disk:
-            names, _ = tied.get(_identity(tensor), ((), None))
-            tied[_identity(tensor)] = Named((*names, name), tensor.detach())
+            names, _ = tied.get(identity(tensor), ((), None))
+            tied[identity(tensor)] = Named((*names, name), tensor.detach())
 
-    indexes = {k: tied.pop(_identity(t.pairs)) for k, t in known.items() if t.pairs is not None}
+    indexes = {k: tied.pop(identity(t.pairs)) for k, t in known.items() if t.pairs is not None}
     stored, dense, looked_up = [], {}, _only_looked_up(program)
-    for identity, named in tied.items():
+    for key, named in tied.items():
         names, tensor = named
-        if identity in known or tensor.nbytes >= _TABLE_BYTES:
-            keys = known[identity].keys if identity in known else None
-            may_patch = identity in known and looked_up.issuperset(names)
-            stored += files.add(named, indexes.get(identity), keys, may_patch=may_patch)
+        if key in known or tensor.nbytes >= _TABLE_BYTES:
+            keys = known[key].keys if key in known else None
+            may_patch = key in known and looked_up.issuperset(names)
+            stored += files.add(named, indexes.get(key), keys, may_patch=may_patch)
         else:
             dense[names[0]], dtype = tensor, dtype_name(tensor.dtype)
             stored.append(Stored(names=names, file=WEIGHTS, dtype=dtype, shape=tuple(tensor.shape)))
@@ -75,7 +75,7 @@ def move_in(program: ExportedProgram, manifest: Manifest, folder: Path) -> None:
         key = entry.names[0]
         tensor = map_tensors(folder / entry.file)[key] if entry.is_table else dense[key].clone()
         for name in entry.names:
-            holders[name][name] = _like(holders[name][name], tensor)
+            holders[name][name] = like(holders[name][name], tensor)
     for names, source in sources:
         for name in names:
             holders[name][name] = stand_in(source)
@@ -106,10 +106,12 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def _identity(tensor: torch.Tensor) -> object:
+def identity(tensor: torch.Tensor) -> object:
     """Equal for tied weights, even when they are separate objects."""
+    if not _is_plain(tensor):
+        return id(tensor)
     return tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(new, requires_grad=False) if isinstance(old, nn.Parameter) else new

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.storage.memory import GrowingTensor, require
 from outsize.tables.disk.store import DiskStore
 from outsize.tables.moving import advising_on_memory
-from outsize.tables.rows import CPU, Rows
+from outsize.tables.rows import Rows
 from outsize.tables.segments.records import Column, Layout
 from outsize.tables.stores import Store
 
@@ -104,7 +105,7 @@ class RowState:
 
     def provide(self, wanted: Sequence[Need]) -> None:
         """Pages are free until touched, so the total is checked before any is allocated."""
-        new = [n for n in wanted if n.device == CPU and n.state.get(n.slot.name) is None]
+        new = [n for n in wanted if n.device == HOST and n.state.get(n.slot.name) is None]
         require(4 * sum(torch.Size(need.shape).numel() for need in new), _PURPOSE)
         for need in wanted:
             self._provide(*need)
@@ -125,7 +126,7 @@ class RowState:
                 f'{_PURPOSE} "{slot.name}" has shape {tuple(held.shape)}, but its table '
                 f"needs {shape}. Was it loaded from another model or another kind of optimizer?"
             )
-        if device != CPU:  # Such a table never grows.
+        if device != HOST:  # Such a table never grows.
             with advising_on_memory():
                 tensor = torch.full(shape, slot.initial, dtype=torch.float32, device=device)
             state[slot.name] = tensor if held is None else tensor.copy_(held.to_dense())

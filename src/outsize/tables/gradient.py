@@ -14,10 +14,10 @@ from torch.utils._pytree import tree_map_only
 
 from outsize.cluster.collectives import exchange
 from outsize.cluster.membership import size
+from outsize.devices.choice import HOST
 from outsize.tables.crossing import wait_for_gpus
 from outsize.tables.handle import without_storage
 from outsize.tables.pending import Pending
-from outsize.tables.rows import CPU
 from outsize.tables.updating import Piece
 
 aten = torch.ops.aten
@@ -123,7 +123,7 @@ def _compact_result(
         sign = 1 if name == "add" else -1
         return [*pending.pieces, *args[0].pending.scaled(sign * kwargs.get("alpha", 1))]
     if name in ("mul", "div") and _is_scalar(other) and not kwargs.get("rounding_mode"):
-        factor = torch.tensor(float(args[0]), dtype=torch.float64, device=CPU)  # 1 / 0 is inf.
+        factor = torch.tensor(float(args[0]), dtype=torch.float64, device=HOST)  # 1 / 0 is inf.
         return pending.scaled(float(factor if name == "mul" else 1 / factor))
     if name in _ELEMENTWISE and all(value is None or _is_scalar(value) for value in args):
         function = getattr(torch, name)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from outsize.devices.choice import HOST
 from outsize.errors import UnsupportedError
-from outsize.tables.rows import CPU, Initial, Rows, checked_rows
+from outsize.tables.rows import Initial, Rows, checked_rows
 from outsize.tables.stores import Store
 
 aten = torch.ops.aten
@@ -15,7 +16,7 @@ _Kind = TypeVar("_Kind", bound=Tensor)
 
 
 def without_storage(
-    kind: type[_Kind], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = CPU
+    kind: type[_Kind], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = HOST
 ) -> _Kind:
     if torch.is_inference_mode_enabled():  # It may become the alias of an ordinary tensor.
         with torch.inference_mode(False):

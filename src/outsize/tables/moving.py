@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from outsize.devices.choice import checked, is_gpu
+from outsize.devices.choice import HOST, checked, is_gpu
 from outsize.errors import UnsupportedError
 from outsize.storage.memory import zeros
 from outsize.tables.gradient import RowGradient
 from outsize.tables.handle import Handle
 from outsize.tables.pending import Pending
-from outsize.tables.rows import CPU, check_dtype
+from outsize.tables.rows import check_dtype
 from outsize.tables.updating import Piece
 
 Conversion = Callable[[Tensor], Tensor]
@@ -24,13 +24,13 @@ Conversion = Callable[[Tensor], Tensor]
 
 def destination_after(convert: Conversion, before: torch.device | None) -> torch.device | None:
     """The GPU, if any, that is to get the results of a table which stays on the host."""
-    device = convert(torch.empty(0, device=before or CPU)).device
+    device = convert(torch.empty(0, device=before or HOST)).device
     return checked(device) if is_gpu(device) else None
 
 
 def keep_on_host(convert: Conversion, tensor: Tensor) -> Tensor:
     """Convert a tensor in all but a move to a GPU."""
-    scout = convert(torch.empty(0, dtype=tensor.dtype, device=CPU))
+    scout = convert(torch.empty(0, dtype=tensor.dtype, device=HOST))
     if not is_gpu(scout.device):
         return convert(tensor)
     if tensor.is_meta:
@@ -40,7 +40,7 @@ def keep_on_host(convert: Conversion, tensor: Tensor) -> Tensor:
 
 
 def convert_handle(convert: Conversion, handle: Handle, label: str) -> None:
-    scout = keep_on_host(convert, torch.empty(0, dtype=handle.dtype, device=CPU))
+    scout = keep_on_host(convert, torch.empty(0, dtype=handle.dtype, device=HOST))
     if not scout.is_cpu or scout.is_shared():
         raise UnsupportedError(f"{label}: {handle.store.kind} stays in this process's memory.")
     if scout.dtype != handle.dtype:
@@ -50,12 +50,12 @@ def convert_handle(convert: Conversion, handle: Handle, label: str) -> None:
 
 def move(convert: Conversion, weight: Tensor, apply: Callable[[Conversion], Tensor]) -> None:
     """Have `apply` convert a module and return its weight. A compact gradient stays compact."""
-    scout = convert(weight.new_empty(0))
+    scout = convert(torch.empty(0, dtype=weight.dtype, device=weight.device))
     if scout.device == weight.device or scout.is_meta:
         apply(convert)
         return
     device, gradient = checked(scout.device), weight.grad
-    comes_home = device == CPU and not weight.is_meta
+    comes_home = device == HOST and not weight.is_meta
 
     def to_host(tensor: Tensor) -> Tensor:
         return host_copy(tensor, scout.dtype) if tensor is weight else convert(tensor)

@@ -39,12 +39,10 @@ def _parse(layout: str) -> list[tuple[Settings, list[str]]]:
     return [(Settings(**table["settings"]), table["tensors"]) for table in json.loads(layout)]
 
 
-def _requests(
-    tensors: list[Tensor], layout: str, destination: torch.device | None = None
-) -> list[Request]:
+def _requests(tensors: list[Tensor], layout: str) -> list[Request]:
     remaining = iter(tensors)
     return [
-        Request(settings, **dict(zip(roles, remaining, strict=False)), destination=destination)  # type: ignore[arg-type]
+        Request(settings, **dict(zip(roles, remaining, strict=False)))  # type: ignore[arg-type]
         for settings, roles in _parse(layout)
     ]
 
@@ -65,7 +63,7 @@ def _check_index(request: Request, pairs: Tensor) -> None:
 
 def look_up(tensors: list[Tensor], layout: str, destination: torch.device | None) -> list[Tensor]:
     """What the operator does. Tables on the host send their results to any `destination`."""
-    requests = _requests(tensors, layout, destination)
+    requests = _requests(tensors, layout)
     bring_inputs(requests)
     for request in requests:
         if request.pairs is not None:
@@ -75,6 +73,9 @@ def look_up(tensors: list[Tensor], layout: str, destination: torch.device | None
         rows if request.settings.max_norm is None else limit_norms(request, rows, in_place=False)
         for request, rows in zip(requests, resolved, strict=True)
     ]
+    if destination is not None:
+        for request in requests:
+            request.send_to(destination)
     return pool(requests, tables)
 
 

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.errors import UnsupportedError
 from outsize.storage.memory import require
-from outsize.tables.rows import CPU
+from outsize.tables.handle import Handle
 from outsize.tables.snapshot import Snapshot
 from outsize.tables.stores import Store
 from outsize.tables.updating import Piece, coalesce
@@ -25,7 +26,7 @@ class Pending:
         self.shape: torch.Size = like.shape
         self.dtype: torch.dtype = like.dtype
         self.device: torch.device = like.device
-        self.store: Store | None = getattr(like, "store", None)  # if the weight is a handle
+        self.store: Store | None = like.store if type(like) in (Handle, Pending) else None  # type: ignore[union-attr]
         self.assign(pieces)
         if self.store is not None:
             self.store.hold(self)
@@ -80,7 +81,7 @@ class Pending:
                 f"{reason} needs a dense gradient, which {self.store.kind} does not have. Its "
                 "gradient supports norms, clipping, scaling, and the optimizers in outsize.optim."
             )
-        if self.device == CPU:
+        if self.device == HOST:
             nbytes = self.shape.numel() * self.dtype.itemsize
             require(nbytes, f"a table's dense gradient, for {reason},")
         rows, values = self.summed()

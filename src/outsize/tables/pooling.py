@@ -8,13 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import PADDING, Pool
 from outsize.kernels.launch import Work, launch
 from outsize.tables.crossing import deliver
 from outsize.tables.handle import rows_of
 from outsize.tables.request import Request
-from outsize.tables.rows import CPU, Rows, address, moved_error
+from outsize.tables.rows import Rows, address, moved_error
 from outsize.tables.snapshot import private_floats
 
 _SMALLEST_PART, _LARGEST_PART = 1 << 16, 1 << 18  # elements
@@ -33,7 +34,7 @@ def pool(
             request.scales = private_floats(request.scales)
     if uses_gpu:
         return _pool_with_gpus(requests, tables)
-    results = _results(requests, tables, CPU)
+    results = _results(requests, tables, HOST)
     _pool_on_host(requests, tables, results)
     return results
 
@@ -59,7 +60,7 @@ def _pool_with_gpus(requests: Sequence[Request], tables: Sequence[Rows]) -> list
             shapes = [(*request.shape, rows.width) for request, rows in group.items()]
             write = functools.partial(_pool_on_host, some, their_tables)
             results = deliver(shapes, dtype, destination, write)
-        elif device == CPU:
+        elif device == HOST:
             _pool_on_host(some, their_tables, results := _results(some, their_tables, device))
         else:
             from outsize.tables import on_gpu
@@ -96,7 +97,7 @@ def scale_gradient(request: Request, gradient: Tensor, limit: int) -> Tensor:
         from outsize.tables import on_gpu
 
         return on_gpu.scale_gradient(request, rows, gradient)
-    result = torch.zeros(request.ids.shape, dtype=torch.float32, device=CPU)
+    result = torch.zeros(request.ids.shape, dtype=torch.float32, device=HOST)
     launch(rows.kernel("weight_gradient"), [_work(request, rows, result, gradient, _SMALLEST_PART)])
     return result
 

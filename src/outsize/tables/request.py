@@ -54,14 +54,12 @@ class Request:
         pairs: Tensor | None = None,
         destination: torch.device | None = None,
     ) -> None:
-        """`scales` are per-sample weights. `pairs` is the index of an exported keyed table.
-
-        `destination` is the GPU that gets the result if the rows are on the host.
-        """
-        on_host = weight.is_cpu
-        self.destination = destination if on_host else None
-        self.uses_gpu = destination is not None or not on_host  # for the rows, inputs or result
+        """`scales` are per-sample weights. `pairs` is the index of an exported keyed table."""
         self.settings, self.weight, self.inserts, self.pairs = settings, weight, inserts, pairs
+        self.destination: torch.device | None = None
+        self.uses_gpu = not weight.is_cpu  # for the rows, an input or the result
+        if destination is not None:
+            self.send_to(destination)
         self.ids, self.offsets, self.scales, self.length = ids, offsets, scales, 1
         self._check_integers("ids", ids)
         shape, self.count = ids.shape, ids.numel()
@@ -78,6 +76,11 @@ class Request:
             raise self.error(f"ids must be 1-D or 2-D, but have shape {tuple(ids.shape)}.")
         if scales is not None:
             self._check_scales(scales)
+
+    def send_to(self, device: torch.device) -> None:
+        """Have the result go to this device, if the rows are on the host."""
+        if is_gpu(device) and self.weight.is_cpu:
+            self.destination, self.uses_gpu = device, True
 
     def row_tensor(self) -> Tensor:
         """The resolved rows, one for each id."""

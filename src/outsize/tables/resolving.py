@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from outsize.devices.choice import HOST
 from outsize.devices.transfers import Arrival, link
 from outsize.errors import IdError
 from outsize.kernels.catalog import Kernel
@@ -19,7 +20,7 @@ from outsize.tables.disk.store import disk_store
 from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of
 from outsize.tables.keyed import KeyedStore
 from outsize.tables.request import Request, words
-from outsize.tables.rows import CPU, Rows, readable
+from outsize.tables.rows import Rows, readable
 from outsize.tables.stores import PAGING
 
 Check = Callable[[], None]
@@ -120,7 +121,7 @@ def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
 
 def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
     """Resolve ids that are on the host. Of rows, which need not be, only the number is read."""
-    memory = torch.empty(words(requests), dtype=torch.int64, device=CPU)
+    memory = torch.empty(words(requests), dtype=torch.int64, device=HOST)
     base, start = memory.data_ptr(), 0
     work: list[Work] = []
     alive = []
@@ -180,7 +181,7 @@ def _offset_fields(request: Request, offsets: torch.Tensor) -> tuple[int, ...]:
 
 def outside_error(request: Request) -> IdError:
     count, width = request.weight.shape
-    ids = request.ids.to(CPU, torch.int64)
+    ids = request.ids.to(HOST, torch.int64)
     place = tuple(((ids < 0) | (ids >= count)).nonzero()[0].tolist())
     kind = "EmbeddingBag" if request.settings.mode else "Embedding"
     return IdError(

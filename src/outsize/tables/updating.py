@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.kernels import workspace
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Group, Scatter, Update
 from outsize.kernels.launch import Work, launch
 from outsize.tables.placement import Deal
-from outsize.tables.rows import CPU, Rows, address, moved_error
+from outsize.tables.rows import Rows, address, moved_error
 from outsize.tables.snapshot import Snapshot
 
 _SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
@@ -99,13 +100,13 @@ def _update_on_host(changes: Sequence[Change]) -> None:
 
 def coalesce(pieces: Sequence[Piece], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return the distinct rows and their summed gradients, in an order set by the ids alone."""
-    if device != CPU:
+    if device != HOST:
         from outsize.tables import on_gpu
 
         return on_gpu.coalesce(pieces, width, device)
     memory, [(space, partitions)], parallel = _group([(pieces, width)])
-    rows = torch.empty(workspace.count_groups(memory), dtype=torch.int64, device=CPU)
-    values = torch.empty(len(rows), width, dtype=torch.float32, device=CPU)
+    rows = torch.empty(workspace.count_groups(memory), dtype=torch.int64, device=HOST)
+    values = torch.empty(len(rows), width, dtype=torch.float32, device=HOST)
     job = Update(space, values.data_ptr(), rows.data_ptr(), 0)
     launch(Kernel("coalesce", "float32", width), [(job, partitions)], parallel=parallel)
     return rows, values

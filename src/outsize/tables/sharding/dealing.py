@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Route
 from outsize.kernels.launch import Work, launch
 from outsize.tables.placement import Deal
-from outsize.tables.rows import CPU, readable
+from outsize.tables.rows import readable
 
 _ROUTE = Kernel("route")
 _WORTH_THREADS = 8192  # ids
@@ -18,11 +19,11 @@ _WORTH_THREADS = 8192  # ids
 
 def deal(tables: Sequence[tuple[Tensor, int | None]], workers: int) -> list[Deal | None]:
     """For each table's ids and length (None if keyed). A deal is None if an id is out of range."""
-    ends = torch.empty(len(tables), workers, dtype=torch.int64, device=CPU)
+    ends = torch.empty(len(tables), workers, dtype=torch.int64, device=HOST)
     work: list[Work] = []
     outputs, alive = [], []
     for number, (ids, length) in enumerate(tables):
-        ids = readable(ids).to(CPU, torch.int64).contiguous()
+        ids = readable(ids).to(HOST, torch.int64).contiguous()
         size = ids.numel()
         capacity = 2 << size.bit_length()
         slots, distinct = torch.empty_like(ids), ids.new_empty(size)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.cluster.membership import size
+from outsize.devices.choice import HOST
 from outsize.kernels.jobs import ABSENT
 from outsize.tables.crossing import bring_inputs
 from outsize.tables.handle import is_keyed, is_paged, is_spread, store_of
@@ -17,7 +18,6 @@ from outsize.tables.placement import Deal
 from outsize.tables.pooling import pool
 from outsize.tables.request import Request, Settings
 from outsize.tables.resolving import outside_error, resolve
-from outsize.tables.rows import CPU
 from outsize.tables.sharding.dealing import deal
 from outsize.tables.sharding.rounds import Column, all_to_all, describe, sharing_faults
 
@@ -59,7 +59,7 @@ def _over_fetched_rows(request: Request, dealt: Deal) -> Request:
         slots = (dealt.ids == settings.padding_idx).nonzero()
         has_row = len(slots) and not is_keyed(weight)
         settings = settings._replace(padding_idx=int(slots) if has_row else None)
-    rows = torch.empty(len(dealt.ids), weight.shape[1], dtype=weight.dtype, device=CPU)
+    rows = torch.empty(len(dealt.ids), weight.shape[1], dtype=weight.dtype, device=HOST)
     inputs = dealt.slots, request.offsets, request.scales
     return Request(settings, rows, *inputs, destination=request.destination)
 

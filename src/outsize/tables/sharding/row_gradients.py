@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from outsize.cluster.membership import size
+from outsize.devices.choice import HOST
 from outsize.tables.gradient import RowGradient
 from outsize.tables.handle import is_spread, rows_of, store_of
 from outsize.tables.pending import Pending
 from outsize.tables.placement import Deal
 from outsize.tables.request import Request, Settings
 from outsize.tables.resolving import resolve
-from outsize.tables.rows import CPU, Rows
+from outsize.tables.rows import Rows
 from outsize.tables.sharding.dealing import deal
 from outsize.tables.sharding.fetching import own_ids
 from outsize.tables.sharding.rounds import Column
@@ -45,8 +46,8 @@ def _sum_by_id(pieces: Sequence[Piece]) -> list[tuple[Deal, Tensor]]:
     limits = [piece.limit for piece in pieces]
     shapes = [(piece.limit, piece.values.matrix.shape[1]) for piece in pieces]
     sizes = [count * width for count, width in shapes]
-    blocks = torch.empty(sum(sizes), dtype=torch.float32, device=CPU).split_with_sizes(sizes)
-    all_marks = torch.zeros(sum(limits), dtype=torch.bool, device=CPU)
+    blocks = torch.empty(sum(sizes), dtype=torch.float32, device=HOST).split_with_sizes(sizes)
+    all_marks = torch.zeros(sum(limits), dtype=torch.bool, device=HOST)
     marks = all_marks.split_with_sizes(limits)
     changes = [
         Change("assign", Rows(block.view(shape)), [piece], 0, [mark], Numbers(0))
