@@ -1,7 +1,8 @@
 """Two models, 64 clients and 20 version swaps: does every answer belong to its request?
 
 Every request has an input of its own, and every version has weights of its own. The clients use
-both protocols over both REST and gRPC, and check each answer against float64.
+both protocols over both REST and gRPC, and check each answer against float64. With `--gpu`, the
+two models share GPU 0, which is where TensorFlow Serving mixed up their answers.
 """
 
 import argparse
@@ -199,6 +200,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=100_000, help="at least this many")
     parser.add_argument("--swaps", type=int, default=20)
+    parser.add_argument("--gpu", nargs="?", const="0", default="none", help="as for outsize serve")
     options = parser.parse_args()
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
@@ -206,7 +208,7 @@ def main() -> None:
         trial.prepare()
         rest, rpc = free_ports()
         flags = f"--model_config_file={folder}/models.config", f"--rest_api_port={rest}"
-        flags += f"--port={rpc}", "--file_system_poll_wait_seconds=0.05"
+        flags += f"--port={rpc}", "--file_system_poll_wait_seconds=0.05", f"--gpu={options.gpu}"
         with subprocess.Popen([sys.executable, "-m", "outsize", "serve", *flags]) as server:
             try:
                 wait_until_ready(server, rest)

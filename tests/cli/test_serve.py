@@ -208,7 +208,8 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
         --tensorflow_inter_op_parallelism=2 --per_process_gpu_memory_fraction=0.5
         --enable_signature_method_name_check=1 --enable_serialization_as_tensor_content=true
         --monitoring_config_file=monitoring --ssl_config_file= --use_alts_credentials=false
-        --auth_token_file=token --model_roots=/a,b --max_request_bytes=10"""
+        --auth_token_file=token --model_roots=/a,b --max_request_bytes=10
+        --gpu 1,0 --max_queued_bytes=2GiB"""
     assert parse(*flags.split()) == Settings(
         (ModelSettings("a", tmp_path / "a"),),
         config_file=Path("models"),
@@ -220,8 +221,9 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
         load_retries=0,
         retry_seconds=0.5,
         batching=Batching(4, 4, 40),
-        loading=Loading(3, 2, ("serve", "gpu"), 0),
-        limits=Limits(body_bytes=10),
+        gpus="0,1",
+        loading=Loading(3, 2, ("serve", "gpu"), 0, gpu_fraction=0.5),
+        limits=Limits(body_bytes=10, queued_bytes=2 << 30),
         network=Network(
             rest_port=None,
             grpc_port=9000,
@@ -234,7 +236,22 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
             tensor_content=True,
         ),
     )
-    assert caplog.text.count("is ignored") == len(caplog.records) == 5
+    assert caplog.text.count("is ignored") == len(caplog.records) == 4
+
+
+def test_a_value_may_follow_any_flag_after_a_space(parse):
+    flags = "--enable_batching true --num_load_threads 2 --enable_model_warmup 0 --port 9"
+    assert parse("--model_base_path", "m", *flags.split()) == parse(
+        "--model_base_path=m", "--enable_batching", "--noenable_model_warmup", "--port=9"
+    )
+
+
+def test_a_memory_fraction_without_a_gpu_gets_a_warning(parse, caplog):
+    Path("models").write_text('model_config_list { config { name: "a" base_path: "a" gpu: "0" } }')
+    parse("--model_config_file=models", "--per_process_gpu_memory_fraction=0.5")
+    assert not caplog.records
+    parse("--model_base_path=m", "--per_process_gpu_memory_fraction=0.5")
+    assert "is ignored until --gpu" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -242,8 +259,11 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
     [
         ("--model_base_path=", "name a model"),
         ("--port=0 --rest_api_port=0", "nothing to serve"),
+        ("--port=8501", "are both 8501"),
+        ("--gpu=0;1", "GPUs are given by number"),
+        ("--max_request_bytes=0", "--max_request_bytes must be a size"),
         ("--model_base_path=.", "holds the numbered versions"),
-        ("--model_config_file=absent", "cannot read absent: No such file"),
+        ("--model_config_file=absent", "absent cannot be opened: No such file"),
         ("--batching_parameters_file=model.onnx", "without --enable_batching"),
         ("--enable_batching=perhaps", "true or false"),
         ("--use_alts_credentials", "not supported"),

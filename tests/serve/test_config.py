@@ -4,13 +4,21 @@ import sys
 from pathlib import Path
 
 import pytest
+import trustme
 
 from outsize.serve import schema
+from outsize.serve.access import server_context
 from outsize.serve.codes import ServingError
 from outsize.serve.config import batching
 from outsize.serve.config.batching import read_batching, read_platform_batching
-from outsize.serve.config.models import read_models
-from outsize.serve.config.network import read_metrics_path, read_ssl_config, to_channel
+from outsize.serve.config.models import read_models, to_base_path
+from outsize.serve.config.network import (
+    read_metrics_path,
+    read_ssl_config,
+    read_tls,
+    read_token,
+    to_channel,
+)
 from outsize.serve.settings import Batching, Channel, Execution, ModelSettings, Policy
 
 AS_PEOPLE_WRITE = """
@@ -26,6 +34,7 @@ model_config_list: {
   config {
     name: 'b'; base_path: '~/b'; model_type: TENSORFLOW
     model_version_policy { latest { num_versions: 3 } }
+    gpu: "3, 1"
     instances: 2 batching_parameters { max_batch_size { value: 8 } }
   },
 }
@@ -45,7 +54,10 @@ def file(tmp_path):
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_model_list_as_people_write_and_save_it(file, tmp_path, encoding, newline):
     text = AS_PEOPLE_WRITE.replace("\n", newline).replace("    ", "\N{NO-BREAK SPACE}\t")
-    policy, execution = Policy(None, frozenset({1, 2, 5})), Execution(Batching(8, 8, 80), 2)
+    policy, execution = (
+        Policy(None, frozenset({1, 2, 5})),
+        Execution(Batching(8, 8, 80), 2, 0, "1,3"),
+    )
     assert read_models(file(text, encoding)) == (
         ModelSettings("café, ]", tmp_path / "my models/é", policy, {"stable": 1}),
         ModelSettings("b", Path.home() / "b", Policy(3), {}, execution),
@@ -57,9 +69,13 @@ def test_a_model_list_as_people_write_and_save_it(file, tmp_path, encoding, newl
     [
         (
             'name: "a"\nbase_pth: "a"',
-            'line 2: Message type "tensorflow.serving.ModelConfig" has no',
+            'line 2: there is no field "base_pth" here. Did you mean base_path?',
         ),
+        ("colour: 1", 'no field "colour" here, only name, base_path, '),
         ("name: a", "line 1: Expected string"),
+        ("gpu: 0", "straight quotes"),
+        ("name: \N{LEFT DOUBLE QUOTATION MARK}a", "straight quotes"),
+        ('name: "a" base_path: "a" gpu: "first"', 'model "a": GPUs are given by number'),
         ('name: "a"', 'model "a": the base path is missing'),
         ('base_path: "a"', "model 1 in the list has no name"),
         ('name: "a" base_path: "a" } config { name: "a"', "listed twice"),
@@ -76,6 +92,41 @@ def test_a_mistake_names_its_file_and_cause(file, config, message):
         read_models(path)
     assert str(raised.value).startswith(str(path))
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "remedy"),
+    [
+        ("m/7/model.onnx", "m/7", "is one version. Give {}/m."),
+        ("m/7/model.onnx", "m/7/model.onnx", "is a file. Give {}/m."),
+        ("m/model.onnx", "m", "Move its files into {}/m/1."),
+        ("model.onnx", "model.onnx", "such as NAME/1, and give NAME."),
+    ],
+)
+def test_a_base_path_that_is_a_model_itself_is_told_the_remedy(tmp_path, model, given, remedy):
+    (tmp_path / model).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / model).touch()
+    with pytest.raises(ServingError) as raised:
+        to_base_path(given, tmp_path)
+    assert str(raised.value).endswith(remedy.format(tmp_path))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_tokens_and_certificates_as_windows_saves_them(tmp_path, encoding):
+    def save(name, text):
+        (tmp_path / name).write_text(text, encoding, newline="\r\n")
+        return tmp_path / name
+
+    authority = trustme.CA()
+    own = authority.issue_cert("127.0.0.1")
+    tls = read_tls(
+        save("my cért.pem", own.cert_chain_pems[0].bytes().decode()),
+        save("key.pem", own.private_key_pem.bytes().decode()),
+        save("ca.pem", f"# Autorité\n{authority.cert_pem.bytes().decode()}"),
+    )
+    assert server_context(tls).cert_store_stats()["x509_ca"] == 1
+    assert tls.certificate == own.cert_chain_pems[0].bytes()
+    assert read_token(save("token", "s3cret\n")) == b"s3cret"
 
 
 def test_a_path_that_the_locale_cannot_spell_is_explained(file):
@@ -100,6 +151,7 @@ def test_batching_parameters(file):
     assert read_batching(file(text)) == Batching(16, 64, 48, 0.002, (4, 16), pad=True)
     for text, message in [
         ("max_batch_size { value: 0 }", "at least 1"),
+        ("allowed_batch_sizes: 8 max_batch_size: 8", "line 1: write max_batch_size { value: 8 }"),
         ("allowed_batch_sizes: [2, 4]", "must ascend to max_batch_size, which is 1000"),
     ]:
         with pytest.raises(ServingError, match=message):

@@ -15,6 +15,7 @@ import torch
 
 from outsize import bundles
 from outsize.serve.settings import Batching, Execution, Loading, ModelSettings
+from outsize.tables import Embedding
 
 WAIT = 60
 
@@ -96,6 +97,24 @@ def test_instances_map_one_table_until_a_whole_successor_arrives(tmp_path, start
     server.refresh()
     stage.until(lambda: server.states()[1] == "END")
     assert (len(mappers(first / table)), len(mappers(second / table))) == (0, 2)
+
+
+def test_damage_to_a_table_on_disk_fails_only_the_requests_that_read_it(tmp_path, start_server):
+    table, rows = Embedding(10**9, 8, path=tmp_path / "table"), torch.arange(30_000)
+    table.put(rows, rows.float()[:, None].expand(-1, 8))
+    folder = bundles.save(table, (torch.tensor([0, 1]),), tmp_path / "m", independent_rows=True)
+    server = start_server({"m": tmp_path / "m"})
+    [path] = folder.glob("segments/*.rows")
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(np.full(8, 20_000, np.float32).tobytes()))
+        file.write(b"\x01")
+    for _ in range(2):
+        status, reply = server.json("m:predict", {"instances": [20_000]})
+        assert (status, f"{path} is damaged" in reply["error"]) == (500, True)
+        assert server.json("m:predict", {"instances": [7]}) == (200, {"predictions": [[7] * 8]})
+    metrics = server.text("/monitoring/prometheus/metrics")[1]
+    assert 'request_count{model_name="m",status="DATA_LOSS"} 2.0' in metrics
+    assert 'outsize_restart_count{model_name="m"} 0.0' in metrics
 
 
 def test_bags_of_one_id_are_not_joined_even_with_batching_on(tmp_path, start_server):
@@ -195,6 +214,8 @@ def test_a_tf2_saved_model_with_a_classifier(tmp_path, start_server, tfs):
     assert server.json("m:classify", body) == (200, {"results": [[["cat", 3]], [["dog", 6]]]})
     assert server.json("m:classify", body | {"examples": [{"float32": 1}]})[0] == 400
     assert server.json("m:regress", body)[0] == 400
+    unnamed = server.json("m:classify", {"examples": body["examples"]})[1]["error"]
+    assert unnamed.endswith("Set signature_name to one of c.")
     assert start_server({"m": tmp_path}, check_methods=True).json("m:classify", body)[0] == 400
     untagged = start_server({"m": tmp_path}, loading=Loading(tags=("gpu",)))
     assert "gpu" in untagged.failure("m")[1]

@@ -214,7 +214,9 @@ def test_a_bad_request_is_told_why(server, model, body, message):
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [
-        ("other", None, 404, 'no model "other"'),
+        ("other", None, 404, 'no model "other". The server has "'),
+        ("half:predict", "", 400, "is not JSON: it is empty"),
+        ("raw:predict", '{"inputs": "é"}'.encode("cp1252"), 400, "byte 12 is not UTF-8"),
         ("a%0Ab:predict", "{}", 404, r'no model "a\nb"'),
         ("half/versions/2", None, 404, "has no version 2"),
         ("half/versions/2/metadata", None, 404, "no available version 2"),
@@ -238,6 +240,14 @@ def test_a_raw_row_may_have_other_columns_but_no_misspelt_one(server):
     assert server.json("raw:predict", {"instances": [row | {"rating": 5}]}) == (200, plain[1])
     status, reply = server.json("raw:predict", {"instances": [{"user": 1, "item": 2, "prise": 3}]})
     assert (status, 'lacks "price"' in reply["error"]) == (400, True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_request_that_windows_has_saved_gets_the_same_answer(server, encoding):
+    row = {"user": 2**53 + 1, "item": "café", "price": 1234.5}
+    text = json.dumps({"instances": [row]}, indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    plain = server.json("raw:predict", {"instances": [row]})[1]
+    assert server.json("raw:predict", text.encode(encoding)) == (200, plain)
 
 
 def test_gzip_is_accepted_and_checked(server):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from outsize.errors import ArgumentError
 from outsize.serve.listening import BACKLOG
+from outsize.serve.settings import Tls
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
@@ -80,10 +81,10 @@ def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def audience(host: str, is_guarded: bool) -> str:
+def audience(host: str, token: bytes | None, tls: Tls | None) -> str:
     """Who can use a port, for the log."""
     if ipaddress.ip_address(host).is_loopback:
         return "for this machine only; --host=0.0.0.0 opens it to others"
-    if is_guarded:
+    if token or (tls and tls.client_authority):
         return "for clients that authenticate"
     return "for anyone who can reach it: there is no authentication"

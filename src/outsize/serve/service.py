@@ -1,6 +1,7 @@
 """The served models, as every protocol sees them."""
 
 import asyncio
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,12 +14,14 @@ from outsize.serve.metrics import ModelMetrics, exposition
 from outsize.serve.processes.launcher import Launcher
 from outsize.serve.processes.offloading import Offloader
 from outsize.serve.servable import ModelSpec
-from outsize.serve.settings import ModelSettings, Settings
+from outsize.serve.settings import NO_GPU, ModelSettings, Settings
+from outsize.serve.versions.gpus import Gpus
 from outsize.serve.versions.model import Model, VersionStatus
 from outsize.serve.versions.version import Site, Version
 
 # How soon the ports open for a first version that has taken longer than the start-up's allowance.
 _LATE_START_SECONDS = 0.1
+_MODELS_NAMED = 5
 
 
 class Service:
@@ -33,7 +36,8 @@ class Service:
         self.stopping = asyncio.Event()
         # Requests for models that do not exist share one label, or clients could mint labels.
         self.unknown_model = ModelMetrics()
-        self._site = Site(settings, launcher, lambda: _cores() // max(len(self.models), 1))
+        gpus = Gpus(launcher, settings.limits.load_seconds)
+        self._site = Site(settings, launcher, gpus, lambda: _cores() // max(len(self.models), 1))
         self._roots = set(map(_resolved, settings.roots))
         self._leaving: set[asyncio.Task[None]] = set()
 
@@ -72,6 +76,7 @@ class Service:
 
     async def start(self) -> None:
         """Load the operator's models. One that is slow to load holds up the others only so long."""
+        await self._check_gpus()
         self.configure(self.settings.models)
         loading = {model.refresh() for model in self.models.values()}
         seconds = self.settings.startup_seconds
@@ -145,6 +150,15 @@ class Service:
             self._leaving.add(task)
             task.add_done_callback(self._leaving.discard)
 
+    async def _check_gpus(self) -> None:
+        """At start-up, a GPU that does not exist is fatal. Later it only fails a load."""
+        await self._site.gpus.find(self.settings.gpus)
+        for model in self.settings.models:
+            try:
+                await self._site.gpus.find(model.execution.gpus or NO_GPU)
+            except ServingError as error:
+                raise ServingError(error.code, f"model {quoted(model.name)}: {error}") from None
+
     def _check_labels(self, settings: ModelSettings) -> None:
         model = self.models.get(settings.name)
         for label, number in settings.labels.items():
@@ -162,7 +176,10 @@ class Service:
 
     def _model(self, name: str) -> Model:
         if name not in self.models:
-            raise ServingError(Code.NOT_FOUND, f"there is no model {quoted(name)}.")
+            known = ", ".join(map(quoted, itertools.islice(self.models, _MODELS_NAMED)))
+            more = " and more" if len(self.models) > _MODELS_NAMED else ""
+            hint = f" The server has {known}{more}." if known else ""
+            raise ServingError(Code.NOT_FOUND, f"there is no model {quoted(name)}.{hint}")
         return self.models[name]
 
     def _number(self, spec: ModelSpec) -> int | None:

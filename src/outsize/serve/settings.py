@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 MAX_INSTANCES = 256
+NO_GPU = "none"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Execution:
     batching: Batching | None = None
     instances: int = 0
     threads: int = 0
+    gpus: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,12 @@ class ModelSettings:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    number: int
+    total_bytes: int
+
+
+@dataclass(frozen=True)
 class Loading:
     """What a model's process is told."""
 
@@ -59,6 +67,9 @@ class Loading:
     tags: tuple[str, ...] = ("serve",)
     warmup_rounds: int = 1
     """How often the warm-up file is replayed. 0 ignores it."""
+    gpu_fraction: float = 0
+    """How much of its GPU's memory it may allocate. 0 is no limit."""
+    gpu: Gpu | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +151,14 @@ class Settings:
     batching: Batching | None = None
     batching_by_version: bool = False
     instances: int = 1
+    """For each version, on each of its GPUs."""
+    gpus: str = NO_GPU
+    """That, "all", or numbers with commas between."""
     loading: Loading = field(default_factory=Loading)
     limits: Limits = field(default_factory=Limits)
     network: Network = field(default_factory=Network)
+
+    @property
+    def drain_seconds(self) -> float:
+        """For a stopping server's clients to send a request, have it run, and take the reply."""
+        return 2 * self.limits.read_seconds + self.network.rest_seconds

@@ -1,5 +1,4 @@
 import logging
-import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,17 @@ import typer
 from outsize import __version__
 from outsize.cli.serve_flags import ServeCommand
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.serve.settings import MAX_INSTANCES, Limits, Loading, ModelSettings, Network, Settings
+from outsize.feed.paths import at_home
+from outsize.serve.settings import (
+    MAX_INSTANCES,
+    NO_GPU,
+    Limits,
+    Loading,
+    ModelSettings,
+    Network,
+    Settings,
+)
+from outsize.units import format_size, parse_size
 
 Command = ServeCommand
 
@@ -70,7 +79,13 @@ def command(
     platform_file: Annotated[str, _file(
         "platform_config_file", "Its batching parameters replace the three flags above.")] = "",
     instances: Annotated[int, _flag(
-        "model_instances", "Processes for each version.", min=1, max=MAX_INSTANCES)] = 1,
+        "model_instances", "Processes for each version, on each of its GPUs.", min=1,
+        max=MAX_INSTANCES)] = 1,
+    gpus: Annotated[str, _flag(
+        "gpu", "Run every model on each of these GPUs.", metavar="0,1|all|none")] = NO_GPU,
+    gpu_fraction: Annotated[float, _flag(
+        "per_process_gpu_memory_fraction", "What each process may take. 0 is no limit.", min=0,
+        max=1)] = 0,
     threads: Annotated[int, _flag(
         "tensorflow_intra_op_parallelism", "Threads in each, for any format. 0 shares the cores.",
         min=0)] = 0,
@@ -106,8 +121,9 @@ def command(
     ssl_file: Annotated[str, _file("ssl_config_file", "Use TLS on the gRPC port alone.")] = "",
     token_file: Annotated[str, _file("auth_token_file", "Require this bearer token.")] = "",
 
-    body_bytes: Annotated[int, _flag(
-        "max_request_bytes", "As sent, after gunzip, and as declared.", min=1)] = Limits.body_bytes,
+    body_bytes: Annotated[str, _flag(
+        "max_request_bytes", "As sent, after gunzip, and as declared.", metavar="SIZE")
+    ] = format_size(Limits.body_bytes),
     json_depth: Annotated[int, _flag(
         "max_json_depth", "Of nested lists and objects.", min=1, max=512)] = Limits.json_depth,
     connections: Annotated[int, _flag(
@@ -117,9 +133,9 @@ def command(
     ] = Limits.read_seconds,
     queued_requests: Annotated[int, _flag(
         "max_queued_requests", "For each version.", min=1)] = Limits.queued_requests,
-    queued_bytes: Annotated[int, _flag(
-        "max_queued_bytes", "For each version, and for all bodies.", min=1)
-    ] = Limits.queued_bytes,
+    queued_bytes: Annotated[str, _flag(
+        "max_queued_bytes", "For each version, and for all bodies.", metavar="SIZE")
+    ] = format_size(Limits.queued_bytes),
     run_seconds: Annotated[float, _flag(
         "max_run_seconds", "For one batch, before the model is restarted.", min=0.001)
     ] = Limits.run_seconds,
@@ -147,9 +163,9 @@ def command(
         raise ArgumentError("--host cannot be empty. 0.0.0.0 lets other machines in.")
     if not (grpc_port or rest_port or grpc_socket):
         raise ArgumentError("--port=0 and --rest_api_port=0 leave nothing to serve.")
-    if not (enable_batching or platform_file) and (
-        batching_file or batching_by_version
-    ):
+    if grpc_port and grpc_port == rest_port:
+        raise ArgumentError(f"--port (gRPC) and --rest_api_port are both {rest_port}. Change one.")
+    if not (enable_batching or platform_file) and (batching_file or batching_by_version):
         raise ArgumentError("batching parameters have no effect without --enable_batching.")
 
     _start_logging()
@@ -170,11 +186,16 @@ def command(
             "Leave it out, or set its client_verify."
         )
     monitoring = _path(monitoring_file)
+    if config:
+        served = models.read_models(config)
+    else:
+        served = (ModelSettings(name, models.to_base_path(base_path, Path.cwd())),)
+    gpus = models.to_gpus(gpus)
+    if gpu_fraction and all((model.execution.gpus or gpus) == NO_GPU for model in served):
+        log.warning("--per_process_gpu_memory_fraction is ignored until --gpu gives a model a GPU")
     run(
         Settings(
-            models=models.read_models(config)
-            if config
-            else (ModelSettings(name, models.to_base_path(base_path, Path.cwd())),),
+            models=served,
             config_file=config,
             config_poll_seconds=config_poll,
             poll_seconds=poll,
@@ -187,19 +208,21 @@ def command(
             batching=joining,
             batching_by_version=batching_by_version and not platform,
             instances=instances,
+            gpus=gpus,
             loading=Loading(
                 threads=threads or session_threads,
                 inter_op_threads=inter_op_threads or session_threads,
                 tags=tuple(tags.split(",")),
                 warmup_rounds=max(warmup_rounds, 1) if warmup else 0,
+                gpu_fraction=gpu_fraction,
             ),
             limits=Limits(
-                body_bytes=body_bytes,
+                body_bytes=parse_size(body_bytes, "--max_request_bytes"),
                 json_depth=json_depth,
                 connections=connections,
                 read_seconds=read_seconds,
                 queued_requests=queued_requests,
-                queued_bytes=queued_bytes,
+                queued_bytes=parse_size(queued_bytes, "--max_queued_bytes"),
                 run_seconds=run_seconds,
                 load_seconds=load_seconds,
             ),
@@ -225,7 +248,7 @@ def command(
 
 def _path(text: str) -> Path | None:
     # The shell does not expand a tilde that follows an equals sign.
-    return Path(os.path.expanduser(text)) if text else None  # noqa: PTH111
+    return at_home(text) if text else None
 
 
 def _start_logging() -> None:

@@ -11,7 +11,7 @@ from outsize.serve.codecs.predict_proto import Answerer, to_spec
 from outsize.serve.codecs.raw import Budget, from_values
 from outsize.serve.codes import Code, ServingError, invalid, quoted
 from outsize.serve.schema import message_class, parse
-from outsize.serve.servable import DEFAULT_SIGNATURE, Array, Arrays, Interface, ModelSpec
+from outsize.serve.servable import DEFAULT_SIGNATURE, Array, Arrays, Interface, ModelSpec, Signature
 
 CLASSIFY = "tensorflow/serving/classify"
 REGRESS = "tensorflow/serving/regress"
@@ -31,15 +31,22 @@ class Request(NamedTuple):
     inputs: Arrays
 
 
+def verb(method: str) -> str:
+    return method.rpartition("/")[2]
+
+
 def check_task(task: Task, interface: Interface, check_method: bool) -> None:
-    signature = interface.signature(task.signature, missing=Code.INVALID_ARGUMENT)
-    if (
-        [(port.name, port.dtype) for port in signature.inputs] != [(_INPUT, "string")]
-        or not _OUTPUTS[task.method].issuperset(signature.output_names)
-        or (check_method and signature.method != task.method)
-    ):
-        verb = task.method.rpartition("/")[2]
-        raise invalid(f"{quoted(task.signature)} is no {verb} signature. Use predict.")
+    def fits(signature: Signature) -> bool:
+        return (
+            [(port.name, port.dtype) for port in signature.inputs] == [(_INPUT, "string")]
+            and _OUTPUTS[task.method].issuperset(signature.output_names)
+            and not (check_method and signature.method != task.method)
+        )
+
+    if not fits(interface.signature(task.signature, missing=Code.INVALID_ARGUMENT)):
+        others = ", ".join(name for name, found in interface.signatures.items() if fits(found))
+        remedy = f"Set signature_name to one of {others}" if others else "Use predict"
+        raise invalid(f"{quoted(task.signature)} is no {verb(task.method)} signature. {remedy}.")
 
 
 def decode_json(body: bytes, method: str, max_depth: int, max_bytes: int) -> tuple[Task, Arrays]:

@@ -33,8 +33,11 @@ def parse_json(body: bytes, max_depth: int) -> Any:
             pass
     try:
         return json.loads(body)
+    except UnicodeDecodeError as error:
+        cause = f"byte {error.start} is not UTF-8. Save it as UTF-8"
     except (RecursionError, ValueError) as error:
-        raise invalid(f"the request body is not JSON: {error}.") from None
+        cause = str(error) if body.strip() else "it is empty"
+    raise invalid(f"the request body is not JSON: {cause}.")
 
 
 def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:

@@ -7,11 +7,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from outsize.serve.codes import ServingError, invalid, quoted
+from outsize.devices.lists import parse_gpus
+from outsize.errors import ArgumentError
+from outsize.feed.paths import at_home
+from outsize.serve.codes import ServingError, invalid, one_line, quoted
 from outsize.serve.config.batching import to_batching
 from outsize.serve.config.text import reading
 from outsize.serve.formats import is_version_folder
-from outsize.serve.settings import MAX_INSTANCES, Execution, ModelSettings, Policy
+from outsize.serve.settings import MAX_INSTANCES, NO_GPU, Execution, ModelSettings, Policy
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +64,31 @@ def to_base_path(text: str, start: Path | None) -> Path:
         if not Path(text).is_absolute():
             raise invalid(f"{quoted(text, 500)} is not an absolute path.")
         return Path(text)  # Unseen: a client is not to learn what is outside the roots.
-    path = start / os.path.expanduser(text)  # noqa: PTH111 (Path's raises for an unknown user)
+    path = start / at_home(text)
     with contextlib.suppress(OSError):  # It may become readable. Until then, polling complains.
         if path.is_file() or is_version_folder(path):
-            raise invalid(f"the base path holds the numbered versions, not {path}.")
+            raise invalid(f"a base path holds the numbered versions, but {_misplaced(path)}.")
     return path
+
+
+def to_gpus(text: str) -> str:
+    """Spelled in one way, so that only a change of GPUs loads a model again."""
+    if text.strip().lower() == NO_GPU:
+        return NO_GPU
+    try:
+        numbers = parse_gpus(text)
+    except ArgumentError as error:
+        raise invalid(f'{one_line(str(error))} "{NO_GPU}" is the CPU.') from None
+    return ",".join(map(str, sorted(numbers))) if numbers else "all"
+
+
+def _misplaced(path: Path) -> str:
+    what, version = ("a file", path.parent) if path.is_file() else ("one version", path)
+    if version.name.isdigit():
+        return f"{path} is {what}. Give {version.parent}"
+    if path.is_file():
+        return f"{path} is a file. Put it in a folder such as NAME/1, and give NAME"
+    return f"{path} is one version. Move its files into {path / '1'}"
 
 
 def _to_policy(policy: Any) -> Policy:
@@ -84,7 +107,7 @@ def _to_execution(entry: Any) -> Execution:
         raise invalid(f"instances and threads can each be at most {MAX_INSTANCES}.")
     is_batched = entry.HasField("batching_parameters")
     batching = to_batching(entry.batching_parameters) if is_batched else None
-    return Execution(batching, entry.instances, entry.threads)
+    return Execution(batching, entry.instances, entry.threads, entry.gpu and to_gpus(entry.gpu))
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from outsize.feed.records.text import read_text
 from outsize.serve.access import server_context
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.config.text import reading
@@ -31,8 +32,8 @@ def read_tls(certificate: Path | None, key: Path | None, authority: Path | None)
         return None
     if not (certificate and key):
         raise invalid("TLS needs both --tls_cert_file and --tls_key_file.")
-    trusted = authority.read_bytes() if authority else None
-    return _checked(Tls(certificate.read_bytes(), key.read_bytes(), trusted))
+    trusted = _read_pem(authority) if authority else None
+    return _checked(Tls(_read_pem(certificate), _read_pem(key), trusted))
 
 
 def read_ssl_config(path: Path) -> Tls:
@@ -44,7 +45,7 @@ def read_ssl_config(path: Path) -> Tls:
 
 
 def read_token(path: Path) -> bytes:
-    token = path.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
+    token = read_text(path).strip().encode()
     if not re.fullmatch(rb"[!-~]+", token):
         raise invalid(f"{path} must hold one token, in ASCII and without spaces.")
     return token
@@ -74,6 +75,11 @@ def to_channel(text: str) -> Channel:
         else:
             fields[name] = min(int(value), _LARGEST)
     return Channel(**fields)
+
+
+def _read_pem(path: Path) -> bytes:
+    """Python refuses accents, which can only be in the comments between its blocks."""
+    return read_text(path).encode("ascii", "ignore")
 
 
 def _checked(tls: Tls) -> Tls:

@@ -1,6 +1,7 @@
 """Read a file of protobuf text, as people write and save it."""
 
 import contextlib
+import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,35 +10,53 @@ from typing import Any
 from google.protobuf import text_format
 
 from outsize.errors import DataError
-from outsize.feed.records.text import Text
+from outsize.feed.records.text import read_text
 from outsize.serve.codes import ServingError, invalid, one_line
 from outsize.serve.schema import POOL, message_class
 
 _STRING_OR_COMMENT = r""" "(?:[^"\\\n]|\\.)*" | '(?:[^'\\\n]|\\.)*' | \#.* """
 # Python's parser refuses a comma that ends a list, and a space pasted from a web page.
 _STRAY = re.compile(rf"({_STRING_OR_COMMENT}) | ,(?=(?:\s|\#.*\n)*\]) | [^\S\n]", re.VERBOSE)
+_UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*)"')
 
 
 @contextlib.contextmanager
 def reading(path: Path, kind: str, *, skip_unknown: bool = False) -> Iterator[Any]:
     """Yields the file as a `tensorflow.serving` message. An error in the block is the file's."""
     message = message_class(f"tensorflow.serving.{kind}")()
-    try:
-        with path.open("rb") as file:
-            text = "".join(iter(Text(path, file).block, ""))
-    except OSError as error:
-        raise invalid(f"cannot read {path}: {error.strerror}.") from None
-    except DataError:
-        raise invalid(f"{path} is not a text file.") from None
-    text = _STRAY.sub(lambda found: found[1] or " ", text)
+    text = _STRAY.sub(lambda found: found[1] or " ", _read(path))
     try:
         text_format.Parse(text, message, descriptor_pool=POOL, allow_unknown_field=skip_unknown)
     except text_format.ParseError as error:
         place = f", line {error.GetLine()}" if error.GetLine() else ""
-        # Without the line itself, which may hold a private key.
-        cause = re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error), flags=re.DOTALL)
-        raise invalid(f"{path}{place}: {one_line(cause[:200])}") from None
+        raise invalid(f"{path}{place}: {_explain(error, text)}") from None
     try:
         yield message
     except ServingError as error:
         raise ServingError(error.code, f"{path}: {error}") from None
+
+
+def _read(path: Path) -> str:
+    try:
+        return read_text(path)
+    except DataError as error:
+        raise invalid(str(error)) from None
+
+
+def _explain(error: text_format.ParseError, text: str) -> str:
+    # Without the line itself, which may hold a private key.
+    cause = one_line(re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error), flags=re.DOTALL)[:200])
+    if unknown := _UNKNOWN_FIELD.match(cause):
+        fields = list(POOL.FindMessageTypeByName(unknown[1]).fields_by_name)
+        if close := difflib.get_close_matches(unknown[2], fields, 1, 0.8):
+            return f'there is no field "{unknown[2]}" here. Did you mean {close[0]}?'
+        return f'there is no field "{unknown[2]}" here, only {", ".join(fields)}.'
+    line = text.split("\n")[(error.GetLine() or 1) - 1]
+    if cause == 'Expected "{".':
+        wrapped = message_class("tensorflow.serving.BatchingParameters").DESCRIPTOR.fields
+        for name, value in re.findall(r"(\w+) *[:=]? *(\d+|true|false)\b", line):
+            if any(field.name == name and field.message_type for field in wrapped):
+                return f"write {name} {{ value: {value} }}."
+    if cause.startswith("Expected string"):
+        return f'{cause.rstrip(".")}. Put it in straight quotes, as in "this".'
+    return cause

@@ -1,7 +1,7 @@
 """One loader per model format. What a version folder holds picks the loader.
 
 A loader is a module with `load(folder, loading) -> Servable`. It brings a framework, so only a
-model's own process imports it.
+model's own process imports it. Importing it must not start CUDA, or forked children could not.
 """
 
 import importlib.util
@@ -21,9 +21,10 @@ class Format(NamedTuple):
     """Which of our extras installs that."""
 
 
+PYTORCH = Format(f"{__name__}.pytorch")
 FORMATS = {
-    "bundle.json": Format(f"{__name__}.pytorch"),
-    "model.pt2": Format(f"{__name__}.pytorch"),
+    "bundle.json": PYTORCH,
+    "model.pt2": PYTORCH,
     "model.onnx": Format(f"{__name__}.onnx", "onnxruntime", "onnx"),
     "saved_model.pb": Format(f"{__name__}.saved_model", "tensorflow", "tensorflow"),
     "saved_model.pbtxt": Format(f"{__name__}.saved_model", "tensorflow", "tensorflow"),

@@ -1,6 +1,8 @@
 """Serve a bundle or a plain `model.pt2`: raw columns if it has an encoding, else tensors."""
 
-from collections.abc import Iterable
+import contextlib
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -15,8 +17,10 @@ from outsize.bundles.archives import load_archive
 from outsize.bundles.manifest import is_bundle
 from outsize.bundles.program import Program
 from outsize.bundles.signature import TensorSpec
+from outsize.devices import choice, state
 from outsize.errors import BundleError, OutsizeError
 from outsize.serve.codes import Code, ServingError, invalid
+from outsize.serve.formats.faults import exhaustion, gpu_failure
 from outsize.serve.servable import (
     DEFAULT_SIGNATURE,
     DTYPES,
@@ -32,11 +36,15 @@ from outsize.storage.checksums import DamagedError
 
 def load(folder: Path, loading: Loading) -> "TorchServable":
     torch.set_num_threads(loading.threads)
+    device = choice.checked(loading.gpu.number if loading.gpu else None)
+    choice.use(device)
+    if loading.gpu and loading.gpu_fraction:
+        state.limit_memory(device, loading.gpu_fraction)
     try:
         if is_bundle(folder):
-            bundle = bundles.load(folder)
+            bundle = bundles.load(folder, device=device)
             return TorchServable(bundle.program, bundle)
-        program, has_example = load_archive(folder / "model.pt2")
+        program, has_example = load_archive(folder / "model.pt2", device=device)
         return TorchServable(program, has_example=has_example)
     except BundleError as error:
         raise ServingError(Code.DATA_LOSS, str(error)) from error
@@ -49,6 +57,7 @@ class TorchServable:
         self._program = program
         self._bundle = bundle
         self._has_example = has_example
+        self._running = self._on_gpu if choice.is_gpu(program.device) else contextlib.nullcontext
         inputs = _ports(program.inputs)
         if bundle and (encoding := bundle.encoding):
             inputs = (
@@ -63,25 +72,46 @@ class TorchServable:
 
     def warm(self) -> None:
         if self._has_example:
-            self._program.run(self._program.example())
+            with self._running():
+                self._program.run(self._program.example())
         if self._bundle and (encoding := self._bundle.encoding):
             encoding.encode({name: [0] for name in encoding.inputs})
 
     def predict(self, signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
         try:
-            if self._bundle and self._bundle.encoding:
-                results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
-            else:
-                results = self._program.run({name: _to_tensor(a) for name, a in inputs.items()})
+            with self._running():
+                return self._predict(inputs, outputs)
         except DamagedError as error:  # Rows of an on-disk table are verified as they are read.
             raise ServingError(Code.DATA_LOSS, str(error)) from None
         except (IndexError, RuntimeError, ValueError) as error:
             # The graph has run on its example, so it is these inputs that it cannot take.
-            if "can't allocate memory" in str(error):
-                raise MemoryError(str(error)) from None
             preface = "" if isinstance(error, OutsizeError) else "the model refuses these inputs: "
-            raise invalid(f"{preface}{error}") from None
+            raise invalid(f"{preface}{error}") from error
+
+    def _predict(self, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        if self._bundle and self._bundle.encoding:
+            results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
+        else:
+            results = self._program.run({name: _to_tensor(a) for name, a in inputs.items()})
         return {name: _to_array(results[name]) for name in outputs}
+
+    @contextlib.contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        """No work outlasts the block, so a fault is never blamed on the next batch."""
+        device = self._program.device
+        try:
+            with state.exact_float32():
+                yield
+            state.synchronize(device)
+        except Exception as error:
+            try:
+                state.synchronize(device)
+            except RuntimeError as fault:
+                raise gpu_failure(fault) from None
+            if exhaustion(error):  # Other models need what it had taken up to then.
+                traceback.clear_frames(error.__traceback__)
+                state.release(device)
+            raise
 
 
 def _ports(specs: Iterable[TensorSpec]) -> tuple[Port, ...]:

@@ -10,33 +10,55 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
+from outsize.devices.lists import show_only
 from outsize.serve.codes import Code, ServingError
+from outsize.serve.formats.faults import exhaustion, gpu_failure
 from outsize.serve.servable import DTYPES, Arrays, Interface, Port, Signature
-from outsize.serve.settings import Loading
+from outsize.serve.settings import Gpu, Loading
 
 _CALLABLES_KEPT = 256
+_GPU_FAULTS = tf.errors.InternalError, tf.errors.UnknownError
 
 
 def load(folder: Path, loading: Loading) -> "SavedModelServable":
     tf.get_logger().setLevel(logging.ERROR)
+    # TensorFlow takes memory on every GPU that it can see.
+    show_only(loading.gpu.number if loading.gpu else None)
     config = tf.compat.v1.ConfigProto(
         intra_op_parallelism_threads=loading.threads,
         inter_op_parallelism_threads=loading.inter_op_threads or loading.threads,
-        device_count={"GPU": 0},
+        device_count={"GPU": 1 if loading.gpu else 0},
     )
+    if loading.gpu:
+        _use_gpu(config, loading.gpu, loading.gpu_fraction)
     session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
     try:
         with session.graph.as_default():
             graph = tf.compat.v1.saved_model.load(session, list(loading.tags), str(folder))
     except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
         cause = getattr(error, "message", error)
-        raise ServingError(Code.DATA_LOSS, f"TensorFlow cannot load {folder}: {cause}") from None
-    return SavedModelServable(session, graph.signature_def)
+        raise ServingError(Code.DATA_LOSS, f"TensorFlow cannot load {folder}: {cause}") from error
+    return SavedModelServable(session, graph.signature_def, on_gpu=bool(loading.gpu))
+
+
+def _use_gpu(config: Any, gpu: Gpu, fraction: float) -> None:
+    if not tf.config.list_physical_devices("GPU"):
+        why = "lacks a CUDA library" if tf.test.is_built_with_cuda() else "was built without CUDA"
+        raise ServingError(
+            Code.FAILED_PRECONDITION,
+            f"this TensorFlow {why}, so it cannot use GPU {gpu.number}. Install "
+            '"tensorflow[and-cuda]" in its place, or give the model gpu: "none" in a config file.',
+        )
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    config.gpu_options.allow_growth = True  # Or the first model would take all of the memory.
+    config.gpu_options.per_process_gpu_memory_fraction = fraction
+    config.allow_soft_placement = True  # Operators on strings, for example, have no GPU kernel.
 
 
 class SavedModelServable:
-    def __init__(self, session: Any, definitions: Mapping[str, Any]) -> None:
+    def __init__(self, session: Any, definitions: Mapping[str, Any], *, on_gpu: bool) -> None:
         self._session = session
+        self._on_gpu = on_gpu
         self._definitions = definitions
         self._callable = functools.lru_cache(_CALLABLES_KEPT)(self._make_callable)
         signatures = {
@@ -74,7 +96,9 @@ class SavedModelServable:
         try:
             results = self._callable(signature, outputs)(*feeds)
         except tf.errors.OpError as error:
-            raise ServingError(Code(error.error_code), error.message) from None
+            if self._on_gpu and isinstance(error, _GPU_FAULTS) and not exhaustion(error):
+                raise gpu_failure(error.message) from None
+            raise ServingError(Code(error.error_code), error.message) from error
         return {
             name: np.asarray(result, object if isinstance(result, bytes) else None)
             for name, result in zip(outputs, results, strict=True)

@@ -1,15 +1,26 @@
-"""The two calls that a model's process answers: `load`, once, then `predict`."""
+"""The calls that a framework's process answers: `survey`, or `load` once and then `predict`."""
 
 import importlib
 from pathlib import Path
 from typing import cast
 
+from outsize.errors import ArgumentError
 from outsize.serve.codecs.warmup import read_warmup
-from outsize.serve.codes import Code, ServingError
+from outsize.serve.codes import Code, ServingError, one_line
+from outsize.serve.formats.faults import exhaustion
 from outsize.serve.servable import Arrays, Interface, Servable
-from outsize.serve.settings import Loading
+from outsize.serve.settings import Gpu, Loading
 
 _servable: Servable
+
+
+def survey(names: str) -> tuple[Gpu, ...]:
+    from outsize.devices import choice, state  # They bring torch, which the server does without.
+
+    try:
+        return tuple(Gpu(found.index, state.total_bytes(found)) for found in choice.gpus(names))
+    except (ArgumentError, RuntimeError) as error:  # The second is from a driver that is unfit.
+        raise ServingError(Code.FAILED_PRECONDITION, one_line(str(error))) from None
 
 
 def load(module: str, folder: Path, loading: Loading) -> Interface:
@@ -20,19 +31,21 @@ def load(module: str, folder: Path, loading: Loading) -> Interface:
         _servable.warm()
         if loading.warmup_rounds:
             _replay(folder, loading.warmup_rounds)
-    except ServingError:
-        raise
+    except ServingError as error:
+        raise exhaustion(error) or error from None
     except Exception as error:
-        code = Code.RESOURCE_EXHAUSTED if isinstance(error, MemoryError) else Code.UNKNOWN
-        raise ServingError(code, f"{type(error).__name__}: {error}") from None
+        unknown = ServingError(Code.UNKNOWN, f"{type(error).__name__}: {error}")
+        raise exhaustion(error) or unknown from None
     return _servable.interface
 
 
 def predict(signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
     try:
         return _servable.predict(signature, inputs, outputs)
-    except MemoryError as error:
-        raise ServingError(Code.RESOURCE_EXHAUSTED, str(error) or "out of memory.") from None
+    except Exception as error:
+        if refusal := exhaustion(error):
+            raise refusal from None
+        raise
 
 
 def _replay(folder: Path, rounds: int) -> None:

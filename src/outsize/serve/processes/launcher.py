@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+from outsize.serve.codes import Code, ServingError
 from outsize.serve.processes.child import Child
 
 # What the operator has set wins.
@@ -13,6 +14,8 @@ _ENVIRONMENT = {
     # An idle model's threads must not spin on the cores of a busy one.
     "OMP_WAIT_POLICY": "PASSIVE",
     "ORT_DISABLE_TELEMETRY": "1",
+    # Should an import ask whether there is a GPU, the answer must not start CUDA before we fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
     "TF_CPP_MIN_LOG_LEVEL": "2",
 }
 
@@ -25,10 +28,13 @@ class Launcher:
 
     async def launch(self, module: str) -> Child:
         """Returns at once. The first call to the child waits for `module` to be imported."""
-        control = self._control(module)
-        (channel, far_channel), (leash, far_leash) = socket.socketpair(), socket.socketpair()
-        with far_channel, far_leash:
-            socket.send_fds(control, [b"."], [far_channel.fileno(), far_leash.fileno()])
+        try:
+            control = self._control(module)
+            (channel, far_channel), (leash, far_leash) = socket.socketpair(), socket.socketpair()
+            with far_channel, far_leash:
+                socket.send_fds(control, [b"."], [far_channel.fileno(), far_leash.fileno()])
+        except OSError as error:
+            raise ServingError(Code.RESOURCE_EXHAUSTED, f"no process starts: {error}") from None
         child = Child(leash)
         try:
             await asyncio.get_running_loop().create_unix_connection(lambda: child, sock=channel)

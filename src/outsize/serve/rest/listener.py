@@ -17,8 +17,8 @@ class RestListener:
     """Creating it claims the port. Then call `open`, or not, and `close`."""
 
     def __init__(self, service: Service, port: int) -> None:
-        self._network, self._limits = service.settings.network, service.settings.limits
-        door = Door(self._limits, service.bodies)
+        self._settings, self._network = service.settings, service.settings.network
+        door = Door(service.settings.limits, service.bodies)
         tls = server_context(self._network.rest_tls) if self._network.rest_tls else None
         self._listener = Listener(door, tls, functools.partial(Connection, door, Router(service)))
         self._socket = addresses.bind(self._network.host, port, "--rest_api_port")
@@ -27,10 +27,10 @@ class RestListener:
     def open(self) -> None:
         self._listener.open([addresses.listen(self._socket, "--rest_api_port")])
         tls = self._network.rest_tls
-        is_guarded = bool(self._network.token or (tls and tls.client_authority))
+        audience = addresses.audience(self.address[0], self._network.token, tls)
         url = f"{'https' if tls else 'http'}://{addresses.authority(*self.address)}"
-        log.info("REST is at %s, %s", url, addresses.audience(self.address[0], is_guarded))
+        log.info("REST is at %s, %s", url, audience)
 
     async def close(self) -> None:
-        await self._listener.close(2 * self._limits.read_seconds + self._network.rest_seconds)
+        await self._listener.close(self._settings.drain_seconds)
         self._socket.close()

@@ -52,7 +52,7 @@ async def models(call: Call, *_: object) -> Reply:
 
 
 async def _run_examples(call: Call, spec: ModelSpec, body: bytes, method: str) -> Reply:
-    version = call.lease(spec, method.rpartition("/")[2])
+    version = call.lease(spec, examples.verb(method))
     settings = call.service.settings
     task, inputs = await call.decode(
         len(body) > LIGHT_JSON_BYTES // 8,

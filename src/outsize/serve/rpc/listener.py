@@ -20,8 +20,8 @@ class GrpcListener:
 
     def __init__(self, service: Service) -> None:
         network = self._network = service.settings.network
-        self._limits = service.settings.limits
-        door, tls = Door(self._limits, service.bodies), None
+        self._settings = service.settings
+        door, tls = Door(service.settings.limits, service.bodies), None
         if network.grpc_tls:
             tls = server_context(network.grpc_tls)
             tls.set_alpn_protocols(["h2"])
@@ -43,12 +43,12 @@ class GrpcListener:
         self._listener.open([addresses.listen(s, flag) for flag, s in self._sockets.items()])
         if self.address:
             tls = self._network.grpc_tls
-            is_guarded = bool(self._network.token or (tls and tls.client_authority))
+            audience = addresses.audience(self.address[0], self._network.token, tls)
             where = addresses.authority(*self.address) + (" with TLS" if tls else "")
-            log.info("gRPC is at %s, %s", where, addresses.audience(self.address[0], is_guarded))
+            log.info("gRPC is at %s, %s", where, audience)
         if self._network.grpc_socket:
             log.info("gRPC is at unix:%s", self._network.grpc_socket)
 
     async def close(self) -> None:
         with self._claims:
-            await self._listener.close(2 * self._limits.read_seconds + self._network.rest_seconds)
+            await self._listener.close(self._settings.drain_seconds)

@@ -40,7 +40,7 @@ async def _run_examples(method: str | None, call: Call, data: bytes) -> bytes:
     call.peek = lambda: peek_name(data, 2 if method else 3)
     settings, heavy = call.service.settings, len(data) > LIGHT_BINARY_BYTES
     asked = await call.decode(heavy, examples.decode_proto, data, method)
-    version = call.lease(asked.spec, method.rpartition("/")[2] if method else "multi_inference")
+    version = call.lease(asked.spec, examples.verb(method) if method else "multi_inference")
     for task in asked.tasks:
         examples.check_task(task, version.interface, settings.check_methods)
     answers = [

@@ -149,7 +149,8 @@ class Model:
         else:
             self._failures.pop(candidate.number, None)
             self._loaded[candidate] = self.available[candidate.number] = version
-            log.info("%s is available", version)
+            numbers = ",".join(str(gpu.number) for gpu in version.gpus)
+            log.info("%s is available on %s", version, f"GPU {numbers}" if numbers else "the CPU")
 
     def _fail(self, candidate: Candidate, error: ServingError) -> None:
         number, settings = candidate.number, self._site.settings
@@ -205,4 +206,4 @@ def _shortfall(settings: ModelSettings, wanted: list[Candidate]) -> str:
     path = quoted(settings.base_path, 500)
     if missing := settings.policy.numbers - {candidate.number for candidate in wanted}:
         return f"{path} has no version {min(missing)} that loads"
-    return "" if wanted else f"{path} has no numbered version folder that loads"
+    return "" if wanted else f"{path} has no version that loads, in a numbered folder such as 1"

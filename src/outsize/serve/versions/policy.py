@@ -1,9 +1,9 @@
-"""Decide which versions to serve, and the next step towards them. No clock, thread or disk."""
+"""Decide which versions to serve, the next step, and their processes. No clock, thread or disk."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from outsize.serve.settings import Policy
+from outsize.serve.settings import Execution, Gpu, Loading, Policy, Settings
 from outsize.serve.versions.source import Candidate
 
 
@@ -52,3 +52,13 @@ def next_change(wanted: Sequence[Candidate], loaded: Collection[Candidate]) -> L
         if candidate not in wanted:
             return Unload(candidate)
     return None
+
+
+def plan_instances(
+    settings: Settings, own: Execution, gpus: Sequence[Gpu], cores: int
+) -> list[Loading]:
+    """What each of a version's processes is told. They share `cores` between them."""
+    places: list[Gpu | None] = list(gpus) or [None]
+    places *= own.instances or settings.instances
+    threads = own.threads or settings.loading.threads or max(cores // len(places), 1)
+    return [replace(settings.loading, threads=threads, gpu=gpu) for gpu in places]

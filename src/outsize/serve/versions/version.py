@@ -1,7 +1,6 @@
 """One loaded version: its queue, and the processes that run it, restarted when they die."""
 
 import asyncio
-import dataclasses
 import functools
 import logging
 import time
@@ -9,16 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from outsize.serve.batching.scheduler import Scheduler
-from outsize.serve.codes import Code, ServingError, quoted
+from outsize.serve.codes import Code, ServingError, one_line, quoted
 from outsize.serve.config.batching import read_version_batching
 from outsize.serve.formats import find_format
+from outsize.serve.formats.faults import ProcessUnfitError
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.occupancy import Occupancy
 from outsize.serve.processes import hosting
 from outsize.serve.processes.child import Child
 from outsize.serve.processes.launcher import Launcher
 from outsize.serve.servable import Arrays, Interface
-from outsize.serve.settings import Batching, Settings
+from outsize.serve.settings import Batching, Gpu, Loading, Settings
+from outsize.serve.versions.gpus import Gpus
+from outsize.serve.versions.policy import plan_instances
 from outsize.serve.versions.source import Candidate
 
 log = logging.getLogger(__name__)
@@ -33,12 +35,14 @@ class Site:
 
     settings: Settings
     launcher: Launcher
+    gpus: Gpus
     cores_per_model: Callable[[], int]
 
 
 class Version:
     interface: Interface
     scheduler: Scheduler
+    gpus: tuple[Gpu, ...]
 
     def __init__(self, model: str, candidate: Candidate, site: Site, metrics: ModelMetrics) -> None:
         self.model, self.number = model, candidate.number
@@ -47,10 +51,6 @@ class Version:
         self._site = site
         self._limits = site.settings.limits
         self._metrics = metrics
-        self._instances = candidate.execution.instances or site.settings.instances
-        threads = candidate.execution.threads or site.settings.loading.threads
-        threads = threads or max(site.cores_per_model() // self._instances, 1)
-        self._loading = dataclasses.replace(site.settings.loading, threads=threads)
         self._children: set[Child] = set()
         self._keepers: list[asyncio.Task[None]] = []
 
@@ -61,10 +61,13 @@ class Version:
         """Load and warm. `on_lost` is called if a process dies and cannot be replaced."""
         try:
             batching = await asyncio.to_thread(self._configured_batching)
+            own, settings = self._candidate.execution, self._site.settings
+            self.gpus = await self._site.gpus.find(own.gpus or settings.gpus)
+            instances = plan_instances(settings, own, self.gpus, self._site.cores_per_model())
             # One first, so that a broken version costs one process.
-            children = [await self._launch()]
+            children = [await self._launch(instances[0])]
             async with asyncio.TaskGroup() as group:
-                others = [group.create_task(self._launch()) for _ in range(self._instances - 1)]
+                others = [group.create_task(self._launch(loading)) for loading in instances[1:]]
         except BaseException as error:
             await self._stop_children()
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
@@ -72,7 +75,10 @@ class Version:
             batching = Batching()
         self.scheduler = Scheduler(self.interface, batching, self._limits, self._metrics)
         children += [task.result() for task in others]
-        self._keepers = [asyncio.create_task(self._keep(child, on_lost)) for child in children]
+        self._keepers = [
+            asyncio.create_task(self._keep(child, loading, on_lost))
+            for child, loading in zip(children, instances, strict=True)
+        ]
 
     async def stop(self, drain_seconds: float) -> None:
         try:
@@ -90,24 +96,23 @@ class Version:
             return read_version_batching(self._candidate.path)
         return self._site.settings.batching
 
-    async def _launch(self) -> Child:
+    async def _launch(self, loading: Loading) -> Child:
         folder = self._candidate.path
         module = await asyncio.to_thread(find_format, folder)
-        try:
-            child = await self._site.launcher.launch(module)
-        except OSError as error:
-            raise ServingError(Code.RESOURCE_EXHAUSTED, f"no process starts: {error}") from None
+        child = await self._site.launcher.launch(module)
         self._children.add(child)
         child.ended.add_done_callback(lambda _: self._children.discard(child))
         seconds = self._limits.load_seconds
-        interface = await child.call(seconds, hosting.load, module, folder, self._loading)
+        interface = await child.call(seconds, hosting.load, module, folder, loading)
         # Or it might have read some old files and some new, or differ from its fellow instances.
         if not await asyncio.to_thread(self._candidate.is_unchanged):
             raise ServingError(Code.ABORTED, f"the files in {folder} have changed.")
         self.interface = interface
         return child
 
-    async def _keep(self, child: Child, on_lost: Callable[[ServingError], None]) -> None:
+    async def _keep(
+        self, child: Child, loading: Loading, on_lost: Callable[[ServingError], None]
+    ) -> None:
         while True:
             started = time.monotonic()
             await self._work(child)
@@ -115,7 +120,7 @@ class Version:
             self._metrics.restarts += 1
             await asyncio.sleep(max(started + _RESTART_SECONDS - time.monotonic(), 0))
             try:
-                child = await self._launch()
+                child = await self._launch(loading)
             except ServingError as error:
                 self.scheduler.close(f"{self} has crashed, and does not load again.")
                 on_lost(error)
@@ -132,6 +137,9 @@ class Version:
         try:
             return await child.call(seconds, hosting.predict, signature, inputs, outputs)
         except ServingError as error:
+            if isinstance(error, ProcessUnfitError):
+                log.error("%s: %s", self, one_line(error.message))
+                child.kill()
             if child.alive:
                 raise
             raise ServingError(error.code, f"{self}: {error}") from None
