@@ -224,6 +224,16 @@ def test_a_whole_gzip_stream_around_too_few_values(tmp_path):
         read(tmp_path / "a.nii.gz")
 
 
+@pytest.mark.parametrize(
+    "names", ["z-10 z-5 z0 z5", "-2 -1 +0 +1", "a-1_z-1 a-1_z0 a-1_z1", "z-8 z-9 z-10"]
+)
+def test_a_hyphen_is_a_minus_unless_every_slice_has_it(names, tmp_path):
+    volume = numbers((len(names.split()), 6, 7))
+    for name, plane in zip(names.split(), volume, strict=True):
+        tifffile.imwrite(tmp_path / f"{name}.tif", plane)
+    np.testing.assert_array_equal(read(tmp_path)[0, 0], volume)
+
+
 def test_a_missing_or_odd_slice_is_named(tmp_path):
     folder = save(tmp_path / "slices", numbers((5, 6, 7)))
     (folder / "._scan 7 z1.TIF").touch()

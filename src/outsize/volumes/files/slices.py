@@ -49,16 +49,13 @@ def open_file(path: Path, axes: int, scratch: Path) -> VolumeFile:
 
 
 def _slices(folder: Path) -> list[Path]:
-    def parts(file: Path) -> list[Any]:
-        split = _NUMBER.split(file.stem.lower())
-        return [int(part) if at % 2 else part for at, part in enumerate(split)]
-
     visible = (file for file in folder.iterdir() if not file.name.startswith("."))
-    files = sorted((f for f in visible if f.suffix.lower() in (".tif", ".tiff")), key=parts)
+    parts = _split([file for file in visible if file.suffix.lower() in (".tif", ".tiff")])
+    files = sorted(parts, key=parts.__getitem__)
     if not files:
         raise DataError(f"{folder} holds neither TIFF slices nor a Zarr array.")
     # A gap, a second channel or a stray file would silently shift every slice after it.
-    steps = [_step(*map(parts, pair)) for pair in itertools.pairwise(files)]
+    steps = [_step(parts[before], parts[after]) for before, after in itertools.pairwise(files)]
     usual = min(filter(None, steps), default=None)
     for step, (before, after) in zip(steps, itertools.pairwise(files), strict=True):
         if step is None or step != usual:
@@ -67,6 +64,22 @@ def _slices(folder: Path) -> list[Path]:
                 "slices must differ in one number, which rises in equal steps."
             )
     return files
+
+
+def _split(files: list[Path]) -> dict[Path, list[Any]]:
+    """Each name as texts and numbers in turn. A hyphen is a minus, unless all the names have it."""
+    names: dict[Path, list[Any]] = {file: _NUMBER.split(file.stem.lower()) for file in files}
+    hyphens = [
+        {text.endswith("-") for text in texts} for texts in zip(*names.values(), strict=False)
+    ]
+    signed = {at + 1 for at, found in enumerate(hyphens) if len(found) > 1}
+    for parts in names.values():
+        for at in range(1, len(parts), 2):
+            parts[at] = int(parts[at])
+            if at in signed and parts[at - 1].endswith(("-", "+")):
+                parts[at] *= -1 if parts[at - 1].endswith("-") else 1
+                parts[at - 1] = parts[at - 1][:-1]
+    return names
 
 
 def _step(before: list[Any], after: list[Any]) -> tuple[int, int] | None:
