@@ -94,11 +94,16 @@ def test_mistakes_get_one_line(case, outsize, tmp_path):
         "cut.nii.gz is truncated": (*FACTORY, "cut.nii.gz", "out.npy"),
         "channels": (*FACTORY, "two.npy", "out.npy"),
         "--memory must be a size": (*FACTORY, *files, "--memory=lots"),
+        "write torch.nn:Tanh": ("torch.nn.Tanh", *files),
+        "--gpu-memory goes with --gpu": (*FACTORY, *files, "--gpu-memory=1GiB"),
+        "GPU 99 does not exist": (*FACTORY, *files, "--gpu=99"),
+        "~x.npy does not exist": (FACTORY[0], "~x.npy", "out.npy"),
+        "cannot be written in /proc": (*FACTORY, "in.nii.gz", "/proc/out.npy"),
         "at least": (*FACTORY, *files, "--memory=1MiB"),
     }
     for cause, arguments in mistakes.items():
-        message, *_ = outsize(*arguments)
+        code, _, message = outsize(*arguments)
+        assert (code, message.count("\n")) == (1, 1)
         assert cause in message
-        assert "\n" not in message
         assert "model.strict" not in message
     assert not [*tmp_path.glob("out*"), *tmp_path.glob(".*")]

@@ -49,7 +49,6 @@ def ours(x, weight, bias, grad, **options):
         direct.conv(x, weight, bias, **options),
         direct.conv_input_grad(grad, weight, size=x.shape[2:], **options),
         direct.conv_weight_grad(x, grad, weight.shape, **options),
-        direct.conv_bias_grad(grad),
     )
 
 
@@ -59,7 +58,7 @@ def in_float64(x, weight, bias, padding=((0, 0),) * 3, **options):
     padded = functional.pad(leaves[0], [side for sides in padding[::-1] for side in sides])
     result = functional.conv3d(padded, *leaves[1:], **options)
     grad = torch.randn(result.shape)
-    return grad, (result.detach(), *torch.autograd.grad(result, leaves, grad.double()))
+    return grad, (result.detach(), *torch.autograd.grad(result, leaves[:2], grad.double()))
 
 
 def assert_close(found, expected):
@@ -146,7 +145,7 @@ def test_nan_and_infinity_reach_only_what_they_reach_in_torch(target, outputs, s
         grad = torch.randn(result.shape)
         grad[0, 0, *(at % size for at, size in zip(place, grad.shape[2:], strict=True))] = value
         expected = torch.autograd.grad(result, leaves, grad.double())
-        for found, wanted in zip(ours(x, weight, None, grad, **options)[1:], expected):  # noqa: B905
+        for found, wanted in zip(ours(x, weight, None, grad, **options)[1:], expected, strict=True):
             assert_close(found, wanted)
 
 
@@ -213,10 +212,9 @@ def test_offsets_are_64_bit():
 def test_empty_inputs_give_empty_results_and_zero_gradients():
     weight = torch.randn(2, 1, 3, 3, 3)
     x, grad = torch.empty(0, 1, 4, 4, 4), torch.empty(0, 2, 2, 2, 2)
-    result, x_grad, weight_grad, bias_grad = ours(x, weight, None, grad)
+    result, x_grad, weight_grad = ours(x, weight, None, grad)
     assert (result.shape, x_grad.shape) == (grad.shape, x.shape)
     assert torch.equal(weight_grad, torch.zeros_like(weight))
-    assert torch.equal(bias_grad, torch.zeros(2))
 
 
 @pytest.mark.parametrize(

@@ -234,7 +234,11 @@ def test_errors_name_the_layer():
         volumes.apply(model, torch.ones(1, 1, 6, 6, 6))
     with pytest.raises(ArgumentError, match=r'layer "1.0" \(Conv3d\): the input is too small'):
         volumes.apply(model, torch.ones(1, 1, 6, 4, 6))
-    with pytest.raises(ArgumentError, match=r"takes 1 channels of torch\.float32, but got 3"):
+    with pytest.raises(ArgumentError, match="got 3 channels, but takes 1"):
         volumes.apply(model, torch.ones(1, 3, 6, 6, 6))
+    with pytest.raises(ArgumentError, match=r"got torch\.float64.*\.to\(torch\.float32\)"):
+        volumes.apply(model, torch.ones(1, 1, 6, 6, 6).double())
+    with pytest.raises(ArgumentError, match=r"Add the missing axis"):
+        volumes.apply(model, torch.ones(1, 6, 6, 6))
     with pytest.raises(ArgumentError, match=r"cat got sizes that do not match.*Pad or crop"):
         volumes.apply(Lambda(lambda x: torch.cat([x, x[..., 1:]], 1)), torch.ones(1, 1, 6, 6, 6))

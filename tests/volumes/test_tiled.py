@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 from outsize import volumes
 from outsize.errors import OutOfMemoryError, UnsupportedError
 from outsize.volumes import jobs
+from outsize.volumes.operators.local import Local
 
 
 def network():
@@ -103,6 +106,22 @@ def test_a_tensor_that_a_hook_kept_says_that_it_has_no_data():
     volumes.Tiled(model)(volume())
     with pytest.raises(UnsupportedError, match="Have the model return it"):
         kept[0].sum()
+
+
+def test_a_tile_goes_with_its_last_use_and_not_with_the_next_collection(monkeypatch):
+    run, tiles = Local.run, []
+
+    def watched(op, tile):
+        tiles.append(weakref.ref(result := run(op, tile)))
+        return result
+
+    monkeypatch.setattr(Local, "run", watched)
+    gc.disable()
+    try:
+        volumes.apply(nn.Sequential(nn.Softplus(), nn.Mish()), volume())
+        assert [tile() for tile in tiles] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_frozen_layers_and_tiled_parts(check):

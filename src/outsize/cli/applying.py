@@ -10,8 +10,12 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
+import torch
+
 from outsize import cluster, volumes
 from outsize.cli.networks import Network
+from outsize.devices.choice import HOST, gpus
+from outsize.errors import ArgumentError
 from outsize.train.display import Display
 
 _LINE_SECONDS = 10
@@ -24,30 +28,64 @@ class Task:
     out: str  # not a Path, which would lose the final slash that asks for a folder
     memory: int
     scratch: Path | None
-    workers: int
+    workers: int | None
+    gpu: str | None
+    gpu_memory: int | None
+
+
+def _devices(task: Task) -> list[torch.device]:
+    """One for each worker."""
+    if task.gpu is None:
+        return [HOST] * (task.workers or 1)
+    found = gpus(task.gpu)
+    if task.workers not in (None, len(found)):
+        raise ArgumentError(
+            f"--workers is {task.workers}, but each GPU gets one worker, and --gpu {task.gpu} "
+            f"means {len(found)}. Leave --workers out."
+        )
+    return found
 
 
 def describe(task: Task) -> volumes.Plan:
-    places = task.network.load(), task.source, task.out
-    return volumes.plan(*places, task.memory, scratch=task.scratch, workers=task.workers)
+    devices = _devices(task)
+    return volumes.plan(
+        task.network.load(),
+        task.source,
+        task.out,
+        task.memory,
+        device=devices[0],
+        device_memory=task.gpu_memory,
+        scratch=task.scratch,
+        workers=len(devices),
+    )
 
 
 def run(task: Task) -> None:
+    workers = len(_devices(task))
     cluster.join()  # Under torchrun, the workers are there already.
-    if task.workers > 1 and cluster.size() == 1:
-        cluster.run(_work, task, workers=task.workers)
+    if workers > 1 and cluster.size() == 1:
+        cluster.run(_work, task, workers=workers, gpus=task.gpu)
     else:
+        cluster.join(gpus=task.gpu)
         _work(task)
 
 
 def _work(task: Task) -> None:
     with Display() as display, warnings.catch_warnings(), _unwinding():
         warnings.showwarning = lambda message, *_: display.note(f"warning: {message}")
-        places = task.network.load(), task.source, task.out
+        volumes.apply(
+            task.network.load(),
+            task.source,
+            task.out,
+            task.memory,
+            device=cluster.device(),
+            device_memory=task.gpu_memory,
+            scratch=task.scratch,
+            sharded=True,
+            progress=_reporter(display),
+        )
         if task.network.is_factory and not task.network.weights:
-            display.note(f"Without --weights, {task.network.name} is used as it comes.")
-        report = _reporter(display)
-        volumes.apply(*places, task.memory, scratch=task.scratch, sharded=True, progress=report)
+            display.note(f"Without --weights, {task.network.name} was used as it comes.")
         display.note(f"Wrote {task.out}")
 
 

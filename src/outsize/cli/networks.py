@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from outsize import bundles
 from outsize.bundles.archives import load_archive
 from outsize.errors import ArgumentError
+from outsize.feed.paths import at_home
 from outsize.train.jobs.references import resolve
 from outsize.train.jobs.weights import load_weights
 from outsize.volumes.programs import Exported
@@ -27,7 +28,7 @@ class Network:
 
     @property
     def is_factory(self) -> bool:
-        return ":" in self.name and not Path(self.name).expanduser().exists()
+        return ":" in self.name and not at_home(self.name).exists()
 
     def load(self) -> nn.Module:
         model = self._made() if self.is_factory else Exported(self._saved())
@@ -36,14 +37,17 @@ class Network:
         return model
 
     def _saved(self) -> ExportedProgram:
-        path = Path(self.name).expanduser()
+        path = at_home(self.name)
         if not path.exists():
-            raise ArgumentError(f"{path} does not exist.")
+            module, _, name = self.name.rpartition(".")
+            is_dotted = name[:1].isupper() and all(map(str.isidentifier, self.name.split(".")))
+            advice = f" To name a class, write {module}:{name}." * (is_dotted and bool(module))
+            raise ArgumentError(f"{path} does not exist.{advice}")
         if self.weights or self.arguments:
             raise ArgumentError(
                 f"{path} is a saved model. --weights and --arguments go with a factory."
             )
-        if path.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".py"):
+        if path.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".py", ".ts", ".onnx"):
             raise ArgumentError(
                 f"{path} is not an exported model. Name a function that makes the network, as "
                 "file.py:name or package.module:name, and give its weights with --weights."
@@ -66,7 +70,7 @@ class Network:
         if not isinstance(model, nn.Module):
             raise ArgumentError(f"{self.name} gave a {type(model).__name__}, not an nn.Module.")
         if self.weights:
-            if not (weights := self.weights.expanduser()).exists():
+            if not (weights := at_home(self.weights)).exists():
                 raise ArgumentError(f"{weights} does not exist.")
             load_weights(model, weights, strict=True)
         return model

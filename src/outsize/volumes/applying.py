@@ -2,24 +2,28 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from outsize import cluster
+from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError
 from outsize.units import parse_size
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, open_volume
 from outsize.volumes.graph import Value
 from outsize.volumes.jobs import Job
+from outsize.volumes.placement import parse_budget
 from outsize.volumes.plans import Plan
 from outsize.volumes.programs import Exported
 from outsize.volumes.running.forward import Progress
-from outsize.volumes.scratch import choose_folder, existing
+from outsize.volumes.scratch import at_home, choose_folder, existing
+from outsize.volumes.sharing import among_workers
 
 Place = Tensor | str | os.PathLike[str]
 Folder = str | os.PathLike[str] | None
@@ -31,6 +35,8 @@ def apply(
     out: Place | Sequence[Place | None] | None = None,
     memory: int | str = "2GiB",
     *,
+    device: Device | None = None,
+    device_memory: int | str | None = None,
     scratch: Folder = None,
     sharded: bool = False,
     progress: Progress | None = None,
@@ -41,10 +47,14 @@ def apply(
     fill, or one for each result; a file is returned as its path. `memory` bounds what the run adds
     to the resident size, apart from results in tensors. `progress` is called with the fraction
     done. With `sharded`, every worker calls this, with the same files or with its own slab.
+
+    Tiles run on `device`, by default the GPU that has the model or the input, if any.
+    `device_memory` bounds what they take there. New tensors lie where the input does.
     """
-    sharded = sharded and _among_workers()
-    with _prepared(model, source, out, memory, scratch, sharded, 1) as (job, places):
-        run = job.start(progress, [*places])
+    sharded = sharded and among_workers()
+    grant = memory, device, device_memory, scratch
+    with _prepared(model, source, out, *grant, sharded, 1) as (job, places):
+        run = job.start(progress)
         with contextlib.ExitStack() as stack:
             for value, place in places.items():
                 if isinstance(place, Tensor):
@@ -61,22 +71,20 @@ def plan(
     out: Place | Sequence[Place | None] | None = None,
     memory: int | str = "2GiB",
     *,
+    device: Device | None = None,
+    device_memory: int | str | None = None,
     scratch: Folder = None,
     workers: int = 1,
 ) -> Plan:
     """What `apply` would do with these arguments, alone or in even slabs on `workers`."""
     if workers < 1:
         raise ArgumentError(f"workers must be at least 1, not {workers}.")
+    grant = memory, device, device_memory, scratch
     with (
         torch.random.fork_rng([]),
-        _prepared(model, source, out, memory, scratch, False, workers) as (job, _),
+        _prepared(model, source, out, *grant, False, workers) as (job, _),
     ):
         return job.plan()
-
-
-def _among_workers() -> bool:
-    cluster.join()
-    return cluster.size() > 1
 
 
 @contextlib.contextmanager
@@ -85,6 +93,8 @@ def _prepared(
     source: Any,
     out: Any,
     memory: int | str,
+    device: Device | None,
+    device_memory: int | str | None,
     scratch: Folder,
     sharded: bool,
     workers: int,
@@ -93,9 +103,12 @@ def _prepared(
     module = Exported(model) if isinstance(model, ExportedProgram) else model
     if not isinstance(module, nn.Module):
         raise ArgumentError(
-            f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}."
+            f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}. "
+            "Make or load the network first, and put any function around it in a module's forward."
         )
-    paths = [Path(one).expanduser() for one in outs if isinstance(one, str | os.PathLike)]
+    if isinstance(out, str) and re.fullmatch(r"[\d.]+ ?[KMGT]i?B?", out):
+        raise ArgumentError(f'the third argument is the output. Write memory="{out}".')
+    paths = [at_home(one) for one in outs if isinstance(one, str | os.PathLike)]
     folder = choose_folder(scratch, [*map(existing, paths)])
     with contextlib.ExitStack() as stack, torch.no_grad(), _evaluating(module):
         sources = [
@@ -104,7 +117,7 @@ def _prepared(
             else one
             for one in _listed(source, "source")
         ]
-        job = Job(module, sources, {}, sharded=sharded, workers=workers)
+        job = Job(module, sources, {}, device, sharded=sharded, workers=workers)
         if outs and len(outs) != len(job.graph.outputs):
             raise ArgumentError(
                 f"the model gives {len(job.graph.outputs)} results, but out has places for "
@@ -120,9 +133,10 @@ def _prepared(
                 places[value] = create_volume(
                     place, shape, value.dtype, like=like, scratch=folder, shared=sharded
                 )
-        writers = {v: w for v, w in places.items() if isinstance(w, VolumeWriter)}
-        _check_apart([writer.path for writer in writers.values()], sources)
-        job.prepare(budget, folder, writers)
+        _check_apart(
+            [one.path for one in places.values() if isinstance(one, VolumeWriter)], sources
+        )
+        job.prepare(budget, parse_budget(device_memory), folder, places)
         yield job, places
 
 
@@ -130,7 +144,10 @@ def _listed(given: Any, name: str) -> list[Any]:
     places = [*given] if isinstance(given, tuple | list) else [given]
     for place in places:
         if not isinstance(place, Tensor | str | os.PathLike | None):
-            raise ArgumentError(f"{name} must be a tensor or a path, not {type(place).__name__}.")
+            advice = " Wrap it in torch.from_numpy." * isinstance(place, np.ndarray)
+            raise ArgumentError(
+                f"{name} must be a tensor or a path, not {type(place).__name__}.{advice}"
+            )
     return places
 
 
@@ -178,11 +195,11 @@ def _check_apart(outs: list[Path], sources: list[Any]) -> None:
 def _check_fits(
     out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, sources: list[Any]
 ) -> None:
-    if (out.shape, out.dtype, out.is_cpu) != (shape, dtype, True):
+    if (out.shape, out.dtype) != (shape, dtype):
         raise ArgumentError(
-            f"out must be {dtype} {list(shape)} on the CPU, not {out.dtype} {list(out.shape)} on "
-            f"{out.device}."
+            f"out must be {dtype} {list(shape)}, not {out.dtype} {list(out.shape)}."
         )
+    checked(out.device)
     memory = [
         source.untyped_storage().data_ptr() for source in sources if isinstance(source, Tensor)
     ]

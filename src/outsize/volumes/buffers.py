@@ -13,6 +13,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST, is_gpu
 from outsize.storage.memory import zeros
 
 _WORTH_MAPPING = 128 << 10
@@ -20,11 +21,11 @@ _WORTH_TRIMMING = 4 << 20
 _STATM = Path("/proc/self/statm")
 
 
-def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Zeros for the caller to keep."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _WORTH_MAPPING:
-        return torch.zeros(tuple(shape), dtype=dtype)
+    if nbytes < _WORTH_MAPPING or is_gpu(device):
+        return torch.zeros(tuple(shape), dtype=dtype, device=device)
     return _touched(zeros(tuple(shape), dtype, "a result", inherited=True))
 
 
@@ -36,7 +37,7 @@ def _touched(fresh: Tensor) -> Tensor:
     return fresh
 
 
-def _arrange(flat: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+def arrange(flat: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
     if channels_last:
         return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
     return flat.view(tuple(shape))
@@ -53,10 +54,17 @@ def resident_bytes() -> int:
 class Buffers:
     """Lends blocks of memory. A block comes back by itself when its last view is dropped."""
 
+    device = HOST
+
     def __init__(self, allowance: int) -> None:
         """The resident size may grow by `allowance`, over all the times that this is `open`."""
         self._free: list[npt.NDArray[np.uint8]] = []
         self._allowance, self._ceiling, self._lent = allowance, 0, 0
+
+    @property
+    def host(self) -> "Buffers":
+        """For what must lie on the host, wherever the tiles do."""
+        return self
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
@@ -81,7 +89,7 @@ class Buffers:
         """A tensor with arbitrary contents. A `lasting` one takes no more room than it needs."""
         nbytes = math.prod(shape) * dtype.itemsize
         if nbytes < _WORTH_MAPPING:
-            return _arrange(torch.empty(math.prod(shape), dtype=dtype), shape, channels_last)
+            return arrange(torch.empty(math.prod(shape), dtype=dtype), shape, channels_last)
         sizes = [(len(block), at) for at, block in enumerate(self._free) if len(block) >= nbytes]
         if sizes and min(sizes)[0] <= (nbytes if lasting else nbytes * 3 // 2):
             block = self._free.pop(min(sizes)[1])
@@ -93,7 +101,7 @@ class Buffers:
         lent, counted = block[:nbytes], 0 if lasting else nbytes
         self._lent += counted
         weakref.finalize(lent, self._give_back, block, counted)
-        return _arrange(torch.from_numpy(lent).view(dtype), shape, channels_last)
+        return arrange(torch.from_numpy(lent).view(dtype), shape, channels_last)
 
     def _give_back(self, block: npt.NDArray[np.uint8], counted: int) -> None:
         self._free.append(block)
@@ -111,6 +119,12 @@ class Buffers:
         if resident_bytes() + max(nbytes - self._lent, nbytes // 3) > self._ceiling:
             self._free.clear()
             _trim()
+
+    def end_tile(self) -> None:
+        """All of a tile's work has been asked for."""
+
+    def end_pass(self) -> None:
+        """Wait until every tile is computed and in its place."""
 
 
 def _trim() -> None:

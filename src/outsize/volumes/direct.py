@@ -110,25 +110,16 @@ def conv_weight_grad(
     stride: Sizes = _ONES,
     dilation: Sizes = _ONES,
     groups: int = 1,
-    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Return the gradient of `conv`'s `weight`. It is summed in float64, which `dtype` can keep."""
+    """Return the gradient of `conv`'s `weight`. It is summed in float64."""
     _check("x", x)
     settings = _settings(weight_shape, padding, stride, dilation)
     stencil = _forward(x.shape, tuple(weight_shape), settings, groups)
     _check("grad", grad, _result_shape(stencil))
     if not grad.numel():
-        return torch.zeros(tuple(weight_shape), dtype=dtype, device="cpu")
+        return torch.zeros(tuple(weight_shape), dtype=torch.float32, device="cpu")
     totals = correlate(stencil, _view(x), _view(grad))
-    return torch.from_numpy(totals).view(tuple(weight_shape)).to(dtype)
-
-
-def conv_bias_grad(grad: Tensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Return each channel's sum, as accurate and as free of the threads as a weight's gradient."""
-    _check("grad", grad)
-    samples, channels, *size = grad.shape
-    ones = grad.new_ones(size[-1]).expand(samples, 1, *size)
-    return conv_weight_grad(grad, ones, (1, channels, 1, 1, 1), dtype=dtype).view(channels)
+    return torch.from_numpy(totals).view(tuple(weight_shape)).float()
 
 
 _Settings = tuple[tuple[int, int, int, int, int], ...]  # filter, stride, dilation, before, after

@@ -1,7 +1,8 @@
 """A model as a list of values, each made by one operator from earlier ones.
 
 A *volume* is too big to hold, and is computed by region. Every other value is *whole*: a weight,
-a statistic of a volume, or something computed from those alone.
+a statistic of a volume, or something computed from those alone. Whole values are computed
+on the host, whichever device has the tiles.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.volumes.buffers import Buffers
 from outsize.volumes.regions import Region, lengths
 
@@ -91,6 +93,10 @@ class Tile:
             return self.target
         value = self.value
         return self.buffers.take(value.shape_of(self.region), value.dtype, value.channels_last)
+
+    def near(self, table: Tensor) -> Tensor:
+        """An operator's own table from the host, on the tile's device. The host does not wait."""
+        return table.to(self.buffers.device, non_blocking=True)
 
 
 class Operator:
@@ -178,6 +184,10 @@ def version_of(tensor: Tensor) -> int:
 class Graph:
     axes: int
     draw_seed: Callable[[], int]
+    home: torch.device
+    """Where the model lies, and so where traced tensors say that they do."""
+    device: torch.device
+    """Where tiles are computed."""
     learns: bool = field(default_factory=torch.is_grad_enabled)
     values: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
@@ -232,10 +242,10 @@ class Graph:
     def stand_in(self, value: Value, by_region: bool = False) -> Tensor:
         """Something to try an operator on: one voxel of a volume, or all of a whole value."""
         if by_region:
-            return torch.ones(*value.leading, *[1] * self.axes, dtype=value.dtype)
+            return torch.ones(*value.leading, *[1] * self.axes, dtype=value.dtype, device=HOST)
         if value in self.constants:
-            return self.constants[value].detach()
-        return torch.ones(value.shape, dtype=value.dtype)
+            return self.constants[value].detach().to(HOST)
+        return torch.ones(value.shape, dtype=value.dtype, device=HOST)
 
     def live(self) -> list[Value]:
         """The values that the outputs depend on, in the order of their making."""

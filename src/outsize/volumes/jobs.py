@@ -1,6 +1,7 @@
 """One call of a model: trace it, plan it, and refuse it if it cannot finish."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,42 +10,59 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from outsize.devices.choice import HOST, Device, checked, is_gpu
 from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from outsize.storage.memory import available_bytes
 from outsize.units import format_size
-from outsize.volumes import direct, sharing
+from outsize.volumes import direct, placement, sharing
 from outsize.volumes.buffers import is_channels_last, resident_bytes
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES
 from outsize.volumes.graph import Graph, Value
-from outsize.volumes.planning.costs import order_of
+from outsize.volumes.planning.costs import CALL_LIMIT, TOO_LARGE, order_of
 from outsize.volumes.planning.schedules import Limits, Schedule, make_schedule
 from outsize.volumes.plans import Plan, describe
 from outsize.volumes.regions import even_seams
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.running.halos import ROUND_BYTES
+from outsize.volumes.running.staging import PINNED_BYTES
 from outsize.volumes.scratch import existing, require_disk
 from outsize.volumes.tracing import trace
 
 _SCHEDULES: dict[str, Schedule] = {}
 _MOST_SCHEDULES = 256
 _MARGIN = 8 << 20  # for what grows between two looks at the resident size
+_GPU_RESERVE = 64 << 20  # for cuBLAS, the least of cuDNN's workspaces, and rounded allocations
 
 
 def overhead(graph: Graph, sharded: bool) -> int:
     """What a run adds whatever its tiles: code that is loaded or generated, and small values."""
-    code = (16 << 20) + (1 << 20) * torch.get_num_threads() + direct.working_bytes()
-    small = sum(
-        value.nbytes * ((value.op is not None) + value.requires_grad)
-        for value in graph.live()
-        if not value.volume
-    )
+    code = (16 << 20) + (1 << 20) * torch.get_num_threads()
+    wholes = [value for value in graph.live() if not value.volume]
+    copied = {value for value, tensor in graph.constants.items() if not tensor.is_cpu}
+    small = sum(v.nbytes * ((v.op is not None or v in copied) + v.requires_grad) for v in wholes)
+    if is_gpu(graph.device):  # A piece in transit, its sum with a spill, and a float64 gradient.
+        code += 3 * PINNED_BYTES + 4 * max((v.nbytes for v in wholes if v.requires_grad), default=0)
+    else:
+        code += direct.working_bytes()
     return code + small + WORKING_BYTES + 4 * ROUND_BYTES * sharded
+
+
+def gpu_overhead(graph: Graph) -> int:
+    learnt = (t for v, t in graph.constants.items() if v.requires_grad and t.device == graph.device)
+    return _GPU_RESERVE + sum(tensor.nbytes for tensor in learnt)
 
 
 class Job:
     def __init__(
-        self, model: nn.Module, args: Any, kwargs: Any, *, sharded: bool, workers: int = 1
+        self,
+        model: nn.Module,
+        args: Any,
+        kwargs: Any,
+        device: Device | None,
+        *,
+        sharded: bool,
+        workers: int = 1,
     ) -> None:
         """Files and the tensors of the highest rank among the arguments are the volumes.
 
@@ -60,7 +78,9 @@ class Job:
         if min(map(min, shapes)) < 1:
             raise ArgumentError(f"a volume must not be empty, but has the shape {[*shapes[0]]}.")
         self._model, self._sharded = model, sharded
-        self.graph = Graph(len(shapes[0]) - 2, sharing.shared_seed if sharded else sharing.seed)
+        seed = sharing.shared_seed if sharded else sharing.seed
+        devices = placement.choose(model, sources.values(), device)
+        self.graph = Graph(len(shapes[0]) - 2, seed, *devices)
         self.sources: dict[Value, Tensor | VolumeFile] = {}
         for (at, source), shape in zip(sources.items(), shapes, strict=True):
             leaves[at] = value = self._add_input(source, shape)
@@ -78,13 +98,43 @@ class Job:
         value.volume = True
         return value
 
-    def prepare(self, memory: int, scratch: Path, writers: Mapping[Value, VolumeWriter]) -> None:
+    def prepare(
+        self,
+        memory: int,
+        device_memory: int | None,
+        scratch: Path,
+        places: Mapping[Value, Tensor | VolumeWriter],
+    ) -> None:
+        """`places` are those that the caller has for outputs."""
+        writers = {v: place for v, place in places.items() if isinstance(place, VolumeWriter)}
         self._scratch, self._writers = scratch, writers
+        fresh = sum(value.nbytes for value in self.graph.outputs if value not in places)
+        self._results = Counter({placement.device_of(self.sources.values()): fresh})
+        for value, source in self.sources.items():
+            if value.requires_grad and is_gpu(device := placement.device_of([source])):
+                self._results[device] += value.nbytes
+        granted = self._gpu_budget(device_memory)
+        reserve = 0 if granted is None else gpu_overhead(self.graph)
         files = [(v, s) for v, s in self.sources.items() if isinstance(s, VolumeFile)]
         opened: list[tuple[Value, VolumeFile | VolumeWriter]] = [*files, *writers.items()]
         fixed = overhead(self.graph, len(self.seams) > 2) + sum(f.working_bytes for _, f in opened)
         orders = tuple((value.index, order_of(file.order, value.axes)) for value, file in opened)
-        limits = Limits(memory - fixed, self.seams, torch.get_num_threads(), orders)
+        gpu_room = None if granted is None else granted - reserve
+        limits = Limits(memory - fixed, self.seams, torch.get_num_threads(), orders, gpu_room)
+        self.schedule = schedule = self._scheduled(limits, memory, granted)
+        self.memory, self.device_memory = fixed + schedule.memory, reserve + schedule.gpu_memory
+        self.disk = schedule.disk + sum(file.scratch_bytes for _, file in opened)
+        if schedule.gpu_memory >= TOO_LARGE:
+            raise UnsupportedError(
+                f"even the smallest tiles of this model have {CALL_LIMIT:,} elements or more, on "
+                "which a GPU's operators cannot be trusted. Use a smaller batch, or the CPU."
+            )
+        if granted is not None:
+            origin = f", a share of what is free on {self.graph.device}" * (device_memory is None)
+            _check_budget("GPU memory", self.device_memory, granted, origin)
+        _check_budget("memory", self.memory, memory)
+
+    def _scheduled(self, limits: Limits, memory: int, gpu_memory: int | None) -> Schedule:
         values = [(v.shape, v.dtype, v.requires_grad) for v in self.graph.values]
         traced = repr((self.graph.calls, values, [value.index for value in self.graph.outputs]))
         key = repr((traced, limits, [value.channels_last for value in self.graph.values]))
@@ -92,31 +142,34 @@ class Job:
         if len(_SCHEDULES) >= _MOST_SCHEDULES:
             _SCHEDULES.clear()
         _SCHEDULES[key] = schedule
-        if self._sharded:
-            used = {id(tensor) for tensor in self.graph.constants.values()}
-            state = [
-                *self._model.parameters(),
-                *(b for b in self._model.buffers() if id(b) in used),
-            ]
-            schedule = sharing.agree(schedule, state, traced, memory)
-        self.schedule, self.memory = schedule, fixed + schedule.memory
-        self.disk = schedule.disk + sum(file.scratch_bytes for _, file in opened)
-        if self.memory > memory:
-            raise OutOfMemoryError(
-                f"this model needs memory of at least {math.ceil(self.memory / 2**20)} MiB on this "
-                f"volume, but was granted {format_size(memory)}. It runs much faster with more "
-                "than the least."
-            )
+        if not self._sharded:
+            return schedule
+        used = {id(tensor) for tensor in self.graph.constants.values()}
+        state = [*self._model.parameters(), *(b for b in self._model.buffers() if id(b) in used)]
+        return sharing.agree(schedule, state, traced, memory, gpu_memory)
+
+    def _gpu_budget(self, given: int | None) -> int | None:
+        if not is_gpu(device := self.graph.device):
+            return None
+        if given is not None:
+            return given
+        budget = placement.default_budget(device, self._results_on(device))
+        return sharing.least(budget) if self._sharded else budget
+
+    def _results_on(self, device: torch.device) -> int:
+        return self._results[device] // (len(self.seams) - 1)
 
     def plan(self) -> Plan:
-        return describe(self.graph, self.schedule, self.memory, self.disk, self._scratch)
+        needs = self.memory, self.device_memory, self.disk
+        return describe(self.graph, self.schedule, *needs, self._scratch)
 
-    def start(self, progress: Progress | None, given: Sequence[Value] = ()) -> Run:
-        """Check that all will fit. The caller has tensors for the outputs in `given`."""
+    def start(self, progress: Progress | None) -> Run:
+        """Check that all will fit."""
         outputs = [(existing(file.path), file.disk_bytes) for file in self._writers.values()]
         require_disk([(self._scratch, self.disk), *outputs])
-        fresh = {*self.graph.outputs} - {*self._writers, *given}
-        results = sum(value.nbytes for value in fresh) // (len(self.seams) - 1)
+        if is_gpu(device := self.graph.device):
+            placement.require(device, self.device_memory, self._results_on(device))
+        results = self._results_on(HOST)
         if (free := available_bytes()) is not None and self.memory + results > free:
             raise OutOfMemoryError(
                 f"the run needs {format_size(self.memory)} of memory and its results "
@@ -130,16 +183,28 @@ class Job:
         )
 
 
+def _check_budget(kind: str, needed: int, granted: int, origin: str = "") -> None:
+    if needed > granted:
+        raise OutOfMemoryError(
+            f"this model needs {kind} of at least {math.ceil(needed / 2**20)} MiB on this volume, "
+            f"but was granted {format_size(granted)}{origin}. It runs much faster with more than "
+            "the least."
+        )
+
+
 def _volumes(leaves: Sequence[Any]) -> dict[int, Tensor | VolumeFile]:
     arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor | VolumeFile)}
     rank = max((len(array.shape) for array in arrays.values()), default=0)
     if rank not in (4, 5):
         shapes = " and ".join(str(list(array.shape)) for array in arrays.values()) or "no tensor"
-        raise ArgumentError(f"a volume has the axes N, C, D, H, W or N, C, H, W, but got {shapes}.")
+        advice = " Add a batch and a channel, as in x[None, None]." * (rank in (2, 3))
+        raise ArgumentError(
+            f"a volume has the axes N, C, D, H, W or N, C, H, W, but got {shapes}.{advice}"
+        )
     for array in arrays.values():
-        if isinstance(array, Tensor) and (not array.is_cpu or array.is_complex()):
-            raise UnsupportedError(
-                f"volumes are real and on the CPU, but got {array.dtype} on {array.device}."
-            )
+        if isinstance(array, Tensor):
+            checked(array.device)
+            if array.is_complex():
+                raise UnsupportedError(f"volumes hold real numbers, but got {array.dtype}.")
     ranked = {at: array for at, array in arrays.items() if len(array.shape) == rank}
     return {at: a for at, a in ranked.items() if math.prod(a.shape[2:]) != 1} or ranked

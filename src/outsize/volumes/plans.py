@@ -19,6 +19,8 @@ class Plan:
     tiles: int
     memory: int
     """The most that the run adds to the resident size, apart from results in memory."""
+    device_memory: int
+    """The most that it allocates on a GPU, likewise. Zero on the CPU."""
     disk: int
     """The most that it holds in the scratch folder."""
     scratch: Path
@@ -30,20 +32,25 @@ class Plan:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         disk = f"{format_size(self.disk)} of disk in {self.scratch}" if self.disk else "no disk"
         counts = f"{_counted(self.passes, 'pass', 'es')}, {_counted(self.tiles, 'tile', 's')}"
-        return "\n".join([*lines, f"{counts}, {format_size(self.memory)} of memory, {disk}."])
+        memory = f"{format_size(self.memory)} of memory"
+        memory += f", {format_size(self.device_memory)} on the GPU" * (self.device_memory > 0)
+        return "\n".join([*lines, f"{counts}, {memory}, {disk}."])
 
 
 def _counted(count: int, noun: str, plural: str) -> str:
     return f"{count:,} {noun}{plural * (count != 1)}"
 
 
-def describe(graph: Graph, schedule: Schedule, memory: int, disk: int, scratch: Path) -> Plan:
+def describe(
+    graph: Graph, schedule: Schedule, memory: int, device_memory: int, disk: int, scratch: Path
+) -> Plan:
     stored = {graph.values[index] for index in schedule.stored}
     reduced = {value.inputs[0] for value in graph.live() if isinstance(value.op, Reduction)}
     rows = []
     for number, (index, backward, choice) in enumerate(schedule.passes, 1):
         root = graph.values[index]
         place = "disk" if ("value", index) in schedule.spilled else "memory"
+        place = "GPU" if ("value", index) in schedule.on_gpu else place
         ends = {"statistics": reduced, place: stored, "output": graph.outputs}
         result = ", ".join(name for name, values in ends.items() if root in values)
         names = [step.operator.name for step in Chain.ending_at(root, stored).steps]
@@ -54,4 +61,4 @@ def describe(graph: Graph, schedule: Schedule, memory: int, disk: int, scratch: 
             (str(number), *sizes, str(choice.tiles), "gradients" if backward else result, operators)
         )
     tiles = sum(one.choice.tiles for one in schedule.passes)
-    return Plan(len(rows), tiles, memory, disk, scratch, rows)
+    return Plan(len(rows), tiles, memory, device_memory, disk, scratch, rows)

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from outsize.errors import ArgumentError
+from outsize.volumes.operators.calls import PADDING
 
 _ADVICE = (
     "Export it with free sizes, as in dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
@@ -46,8 +47,7 @@ class Exported(nn.Module):
         except AssertionError as error:
             shapes = " and ".join(str(list(volume.shape)) for volume in volumes)
             raise ArgumentError(
-                f"the model was not exported for {shapes}. Pad or crop the input to a size that "
-                f"the model takes, often a multiple of 16, or export it at this size. ({error})"
+                f"the model was not exported for {shapes} ({error}). {PADDING}"
             ) from None
 
     def _check(self, volume: Tensor, example: Tensor) -> None:

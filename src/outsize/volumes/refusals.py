@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from outsize.errors import UnsupportedError
 from outsize.volumes.graph import Graph, version_of
-from outsize.volumes.operators.calls import Call
+from outsize.volumes.operators.calls import READS_VALUES, Call
 
-READS_VALUES = "makes the model's course depend on the values in the volume"
 CUSTOM_BACKWARD = "is inside an autograd.Function, whose own backward would be left out"
 _READING = {"item", "is_nonzero", "nonzero_numpy", "tolist", "numpy", "__array__"}
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -37,6 +36,8 @@ def check_call(call: Call, func: Any, in_place: bool) -> None:
         call.refuse(READS_VALUES)
     if func.namespace != "aten" or (call.schema.is_mutable and not in_place):
         call.refuse()
+    if (device := call.named.get("device")) and device.type != call.graph.home.type:
+        call.refuse(f"moves a tensor to {device}; choose where tiles run with device= or --gpu")
     if in_place and call.x.requires_grad and not torch.is_grad_enabled():
         call.refuse("changes a tensor behind autograd's back; write y + (new - y).detach()")
 

@@ -11,10 +11,14 @@ from outsize.errors import ArgumentError, StorageError
 from outsize.units import format_size
 
 
+def at_home(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for a name like ~old.nii)
+
+
 def choose_folder(given: str | os.PathLike[str] | None, near: Sequence[Path] = ()) -> Path:
     """By default the first folder that is on a disk: a tmpfs would hold spills in memory."""
     if given is not None:
-        if not (folder := Path(given).expanduser()).is_dir():
+        if not (folder := at_home(given)).is_dir():
             raise ArgumentError(f"scratch must be a folder that exists, and {folder} is not.")
         return folder
     folders = [*map(Path, filter(None, [os.environ.get("TMPDIR")])), *near]
@@ -41,6 +45,8 @@ def require_disk(needs: Sequence[tuple[Path, int]]) -> None:
     """Needs on one file system add up."""
     totals: Counter[int] = Counter()
     for folder, nbytes in needs:
+        if nbytes and not (os.access(folder, os.W_OK) and shutil.disk_usage(folder).total):
+            raise StorageError(f"files cannot be written in {folder}. Choose another folder.")
         totals[folder.stat().st_dev] += nbytes
     for folder, nbytes in needs:
         total = totals[folder.stat().st_dev]

@@ -7,11 +7,16 @@ import torch
 import xxhash
 from torch import Tensor
 
-from outsize.cluster import collectives, size
+from outsize.cluster import collectives, join, size
 from outsize.errors import ArgumentError
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.planning.schedules import Schedule
 from outsize.volumes.regions import even_seams, slabs
+
+
+def among_workers() -> bool:
+    join()
+    return size() > 1
 
 
 def seed() -> int:
@@ -45,15 +50,22 @@ def join_slabs(
     return seams, shapes
 
 
-def agree(schedule: Schedule, state: Sequence[Tensor], traced: str, memory: int) -> Schedule:
+def least(nbytes: int) -> int:
+    return min(collectives.gather_objects(nbytes, what="comparing the free memory of GPUs"))
+
+
+def agree(
+    schedule: Schedule, state: Sequence[Tensor], traced: str, memory: int, gpu_memory: int | None
+) -> Schedule:
     """Worker 0's schedule, since threads and processors may make the others' differ."""
     weights = xxhash.xxh3_64()
     for tensor in state:
-        weights.update(tensor.detach().reshape(-1).view(torch.uint8).numpy().data)
+        weights.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     mine = {
         "the same model, in the same mode": xxhash.xxh3_64_hexdigest(traced.encode()),
         "the same weights: seed them alike, or load one state": weights.hexdigest(),
         "the same memory": memory,
+        "a GPU each with the same device_memory, or none": gpu_memory,
     }
     everyone = collectives.gather_objects((mine, schedule), what="agreeing on a plan")
     for worker, (theirs, _) in enumerate(everyone):

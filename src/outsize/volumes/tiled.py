@@ -11,15 +11,17 @@ from torch.autograd.function import once_differentiable
 from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
-from outsize import cluster
+from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError
 from outsize.units import format_size, parse_size
 from outsize.volumes.graph import Value
 from outsize.volumes.jobs import Job
+from outsize.volumes.placement import parse_budget
 from outsize.volumes.plans import Plan
 from outsize.volumes.running.backward import Backward
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.scratch import choose_folder
+from outsize.volumes.sharing import among_workers
 from outsize.volumes.tracing import Symbol
 
 _SMALL_BUFFER = 1 << 16  # elements
@@ -31,6 +33,7 @@ class Tiled(nn.Module):
     It shares the model's parameters and follows its mode. `progress` is called with the fraction
     done, of the forward and then of the backward. With `sharded`, every worker passes its own slab
     and gets its slab of the result, and parameters get the gradient of the sum of workers' losses.
+    `device` and `device_memory` are as for `apply`. Each gradient lies where its tensor does.
     """
 
     def __init__(
@@ -38,6 +41,8 @@ class Tiled(nn.Module):
         model: nn.Module,
         memory: int | str = "2GiB",
         *,
+        device: Device | None = None,
+        device_memory: int | str | None = None,
         scratch: str | os.PathLike[str] | None = None,
         sharded: bool = False,
         progress: Progress | None = None,
@@ -47,6 +52,8 @@ class Tiled(nn.Module):
         super().__init__()
         self.model, self.training = model, model.training
         self._memory, self._scratch = parse_size(memory), scratch
+        self._device = None if device is None else checked(device)
+        self._device_memory = parse_budget(device_memory)
         self._sharded, self._progress = sharded, progress
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,14 +77,18 @@ class Tiled(nn.Module):
             return self._job(args, kwargs).plan()
 
     def _job(self, args: Any, kwargs: Any) -> Job:
-        if self._sharded:
-            cluster.join()
-        job = Job(self.model, args, kwargs, sharded=self._sharded and cluster.size() > 1)
-        job.prepare(self._memory, choose_folder(self._scratch), {})
+        sharded = self._sharded and among_workers()
+        job = Job(self.model, args, kwargs, self._device, sharded=sharded)
+        job.prepare(self._memory, self._device_memory, choose_folder(self._scratch), {})
         return job
 
     def extra_repr(self) -> str:
-        return f"memory={format_size(self._memory)!r}" + ", sharded=True" * self._sharded
+        shown = [f"memory={format_size(self._memory)!r}"]
+        shown += [f"device='{self._device}'"] if self._device else []
+        shown += (
+            [f"device_memory={format_size(self._device_memory)!r}"] if self._device_memory else []
+        )
+        return ", ".join(shown + ["sharded=True"] * self._sharded)
 
 
 @contextlib.contextmanager

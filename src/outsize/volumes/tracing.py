@@ -14,6 +14,7 @@ import torch.fx.experimental.symbolic_shapes  # Torch would load these 40 MiB du
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from outsize.devices.choice import checked
 from outsize.errors import ArgumentError, OutsizeError, UnsupportedError
 from outsize.volumes import refusals
 from outsize.volumes.graph import Graph, Value
@@ -33,7 +34,9 @@ class Symbol(Tensor):
 
     @staticmethod
     def __new__(cls: type[Self], graph: Graph, value: Value | str, like: Value) -> Self:
-        symbol: Self = Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype)
+        symbol: Self = Tensor._make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=graph.home
+        )
         symbol.graph, symbol.value, symbol.aliases = graph, value, [symbol]
         return symbol
 
@@ -43,7 +46,7 @@ class Symbol(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.to and not isinstance(args[0], Symbol):  # As in `weight.to(x)`.
-            return args[0].to(args[1].dtype)
+            return args[0].to(args[1].graph.home, args[1].dtype)
         if func is Tensor.contiguous:
             return _maybe_copy(args[0])
         if func == Tensor.requires_grad.__get__ and isinstance(args[0].value, Value):  # type: ignore[attr-defined]
@@ -62,7 +65,8 @@ class Symbol(Tensor):
         if name == "_assert_tensor_metadata":
             return None
         if name in ("new_zeros", "new_ones", "new_full"):
-            return func(torch.empty(0, dtype=args[0].dtype), *args[1:], **kwargs or {})
+            like = torch.empty(0, dtype=args[0].dtype, device=args[0].graph.home)
+            return func(like, *args[1:], **kwargs or {})
         return _record(func, args, kwargs or {})
 
 
@@ -92,8 +96,7 @@ def _maybe_copy(symbol: Symbol) -> Symbol:
 
 def _value(graph: Graph, tensor: Tensor) -> Value:
     if not isinstance(tensor, Symbol):
-        if tensor.device.type != "cpu":
-            raise UnsupportedError(f"volumes run on the CPU, but a tensor is on {tensor.device}.")
+        checked(tensor.device)
         return graph.constant(tensor)
     if tensor.graph is not graph or graph.outputs:
         raise UnsupportedError(
@@ -123,7 +126,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call.refuse("writes into a tensor that does not come from the input; do not work in place")
     refusals.check_call(call, func, in_place)
     result = _apply_rule(call, func)
-    graph.calls.append(repr((name, pytree.tree_map_only(Value, lambda v: v.index, values))))
+    graph.calls.append(repr((name, pytree.tree_map(_label, values))))
     made = [result] if isinstance(result, Value) else result
     if any(value is not None and min(value.shape, default=1) < 1 for value in made):
         raise ArgumentError(f"the input is too small for the model: {name} leaves nothing of it.")
@@ -141,6 +144,13 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(result, Value):
         return symbols[0]
     return tuple(symbols) if len(schema.returns) > 1 else symbols
+
+
+def _label(argument: Any) -> Any:
+    """The same on every worker, whichever GPU it has."""
+    if isinstance(argument, torch.device):
+        return "device"
+    return argument.index if isinstance(argument, Value) else argument
 
 
 def _apply_rule(call: Call, func: Any) -> Result:
@@ -183,7 +193,7 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
     refusals.check_layers(graph, model)
     args, kwargs = pytree.tree_map_only(Value, lambda v: Symbol(graph, v, v), (args, kwargs))
     try:
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(graph.home.type, enabled=False):
             leaves, structure = pytree.tree_flatten(model(*args, **kwargs))
     except OutsizeError as error:
         raise type(error)(f"{_locate(model, error)}{error}") from error

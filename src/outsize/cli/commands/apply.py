@@ -22,7 +22,19 @@ def command(
     argmax: Annotated[
         bool, Option("--argmax", help="Write the number of the largest channel: a label map.")
     ] = False,
-    workers: Annotated[int, Option(min=1, help="Processes, each of which takes a slab.")] = 1,
+    workers: Annotated[
+        int | None, Option(min=1, help="Processes, each of which takes a slab. [default: 1]")
+    ] = None,
+    gpu: Annotated[
+        str | None, Option(metavar="0,1,3|all", help="Run on these GPUs, with a worker for each.")
+    ] = None,
+    gpu_memory: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="What the run may take of each GPU. [default: most of what is free]",
+        ),
+    ] = None,
     scratch: Annotated[
         Path | None, Option(help="Where to spill. [default: $TMPDIR, or the result's disk]")
     ] = None,
@@ -31,14 +43,19 @@ def command(
     ] = False,
 ) -> None:
     """Run a network on a volume of any size, with the whole-volume result."""
+    from outsize.errors import ArgumentError
     from outsize.units import parse_size
 
     budget = parse_size(memory, "--memory")
+    gpu_budget = None if gpu_memory is None else parse_size(gpu_memory, "--gpu-memory")
+    if gpu_budget and gpu is None:
+        raise ArgumentError("--gpu-memory goes with --gpu, which names the GPUs, as in --gpu 0.")
 
     from outsize.cli.applying import Task, describe, run
     from outsize.cli.networks import Network
 
-    task = Task(Network(model, weights, arguments, argmax), source, out, budget, scratch, workers)
+    network = Network(model, weights, arguments, argmax)
+    task = Task(network, source, out, budget, scratch, workers, gpu, gpu_budget)
     if plan:
         print(describe(task))
     else:

@@ -11,6 +11,7 @@ from outsize.errors import ArgumentError, DataError
 from outsize.volumes.files import nifti, npy, slices, tiff, zarr
 from outsize.volumes.files.reading import VolumeFile, decoding
 from outsize.volumes.files.writing import VolumeWriter
+from outsize.volumes.scratch import at_home
 
 _BY_SUFFIX = {".npy": npy, ".nii": nifti, ".nii.gz": nifti, ".tif": tiff, ".tiff": tiff}
 _BY_SUFFIX |= {".btf": tiff, ".tf8": tiff, ".zarr": zarr}
@@ -19,7 +20,7 @@ _KNOWN = ".npy, .nii, .nii.gz, .tif, .zarr or a folder of TIFF slices"
 
 def open_volume(path: str | os.PathLike[str], *, scratch: Path, axes: int = 3) -> VolumeFile:
     """Open a file as a tensor of N, C and `axes` spatial axes."""
-    path = Path(path).expanduser()
+    path = at_home(path)
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     with decoding(path):
@@ -41,7 +42,7 @@ def create_volume(
 ) -> VolumeWriter:
     """Prepare to write a tensor of N, C and spatial axes, with the geometry of `like`."""
     is_folder = os.fspath(path).endswith(os.sep)
-    path = Path(path).expanduser()
+    path = at_home(path)
     module = _by_name(path)
     if module is None and (is_folder or path.is_dir() or not path.suffix):
         module = slices

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from outsize.cluster import collectives, rank
 from outsize.errors import StorageError, UnsupportedError
-from outsize.storage.commits import draft_folder
+from outsize.storage.commits import draft_folder, sync_folder
 from outsize.volumes.files.raw import WORKING_BYTES, RawArray, writing
 
 
@@ -119,13 +119,12 @@ class VolumeWriter:
         if self.path.is_dir():  # A folder cannot be renamed over one that has contents.
             self.path.rename(self._draft / "replaced")
         output.replace(self.path)
-        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
-            _sync(self.path.parent)
+        sync_folder(self.path.parent)
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    if path.is_dir():
+        sync_folder(path)
+    else:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

@@ -12,6 +12,12 @@ from torch.utils import _pytree as pytree
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.volumes.graph import Graph, Value
 
+READS_VALUES = "makes the model's course depend on the values in the volume"
+PADDING = (
+    "Pad or crop the input to a size that the model takes, often a multiple of 16. F.pad in the "
+    "model's forward does so without a copy of the volume."
+)
+
 
 @dataclass
 class Call:
@@ -52,13 +58,8 @@ class Call:
 
         def function(*tensors: Tensor) -> Any:
             given = dict(zip(order, tensors, strict=True))
-
-            def fill(argument: Any) -> Any:
-                if isinstance(argument, list | tuple):
-                    return [fill(item) for item in argument]
-                return given[argument] if isinstance(argument, Value) else argument
-
-            return operator(*fill(self.args), **{k: fill(v) for k, v in self.kwargs.items()})
+            named = {name: _filled(one, given) for name, one in self.kwargs.items()}
+            return operator(*_filled(self.args, given), **named)
 
         return function
 
@@ -68,6 +69,8 @@ class Call:
             raise ArgumentError(
                 f"{self.name} takes a tensor with axes N, C and {axes} more, but got "
                 f"{list(self.x.shape)} from an input with {self.graph.axes} spatial axes."
+                + " Add the missing axis, as in x[None]."
+                * (axes > self.graph.axes)
             )
         if any(value.volume for value in self.values[1:]):
             self.refuse("has a volume for its weights")
@@ -75,12 +78,20 @@ class Call:
     def mismatch(self, shapes: Sequence[Sequence[int]]) -> ArgumentError:
         return ArgumentError(
             f"{self.name} got sizes that do not match, as it would on the whole volume: "
-            f"{' and '.join(str(list(shape)) for shape in shapes)}. Pad or crop the input to a "
-            "size that the model takes, often a multiple of 16."
+            f"{' and '.join(str(list(shape)) for shape in shapes)}. {PADDING}"
         )
 
     def refuse(self, reason: str = "mixes positions, or has no rule") -> NoReturn:
         raise UnsupportedError(f"{self.name} cannot be tiled exactly: it {reason}.")
+
+
+def _filled(argument: Any, given: dict[Value, Tensor]) -> Any:
+    """Not a closure, which would refer to itself and keep tiles until the next collection."""
+    if isinstance(argument, list | tuple):
+        return [_filled(item, given) for item in argument]
+    if isinstance(argument, torch.device):
+        return next(iter(given.values())).device
+    return given[argument] if isinstance(argument, Value) else argument
 
 
 Result = Value | Sequence[Value | None]
@@ -122,7 +133,7 @@ def whole(call: Call) -> Result:
 
     trial = function(*map(call.graph.stand_in, call.values))
     if not isinstance(trial, Tensor | tuple | list):
-        call.refuse("makes the model's course depend on the values in the volume")
+        call.refuse(READS_VALUES)
     return each_result(
         function, trial, lambda part, _: call.graph.compute(call.name, part, *call.values)
     )

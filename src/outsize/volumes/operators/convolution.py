@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.volumes.graph import Graph
 from outsize.volumes.operators.calls import Call, Result, rule
@@ -18,10 +19,12 @@ def convolve(call: Call) -> Result:
     call.expect_layer(len(weight.shape) - 2)
     transposed = call.named.get("transposed", "transpose" in call.name)
     takes, gives = (weight.shape[1] * groups, weight.shape[0])[:: -1 if transposed else 1]
-    if (x.shape[1], x.dtype) != (takes, weight.dtype):
+    if x.shape[1] != takes:
+        raise ArgumentError(f"{call.name} got {x.shape[1]} channels, but takes {takes}.")
+    if x.dtype != weight.dtype:
         raise ArgumentError(
-            f"{call.name} takes {takes} channels of {weight.dtype}, but got {x.shape[1]} of "
-            f"{x.dtype}."
+            f"{call.name} got {x.dtype}, but has weights of {weight.dtype}. Convert the input "
+            f"with .to({weight.dtype})."
         )
     kernel, stride, dilation = weight.spatial, call.per_axis("stride"), call.per_axis("dilation")
     if isinstance(call["padding"], str):
@@ -32,10 +35,11 @@ def convolve(call: Call) -> Result:
     windows = [*map(Window, kernel, stride, dilation, [both // 2 for both in padding])]
     after = [both - both // 2 for both in padding]
     op: Convolution
-    if direct_wins(x, weight, windows, groups):
+    on_gpu = is_gpu(call.graph.device)
+    if not on_gpu and direct_wins(x, weight, windows, groups):
         op = Direct("direct_conv", windows, transposed, groups)
     else:
-        op = Dense("conv", windows, transposed, groups)
+        op = Dense(windows, transposed, groups, x.dtype, on_gpu)
     if transposed:
         ends = zip(
             op.covered(whole(x.spatial)), after, call.per_axis("output_padding"), strict=True

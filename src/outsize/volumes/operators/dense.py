@@ -5,6 +5,7 @@ On small tiles torch would unfold the input into a matrix, which takes ten times
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,17 +13,27 @@ from torch import Tensor
 from outsize.volumes.buffers import Buffers
 from outsize.volumes.graph import Gradients, Tile, Value
 from outsize.volumes.operators.linear import Convolution
-from outsize.volumes.operators.windows import reframe, within
+from outsize.volumes.operators.windows import Window, reframe, within
 from outsize.volumes.regions import crop, overlap
 
 _UNFOLDS_UP_TO = 20480  # elements in the first four axes of a batch of one
 
 
-def _uses_onednn(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
 class Dense(Convolution):
+    def __init__(
+        self,
+        windows: Sequence[Window],
+        transposed: bool,
+        groups: int,
+        dtype: torch.dtype,
+        on_gpu: bool,
+    ) -> None:
+        super().__init__("conv", windows, transposed, groups)
+        self._on_gpu = on_gpu
+        self._onednn = (
+            not on_gpu and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        )
+
     def estimate(self, x: Value, weight: Value, result: Value) -> None:
         batch, taps = x.shape[0], math.prod(self.kernel)
         # Copies in our layout and in oneDNN's, which may round the channels up to 16.
@@ -30,7 +41,9 @@ class Dense(Convolution):
             value.voxel_bytes + batch * x.dtype.itemsize * (value.shape[1] + 15)
             for value in (x, result)
         )
-        unfolded = 0 if _uses_onednn(x.dtype) else taps
+        if self._on_gpu:  # As much again for cuDNN's workspace, whose size it does not tell ahead.
+            before, after = 2 * before, 2 * after
+        unfolded = 0 if self._onednn or self._on_gpu else taps
         products = batch * taps * max(x.shape[1] // self.groups, 2) * max(result.shape[1], 16)
         self.time_per_voxel = products / 50 + 0.2 * x.voxel_bytes
         self.time_per_call = 200_000 + 0.5 * weight.nbytes
@@ -71,7 +84,7 @@ class Dense(Convolution):
 
     def _gather(self, fine: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         zeros, stride, dilation = [0] * len(self.stride), self.stride, self.dilation
-        if _uses_onednn(fine.dtype):
+        if self._onednn:
             return torch.mkldnn_convolution(
                 fine, weight, bias, zeros, stride, dilation, self.groups
             )
@@ -80,7 +93,7 @@ class Dense(Convolution):
 
     def _spread(self, coarse: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         zeros, stride, dilation = [0] * len(self.stride), self.stride, self.dilation
-        if _uses_onednn(coarse.dtype):
+        if self._onednn:
             fine: Tensor = torch.ops.mkldnn._convolution_transpose_pointwise(
                 coarse, weight, bias, zeros, zeros, stride, dilation, self.groups, "none", [], ""
             )
@@ -91,7 +104,7 @@ class Dense(Convolution):
     def _weight_grad(
         self, fine: Tensor, coarse: Tensor, weight: Tensor, buffers: Buffers
     ) -> Tensor:
-        if _uses_onednn(fine.dtype) and len(fine) == 1 and fine.shape[:4].numel() <= _UNFOLDS_UP_TO:
+        if self._onednn and len(fine) == 1 and fine.shape[:4].numel() <= _UNFOLDS_UP_TO:
             # Here oneDNN cannot be asked for, but it is chosen for any batch of two.
             half, window = (coarse.shape[2] + 1) // 2, self.windows[0]
             fine = _halves(fine, half * window.stride, window.extent - window.stride, buffers)

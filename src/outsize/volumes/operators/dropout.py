@@ -29,11 +29,11 @@ class Dropout(Operator):
         self.time_per_voxel = 3.0 * self._channel_keys.numel()
 
     def _drop(self, tile: Tile, x: Tensor, result: Tensor) -> Tensor:
-        places = torch.zeros((), dtype=torch.int32)
+        places = x.new_zeros((), dtype=torch.int32)
         for keys, (start, stop) in zip(self._axis_keys, tile.region, strict=True):
-            places = places[..., None] + keys[start:stop]
+            places = places[..., None] + tile.near(keys[start:stop])
         bits, shifted = tile.buffers.like(x, torch.int32), tile.buffers.like(x, torch.int32)
-        torch.add(self._channel_keys, places, out=bits)
+        torch.add(tile.near(self._channel_keys), places, out=bits)
         for multiplier in _MULTIPLIERS:
             bits.bitwise_xor_(
                 torch.bitwise_right_shift(bits, 15, out=shifted).bitwise_and_(0x1FFFF)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import is_gpu
 from outsize.volumes.graph import Gradients, Graph, Operator, Tile, Value
 from outsize.volumes.operators.calls import Call, Result, each_result, rule
 
@@ -102,7 +103,8 @@ def _prelu(call: Call) -> Result:
     assert isinstance(result, Value)
     op = result.op
     assert isinstance(op, Local)
-    if call["weight"].shape in ((), (1,)):
+    # To read the slope, the host would have to wait for a GPU.
+    if call["weight"].shape in ((), (1,)) and not is_gpu(call.graph.device):
         op.in_place = lambda x, slope: torch.nn.functional.leaky_relu_(x, float(slope))
     return result
 
@@ -118,8 +120,6 @@ def add(call: Call) -> Result:
 @rule("to")
 def cast(call: Call) -> Result:
     trial = call.function(call.values)(*(call.graph.stand_in(v, v.volume) for v in call.values))
-    if trial.device.type != "cpu":
-        call.refuse(f"moves the volume to {trial.device}")
     if trial.dtype == call.x.dtype and not call["copy"]:
         return call.x
     return add_local(call.graph, "to", lambda x: x.to(trial.dtype), call.x)

@@ -111,7 +111,7 @@ def batch_or_instance_norm(call: Call) -> Result:
         mean, variance = mean_and_variance(found, dims)
         for value, new in zip(running, (mean, variance * count / (count - 1)), strict=True):
             kept = graph.constants[value]
-            kept.lerp_(new.mean(0).flatten().to(kept.dtype), call["momentum"])
+            kept.lerp_(new.mean(0).flatten().to(kept), call["momentum"])
 
     if running[0] is not None:
         graph.updates.append((moments, update))

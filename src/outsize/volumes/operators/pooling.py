@@ -46,9 +46,9 @@ class AveragePooling(Pooling):
 
     def pool(self, tile: Tile, padded: Tensor) -> Tensor:
         pool = getattr(torch.ops.aten, f"avg_pool{len(self.windows)}d")
-        share = torch.ones((), dtype=torch.float64)
+        share = padded.new_ones((), dtype=torch.float64)
         for shares, (start, stop) in zip(self.shares, tile.region, strict=True):
-            share = share[..., None] * shares[start:stop]
+            share = share[..., None] * tile.near(shares[start:stop])
         total: Tensor = pool(padded, self.kernel, self.stride, divisor_override=1)
         return total.mul_(share.to(total.dtype))
 

@@ -57,7 +57,7 @@ class Sampling(Operator):
         span, origin = slice(*tile.region[axis]), tile.regions[0][axis][0]
         if weight is None:
             return [(first[span] - origin, None)]
-        blend = weight[span].to(like.dtype).view(-1, *[1] * (like.ndim - dim - 1))
+        blend = tile.near(weight[span]).to(like.dtype).view(-1, *[1] * (like.ndim - dim - 1))
         return [(first[span] - origin, 1 - blend), (second[span] - origin, blend)]
 
     def _in_memory_order(self, x: Tensor) -> tuple[Tensor, bool]:
@@ -90,7 +90,7 @@ class Sampling(Operator):
                 part = grad
                 if share is not None:
                     part = torch.mul(grad, share, out=tile.buffers.take(grad.shape, grad.dtype))
-                total.index_add_(dim, torch.from_numpy(positions), part)
+                total.index_add_(dim, tile.near(torch.from_numpy(positions)), part)
             grad = total
         return [grad.movedim(-1, 1) if moved else grad]
 
@@ -105,7 +105,7 @@ def _resized(tile: Tile, x: Tensor, dim: int, length: int) -> Tensor:
 
 def _gather(tile: Tile, x: Tensor, dim: int, positions: Indices) -> Tensor:
     result = _resized(tile, x, dim, len(positions))
-    return torch.index_select(x, dim, torch.from_numpy(positions), out=result)
+    return torch.index_select(x, dim, tile.near(torch.from_numpy(positions)), out=result)
 
 
 def _sample(call: Call, taps: Sequence[Taps], wraps: bool = False) -> Value:

@@ -25,7 +25,7 @@ def channel_sums(x: Tensor, axes: int) -> Tensor:
 
 def along_rows(factors: Tensor, x: Tensor) -> Tensor:
     """One factor per channel, in the form that torch broadcasts fastest over `x`."""
-    factors = factors.to(x.dtype)
+    factors = factors.to(x.device, x.dtype, non_blocking=not x.is_cpu)
     if not is_channels_last(x):
         return factors
     row = factors.expand(*factors.shape[:-1], x.shape[-1])
@@ -101,16 +101,17 @@ class Extreme(Reduction):
         self._spatial, self._dims, self._sign, self._shared = x.spatial, [*dims], sign, shared
         self.needs_same_bits = shared  # Its ties are found again by their value.
 
-    def _places(self, region: Region) -> Tensor:
-        places = torch.zeros((), dtype=torch.float64)
+    def _places(self, region: Region, device: torch.device) -> Tensor:
+        places = torch.zeros((), dtype=torch.float64, device=device)
         for size, span in zip(self._spatial, region, strict=True):
-            places = places[..., None] * size + torch.arange(*span)
+            places = places[..., None] * size + torch.arange(*span, device=device)
         return places
 
     def partial(self, x: Tensor, region: Region, buffers: Buffers) -> Tensor:
         best = (torch.amax if self._sign > 0 else torch.amin)(x, self._dims, keepdim=True)
         ties = x == best
-        first = torch.where(ties, self._places(region), math.inf).amin(self._dims, keepdim=True)
+        places = self._places(region, x.device)
+        first = torch.where(ties, places, math.inf).amin(self._dims, keepdim=True)
         return torch.stack([best.double(), ties.sum(self._dims, keepdim=True).double(), first])
 
     def merge(self, first: Tensor, second: Tensor) -> Tensor:
@@ -125,7 +126,7 @@ class Extreme(Reduction):
     ) -> Tensor:
         if self._shared:
             return (x == result[0].to(x.dtype)) * (grad[0] / result[1]).to(x.dtype)
-        return (self._places(region) == result[2]) * grad[0].to(x.dtype)
+        return (self._places(region, x.device) == result[2]) * grad[0].to(x.dtype)
 
 
 def _extreme(graph: Graph, x: Value, dims: Sequence[int], sign: int, shared: bool) -> Value:

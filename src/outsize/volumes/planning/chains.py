@@ -36,6 +36,10 @@ class Chain:
         return tuple(dict.fromkeys(source for source in sources if source not in computed))
 
     @cached_property
+    def wholes(self) -> tuple[Value, ...]:
+        return tuple(dict.fromkeys(value for step in self.steps for value in step.wholes))
+
+    @cached_property
     def last_use(self) -> dict[Value, Value]:
         return {source: step for step in self.steps for source in step.inputs}
 

@@ -21,6 +21,15 @@ Grid = npt.NDArray[np.float64]
 Order = tuple[int, ...]
 """The spatial axes of a file, slowest first, with -1 where the channels come."""
 
+CALL_LIMIT = 2**31
+"""On a GPU, operands have fewer elements: with more, convolutions have returned zeros."""
+TOO_LARGE = 2**62
+"""Stands for the memory of a tile that reaches `CALL_LIMIT`."""
+GPU_THREADS = 128
+"""A GPU is reckoned as this many cores."""
+TIME_TO_CROSS = 0.15
+"""For a byte between the host and a GPU."""
+
 _SLACK = 1.5  # for blocks that are larger than asked, and those that lie idle
 _CACHE_BYTES = 12 << 20  # for each thread
 _TIME_PER_BYTE = 0.06  # of one core, in the cache
@@ -70,7 +79,9 @@ def _outer(factors: Sequence[Indices | Grid]) -> Grid:
 
 
 class Costs:
-    def __init__(self, chain: Chain, reduces: bool, seams: Sequence[int], threads: int) -> None:
+    def __init__(
+        self, chain: Chain, reduces: bool, seams: Sequence[int], threads: int, on_gpu: bool
+    ) -> None:
         self._chain, self._reduces, self._workers = chain, reduces, len(seams) - 1
         first, *others = chain.root.spatial
         spans = [tuple(slabs(seams, first)), *(((0, size),) for size in others)]
@@ -85,12 +96,33 @@ class Costs:
                 self._longest[value].append(np.maximum.reduceat(stop - start, firsts))
         self._voxels = {value: _outer(lengths) for value, lengths in self._longest.items()}
         self._counts = _outer([axis.counts for axis in self._axes])
-        self._threads = threads
+        self._threads, self._on_gpu = threads, on_gpu
 
     def _workspace(self, step: Value) -> Grid:
         per_input, per_result = step.operator.workspace
-        x, result = step.operator.padded(self._longest[step.inputs[0]], self._longest[step])
-        return per_input * _outer(x) + per_result * _outer(result)
+        x, result = self._padded(step)
+        return per_input * x + per_result * result
+
+    def _padded(self, step: Value) -> list[Grid]:
+        """The voxels of a step's first input and of its result, as torch's operator sees them."""
+        lengths = step.operator.padded(self._longest[step.inputs[0]], self._longest[step])
+        return [*map(_outer, lengths)]
+
+    def _largest_operand(self) -> Grid:
+        voxels = [*self._voxels.items()]
+        for step in self._chain.steps:
+            voxels += zip((step.inputs[0], step), self._padded(step), strict=True)
+        elements = [math.prod(value.leading) * count for value, count in voxels]
+        weights = max((math.prod(value.shape) for value in self._chain.wholes), default=0)
+        return functools.reduce(np.maximum, elements, np.full(self._counts.shape, float(weights)))
+
+    def _in_transit(self, backward: bool) -> Grid:
+        """What comes to a GPU or leaves it, for one tile and for the one before."""
+        chain, moved = self._chain, [*self._chain.reads, self._chain.root]
+        if backward:
+            used = [source for step in chain.steps for source in step.inputs]
+            moved += [chain.root, *(v for v in used if v.requires_grad and v in chain.reads)]
+        return 2 * functools.reduce(np.add, (self._voxels[v] * v.voxel_bytes for v in moved))
 
     def _memory(self, backward: bool) -> Grid:
         chain, sizes = self._chain, {v: n * v.voxel_bytes for v, n in self._voxels.items()}
@@ -135,6 +167,9 @@ class Costs:
                 calls += value.operator.time_per_call
         time: Grid = computing / self._threads
         time += self._counts * (calls + 150_000 * self._reduces)
+        for value in chain.reads if self._on_gpu else ():
+            if value.op is None:  # What is stored may well stay on the GPU.
+                time += _outer(self._sums[value]) * (value.voxel_bytes * TIME_TO_CROSS)
         for value, order in files.items():
             time += self._runs(value, order) * _TIME_PER_RUN
         return time / self._workers
@@ -155,7 +190,7 @@ class Costs:
         """`files` has the values that are read from or written to one."""
         memory = self._memory(backward)
         time = self._time(memory, files) * (3 if backward else 1)
-        wholes = {v for step in self._chain.steps for v in step.wholes}
+        wholes = {*self._chain.wholes}
         copies = 2 * max((value.nbytes for value in wholes), default=0)
         if backward:  # Gradients are summed in float64.
             wholes.update(value for value in self._chain.reads if not value.volume)
@@ -163,7 +198,11 @@ class Costs:
         time += memory * _TIME_TO_MAP / self._threads
         # Tiles so small that the run would never end are no way to save memory.
         most = max(math.prod(self._chain.root.spatial) // _FEWEST_VOXELS, 1024 * self._workers)
-        memory = np.where(self._counts <= most, memory * _SLACK + copies, np.inf)
+        memory = memory * _SLACK + copies
+        if self._on_gpu:
+            memory += self._in_transit(backward) + sum(v.nbytes for v in self._chain.wholes)
+            memory = np.where(self._largest_operand() < CALL_LIMIT, memory, TOO_LARGE)
+        memory = np.where(self._counts <= most, memory, np.inf)
         return Options([axis.lengths for axis in self._axes], self._counts, time, memory)
 
 
@@ -175,7 +214,7 @@ class Options(NamedTuple):
 
     def best(self, room: float) -> Choice:
         """The fastest that fits, or else the smallest."""
-        fits = self.memory <= room
+        fits = self.memory <= min(room, TOO_LARGE / 2)
         scores = np.where(fits, self.time, np.inf) if fits.any() else self.memory
         at = np.unravel_index(scores.argmin(), scores.shape)
         tile = tuple(lengths[index] for lengths, index in zip(self.lengths, at, strict=True))

@@ -2,6 +2,8 @@
 
 A pass ends at each volume that is stored, summarised or returned, and computes again whatever lies
 between that and the stored ones. Storing saves halos and repeats, but costs memory or disk.
+
+With a GPU, tiles take its memory. Stored volumes take what they leave of it, and then the host's.
 """
 
 from collections import Counter, defaultdict
@@ -11,7 +13,15 @@ from typing import Literal, NamedTuple
 
 from outsize.volumes.graph import Graph, Operator, Reduction, Value
 from outsize.volumes.planning.chains import Chain
-from outsize.volumes.planning.costs import Choice, Costs, Order, order_of
+from outsize.volumes.planning.costs import (
+    CALL_LIMIT,
+    GPU_THREADS,
+    TIME_TO_CROSS,
+    Choice,
+    Costs,
+    Order,
+    order_of,
+)
 from outsize.volumes.regions import slabs
 
 _TIME_TO_STORE, _TIME_TO_SPILL, _TIME_TO_FETCH = 0.15, 0.7, 0.4  # nanoseconds for a byte
@@ -23,12 +33,13 @@ Place = tuple[Literal["value", "gradient", "halo", "gradient halo"], int]
 
 class Limits(NamedTuple):
     room: int
-    """Bytes for tiles and stored volumes."""
+    """Bytes of the host's, for tiles and stored volumes."""
     seams: tuple[int, ...]
     """Where the input's slabs start and end."""
     threads: int
     files: tuple[tuple[int, Order], ...]
     """The inputs and outputs that are files."""
+    gpu_room: int | None = None
 
 
 class Pass(NamedTuple):
@@ -44,8 +55,10 @@ class Schedule:
     passes: tuple[Pass, ...]
     stored: frozenset[int]
     spilled: frozenset[Place]
+    on_gpu: frozenset[Place]
     memory: int
-    """More than the room, if nothing fits."""
+    gpu_memory: int
+    """Whichever of the two has the tiles is more than its room, if nothing fits."""
     disk: int
 
 
@@ -54,19 +67,25 @@ class _Item(NamedTuple):
     nbytes: int
     during: range
     reads: int
+    suits_gpu: bool = False
 
 
 class _Layout(NamedTuple):
     time: float
     passes: list[tuple[Chain, bool, Choice]]
-    held: list[int]
-    """Bytes of stored volumes in memory, during each pass."""
+    near: list[_Item]
+    """In the memory that has the tiles."""
+    far: list[_Item]
+    """In the host's, while a GPU has the tiles."""
     spilled: list[_Item]
 
 
 class _Planner:
     def __init__(self, graph: Graph, limits: Limits) -> None:
         self.limits, self.live = limits, graph.live()
+        self.on_gpu = limits.gpu_room is not None
+        self.room = limits.room if limits.gpu_room is None else limits.gpu_room
+        self.threads = GPU_THREADS if self.on_gpu else limits.threads
         self.files = {graph.values[index]: order for index, order in limits.files}
         self.reduced = {v.inputs[0] for v in self.live if isinstance(v.op, Reduction)}
         self.ends = self.reduced | {value for value in graph.outputs if value.volume}
@@ -83,15 +102,16 @@ class _Planner:
         self._known: dict[Chain, tuple[Chain, dict[bool, Choice], int]] = {}
 
     def _costs(self, chain: Chain) -> Costs:
-        return Costs(chain, chain.root in self.reduced, self.limits.seams, self.limits.threads)
+        reduces = chain.root in self.reduced
+        return Costs(chain, reduces, self.limits.seams, self.threads, self.on_gpu)
 
     def _assess(self, chain: Chain) -> tuple[Chain, dict[bool, Choice], int]:
         """Tiles that leave most room to stored volumes, and the bytes of a worker's halos."""
         if chain not in self._known:
-            costs, room, choices = self._costs(chain), self.limits.room, {}
+            costs, room, choices = self._costs(chain), self.room, {}
             for backward in (False, True)[: 1 + (self.learns and chain.root.requires_grad)]:
                 options = costs.options(backward, {})
-                modest = options.best(min(room / 4, _TILE_BYTES * self.limits.threads))
+                modest = options.best(min(room / 4, _TILE_BYTES * self.threads))
                 large = options.best(room)
                 choices[backward] = modest if modest.time < 1.5 * large.time else large
             halos: Counter[int] = Counter()
@@ -124,28 +144,35 @@ class _Planner:
         for value in stored:
             forth, back, nbytes = uses[value, False], uses[value, True], self._slab_bytes(value)
             during = range(forth[0], len(passes) if back else forth[-1] + 1)
-            items.append(_Item(("value", value.index), nbytes, during, len(forth + back) - 1))
+            small = nbytes // value.dtype.itemsize < CALL_LIMIT
+            items.append(
+                _Item(("value", value.index), nbytes, during, len(forth + back) - 1, small)
+            )
             if back and value.requires_grad:
                 during = range(back[0], back[-1] + 1)
-                items.append(_Item(("gradient", value.index), nbytes, during, 3 * len(back)))
+                items.append(_Item(("gradient", value.index), nbytes, during, 3 * len(back), small))
         return self._place(passes, items)
 
     def _place(self, passes: list[tuple[Chain, bool, Choice]], items: Iterable[_Item]) -> _Layout:
         """Memory goes first to what is read most for the time that it takes up room."""
-        free = [self.limits.room - choice.memory for _, _, choice in passes]
+        free = [self.room - choice.memory for _, _, choice in passes]
         time = sum(choice.time for _, _, choice in passes) - 1e15 * sum(min(n, 0) for n in free)
-        held, spilled = [0] * len(passes), []
+        free_far = [self.limits.room] * len(passes)
+        near, far, spilled = [], [], []
         for item in sorted(
             items, key=lambda item: (len(item.during) / (2 + item.reads), item.place)
         ):
-            if all(held[now] + item.nbytes <= free[now] for now in item.during):
-                time += item.nbytes * _TIME_TO_STORE
-                for now in item.during:
-                    held[now] += item.nbytes
+            crossing = self.on_gpu * (1 + item.reads) * TIME_TO_CROSS
+            if (item.suits_gpu or not self.on_gpu) and _claim(free, item):
+                time += item.nbytes * _TIME_TO_STORE / (GPU_THREADS if self.on_gpu else 1)
+                near.append(item)
+            elif self.on_gpu and _claim(free_far, item):
+                time += item.nbytes * (_TIME_TO_STORE + crossing)
+                far.append(item)
             else:
-                time += item.nbytes * (_TIME_TO_SPILL + item.reads * _TIME_TO_FETCH)
+                time += item.nbytes * (_TIME_TO_SPILL + item.reads * _TIME_TO_FETCH + crossing)
                 spilled.append(item)
-        return _Layout(time, passes, held, spilled)
+        return _Layout(time, passes, near, far, spilled)
 
     def search(self) -> set[Value]:
         """Start from storing what is dear to compute, and change one volume at a time."""
@@ -169,23 +196,44 @@ class _Planner:
         spilled = frozenset(item.place for item in layout.spilled)
         on_disk = [value for value in stored if ("value", value.index) in spilled]
         files = {value: order_of(value.spill_order, value.axes) for value in on_disk} | self.files
-        for (chain, backward, _), held in zip(layout.passes, layout.held, strict=True):
-            touched = {v: files[v] for v in (chain.root, *chain.reads) if v in files}
-            choice = self._costs(chain).options(backward, touched).best(self.limits.room - held)
-            passes.append(Pass(chain.root.index, backward, choice))
-        memory = (one.choice.memory + held for one, held in zip(passes, layout.held, strict=True))
-        disk = (
-            sum(item.nbytes for item in layout.spilled if now in item.during)
-            for now in range(len(passes))
+        near, far, disk = (
+            [
+                sum(item.nbytes for item in items if now in item.during)
+                for now in range(len(layout.passes))
+            ]
+            for items in (layout.near, layout.far, layout.spilled)
         )
-        indices = frozenset(value.index for value in stored)
-        return Schedule(tuple(passes), indices, spilled, max(memory), max(disk))
+        for (chain, backward, _), held in zip(layout.passes, near, strict=True):
+            touched = {v: files[v] for v in (chain.root, *chain.reads) if v in files}
+            choice = self._costs(chain).options(backward, touched).best(self.room - held)
+            passes.append(Pass(chain.root.index, backward, choice))
+        peak = max(one.choice.memory + held for one, held in zip(passes, near, strict=True))
+        return Schedule(
+            passes=tuple(passes),
+            stored=frozenset(value.index for value in stored),
+            spilled=spilled,
+            on_gpu=frozenset(item.place for item in layout.near if self.on_gpu),
+            memory=max(far) if self.on_gpu else peak,
+            gpu_memory=peak if self.on_gpu else 0,
+            disk=max(disk),
+        )
+
+
+def _claim(free: list[int], item: _Item) -> bool:
+    """Take room for as long as the item lives, if there is any."""
+    if any(free[now] < item.nbytes for now in item.during):
+        return False
+    for now in item.during:
+        free[now] -= item.nbytes
+    return True
 
 
 def make_schedule(graph: Graph, limits: Limits) -> Schedule:
     planner = _Planner(graph, limits)
-    if limits.room > 0 and (found := planner.settle(planner.search())).memory <= limits.room:
-        return found
+    if planner.room > 0:
+        found = planner.settle(planner.search())
+        if (found.gpu_memory if planner.on_gpu else found.memory) <= planner.room:
+            return found
     # Passes of one operator have the narrowest halos.
     sources = {source for value in planner.computed for source in value.inputs}
     return planner.settle(planner.forced | sources.intersection(planner.computed))

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from outsize.cluster import collectives
+from outsize.devices.choice import HOST
 from outsize.volumes.buffers import allocate
 from outsize.volumes.graph import Function, Value, pull_through
+from outsize.volumes.placement import device_of
 from outsize.volumes.planning.chains import Chain
 from outsize.volumes.planning.schedules import Pass
 from outsize.volumes.running import halos
@@ -30,17 +32,17 @@ class Backward:
         self._seeds = {
             value: run.store(value, grad) for value, grad in seeds.items() if value.volume
         }
-        self._wholes = {value: grad for value, grad in seeds.items() if not value.volume}
+        self._wholes = {value: grad.to(HOST) for value, grad in seeds.items() if not value.volume}
         self._reached = set(seeds)
         for value in reversed(run.live):
             if value in self._reached:
                 self._reached.update(v for v in (*value.inputs, *value.wholes) if v.requires_grad)
 
     def run(self) -> dict[Value, Tensor]:
-        """Return the gradients of the inputs and the constants."""
+        """Return the gradients of the inputs and the constants, each on its tensor's device."""
         run = self._run
         inputs = [value for value in self._reached if value.volume and not value.op]
-        grads = {value: allocate(run.shape(value), value.dtype) for value in inputs}
+        grads = {v: allocate(run.shape(v), v.dtype, device_of([run.inputs[v]])) for v in inputs}
         self._stores = {value: run.store(value, grad) for value, grad in grads.items()}
         with run.working():
             return grads | self._constants()
@@ -51,9 +53,8 @@ class Backward:
             if value not in self._reached:
                 continue
             if isinstance(value.op, Function):
-                tensors = [run.wholes[source] for source in value.wholes]
                 wanted = [source.requires_grad for source in value.wholes]
-                grads = pull_through(value.op.run, tensors, self._take(value), wanted)
+                grads = pull_through(value.op.run, run.operands(value), self._take(value), wanted)
                 for source, grad in zip(value.wholes, grads, strict=True):
                     self._give(source, grad)
             elif value in passes:
@@ -64,11 +65,11 @@ class Backward:
         if run.sharded:
             collectives.all_reduce([*found.values()], what="summing the gradients of weights")
         run.report(1.0)
-        return found
+        return {value: grad.to(run.wholes[value].device) for value, grad in found.items()}
 
     def _give(self, value: Value, grad: Tensor | None) -> None:
         if grad is not None:
-            self._wholes[value] = self._take(value).add(grad).to(value.dtype)
+            self._wholes[value] = self._take(value).add(grad.to(HOST)).to(value.dtype)
 
     def _take(self, value: Value) -> Tensor:
         grad = self._wholes.pop(value, None)
@@ -86,9 +87,9 @@ class Backward:
             return
         if run.sharded:
             collectives.all_reduce([grad for *_, grad in reductions], what="summing statistics")
-        used = [*chain.reads, *(value for step in chain.steps for value in step.wholes)]
-        wholes = [value for value in used if value.requires_grad and not value.volume]
-        sums = {value: torch.zeros(value.shape, dtype=torch.float64) for value in wholes}
+        pulls = [(op, run.wholes[v].to(run.device), g.to(run.device)) for v, op, g in reductions]
+        wholes = [v for v in (*chain.reads, *chain.wholes) if v.requires_grad and not v.volume]
+        sums = {v: torch.zeros(v.shape, dtype=torch.float64, device=run.device) for v in wholes}
         for value in chain.reads:
             if value.requires_grad and value.volume and value not in self._stores:
                 self._stores[value] = Store(value, run.new_slab(value, ("gradient", value.index)))
@@ -101,11 +102,9 @@ class Backward:
             grads = [seed.read(visit.region, buffers) for seed in seeds]
             if reductions:
                 x = visit.root()
-                grads += [
-                    op.pull(x, visit.region, run.wholes[v], g, buffers) for v, op, g in reductions
-                ]
+                grads += [op.pull(x, visit.region, result, g, buffers) for op, result, g in pulls]
                 del x
             visit.backward(grads, stores, sums)
-        halos.move(found, stores, buffers, back=True)
+        halos.move(found, stores, buffers.host, back=True)
         for value, total in sums.items():
             self._give(value, total)

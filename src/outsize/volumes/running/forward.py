@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from outsize.cluster import collectives, rank
+from outsize.devices.choice import HOST, is_gpu
 from outsize.volumes.buffers import Buffers, allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import RawArray
 from outsize.volumes.graph import Function, Graph, Reduction, Value
+from outsize.volumes.placement import device_of
 from outsize.volumes.planning.chains import Chain, Halo
 from outsize.volumes.planning.schedules import Pass, Place, Schedule
 from outsize.volumes.regions import Span, slabs, tile_count, whole
 from outsize.volumes.running import halos
+from outsize.volumes.running.staging import Staging
 from outsize.volumes.running.stores import Slab, Store, spill
 from outsize.volumes.running.sweeps import Sweep, Visit
 
@@ -40,7 +43,8 @@ class Run:
         self._seams, self._scratch, self._progress = seams, scratch, progress
         self.sharded = len(seams) > 2
         self.stores = {value: self.store(value, data) for value, data in inputs.items()}
-        self.buffers = Buffers(memory)
+        self.inputs, self.device, host = inputs, graph.device, Buffers(memory)
+        self.buffers = Staging(self.device, host) if is_gpu(self.device) else host
         self._spills: weakref.WeakSet[RawArray] = weakref.WeakSet()
         self.wholes = {value: tensor.detach() for value, tensor in graph.constants.items()}
         self.stored = {graph.values[index] for index in schedule.stored}
@@ -66,6 +70,10 @@ class Run:
             return value.shape
         return value.shape_of((self.span(value), *whole(value.spatial[1:])))
 
+    def operands(self, value: Value) -> list[Tensor]:
+        """Of a function of whole values, on the host."""
+        return [self.wholes[source].to(HOST) for source in value.wholes]
+
     def new_slab(self, value: Value, place: Place, span: Span | None = None) -> Slab:
         """A gradient's starts as zeros."""
         span = span or self.span(value)
@@ -73,13 +81,19 @@ class Run:
         if place in self.schedule.spilled and min(shape):
             self._spills.add(array := spill(value, shape, self._scratch))
             return Slab(span, array)
-        tensor = self.buffers.take(shape, value.dtype, value.channels_last, lasting=True)
+        buffers = self.buffers if place in self.schedule.on_gpu else self.buffers.host
+        tensor = buffers.take(shape, value.dtype, value.channels_last, lasting=True)
         return Slab(span, tensor.zero_() if "gradient" in place[0] else tensor)
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
         try:
-            with self.buffers.open(), torch.autocast("cpu", enabled=False):
+            with contextlib.ExitStack() as stack:
+                if torch.get_default_device() != HOST:
+                    stack.enter_context(HOST)
+                for kind in {HOST.type, self.device.type}:
+                    stack.enter_context(torch.autocast(kind, enabled=False))
+                stack.enter_context(self.buffers.open())
                 yield
         except BaseException:
             for array in self._spills:  # The traceback would keep them for as long as it lives.
@@ -111,7 +125,7 @@ class Run:
         found = self.halos(chain)
         place: Place = ("gradient halo" if one.backward else "halo", one.root)
         stores = self.widened(self.stores, found, place)
-        halos.move(found, stores, self.buffers)
+        halos.move(found, stores, self.buffers.host)
         for value in chain.reads:
             if not value.volume:
                 stores[value] = Store(value, Slab((0, value.spatial[0]), self.wholes[value]))
@@ -120,19 +134,23 @@ class Run:
         peers = [other for other in self.schedule.passes if other.backward == one.backward]
         times = [other.choice.time for other in peers]
         before, count = sum(times[: peers.index(one)]), tile_count(region, one.choice.tile)
-        sweep = Sweep(chain, stores, self.wholes, self.buffers, make_room)
+        wholes = {value: self.wholes[value].to(self.device) for value in chain.wholes}
+        sweep = Sweep(chain, stores, wholes, self.buffers, make_room)
         for done, visit in enumerate(sweep.visits(region, one.choice.tile), 1):
             yield visit
+            self.buffers.end_tile()
             self.report(min((before + one.choice.time * done / count) / sum(times), 0.999))
+        self.buffers.end_pass()
 
     def report(self, fraction: float) -> None:
         if self._progress:
             self._progress(fraction)
 
     def forward(self, given: Mapping[Value, Tensor | VolumeWriter]) -> list[Any]:
-        """Return the outputs, in the places `given` or in new tensors."""
+        """Return the outputs, in the places `given` or in new tensors beside the input."""
         fresh = [value for value in self.graph.outputs if value not in given]
-        results = {**given, **{value: allocate(self.shape(value), value.dtype) for value in fresh}}
+        device = device_of(self.inputs.values())
+        results = {**given, **{v: allocate(self.shape(v), v.dtype, device) for v in fresh}}
         with self.working():
             self._forward({v: self.store(v, data) for v, data in results.items() if v.volume})
         for value, result in results.items():
@@ -147,7 +165,7 @@ class Run:
         kept = {v for root, (_, chain) in self.passes(True).items() for v in (root, *chain.reads)}
         for value in self.live:
             if isinstance(value.op, Function):
-                self.wholes[value] = value.op.run(*(self.wholes[v] for v in value.wholes))
+                self.wholes[value] = value.op.run(*self.operands(value))
             elif value in passes:
                 self._pass(*passes[value], outputs)
                 for done in self.stored - kept:
@@ -163,16 +181,16 @@ class Run:
             sinks.insert(0, self.stores[root])
         found: dict[Value, list[Tensor]] = {value: [] for value, _ in self.reductions[root]}
         for visit in self.visits(one, chain):
-            target = sinks[0].view(visit.region) if sinks else None
+            target = sinks[0].view(visit.region, self.device) if sinks else None
             tile = visit.forward(target)
             for sink in sinks[tile is target :]:
-                sink.write(visit.region, tile)
+                sink.write(visit.region, tile, self.buffers)
             for value, op in self.reductions[root]:
                 partial = op.partial(tile, visit.region, self.buffers)
                 found[value] = [functools.reduce(op.merge, found[value], partial)]
             del tile
         for value, op in self.reductions[root]:
-            shares = [found[value]]
+            shares = [[part.to(HOST) for part in found[value]]]
             if self.sharded:
-                shares = collectives.gather_objects(found[value], what="merging statistics")
+                shares = collectives.gather_objects(shares[0], what="merging statistics")
             self.wholes[value] = functools.reduce(op.merge, [part for s in shares for part in s])

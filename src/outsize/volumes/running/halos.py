@@ -42,4 +42,4 @@ def move(
             if back:
                 stores[value].add(region, incoming[sender][0], buffers)
             else:
-                stores[value].write(region, incoming[sender][0])
+                stores[value].write(region, incoming[sender][0], buffers)

@@ -1,24 +1,28 @@
 """Where a volume's voxels are: slabs in tensors or files, behind one way to read and write."""
 
+import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from outsize.volumes.buffers import Buffers
 from outsize.volumes.files.raw import RawArray
 from outsize.volumes.graph import Value
+from outsize.volumes.planning.costs import CALL_LIMIT
 from outsize.volumes.regions import Region, Span, crop, overlap, unwrap, whole
+from outsize.volumes.running.staging import Staging, Where
 
 
 class Slab(NamedTuple):
     span: Span
     """Along the first spatial axis."""
     data: Any
-    """A tensor, or a file with `shape`, and `read` or `write`."""
+    """A tensor, or a file with `shape`, `order`, and `read` or `write`."""
 
 
 def spill(value: Value, shape: Sequence[int], folder: Path) -> RawArray:
@@ -35,52 +39,53 @@ class Store:
         self.value, self.slabs = value, slabs
         self._regions = [(slab.span, *whole(value.spatial[1:])) for slab in slabs]
 
-    def view(self, region: Region) -> Tensor | None:
-        for slab, holds in zip(self.slabs, self._regions, strict=True):
-            if isinstance(slab.data, Tensor) and overlap(holds, region) == region:
-                return crop(slab.data, holds, region)
+    def view(self, region: Region, device: torch.device) -> Tensor | None:
+        """On a GPU, not of a tensor so large that the view's offsets could overflow 32 bits."""
+        for (_, data), holds in zip(self.slabs, self._regions, strict=True):
+            is_usable = _lies_on(data, device) and (data.is_cpu or data.numel() < CALL_LIMIT)
+            if is_usable and overlap(holds, region) == region:
+                return crop(data, holds, region)
         return None
 
     def read(self, region: Region, buffers: Buffers) -> Tensor:
         """The result may be a view, and must not be changed."""
-        if (tile := self.view(region)) is not None:
+        if (tile := self.view(region, buffers.device)) is not None:
             return tile
         tile = self._buffer(self.value.shape_of(region), buffers)
         for data, where, part in self._parts(region, tile):
-            if isinstance(data, Tensor):
-                part.copy_(data[where])
+            if isinstance(buffers, Staging) and not _lies_on(data, buffers.device):
+                buffers.fetch(functools.partial(_read, data), where, _order(data), part)
             else:
-                data.read(where, part)
+                _read(data, where, part)
         return tile
 
-    def write(self, region: Region, tile: Tensor) -> None:
-        for data, where, part in self._parts(region, tile):
-            if isinstance(data, Tensor):
-                data[where] = part
-            else:
-                data.write(
-                    where, part.reshape(data.shape[: -len(region)] + part.shape[-len(region) :])
-                )
+    def write(self, region: Region, tile: Tensor, buffers: Buffers) -> None:
+        self._put(_write, region, tile, buffers)
 
     def add(self, region: Region, tile: Tensor, buffers: Buffers) -> None:
+        self._put(functools.partial(_add, buffers.host), region, tile, buffers)
+
+    def _put(
+        self,
+        put: Callable[[Any, Where, Tensor], None],
+        region: Region,
+        tile: Tensor,
+        buffers: Buffers,
+    ) -> None:
         for data, where, part in self._parts(region, tile):
-            if isinstance(data, Tensor):
-                data[where].add_(part)
+            # A file has a batch and channels even where the result has none.
+            part = part.reshape([one.stop - one.start for one in where])
+            if isinstance(buffers, Staging) and not _lies_on(data, buffers.device):
+                buffers.send(functools.partial(put, data), where, _order(data), part)
             else:
-                total = self._buffer(part.shape, buffers)
-                data.read(where, total)
-                data.write(where, total.add_(part))
+                put(data, where, part)
 
     def _buffer(self, shape: Sequence[int], buffers: Buffers) -> Tensor:
-        """A spill's is laid out as its file is, so that the system can fill it directly."""
-        if not isinstance(spilled := self.slabs[0].data, RawArray):
-            return buffers.take(shape, self.value.dtype, self.value.channels_last)
-        tile = buffers.take([shape[axis] for axis in spilled.order], self.value.dtype)
-        return tile.movedim(tuple(range(tile.ndim)), spilled.order)
+        if isinstance(data := self.slabs[0].data, RawArray) and not isinstance(buffers, Staging):
+            return _as_spilled(data, shape, buffers)
+        return buffers.take(shape, self.value.dtype, self.value.channels_last)
 
-    def _parts(
-        self, region: Region, tile: Tensor
-    ) -> Iterator[tuple[Any, tuple[slice, ...], Tensor]]:
+    def _parts(self, region: Region, tile: Tensor) -> Iterator[tuple[Any, Where, Tensor]]:
         """Each piece of the region: its tensor or file, its place there, and its part of `tile`."""
         for pieces in itertools.product(*map(unwrap, region, self.value.spatial)):
             unwrapped, shown = zip(*pieces, strict=True)
@@ -90,3 +95,42 @@ class Store:
                     spans = zip(common, holds, strict=True)
                     where = (*leading, *(slice(a - at, b - at) for (a, b), (at, _) in spans))
                     yield slab.data, where, crop(crop(tile, region, unwrapped), shown, common)
+
+
+def _lies_on(data: Any, device: torch.device) -> bool:
+    return isinstance(data, Tensor) and data.device == device
+
+
+def _order(data: Any) -> Sequence[int]:
+    if isinstance(data, Tensor):
+        return sorted(range(data.ndim), key=data.stride().__getitem__, reverse=True)
+    return tuple(data.order)
+
+
+def _as_spilled(array: RawArray, shape: Sequence[int], buffers: Buffers) -> Tensor:
+    """Laid out as the file is, so that the system can fill it directly."""
+    tile = buffers.take([shape[axis] for axis in array.order], array.dtype)
+    return tile.movedim(tuple(range(tile.ndim)), array.order)
+
+
+def _read(data: Any, where: Where, part: Tensor) -> None:
+    if isinstance(data, Tensor):
+        part.copy_(data[where])
+    else:
+        data.read(where, part)
+
+
+def _write(data: Any, where: Where, part: Tensor) -> None:
+    if isinstance(data, Tensor):
+        data[where].copy_(part)
+    else:
+        data.write(where, part)
+
+
+def _add(host: Buffers, data: Any, where: Where, part: Tensor) -> None:
+    if isinstance(data, Tensor):
+        data[where].add_(part.to(data.device))
+    else:
+        total = _as_spilled(data, part.shape, host)
+        data.read(where, total)
+        data.write(where, total.add_(part))
