@@ -2,14 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from outsize.train.display import Display, figure, figures
+from outsize.train.display import figure, figures
 from outsize.train.jobs.runs import disk_use
 from outsize.units import format_size
 
 if TYPE_CHECKING:
     from outsize.train.jobs.running import Outcome
-
-__all__ = ["Display", "summary"]
 
 
 def summary(outcome: "Outcome") -> str:

@@ -42,10 +42,10 @@ def _sentence(text: str) -> str:
 
 def _users_line(trace: str) -> str:
     """The innermost line that is neither ours nor a library's, as the start of a message."""
-    ours = (Path(__file__).parents[1], sysconfig.get_path("stdlib"))
+    ours = {Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))}
     for file, line in reversed(_FRAME.findall(trace)):
         path = Path(file)
         installed = {"site-packages", "dist-packages"} & set(path.parts)
-        if path.suffix == ".py" and not installed and not any(map(path.is_relative_to, ours)):
+        if path.suffix == ".py" and not installed and ours.isdisjoint(path.parents):
             return f"{path}, line {line}: "
     return ""

@@ -23,10 +23,10 @@ Seeds = list[list[int]]
 
 def source_for(dataset: Any, collate: Collate | None) -> Source:
     kind = type(dataset).__name__
-    if isinstance(dataset, Source):
+    if isinstance(source := getattr(dataset, "_feed_source", None), Source):
         if collate:
             raise ArgumentError(f"{kind} makes whole batches, so it takes no collate_fn.")
-        return dataset
+        return source
     if isinstance(dataset, str | os.PathLike):
         raise ArgumentError(
             f"{dataset} is not a dataset. Open a path with Records, ImageFolder or CaffeLMDB."

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from outsize.errors import StorageError
+from outsize.storage.raw_files import read_into
 
 
 def scratch_folder(output: Path) -> Path:
@@ -72,8 +73,10 @@ class ScratchFile:
         try:
             for offset, block in zip(offsets, zip(*pieces, strict=True), strict=True):
                 read_at(file, offset, block)
-        except (EOFError, OSError) as error:
-            raise StorageError(f"a scratch file in {self._folder} is damaged: {error}.") from None
+        except OSError as error:
+            raise StorageError(
+                f"a scratch file in {self._folder} is damaged: {error.strerror}."
+            ) from None
 
     def expect(self, offsets: Sequence[int], size: int) -> None:
         """Let the system start on pieces that will be read soon."""
@@ -106,10 +109,7 @@ def read_at(file: int, offset: int, into: Sequence[memoryview]) -> None:
     for data in into:
         filled = min(done, len(data))
         done -= filled
-        while filled < len(data):
-            if not (count := os.preadv(file, [data[filled:]], offset + filled)):
-                raise EOFError("it was cut short")
-            filled += count
+        read_into(file, data[filled:], offset + filled)
         offset += len(data)
 
 

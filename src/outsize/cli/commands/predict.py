@@ -25,9 +25,9 @@ def command(
 ) -> None:
     """Print a prediction for each row of a record file, as CSV."""
     from outsize import bundles
-    from outsize.cli.display import Display
     from outsize.feed.names import parse_names
     from outsize.feed.paths import at_home
+    from outsize.train.display import Display
     from outsize.train.predictions import write_predictions
 
     if isinstance(sys.stdout, io.TextIOWrapper):

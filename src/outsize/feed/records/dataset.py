@@ -4,7 +4,7 @@ import copy
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -24,7 +24,7 @@ from outsize.feed.spool import Batch, Spool
 from outsize.feed.stalls import Cursor
 
 
-class Records(Source):
+class Records:
     """The rows of text or Parquet files, of any size, for a `Feed`.
 
     `files` is a path, a folder, a pattern, or a list of those. Lists of columns may be text, such
@@ -102,11 +102,10 @@ class Records(Source):
         if self.valid is not None:
             self.valid.close()
 
-    def read(self, span: Span, cursor: Cursor, *, singly: bool = False) -> Batch:
-        batch = self._rows.read(span)
-        if self.encoding.task == "binary":  # which was not known when -1 was stored
-            batch["label"].clamp_(min=0)
-        return batch
+    @property
+    def _feed_source(self) -> Source:
+        """A feed looks for this, so that its way of reading is not among the public names."""
+        return _StoredRows(self._rows, self.encoding.task == "binary")
 
     def _fill(self, reading: Reading, paths: list[Path], seed: int, fraction: float) -> None:
         census, start = LabelCensus(), 0
@@ -129,6 +128,21 @@ class Records(Source):
             label = reading.encoding.label
             raise DataError(f'{describe(paths)}, column "{label}": {error}') from None
         self.encoding = reading.encoding = replace(reading.encoding, task=task)
+
+
+@dataclass(frozen=True)
+class _StoredRows(Source):
+    rows: Spool
+    is_binary: bool
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, span: Span, cursor: Cursor, *, singly: bool = False) -> Batch:
+        batch = self.rows.read(span)
+        if self.is_binary:  # which was not known when a label of -1 was stored
+            batch["label"].clamp_(min=0)
+        return batch
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:
