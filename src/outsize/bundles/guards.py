@@ -11,6 +11,7 @@ from outsize.bundles.placing import graphs
 from outsize.errors import ArgumentError, IdError
 
 aten = torch.ops.aten
+_BAGS = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
 
 
 def guard_lookups(module: GraphModule, *, on_gpu: bool) -> None:
@@ -19,13 +20,9 @@ def guard_lookups(module: GraphModule, *, on_gpu: bool) -> None:
         for node in list(part.graph.nodes):
             operator = getattr(node.target, "overloadpacket", None)
             with part.graph.inserting_before(node):
-                if operator is aten.embedding_bag:
+                if operator in _BAGS:
                     part.graph.call_function(check_offsets, node.args[1:3])
-                if on_gpu and operator in (
-                    aten.embedding,
-                    aten.embedding_bag,
-                    aten.embedding_renorm_,
-                ):
+                if on_gpu and operator in (*_BAGS, aten.embedding, aten.embedding_renorm_):
                     part.graph.call_function(check_ids, node.args[:2])
         part.recompile()
 

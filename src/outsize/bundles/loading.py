@@ -8,9 +8,7 @@ from typing import Any
 
 import torch
 
-# Graphs refer by name to what these two register.
-import outsize.bundles.named_tuples
-import outsize.tables.operator  # noqa: F401
+import outsize.bundles.named_tuples  # noqa: F401  # Graphs refer by name to what it registers.
 from outsize.bundles.capture import explain, tracing
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program

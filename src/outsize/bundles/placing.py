@@ -39,11 +39,14 @@ def place_tensors(exported: ExportedProgram, device: torch.device) -> set[int]:
         )
         if not isinstance(tensor := holder.get(spec.target), Tensor) or source_of(tensor):
             continue
-        if tensor.device != (home := HOST if _is_only_looked_up(node) else device):
+        home = HOST if _is_only_looked_up(node) else device
+        if tensor.device != home and not tensor.is_meta:
             if (key := (identity(tensor), home)) not in moved:
                 moved[key] = tensor, tensor.detach().to(home)
             holder[spec.target] = like(tensor, moved[key][1])
-    exported._example_inputs = pytree.tree_map_only(Tensor, Tensor.cpu, exported.example_inputs)
+    exported._example_inputs = pytree.tree_map_only(
+        Tensor, lambda each: each if each.is_meta else each.cpu(), exported.example_inputs
+    )
     return {position for position, node in enumerate(arguments) if _is_only_looked_up(node)}
 
 
@@ -94,6 +97,8 @@ def _within_branches(node: Node, user: Node) -> list[Node]:
     for leaf in leaves:
         if isinstance(leaf, Node) and leaf.op == "get_attr":
             branch = operator.attrgetter(str(leaf.target))(user.graph.owning_module)
+            if not isinstance(branch, GraphModule):
+                continue
             formals = branch.graph.find_nodes(op="placeholder")
             pairs = zip(reversed(leaves), reversed(formals), strict=False)
             inner += [formal for given, formal in pairs if given is node]

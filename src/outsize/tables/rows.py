@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from outsize.devices import choice
-from outsize.devices.choice import HOST
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.kernels.catalog import ITEM_BYTES, Kernel
 from outsize.kernels.jobs import Fill
 from outsize.kernels.launch import launch
 
-CPU = HOST
 DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_BYTES}
 _FILLED_PER_PART = 1 << 20  # elements; whole huge pages, so that threads rarely fault on the same
 

@@ -209,7 +209,7 @@ class Table(nn.Module):
         """Carry out `.to()` and its relatives."""
 
         def apply(convert: moving.Conversion) -> Tensor:
-            nn.Module._apply(self, convert, recurse)  # type: ignore[no-untyped-call]
+            nn.Module._apply(self, convert, recurse)
             self._mark()
             return self._parameters.get("weight")  # type: ignore[return-value]
 
