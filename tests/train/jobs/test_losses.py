@@ -29,3 +29,9 @@ def test_cross_entropy_is_torchs_but_is_zero_if_every_target_is_ignored():
 def test_scores_that_do_not_fit_are_explained(scores, options, message):
     with pytest.raises(ArgumentError, match=message):
         cross_entropy(scores, torch.tensor([0, 7]), **options)
+
+
+def test_under_autocast_a_target_is_not_rounded_like_the_output():
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = LOSSES["mse"](torch.tensor([1000.0]).bfloat16(), torch.tensor([1001.0]))
+    assert loss == 1
