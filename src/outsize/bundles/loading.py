@@ -19,6 +19,7 @@ from outsize.feed.cells import Column
 from outsize.feed.encoding import Encoding
 from outsize.storage.checksums import DamagedError
 from outsize.storage.commits import folder_number
+from outsize.storage.paths import at_home
 
 
 class Bundle:
@@ -61,7 +62,7 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
     Outsize's tables stay on the host, unless the model also uses their weights directly.
     """
     place = checked(device)
-    folder = find_versions(Path(path))[-1]
+    folder = find_versions(at_home(path))[-1]
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=False):
         raise BundleError(damage)

@@ -29,6 +29,7 @@ from outsize.errors import ArgumentError, BundleError, UnsupportedError
 from outsize.feed.encoding import Encoding
 from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
+from outsize.storage.paths import at_home
 from outsize.tables.export import TableTensors, exportable
 
 
@@ -58,7 +59,7 @@ def save(
             so that requests may be joined.
         metadata: Anything that JSON can hold.
     """
-    base = Path(base_path)
+    base = at_home(base_path)
 
     def write() -> Path:
         _check_arguments(model, example_args, base, encoding)

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from outsize import bundles
 from outsize.bundles.archives import load_archive
 from outsize.errors import ArgumentError
-from outsize.feed.paths import at_home
+from outsize.storage.paths import at_home
 from outsize.train.jobs.references import resolve
 from outsize.train.jobs.weights import load_weights
 from outsize.volumes.programs import Exported

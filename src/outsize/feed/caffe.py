@@ -17,8 +17,8 @@ from google.protobuf.message import DecodeError
 from torch.utils.data import Dataset
 
 from outsize.errors import DataError, UnsupportedError
-from outsize.feed.paths import at_home
 from outsize.feed.pictures import decode, pixels
+from outsize.storage.paths import at_home
 
 
 class CaffeLMDB(Dataset[tuple[Any, int]]):

@@ -11,8 +11,8 @@ import xxhash
 from torch.utils.data import Dataset
 
 from outsize.errors import ArgumentError, DataError
-from outsize.feed.paths import at_home
 from outsize.feed.pictures import EXTENSIONS, MODES, decode, pillow, to_tensor
+from outsize.storage.paths import at_home
 
 
 class ImageFolder(Dataset[tuple[Any, int]]):

@@ -8,13 +8,9 @@ from pathlib import Path
 from typing import TypeAlias
 
 from outsize.errors import ArgumentError, DataError
+from outsize.storage.paths import at_home
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
-
-
-def at_home(path: str | os.PathLike[str]) -> Path:
-    """Expand `~`. Unlike `Path.expanduser`, leave a name such as `~old.csv` as it is."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def find_files(files: Files) -> list[Path]:

@@ -15,7 +15,7 @@ from outsize import cluster
 from outsize.devices.choice import HOST, Device, checked, is_gpu, on
 from outsize.errors import ArgumentError
 from outsize.feed import Feed
-from outsize.feed.paths import at_home
+from outsize.storage.paths import at_home
 from outsize.train import placing
 from outsize.train.archive import Archive, Keeping, open_archive
 from outsize.train.differences import data_identity

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError
+from outsize.storage.paths import at_home
 from outsize.units import parse_size
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, open_volume
 from outsize.volumes.graph import Value
@@ -22,7 +23,7 @@ from outsize.volumes.placement import parse_budget
 from outsize.volumes.plans import Plan
 from outsize.volumes.programs import Exported
 from outsize.volumes.running.forward import Progress
-from outsize.volumes.scratch import at_home, choose_folder, existing
+from outsize.volumes.scratch import choose_folder, existing
 from outsize.volumes.sharing import among_workers
 
 Place = Tensor | str | os.PathLike[str]

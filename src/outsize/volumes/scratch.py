@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from outsize.errors import ArgumentError, StorageError
+from outsize.storage.paths import at_home
 from outsize.units import format_size
-
-
-def at_home(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path's raises for a name like ~old.nii)
 
 
 def choose_folder(given: str | os.PathLike[str] | None, near: Sequence[Path] = ()) -> Path:

@@ -26,7 +26,7 @@ def command(
     """Print a prediction for each row of a record file, as CSV."""
     from outsize import bundles
     from outsize.feed.names import parse_names
-    from outsize.feed.paths import at_home
+    from outsize.storage.paths import at_home
     from outsize.train.display import Display
     from outsize.train.predictions import write_predictions
 

@@ -8,7 +8,6 @@ import typer
 from outsize import __version__
 from outsize.cli.serve_flags import ServeCommand
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.feed.paths import at_home
 from outsize.serve.settings import (
     MAX_INSTANCES,
     NO_GPU,
@@ -18,6 +17,7 @@ from outsize.serve.settings import (
     Network,
     Settings,
 )
+from outsize.storage.paths import at_home
 from outsize.units import format_size, parse_size
 
 Command = ServeCommand

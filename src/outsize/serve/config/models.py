@@ -9,12 +9,12 @@ from typing import Any
 
 from outsize.devices.lists import parse_gpus
 from outsize.errors import ArgumentError
-from outsize.feed.paths import at_home
 from outsize.serve.codes import ServingError, invalid, one_line, quoted
 from outsize.serve.config.batching import to_batching
 from outsize.serve.config.text import reading
 from outsize.serve.formats import is_version_folder
 from outsize.serve.settings import MAX_INSTANCES, NO_GPU, Execution, ModelSettings, Policy
+from outsize.storage.paths import at_home
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from outsize.devices.lists import parse_gpus
 from outsize.errors import ArgumentError
 from outsize.feed.encoding import Task
 from outsize.feed.names import parse_names
-from outsize.feed.paths import at_home
+from outsize.storage.paths import at_home
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.placing import Precision
 from outsize.units import parse_size

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from outsize.errors import ArgumentError
-from outsize.feed.paths import at_home
 from outsize.feed.records.text import read_text
+from outsize.storage.paths import at_home
 from outsize.train.jobs.arguments import complaint
 from outsize.train.jobs.keys import SECTIONS, Job
 from outsize.train.jobs.rules import Spell, check

@@ -12,7 +12,7 @@ import cloudpickle
 import xxhash
 
 from outsize.errors import ArgumentError
-from outsize.feed.paths import at_home
+from outsize.storage.paths import at_home
 from outsize.train.suggestions import unknown
 
 

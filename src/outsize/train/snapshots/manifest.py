@@ -11,6 +11,7 @@ from outsize.errors import ArgumentError
 from outsize.storage.checksums import Checksum, DamagedError
 from outsize.storage.commits import numbered_folders
 from outsize.storage.documents import read_document, write_document
+from outsize.storage.paths import at_home
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial
 from outsize.tables.segments.files import Segment
@@ -98,7 +99,7 @@ def read_all(snapshot: Path) -> list[Contents]:
 def checked_path(given: object) -> Path:
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise ArgumentError(f"snapshots need the path of a folder, not {given!r}.")
-    return Path(given).expanduser()
+    return at_home(given)
 
 
 def is_snapshot(folder: Path) -> bool:

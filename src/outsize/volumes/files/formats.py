@@ -8,10 +8,10 @@ from types import ModuleType
 import torch
 
 from outsize.errors import ArgumentError, DataError
+from outsize.storage.paths import at_home
 from outsize.volumes.files import nifti, npy, slices, tiff, zarr
 from outsize.volumes.files.reading import VolumeFile, decoding
 from outsize.volumes.files.writing import VolumeWriter
-from outsize.volumes.scratch import at_home
 
 _BY_SUFFIX = {".npy": npy, ".nii": nifti, ".nii.gz": nifti, ".tif": tiff, ".tiff": tiff}
 _BY_SUFFIX |= {".btf": tiff, ".tf8": tiff, ".zarr": zarr}
