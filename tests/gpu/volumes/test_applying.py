@@ -104,6 +104,15 @@ def test_an_exported_program_and_a_default_device(gpu):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_dropout_draws_the_same_masks_as_on_the_cpu(gpu):
+    model, x, found = nn.Sequential(nn.Dropout(), nn.Dropout3d()), torch.ones(2, 8, 5, 6, 7), []
+    for device in ("cpu", gpu):
+        torch.manual_seed(1)
+        found.append(volumes.Tiled(model, device=device)(x))
+    assert found[0].any()
+    assert torch.equal(*found)
+
+
 def test_tf32_and_the_callers_autocast_are_off_only_inside(gpu):
     def settings():
         cudnn = torch.backends.cudnn
