@@ -14,10 +14,12 @@ from outsize.train.snapshots import save
 @pytest.fixture
 def inspect(monkeypatch, capsys):
     def run(path):
+        """Return 0 or the error, and the output."""
         monkeypatch.setattr(sys, "argv", ["outsize", "inspect", str(path)])
         with pytest.raises(SystemExit) as ended:
             main()
-        return ended.value.code, capsys.readouterr().out
+        out, error = capsys.readouterr()
+        return ended.value.code and error, out
 
     return run
 
@@ -83,6 +85,9 @@ def test_snapshots_and_tables_are_described_and_verified(inspect, tmp_path):
     assert code == 0
     assert "1000000000 × 8 of float32" in out
     assert "sum, after 2 steps" in out
+
+    save(tmp_path / "job/snapshots", step=7)
+    assert "step: 7" in inspect(tmp_path / "job")[1]
 
     [path] = (path for path in snapshot.glob("segments/*.rows") if path.stat().st_nlink == 2)
     with path.open("r+b") as file:

@@ -158,6 +158,10 @@ def test_what_would_lose_data_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="has no path="):
         Embedding(ROWS, WIDTH).flush()
 
+    with pytest.raises(ArgumentError, match="more elements than torch can count"):
+        Embedding(2**62, 2, path=tmp_path / "endless")
+    assert not (tmp_path / "endless").exists()
+
     manifest = path / "table.json"
     manifest.unlink()
     write_document(manifest, "outsize.table", 2, {})

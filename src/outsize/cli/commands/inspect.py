@@ -32,8 +32,9 @@ def _reports(path: Path) -> Iterable[Report]:
     from outsize.train.snapshots import inspection as snapshots
     from outsize.train.snapshots.manifest import find_snapshots
 
-    if any(find_snapshots(path)):
-        return snapshots.inspect(path)
+    for folder in (path, path / "snapshots"):  # A run keeps its own in the second.
+        if any(find_snapshots(folder)):
+            return snapshots.inspect(folder)
     if found := [folder for folder in (path, *sorted(path.glob("*/"))) if is_table(folder)]:
         return map(tables.inspect, found)
     return bundles.inspect(path)

@@ -39,6 +39,11 @@ def disk_weight(
     sharded: bool,
 ) -> nn.Parameter:
     folder, budget, here = folder_of(path), budget_of(memory), None
+    if (length or 0) * width >= 2**63:
+        raise ArgumentError(
+            f"a table of {length} × {width} has more elements than torch can count. For unbounded "
+            "ids, give None as the number of rows."
+        )
     if sharded:
         here = creation.placement()
         members.agree([f"{length} × {width} of {dtype} on disk"], what="creating a sharded table")

@@ -199,7 +199,7 @@ def _read_apart(descriptor: int, places: Ids, size: int, span: int) -> Bytes:
 def _c_functions() -> tuple[int, int, int]:
     library = ctypes.CDLL(None)
     pread, preadv2, fadvise = (
-        ctypes.cast(getattr(library, name, None), ctypes.c_void_p).value or 0
+        ctypes.cast(getattr(library, name, 0), ctypes.c_void_p).value or 0
         for name in ("pread", "preadv2", "posix_fadvise")
     )
     return pread, preadv2, fadvise
