@@ -49,6 +49,23 @@ def test_a_loaded_run_continues_with_the_same_dropout(gpu, options, tmp_path):
     assert_close(resumed.state(), unbroken.state())
 
 
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_table_on_the_host_resumes_beside_a_model_on_a_gpu(gpu, on_disk, tmp_path):
+    def run(seed):
+        path = tmp_path / f"table-{seed}" if on_disk else None
+        return Run(gpu, seed, optim.Adam, lambda _, width: Embedding(None, width, path=path))
+
+    unbroken, ids = run(1), torch.arange(30)
+    unbroken.train(2)
+    train.save(tmp_path / "run", **unbroken.parts)
+    unbroken.train(2)
+
+    resumed = run(2)
+    train.load(tmp_path / "run", **resumed.parts)
+    resumed.train(2)
+    assert_close(resumed.model[0].take(ids), unbroken.model[0].take(ids))
+
+
 @pytest.mark.parametrize("is_upwards", [True, False])
 def test_a_snapshot_crosses_between_the_host_and_a_gpu(gpu, is_upwards, tmp_path):
     devices = [torch.device("cpu"), gpu][:: 1 if is_upwards else -1]

@@ -1,5 +1,8 @@
 """The built-in models with their tables on disk."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +12,7 @@ from outsize import bundles
 from outsize.bundles.manifest import read_manifest
 from outsize.errors import ArgumentError
 from outsize.train.jobs import built_in
-from outsize.train.jobs.reading import job_from_flags
+from outsize.train.jobs.reading import job_from_file, job_from_flags
 from outsize.train.jobs.running import run_job
 
 USERS = 1500
@@ -53,3 +56,43 @@ def test_a_budget_below_one_batch_is_refused_before_training(job):
         run_job(job("out", table_memory="1MiB"))
     with pytest.raises(ArgumentError, match=r"--table-memory.*2GiB"):
         job("out", table_memory="much")
+
+
+def test_a_job_file_sets_the_budget_and_the_flag_overrides_it(tmp_path, job):
+    path = tmp_path / "job.toml"
+    path.write_text(
+        'out = "out"\nmodel.table_memory = "1MiB"\ndata = { path = "data.csv", label = "y" }'
+    )
+    assert job_from_file(path, {"--table-memory": "2MiB"}).model.table_memory == 2 << 20
+    with pytest.raises(ArgumentError, match=r"table memory of 1\S* MiB cannot hold"):
+        run_job(job_from_file(path, {}))
+
+
+PEAK = """
+import atexit, runpy
+from outsize.kernels.ahead import peak_bytes
+
+atexit.register(lambda: print(peak_bytes()))
+runpy.run_module("outsize", run_name="__main__")
+"""
+
+
+@pytest.mark.big
+def test_many_keys_add_no_more_than_the_budget_to_the_command(tmp_path):
+    """Of two equally long files, one has factors of six times the budget."""
+    budget, count = 64 << 20, 800_000
+
+    def peak(users, count=count):
+        numbers = np.arange(count)
+        rows = np.stack([numbers % users, numbers % 31, numbers % 5], axis=1)
+        np.savetxt(tmp_path / "data.csv", rows, "%d", ",", header="user,item,y", comments="")
+        flags = f"--label y --model mf --dim 128 --epochs 1 --table-memory {budget} --out {users}"
+        command = [sys.executable, "-c", PEAK, "train", "data.csv", *flags.split()]
+        ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
+        assert ended.returncode == 0, ended.stderr
+        return int(ended.stdout.split()[-1])
+
+    peak(120_000, 120_000)  # The compiler's memory is not the tables'.
+    many, few = peak(count), peak(100)
+    assert sum(path.stat().st_size for path in tmp_path.glob(f"{count}/1/segments/*")) > 5 * budget
+    assert many - few < budget, (many, few)
