@@ -18,6 +18,7 @@ from outsize.tables import EmbeddingBag
 
 WIDTH, BAGS, LENGTH = 128, 4096, 20
 GRADIENT = torch.full((BAGS, WIDTH), 0.01)
+_ONE_BATCH = 64 << 20  # a budget that holds any
 
 Row = tuple[str, str, str, str]
 
@@ -82,7 +83,7 @@ def hot(rows: int, folder: Path) -> Iterator[Row]:
 def tail(rows: int, folder: Path) -> Iterator[Row]:
     """No batch repeats, so rows from the tail keep coming in from the page cache and leaving."""
     in_memory = EmbeddingBag(rows, WIDTH, mode="sum")
-    on_disk = _written_out(in_memory, folder, rows * WIDTH * 4 // 5)
+    on_disk = _written_out(in_memory, folder, max(rows * WIDTH * 4 // 5, _ONE_BATCH))
     batches = draw_ids("Zipf", rows, (2, max(rows // 50_000, 8), BAGS, LENGTH))
     ours, theirs = (
         [_run(step, half) for half in batches][1] for step in map(_stepper, (on_disk, in_memory))
