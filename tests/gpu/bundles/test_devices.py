@@ -104,7 +104,7 @@ def test_a_plain_archive_runs_on_a_gpu_and_survives_bad_ids(gpu, tmp_path):
     assert_near(program(IDS, IDS), model(IDS, IDS))
 
 
-@pytest.mark.parametrize("saved", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("saved", [False, True])
 def test_a_graph_exported_on_a_gpu_runs_on_either_device(gpu, tmp_path, saved):
     model = nn.Sequential(Embedding(ROWS, WIDTH, host=True), nn.Linear(WIDTH, 2)).to(gpu)
     for device in (gpu, torch.device("cpu")):

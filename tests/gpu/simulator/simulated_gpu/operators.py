@@ -81,7 +81,7 @@ def run(op, *args, **kwargs):
             return [to_host(formal, item) for item in value]
         if isinstance(value, torch.device):
             return torch.device("cpu")
-        if isinstance(value, int) and formal.type.kind() == "TensorType" and "shift" in str(op):
+        if isinstance(value, int) and formal.type.kind() == "TensorType" and "bitwise" in str(op):
             return torch.tensor(value)  # torch unwrapped it, and these take no number back.
         if not isinstance(value, torch.Tensor) or value.is_cpu:
             return value

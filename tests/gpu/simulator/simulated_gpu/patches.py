@@ -10,15 +10,19 @@ def register(torch):
     operators.register()
     sparse.register()
     nccl.register()
-    clone = torch.UntypedStorage.clone
+    clone, to = torch.UntypedStorage.clone, torch.UntypedStorage.to
 
-    def clone_storage(storage):  # torch has no allocator for a device written in Python.
-        if storage.device.type != "sim":
-            return clone(storage)
+    def move_storage(storage, *, device, non_blocking=False):
+        """torch has no allocator for a device written in Python."""
+        if torch.device(device).type != "sim":
+            return to(storage, device=device, non_blocking=non_blocking)
         whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return whole.clone().untyped_storage()
+        return whole.to(device, copy=True).untyped_storage()
 
-    torch.UntypedStorage.clone = clone_storage
+    torch.UntypedStorage.to = move_storage
+    torch.UntypedStorage.clone = lambda storage: (
+        storage.to(device=storage.device) if storage.device.type == "sim" else clone(storage)
+    )
     torch.Tensor.record_stream = lambda tensor, stream: memory.block_of(tensor).recorded.add(stream)
     torch.Tensor.is_pinned = memory.is_pinned
 
