@@ -106,6 +106,12 @@ def test_plain_values_come_back_as_they_were(tmp_path):
     assert repr(dict(found)) == repr(values)
 
 
+def test_a_runs_folder_gives_its_newest_snapshot(tmp_path):
+    for step in (1, 2):
+        save(tmp_path / "snapshots", step=step)
+    assert load(tmp_path) == {"step": 2}
+
+
 def test_weights_load_alone_and_into_another_dtype(tmp_path):
     run = Run(optim.Adam, seed=1)
     run.train(2)

@@ -30,11 +30,10 @@ def _reports(path: Path) -> Iterable[Report]:
     from outsize.tables.disk import inspection as tables
     from outsize.tables.disk.manifest import is_table
     from outsize.train.snapshots import inspection as snapshots
-    from outsize.train.snapshots.manifest import find_snapshots
+    from outsize.train.snapshots.manifest import find_snapshots, holder_of_snapshots
 
-    for folder in (path, path / "snapshots"):  # A run keeps its own in the second.
-        if any(find_snapshots(folder)):
-            return snapshots.inspect(folder)
+    if any(find_snapshots(folder := holder_of_snapshots(path))):
+        return snapshots.inspect(folder)
     if found := [folder for folder in (path, *sorted(path.glob("*/"))) if is_table(folder)]:
         return map(tables.inspect, found)
     return bundles.inspect(path)

@@ -38,8 +38,7 @@ def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = ""
         return left
     if any(map(is_bundle, [path, *numbered_folders(path).values()])):
         return _load_bundle(model, find_versions(path)[-1], strict, advice)
-    folder = path / "snapshots" if (path / "snapshots").is_dir() else path
-    if snapshots.load(folder, random_state=False, strict=strict, model=model) is None:
+    if snapshots.load(path, random_state=False, strict=strict, model=model) is None:
         raise ArgumentError(f"{path} holds neither a saved model nor a snapshot.")
     return []
 

@@ -50,7 +50,7 @@ def load(
         strict: If False, leave those of a module's tensors alone that the snapshot lacks or has in
             another shape, with a warning.
     """
-    folder, given = manifest.checked_path(path), Parts(parts)
+    folder, given = manifest.holder_of_snapshots(manifest.checked_path(path)), Parts(parts)
     chosen = _newest_whole(folder, history.verified_files(will_load_again=not parts))
     if chosen is None:
         return None

@@ -108,6 +108,12 @@ def is_snapshot(folder: Path) -> bool:
     return any(file.exists() for file in files)
 
 
+def holder_of_snapshots(path: Path) -> Path:
+    """A run keeps its snapshots one level down."""
+    inner = path / "snapshots"
+    return inner if inner.is_dir() and not any(find_snapshots(path)) else path
+
+
 def find_snapshots(path: Path) -> Iterator[Path]:
     """`path` itself if it is a snapshot, else the snapshots in it, oldest first."""
     if is_snapshot(path):
