@@ -24,20 +24,6 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else unwrapped(compiled)
 
 
-@contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put `model` in eval mode, then give each submodule its own mode back."""
-    training = model.training
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        _set_mode(model, training=False)
-        yield
-    finally:
-        _set_mode(model, training=training)
-        for module, mode in modes:
-            module.training = mode
-
-
 def call_repeatably(function: Any, args: tuple[Any, ...]) -> Any:
     """Call on copies of `args`, with the same random numbers each time and no gradients."""
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -99,11 +85,3 @@ def _restore_buffer(
     if not torch.equal(buffer, values):
         # Through `data`, or a backward pass that is still to come would see a newer version.
         buffer.data.copy_(values)
-
-
-def _set_mode(model: nn.Module, *, training: bool) -> None:
-    try:
-        model.train(training)  # A module may override this to do more than set the flag.
-    except NotImplementedError:  # A part is an exported graph already, whose mode is fixed.
-        for module in model.modules():
-            module.training = training

@@ -19,7 +19,7 @@ from outsize.bundles.hosting import on_host
 from outsize.bundles.loading import load
 from outsize.bundles.manifest import GRAPH, Manifest, is_bundle, last_version, write_manifest
 from outsize.bundles.named_tuples import replace_named_tuples
-from outsize.bundles.original import evaluating, unwrapped
+from outsize.bundles.original import unwrapped
 from outsize.bundles.rehearsal import rehearse
 from outsize.bundles.signature import input_specs, output_specs
 from outsize.bundles.state import move_out
@@ -27,6 +27,7 @@ from outsize.bundles.table_files import TableFiles
 from outsize.bundles.workers import gathered, on_first_worker, seal
 from outsize.errors import ArgumentError, BundleError, UnsupportedError
 from outsize.feed.encoding import Encoding
+from outsize.modes import evaluating
 from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
 from outsize.storage.paths import at_home

@@ -14,13 +14,14 @@ from outsize import cluster
 from outsize.cluster import collectives
 from outsize.errors import OutsizeError
 from outsize.feed import Feed
+from outsize.modes import evaluating
 from outsize.train.archive import Archive, Standing
 from outsize.train.learner import Learner, Share
 from outsize.train.pace import Pace
 from outsize.train.progress import Progress
 from outsize.train.signals import Stopped, StopRequest
 from outsize.train.stopping import best_epoch
-from outsize.train.validation import Validation, evaluating
+from outsize.train.validation import Validation
 
 _SNAPSHOT_SECONDS = 600
 _SHOW_SECONDS = 30

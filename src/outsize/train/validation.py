@@ -1,7 +1,7 @@
 """Measure a model on the validation samples of all workers."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -14,19 +14,6 @@ from outsize.train.learner import explaining_empty
 from outsize.train.metrics import Metric
 from outsize.train.placing import Autocast
 from outsize.train.snapshots import generators
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Afterwards each layer has the mode that it had, so a frozen batch norm stays frozen."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, mode in modes:  # Parents come first.
-            if module.training != mode:
-                module.train(mode)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError
+from outsize.modes import evaluating
 from outsize.storage.paths import at_home
 from outsize.units import parse_size
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, open_volume
@@ -111,7 +112,7 @@ def _prepared(
         raise ArgumentError(f'the third argument is the output. Write memory="{out}".')
     paths = [at_home(one) for one in outs if isinstance(one, str | os.PathLike)]
     folder = choose_folder(scratch, [*map(existing, paths)])
-    with contextlib.ExitStack() as stack, torch.no_grad(), _evaluating(module):
+    with contextlib.ExitStack() as stack, torch.no_grad(), evaluating(module):
         sources = [
             stack.enter_context(open_volume(one, scratch=folder, axes=_axes(module)))
             if isinstance(one, str | os.PathLike)
@@ -150,20 +151,6 @@ def _listed(given: Any, name: str) -> list[Any]:
                 f"{name} must be a tensor or a path, not {type(place).__name__}.{advice}"
             )
     return places
-
-
-@contextlib.contextmanager
-def _evaluating(model: nn.Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    with contextlib.suppress(NotImplementedError):  # An exported program's module has one mode.
-        model.eval()
-    try:
-        yield
-    finally:
-        with contextlib.suppress(NotImplementedError):
-            model.train(modes[model])
-        for module, training in modes.items():
-            module.training = training
 
 
 def _axes(model: nn.Module) -> int:

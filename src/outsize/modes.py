@@ -1,0 +1,27 @@
+"""Put a caller's model in eval mode for a while."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import nn
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer has the mode that it had, so a frozen batch norm stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        _set_mode(model, training=False)
+        yield
+    finally:
+        for module, mode in modes:  # Parents come first.
+            if module.training != mode:
+                _set_mode(module, training=mode)
+
+
+def _set_mode(model: nn.Module, *, training: bool) -> None:
+    try:
+        model.train(training)  # A module may override this to do more than set the flag.
+    except NotImplementedError:  # A part is an exported graph, whose mode is fixed.
+        for module in model.modules():
+            module.training = training
