@@ -1,11 +1,9 @@
 """One run of `outsize apply`, on its workers and with its progress shown."""
 
-import contextlib
-import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +12,7 @@ import torch
 
 from outsize import cluster, volumes
 from outsize.cli.networks import Network
+from outsize.cli.signals import unwinding_on_sigterm
 from outsize.devices.choice import HOST, gpus
 from outsize.errors import ArgumentError
 from outsize.train.display import Display
@@ -71,7 +70,7 @@ def run(task: Task) -> None:
 
 
 def _work(task: Task) -> None:
-    with Display() as display, warnings.catch_warnings(), _unwinding():
+    with Display() as display, warnings.catch_warnings(), unwinding_on_sigterm():
         warnings.showwarning = lambda message, *_: display.note(f"warning: {message}")
         volumes.apply(
             task.network.load(),
@@ -87,16 +86,6 @@ def _work(task: Task) -> None:
         if task.network.is_factory and not task.network.weights:
             display.note(f"Without --weights, {task.network.name} was used as it comes.")
         display.note(f"Wrote {task.out}")
-
-
-@contextlib.contextmanager
-def _unwinding() -> Iterator[None]:
-    """Make SIGTERM an exception, so that the draft of the result is removed."""
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _reporter(display: Display) -> Callable[[float], None]:

@@ -1,4 +1,4 @@
-"""Cut tensors into pieces of bounded size, by shapes and dtypes alone, and pack those."""
+"""Group the pieces of tensors into batches of bounded size, and pack them for the wire."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,19 +6,7 @@ import torch
 from torch import Tensor
 
 from outsize.devices.choice import HOST
-
-
-def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
-    """Views of at most `limit` bytes, in row-major order: contiguous ones, if `tensor` is."""
-    if tensor.nbytes <= limit:
-        if tensor.numel():
-            yield tensor
-    elif rows := limit // (tensor.nbytes // len(tensor)):
-        for start in range(0, len(tensor), rows):
-            yield tensor[start : start + rows]
-    else:
-        for index in range(len(tensor)):
-            yield from pieces(tensor[index], limit)
+from outsize.storage.pieces import pieces
 
 
 def batches(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:

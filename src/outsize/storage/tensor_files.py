@@ -16,6 +16,7 @@ from pathlib import Path
 import torch
 
 from outsize.storage.checksums import Checksum, DamagedError, write_file
+from outsize.storage.pieces import pieces
 from outsize.storage.raw_files import opened, read_into
 
 DTYPES = {
@@ -45,11 +46,11 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Checksum:
 
 
 def write_pieces(
-    path: Path, name: str, like: torch.Tensor, pieces: Iterable[torch.Tensor]
+    path: Path, name: str, like: torch.Tensor, runs: Iterable[torch.Tensor]
 ) -> Checksum:
     """Write one tensor, with the shape and dtype of `like`, from runs of its rows."""
     header = next(_chunks({name: like}))
-    body = itertools.chain.from_iterable(map(tensor_bytes, pieces))
+    body = itertools.chain.from_iterable(map(tensor_bytes, runs))
     return write_file(path, itertools.chain([header], body))
 
 
@@ -105,13 +106,7 @@ def tensor_bytes(tensor: torch.Tensor) -> Iterator[memoryview]:
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     rows = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()
-    if not rows.numel():
-        return
-    if (step := _CHUNK_BYTES // (rows[0].numel() * rows.itemsize)) == 0:
-        for row in rows:
-            yield from _pieces(row)
-    else:
-        yield from rows.split(step)
+    return pieces(rows, _CHUNK_BYTES)
 
 
 def _map(path: Path) -> mmap.mmap:

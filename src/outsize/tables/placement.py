@@ -1,6 +1,7 @@
 """Which worker holds which row of a sharded table.
 
-Snapshots do not depend on these rules: they store ids, and deal them again when they are loaded.
+These rules are part of the file formats: a worker takes a share saved under its own placement as
+it is, and deals the ids of any other again.
 """
 
 from collections.abc import Sequence

@@ -23,7 +23,7 @@ def check_name(name: str, kind: str, built_in: Collection[str]) -> None:
         )
 
 
-def resolve(reference: str, key: str, *, callable_only: bool = True) -> Callable[..., Any]:
+def resolve(reference: str, key: str) -> Callable[..., Any]:
     where, _, name = (part.strip() for part in reference.rpartition(":"))
     if not where or not name:
         raise ArgumentError(
@@ -35,7 +35,7 @@ def resolve(reference: str, key: str, *, callable_only: bool = True) -> Callable
             public = [each for each in dir(found) if not each.startswith("_")]
             raise ArgumentError(f"{key}: in {where}, {unknown('name', part, public)}")
         found = getattr(found, part)
-    if callable_only and not callable(found):
+    if not callable(found):
         raise ArgumentError(f"{key}: {reference} is a {type(found).__name__}, not a function.")
     return found  # type: ignore[no-any-return]
 
