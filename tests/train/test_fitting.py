@@ -238,6 +238,10 @@ def test_divergence_is_an_error_and_is_never_saved(loss, message, saves, tmp_pat
     assert not (tmp_path / "snapshots").exists()
 
 
+def rmse(output, target):
+    return 0.0
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -251,6 +255,7 @@ def test_divergence_is_an_error_and_is_never_saved(loss, message, saves, tmp_pat
         ({"resume": True}, "resume needs folder="),
         ({"patience": 2}, "patience needs valid="),
         ({"valid": Feed(samples(2), 2), "metrics": ["acuracy"]}, 'Did you mean "accuracy"'),
+        ({"valid": Feed(samples(2), 2), "metrics": [rmse, "rmse"]}, "two measures are called"),
     ],
 )
 def test_senseless_arguments_are_refused(options, message):

@@ -85,8 +85,8 @@ class Objective:
         return outcome
 
     def _new_metrics(self) -> list[Metric]:
-        names = {"loss"}
         wanted = [self.metrics] if isinstance(self.metrics, str) else self.metrics
+        names = {"loss", *(metric for metric in wanted if isinstance(metric, str))}
         made: list[Metric] = [Mean("loss", self.loss, self._summed)]
         for metric in wanted:
             if callable(metric):

@@ -22,6 +22,7 @@ from outsize.feed.scratch import ScratchFile
 from outsize.feed.sources import Source
 from outsize.feed.spool import Batch, Spool
 from outsize.feed.stalls import Cursor
+from outsize.storage.paths import at_home
 
 
 class Records:
@@ -66,7 +67,7 @@ class Records:
         reading = Reading(Wanted(label, chosen, _names(numeric), _names(columns), task), progress)
         paths = find_files(files)
         valid_paths = [] if valid is None else find_files(valid)  # now, not after an hour's reading
-        folder = Path(tempfile.gettempdir() if scratch is None else scratch)
+        folder = at_home(tempfile.gettempdir() if scratch is None else scratch)
         self._rows, self.valid = Spool(ScratchFile(folder)), None
         if valid is not None or valid_fraction is not None:
             self.valid = copy.copy(self)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from outsize.errors import ArgumentError
+from outsize.storage.paths import at_home
 from outsize.tables.disk.cache import budget_for
 from outsize.tables.disk.store import DiskStore
 from outsize.tables.handle import parameter
@@ -22,7 +23,7 @@ DEFAULT_MEMORY = "1GiB"
 def folder_of(path: Location) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"path must name a folder for the table, not be {path!r}.")
-    return Path(path).expanduser()
+    return at_home(path)
 
 
 def budget_of(memory: int | str | None) -> int:
