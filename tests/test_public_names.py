@@ -4,7 +4,6 @@
 or a further optional argument may go in; nothing may come out.
 """
 
-import dataclasses
 import importlib
 import inspect
 import re
@@ -18,6 +17,7 @@ from outsize.train.jobs.keys import SECTIONS, Job
 
 MODULES = "errors tables optim bundles cluster feed train volumes serve"
 ONLY_RETURNED = ("Bundle", "Plan", "Result")
+TORCHS_HOOKS = {"extra_repr", "register_parameter"}  # overridden, but not for users to call
 
 
 def call(function):
@@ -29,10 +29,9 @@ def call(function):
 
 def members(kind):
     own = [base for base in kind.__mro__ if base.__module__.startswith("outsize")]
-    if dataclasses.is_dataclass(kind):
-        yield from (each.name for each in dataclasses.fields(kind) if each.name[0] != "_")
-    for name in sorted({name for base in own for name in vars(base) if name[0] != "_"}):
-        member = getattr(kind, name)
+    names = {name for base in own for name in (*vars(base), *inspect.get_annotations(base))}
+    for name in sorted(name for name in names - TORCHS_HOOKS if name[0] != "_"):
+        member = getattr(kind, name, None)
         yield name + (call(member) if inspect.isroutine(member) else "")
 
 

@@ -47,7 +47,7 @@ def outsize(monkeypatch, capfd):
     return call
 
 
-FACTORY = ("my network.py:make", "--weights=weights.pt", '--arguments={"width": 6}')
+FACTORY = ("my network.py:make", "--weights=weights.pt", '--args={"width": 6}')
 
 
 def test_every_kind_of_model_gives_torchs_result(case, outsize, monkeypatch):
@@ -88,8 +88,8 @@ def test_mistakes_get_one_line(case, outsize, tmp_path):
         "weights.pt is not an exported model": ("weights.pt", *files),
         "is a saved model. --weights": ("fixed.pt2", *files, "--weights=weights.pt"),
         "weights.pt does not fit the model": (*FACTORY[:2], *files),
-        "unexpected keyword argument 'depth'": (FACTORY[0], *files, '--arguments={"depth": 1}'),
-        "must be a JSON object": (FACTORY[0], *files, "--arguments=width=3"),
+        "unexpected keyword argument 'depth'": (FACTORY[0], *files, '--args={"depth": 1}'),
+        "must be a JSON object": (FACTORY[0], *files, "--args=width=3"),
         'no module "nowhere"': ("nowhere:make", *files),
         "cut.nii.gz is truncated": (*FACTORY, "cut.nii.gz", "out.npy"),
         "channels": (*FACTORY, "two.npy", "out.npy"),

@@ -25,10 +25,15 @@ from outsize.storage.paths import at_home
 class Bundle:
     """A saved model, called as the original was. It is in eval mode and keeps no gradients."""
 
+    path: Path
+    version: int | None  # None if the folder has been given a name that is not a number
+    device: torch.device
+    encoding: Encoding | None
+    metadata: dict[str, Any]
+
     def __init__(self, path: Path, manifest: Manifest, program: Program) -> None:
         self.path = path
         self.version = folder_number(path.absolute().name)
-        """None if the folder has been given a name that is not a number."""
         self.encoding = Encoding.from_json(manifest.encoding) if manifest.encoding else None
         self.metadata = manifest.metadata
         self.independent_rows = manifest.independent_rows

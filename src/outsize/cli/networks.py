@@ -44,9 +44,7 @@ class Network:
             advice = f" To name a class, write {module}:{name}." * (is_dotted and bool(module))
             raise ArgumentError(f"{path} does not exist.{advice}")
         if self.weights or self.arguments:
-            raise ArgumentError(
-                f"{path} is a saved model. --weights and --arguments go with a factory."
-            )
+            raise ArgumentError(f"{path} is a saved model. --weights and --args go with a factory.")
         if path.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".py", ".ts", ".onnx"):
             raise ArgumentError(
                 f"{path} is not an exported model. Name a function that makes the network, as "
@@ -62,7 +60,7 @@ class Network:
             inspect.signature(factory).bind(**arguments)
         except TypeError as error:
             raise ArgumentError(
-                f"{self.name} cannot be called: {error}. Give its arguments with --arguments, or "
+                f"{self.name} cannot be called: {error}. Give its arguments with --args, or "
                 "name a function that needs none."
             ) from None
         torch.manual_seed(0)  # Whatever a factory leaves random must be equal on all workers.
@@ -82,7 +80,7 @@ class Network:
             keywords = None
         if not isinstance(keywords, dict):
             raise ArgumentError(
-                f"--arguments must be a JSON object, with quoted names, not {self.arguments}."
+                f"--args must be a JSON object, with quoted names, not {self.arguments}."
             )
         return keywords
 

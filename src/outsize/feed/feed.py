@@ -36,6 +36,11 @@ class Feed:
     `waited` is all the seconds that the loop has spent waiting for batches.
     """
 
+    count: int
+    total: int
+    weight: float
+    waited: float
+
     def __init__(
         self,
         dataset: Any,

@@ -23,6 +23,9 @@ class ImageFolder(Dataset[tuple[Any, int]]):
     sorted, unless `classes` lists them, as it should for a validation folder that lacks some.
     """
 
+    classes: list[str]
+    targets: torch.Tensor
+
     def __init__(
         self,
         root: str | os.PathLike[str],

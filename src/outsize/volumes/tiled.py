@@ -36,6 +36,8 @@ class Tiled(nn.Module):
     `device` and `device_memory` are as for `apply`. Each gradient lies where its tensor does.
     """
 
+    model: nn.Module
+
     def __init__(
         self,
         model: nn.Module,

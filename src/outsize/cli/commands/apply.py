@@ -17,7 +17,7 @@ def command(
         Path | None, Option(help="For a factory: a state_dict, safetensors, snapshot or bundle.")
     ] = None,
     arguments: Annotated[
-        str | None, Option(metavar="JSON", help="For a factory: its keyword arguments.")
+        str | None, Option("--args", metavar="JSON", help="For a factory: its keyword arguments.")
     ] = None,
     argmax: Annotated[
         bool, Option("--argmax", help="Write the number of the largest channel: a label map.")
