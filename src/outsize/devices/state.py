@@ -38,6 +38,13 @@ def synchronize(device: torch.device) -> None:
         runtime().synchronize(device)
 
 
+def synchronize_all() -> None:
+    """Wait for each GPU on which this process has a tensor. It starts none."""
+    if runtime().is_initialized():
+        for number in filter(runtime().memory_allocated, range(runtime().device_count())):
+            runtime().synchronize(number)
+
+
 def generator_state(device: torch.device) -> Tensor | None:
     return runtime().get_rng_state(device) if is_gpu(device) else None
 

@@ -11,14 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from outsize.devices.state import synchronize
 from outsize.devices.transfers import link
 from outsize.tables.request import Request
 from outsize.tables.rows import readable
 from outsize.tables.snapshot import Snapshot
 
 _ALIGNMENT = 128  # elements; a GPU's fast kernels want their operands aligned
-_destinations: set[torch.device] = set()
 
 
 def bring_inputs(requests: Sequence[Request]) -> None:
@@ -65,7 +63,6 @@ def deliver(
         pairs = zip(starts, shapes, strict=True)
         return [flat[start : start + math.prod(shape)].view(shape).data for start, shape in pairs]
 
-    _destinations.add(destination)
     staged = link(destination).buffer([total], dtype)
     write(cut(staged))
     return cut(link(destination).up(staged, staged=True).get())
@@ -91,9 +88,3 @@ def keep_gradients(gradients: Mapping[Request, Tensor]) -> dict[Request, Snapsho
         for request, part in zip(ordered, parts, strict=True):
             kept[request] = Snapshot.of_private(part.view(gradients[request].shape), arrival)
     return kept
-
-
-def wait_for_gpus() -> None:
-    """Wait for the GPUs that tables on the host have served."""
-    for device in tuple(_destinations):
-        synchronize(device)

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from outsize.cluster.collectives import exchange
 from outsize.cluster.membership import size
 from outsize.devices.choice import HOST
-from outsize.tables.crossing import wait_for_gpus
+from outsize.devices.state import synchronize_all
 from outsize.tables.handle import without_storage
 from outsize.tables.pending import Pending
 from outsize.tables.updating import Piece
@@ -111,8 +111,8 @@ def _compact_result(
     name: str, pending: Pending, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> list[Piece] | None:
     """Compute an operation whose result is zero in every row that was not looked up."""
-    other = args[0] if args else None
-    is_twin = is_compact(other) and other.shape == pending.shape  # type: ignore[union-attr]
+    other: Any = args[0] if args else None
+    is_twin = is_compact(other) and (other.shape, other.device) == (pending.shape, pending.device)
     if name == "zero" or (name == "new_empty_strided" and tuple(args[0]) == pending.shape):
         return []
     if name == "clone":
@@ -188,7 +188,7 @@ def _unscale(func: Any, gradients: list[Any], found_inf: Tensor, inverse: Tensor
         return values
 
     if found_inf.is_cpu:  # A GPU's GradScaler copies these two to the host, and does not wait.
-        wait_for_gpus()
+        synchronize_all()
     for gradient in gradients:
         if is_compact(gradient):
             gradient.pending.assign(gradient.pending.mapped(unscaled))

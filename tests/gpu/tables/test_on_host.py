@@ -153,6 +153,15 @@ def test_autocast_scaling_and_clipping_follow_torchs_modules(gpu, host):
     assert_close(*outcomes, check_device=False)
 
 
+def test_a_scaler_trains_a_table_whose_results_are_moved_by_hand(gpu):
+    table = Embedding(None, WIDTH)
+    optimizer, scaler = optim.SGD(table.parameters(), lr=1), torch.amp.GradScaler(gpu.type, 16.0)
+    before = table.take(tensor([5]))
+    scaler.scale(table(tensor([5])).to(gpu).sum()).backward()
+    scaler.step(optimizer)
+    assert_same(table.take(tensor([5])), before - 1)
+
+
 def test_conversions_leave_the_rows_on_the_host(gpu):
     rows = torch.randn(ROWS, WIDTH)
     table = Embedding.from_pretrained(rows.to(gpu), host=True)
