@@ -19,7 +19,7 @@ from outsize.tables.pending import Pending
 from outsize.tables.pooling import limit_norms, pool, scale_gradient
 from outsize.tables.request import Request
 from outsize.tables.resolving import Check, resolve
-from outsize.tables.rows import Rows
+from outsize.tables.rows import Rows, moved_error
 from outsize.tables.snapshot import Snapshot, snapshot
 from outsize.tables.updating import Piece
 
@@ -117,6 +117,8 @@ def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
     for request, limit in zip(ctx.requests, ctx.limits, strict=True):
         of_weight = of_scale = None
         if (gradient := matrices.get(request)) is not None:
+            if request.weight.device != request.memory.device:
+                raise moved_error()
             own = kept.get(request)
             wants_scale = request.scales is not None and wanted[len(gradients) + len(of_scales)]
             if own is not None and (wants_scale or request.winners is not None):

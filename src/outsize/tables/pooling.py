@@ -15,7 +15,7 @@ from outsize.kernels.launch import Work, launch
 from outsize.tables.crossing import deliver
 from outsize.tables.handle import rows_of
 from outsize.tables.request import Request
-from outsize.tables.rows import Rows, address, moved_error
+from outsize.tables.rows import Rows, address
 from outsize.tables.snapshot import private_floats
 
 _SMALLEST_PART, _LARGEST_PART = 1 << 16, 1 << 18  # elements
@@ -91,8 +91,6 @@ def scale_gradient(request: Request, gradient: Tensor, limit: int) -> Tensor:
     rows = rows_of(request.weight) if request.fetched is None else request.fetched[0]
     gradient = private_floats(gradient)
     rows.check_holds(limit, gradient.shape[1])
-    if rows.matrix.device != request.memory.device:
-        raise moved_error()
     if not rows.on_host:
         from outsize.tables import on_gpu
 

@@ -8,6 +8,7 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 from outsize import optim
+from outsize.devices.state import total_bytes
 from outsize.devices.transfers import Arrival
 from outsize.errors import ArgumentError, IdError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
@@ -137,15 +138,31 @@ def test_a_weight_moved_from_under_its_gradient_is_refused(gpu, starts_on_gpu):
         optimizer.step()
 
 
+@pytest.mark.parametrize("starts_on_gpu", [False, True])
+def test_a_table_moved_before_its_backward_pass_is_refused(gpu, starts_on_gpu):
+    start, end = (gpu, "cpu") if starts_on_gpu else ("cpu", gpu)
+    table = Embedding(ROWS, WIDTH).to(start)
+    loss = table(IDS).sum()
+    table.to(end)
+    with pytest.raises(ArgumentError, match="Move the model before the forward pass"):
+        loss.backward()
+
+
+def test_gradients_on_two_devices_can_be_copied_but_not_added(gpu):
+    here, there = Embedding(ROWS, WIDTH), Embedding(ROWS, WIDTH).to(gpu)
+    optimizer, before = optim.SGD([here.weight, there.weight], lr=1), here.weight.detach().clone()
+    here(IDS).sum().backward()
+    (2 * there(IDS)).sum().backward()
+    with pytest.raises(RuntimeError, match="on the same device"):
+        here.weight.grad + there.weight.grad
+    here.weight.grad.copy_(there.weight.grad)
+    optimizer.step()
+    assert_close(here.weight.detach(), before - 2 * IDS.bincount()[:, None])
+
+
 def test_a_table_too_big_for_the_gpu_points_to_the_host(gpu):
-    runtime = getattr(torch, gpu.type)
-    runtime.empty_cache()
-    runtime.set_per_process_memory_fraction(1e-6, gpu)
-    try:
-        with pytest.raises(torch.OutOfMemoryError, match="host=True"):
-            Embedding(2**22, WIDTH, device=gpu)
-    finally:
-        runtime.set_per_process_memory_fraction(1.0, gpu)
+    with pytest.raises(torch.OutOfMemoryError, match="host=True"):
+        Embedding(total_bytes(gpu) // (4 * WIDTH) + 1, WIDTH, device=gpu)
 
 
 def test_a_table_works_on_a_gpu_that_is_not_the_current_one(gpu, gpu_count):
