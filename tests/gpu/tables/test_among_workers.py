@@ -1,5 +1,6 @@
 """Two workers train every kind of table together, as one process does on the CPU."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.utils import clip_grad_norm_
@@ -33,9 +34,9 @@ class Model(nn.Module):
         return self.head(rows)
 
 
-def work(on_gpu):
+def work(device=None):
     torch.manual_seed(0)
-    device = torch.device(on_gpu)
+    device = device or cluster.device()
     model = train.parallel(Model().to(device))
     optimizer = optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     scaler = torch.amp.GradScaler(device.type, 16.0)
@@ -54,8 +55,14 @@ def work(on_gpu):
     return [each.detach().cpu() for each in (*rows, model.head.weight)]
 
 
-def test_replicas_and_shards_follow_one_process(gpu):
-    expected = work("cpu")
-    first, second = cluster.run(work, gpu, workers=2)
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_replicas_and_shards_follow_one_process(gpu, gpu_count, gpus):
+    if gpu_count < gpus:
+        pytest.skip("needs two GPUs")
+    expected = work(torch.device("cpu"))
+    if gpus == 1:
+        first, second = cluster.run(work, gpu, workers=2)
+    else:
+        first, second = cluster.run(work, gpus="0,1")
     assert_close(first, second, rtol=0, atol=0)
     assert_close(first, expected, rtol=1e-4, atol=1e-5)

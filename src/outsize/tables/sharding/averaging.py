@@ -34,9 +34,7 @@ class Form(enum.IntEnum):
 
 _unaveraged: set[Member] = set()
 _scheduled: set[int] = set()  # the backward passes at whose end `_finish` runs
-_scheduling = (
-    threading.Lock()
-)  # The host and each GPU run their part of a pass on their own thread.
+_scheduling = threading.Lock()  # The host and each GPU run their part of a pass on its own thread.
 
 
 def enrol(parameter: Tensor) -> Member:
