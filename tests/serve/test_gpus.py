@@ -65,6 +65,7 @@ def test_onnx_is_not_served_if_its_runtime_falls_back_to_the_cpu(onnx_folder, mo
     [
         ("CUDA failure 2: out of memory ; GPU=0", "RESOURCE_EXHAUSTED"),
         ("CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", "RESOURCE_EXHAUSTED"),
+        ("CUDNN error CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", "RESOURCE_EXHAUSTED"),
         ("Available memory of 16 is smaller than requested bytes of 32", "RESOURCE_EXHAUSTED"),
         ("CUDA failure 700: an illegal memory access was encountered ; GPU=0", "INTERNAL"),
         ("Got invalid dimensions for input: x", "INVALID_ARGUMENT"),

@@ -7,8 +7,8 @@ from outsize.serve.codes import Code, ServingError
 
 # No framework has one class of error for it: the words come from allocators and libraries below.
 _NO_MEMORY = re.compile(
-    "(can't|cannot|failed to) allocate memory|out.of.memory|OOM when allocating|_ALLOC_FAILED"
-    "|is smaller than requested bytes|Dst tensor is not initialized",
+    "(can't|cannot|failed to) allocate memory|out.of.memory|OOM when allocating"
+    "|_ALLOC(ATION)?_FAILED|is smaller than requested bytes|Dst tensor is not initialized",
     re.IGNORECASE,
 )
 
