@@ -1,4 +1,5 @@
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -120,3 +121,18 @@ def test_unfit_arguments_are_named(bundle, args, message):
 def test_predict_needs_an_encoding(bundle):
     with pytest.raises(ArgumentError, match="saved without an encoding"):
         bundle.predict({"ids": [1]})
+
+
+def test_torchs_warning_about_its_own_buffer_is_not_passed_on(tmp_path, monkeypatch, recwarn):
+    bundles.save(torch.nn.Linear(2, 1), (torch.ones(2, 2),), tmp_path / "m")
+    load = torch.export.load
+
+    def as_in_torch_2_11(file):
+        for text in ("The given buffer is not writable, and ...", "something else"):
+            warnings.warn_explicit(text, UserWarning, "a.py", 1, "torch.export.pt2_archive")
+        return load(file)
+
+    monkeypatch.setattr(torch.export, "load", as_in_torch_2_11)
+    recwarn.clear()
+    bundles.load(tmp_path / "m")
+    assert [str(w.message) for w in recwarn if w.category is UserWarning] == ["something else"]

@@ -241,6 +241,14 @@ def test_a_version_that_gets_no_process_costs_the_others_nothing(stage, monkeypa
     assert server.service.models["m"].metrics.restarts == 0
 
 
+def test_a_librarys_idle_thread_puts_no_warning_in_the_log(stage, monkeypatch, capfd):
+    monkeypatch.setitem(FORMATS, "factor", Format("threaded_format", "numpy"))
+    stage.write(1, 3)
+    stage.start()
+    assert stage.predict() == 3
+    assert "Warning" not in capfd.readouterr().err
+
+
 def test_instances_run_at_the_same_time(stage):
     stage.write(1, 1)
     stage.start(model={"execution": Execution(instances=3)})

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -27,6 +28,8 @@ def tracing() -> Iterator[None]:
 
     The default device is the host meanwhile, since torch cannot read a graph under another.
     """
+    # Torch 2.11 says this of its own buffer whenever it reads a graph.
+    warnings.filterwarnings("ignore", "The given buffer is not writable", module=r"torch.export")
     with _TRACING, HOST if is_gpu(torch.get_default_device()) else contextlib.nullcontext():
         yield
 

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import traceback
+import warnings
 from typing import NoReturn
 
 from outsize.serve.codes import ServingError
@@ -148,6 +149,8 @@ def _main(module: str, descriptor: str, server: str) -> None:
     with contextlib.suppress(Exception):
         importlib.import_module(f"{__package__}.hosting")
         importlib.import_module(module)
+    # Importing Arrow starts a thread for its allocator, which is safe across a fork.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     gc.freeze()  # Or a child's collector would touch, and so copy, every shared page.
     _Template(socket.socket(fileno=int(descriptor))).serve()
 
