@@ -82,5 +82,5 @@ def test_folders_that_would_mislead_are_refused(tmp_path, save, monkeypatch):
     with pytest.raises(DataError, match=r"notes has no images.*count as a class"):
         ImageFolder(tmp_path)
     monkeypatch.setitem(sys.modules, "PIL", None)
-    with pytest.raises(UnsupportedError, match=r"\.\[images\]"):
+    with pytest.raises(UnsupportedError, match=r'pip install pillow, .* "images" extra'):
         ImageFolder(tmp_path)

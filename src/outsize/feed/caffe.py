@@ -81,7 +81,8 @@ class _Database:
             import lmdb
         except ImportError:
             raise UnsupportedError(
-                "reading LMDB needs the lmdb package. Install the extra: pip install '.[lmdb]'"
+                "reading LMDB needs lmdb. Run pip install lmdb, or install Outsize with its "
+                '"lmdb" extra.'
             ) from None
         self._file, self._error = file, lmdb.Error
         try:

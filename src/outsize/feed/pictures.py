@@ -31,7 +31,8 @@ def pillow() -> Any:
         from PIL import Image
     except ImportError:
         raise UnsupportedError(
-            "decoding images needs Pillow. Install the extra: pip install '.[images]'"
+            "decoding images needs Pillow. Run pip install pillow, or install Outsize with its "
+            '"images" extra.'
         ) from None
     return Image
 

@@ -57,7 +57,8 @@ def require_tensorboard() -> None:
         import tensorboard  # noqa: F401
     except ImportError:
         raise UnsupportedError(
-            "writing for TensorBoard needs an extra: pip install '.[tensorboard]'"
+            "writing for TensorBoard needs tensorboard. Run pip install tensorboard, or install "
+            'Outsize with its "tensorboard" extra.'
         ) from None
 
 

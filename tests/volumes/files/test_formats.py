@@ -2,6 +2,7 @@
 
 import gzip
 import sys
+from importlib import import_module
 
 import nibabel
 import numpy as np
@@ -288,6 +289,17 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "nibabel", None)
     with pytest.raises(UnsupportedError, match=r'needs nibabel\. .* "volumes" extra'):
         write(tmp_path / "a.nii", torch.zeros(1, 1, 3, 3, 3))
+
+
+def test_a_missing_codec_is_not_called_damage(tmp_path, monkeypatch):
+    tifffile.imwrite(tmp_path / "a.tif", numbers((5, 6, 7), "u1"), compression="lzw")
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    # The library's own stand-in for the package, and a fresh record of the codecs that it found.
+    monkeypatch.setattr("tifffile.tifffile.imagecodecs", import_module("tifffile._imagecodecs"))
+    codecs = type(tifffile.TIFF.DECOMPRESSORS)(encode=False)
+    monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", codecs)
+    with pytest.raises(UnsupportedError, match="pip install imagecodecs"):
+        read(tmp_path / "a.tif")
 
 
 def test_workers_write_one_file_together(tmp_path):

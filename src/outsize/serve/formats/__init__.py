@@ -48,8 +48,8 @@ def find_format(folder: Path) -> str:
         if importlib.util.find_spec(package) is None:
             raise ServingError(
                 Code.FAILED_PRECONDITION,
-                f'{folder / marker} needs {package}. Install Outsize with its "{extra}" extra, as '
-                f'in pip install ".[{extra}]", and restart the server.',
+                f"{folder / marker} needs {package}. Run pip install {package}, or install "
+                f'Outsize with its "{extra}" extra, and restart the server.',
             )
         return module
     raise ServingError(Code.NOT_FOUND, f"{folder} holds none of {', '.join(FORMATS)}.")

@@ -109,6 +109,8 @@ def decoding(path: Path) -> Iterator[None]:
         raise DataError(f"{path} cannot be read: {error.strerror or error}.") from error
     except Exception as error:
         reason = str(error).rstrip(".") or type(error).__name__
+        if "imagecodecs" in reason:  # tifffile imports it only for a file that is compressed.
+            library("imagecodecs", path)
         raise DataError(f"{path} is truncated or damaged: {reason}.") from error
 
 
@@ -117,6 +119,6 @@ def library(name: str, path: Path) -> ModuleType:
         return importlib.import_module(name)
     except ImportError as error:
         raise UnsupportedError(
-            f'{path} needs {name}. Install Outsize with its "volumes" extra: '
-            "pip install '.[volumes]'"
+            f'{path} needs {name}. Run pip install {name}, or install Outsize with its "volumes" '
+            "extra."
         ) from error
