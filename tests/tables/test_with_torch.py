@@ -20,7 +20,10 @@ IDS, OTHERS = torch.tensor([1, 2, 2, 5]), torch.tensor([0, 8, 3, 3])
     "trace",
     [
         lambda table: make_fx(table)(IDS),
-        lambda table: torch.jit.trace(table, IDS),
+        pytest.param(
+            lambda table: torch.jit.trace(table, IDS),
+            marks=pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch dropped it"),
+        ),
         lambda table: torch.export.export(table, (IDS,)).module(),
     ],
 )

@@ -90,6 +90,7 @@ def test_a_backward_hook_is_refused_only_in_training():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch dropped it")
 def test_torchscript_is_refused():
     with pytest.raises(UnsupportedError, match="the model is TorchScript"):
         volumes.apply(torch.jit.script(nn.Tanh()), volume())

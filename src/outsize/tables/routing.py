@@ -17,6 +17,8 @@ from outsize.tables.table import Table
 Call = tuple[Table, Tensor, Tensor | None, Tensor | None]
 
 _TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+# Torch is removing TorchScript, and lookups must outlast it.
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 
 
 def run(calls: Sequence[Call]) -> Sequence[Tensor]:
@@ -46,6 +48,6 @@ def _run_among_workers(requests: Sequence[Request]) -> list[Tensor]:
 
 def is_recorded() -> bool:
     """A tracer would see only the allocation of a kernel's result."""
-    if torch.compiler.is_exporting() or torch._C._is_tracing():
+    if torch.compiler.is_exporting() or _is_jit_tracing():
         return True
     return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))

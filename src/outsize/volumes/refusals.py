@@ -59,7 +59,7 @@ def _reads_values(call: Call, func: Any) -> bool:
 def check_layers(graph: Graph, model: nn.Module) -> None:
     for name, layer in model.named_modules():
         where = f'layer "{name}"' if name else "the model"
-        if isinstance(layer, torch.jit.ScriptModule):
+        if isinstance(layer, getattr(torch.jit, "ScriptModule", ())):  # Torch is removing it.
             raise UnsupportedError(
                 f"{where} is TorchScript, which cannot be tiled. Load its state_dict into the "
                 "module that it was made from."
