@@ -114,7 +114,7 @@ def test_a_state_dict_restores_rows_and_later_initial_values():
         ({"keys": tensor([4, 4])}, "1 of the 2 keys repeat"),
         ({"keys": tensor([4])}, "expected n int64 keys"),
         ({"weight": torch.ones(2, 3)}, "weight of n × 19"),
-        ({"keys": None}, "needs both its weight and its keys"),
+        ({"keys": None}, r"needs both its weight and its keys.* put\(ids"),
     ],
 )
 def test_a_bad_state_dict_is_refused_and_changes_nothing(change, text):
@@ -162,6 +162,24 @@ def test_what_cannot_work_on_a_handle_is_refused():
         table.weight.square()
     with pytest.raises(UnsupportedError, match="stays in this process"):
         table.share_memory()
+
+
+@pytest.mark.parametrize(
+    "reach",
+    [
+        lambda weight: weight[3],
+        lambda weight: weight[tensor([3])],
+        lambda weight: weight.data.__setitem__(3, 0),
+        lambda weight: weight.detach().numpy(),
+        lambda weight: weight.tolist(),
+        list,
+    ],
+)
+def test_reaching_for_rows_as_in_torch_is_told_the_way(reach):
+    table = Embedding(None, 19)
+    table(tensor([3]))
+    with pytest.raises(UnsupportedError, match="take, put and add"):
+        reach(table.weight)
 
 
 def test_growth_that_cannot_fit_loses_nothing(monkeypatch):

@@ -51,12 +51,28 @@ class Handle(Tensor):
             args[0].store.restart(Initial(args[0].store.initial.seed, *drawn))
             return args[0]
         [handle, *_] = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle))
-        raise UnsupportedError(
-            f"the weight of {handle.store.kind} holds no values, so {func} cannot run on it. "
+        raise handle._refusal(func)
+
+    def _refusal(self, operation: object) -> UnsupportedError:
+        return UnsupportedError(
+            f"the weight of {self.store.kind} holds no values, so {operation} cannot run on it. "
             "Train it with an optimizer from outsize.optim, and with outsize.train.parallel in "
             "place of DistributedDataParallel; reach its rows with take, put and add; export it "
             "with outsize.bundles.save."
         )
+
+    # Torch would answer these itself, with an error about an empty tensor or about subclasses.
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise self._refusal("indexing")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise self._refusal("indexing")
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        raise self._refusal("numpy()")
+
+    def tolist(self) -> NoReturn:
+        raise self._refusal("tolist()")
 
     @property
     def data(self) -> Tensor:

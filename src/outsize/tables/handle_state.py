@@ -93,7 +93,10 @@ def _load_numbered(handle: Handle, matrix: Tensor, wanted: Placement) -> None:
 def _load_keyed(handle: Handle, found: dict[str, Tensor], wanted: Placement) -> None:
     store, width = handle.store, handle.shape[1]
     if "weight" not in found or "keys" not in found:
-        raise ArgumentError("a keyed table needs both its weight and its keys.")
+        raise ArgumentError(
+            "a keyed table needs both its weight and its keys. To give it a plain table's rows, "
+            "take that entry out of the state_dict, and pass it to the table's put(ids, rows)."
+        )
     matrix, keys, initial = found["weight"], found["keys"], store.initial
     if keys.dtype != torch.int64 or matrix.shape != (*keys.shape, width) or keys.dim() != 1:
         raise ArgumentError(
