@@ -13,13 +13,13 @@ from outsize.tables import Embedding
 class Net(nn.Module):
     def __init__(self, dropout=0.0):
         super().__init__()
-        self.table = Embedding(None, 4, seed=0)
+        self.table, self.norm = Embedding(None, 4, seed=0), nn.BatchNorm1d(4, affine=False)
         self.layers = nn.Sequential(
             nn.Linear(4, 6, bias=False), nn.BatchNorm1d(6), nn.Dropout(dropout), nn.Linear(6, 3)
         )
 
     def forward(self, x, ids):
-        return self.layers(x + self.table(ids))
+        return self.layers(self.norm(x + self.table(ids)))
 
 
 def fit(dropout=0.0, epochs=2, **options):

@@ -103,6 +103,7 @@ class _Normalised(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, variance = ctx.saved_tensors
         wanted, inverse = ctx.needs_input_grad, (variance + ctx.eps).rsqrt()
+        weight = torch.ones_like(mean) if weight is None else weight  # CUDA needs one for its sums.
         if x.numel():  # This treats the statistics as constants.
             of_x, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
                 gradient,
@@ -122,7 +123,7 @@ class _Normalised(torch.autograd.Function):
             # Each value also moves the statistics, and through them every worker's loss.
             own = torch.stack([of_weight, of_bias])
             sums = _from_every_worker(own, f"the gradient of {ctx.what}").sum(0)
-            scale = inverse * (1 if weight is None else weight) / ctx.count
+            scale = inverse * weight / ctx.count
             channels = (-1, *[1] * (x.dim() - 2))
             slope, shift = (
                 (scale * inverse * sums[0]).view(channels),
