@@ -37,9 +37,10 @@ class Delivery:
     def take(self) -> Any:
         coming = self._coming or self._start()
         assert coming is not None
-        sent = coming.result()  # before the next read, which may reuse this batch's memory
+        # Before the next read, which may reuse this batch's memory on the host.
+        batch = nests.replace(coming.result(), lambda part: part.get(), _Sent)
         self._coming = self._start()
-        return nests.replace(sent, lambda part: part.get(), _Sent)
+        return batch
 
     def close(self) -> None:
         self._sender.shutdown(wait=False)

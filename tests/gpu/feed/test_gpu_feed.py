@@ -2,7 +2,7 @@ from collections import UserDict
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_sequence
 from torch.utils.data import TensorDataset
 
 from outsize.errors import ArgumentError, DataError
@@ -49,10 +49,15 @@ def test_a_bad_sample_is_raised_in_its_turn(gpu):
     assert (given, feed.position) == ([[0, 1], [2, 3]], 2)
 
 
-def test_a_collate_function_may_reuse_its_buffer(gpu):
+def as_sequence(data):
+    return PackedSequence(data, torch.tensor([1]))
+
+
+@pytest.mark.parametrize("wrap", [torch.as_tensor, as_sequence])
+def test_a_collate_function_may_reuse_its_buffer(gpu, wrap):
     buffer = torch.empty(1, 100_000)
-    feed = Feed(range(20), 1, collate_fn=lambda samples: buffer.fill_(samples[0]), device=gpu)
-    assert [batch.unique().tolist() for batch in list(feed)] == [[n] for n in range(20)]
+    feed = Feed(range(20), 1, collate_fn=lambda ids: wrap(buffer.fill_(ids[0])), device=gpu)
+    assert [batch.data.unique().tolist() for batch in list(feed)] == [[n] for n in range(20)]
 
 
 def test_what_has_a_way_of_its_own_to_move_takes_it(gpu):
