@@ -168,7 +168,7 @@ def _leave(wire: Wire, pid: int) -> None:
         return
     announce(getattr(sys, "last_value", None))
     wire.watch.linger()
-    closed = not wire.nccl or wire.nccl.close()
+    closed = not wire.nccl or wire.nccl.close(failed=wire.watch.failure is not None)
     if wire.watch.stuck:
         wire.sever()
         time.sleep(0.05)

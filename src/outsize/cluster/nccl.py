@@ -25,6 +25,8 @@ T = TypeVar("T")
 BATCH = 64 << 20
 REDUCIBLE = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int32, torch.int64}
 _SPIN = 0.002  # seconds. torch's own wait sleeps for a millisecond at a time.
+# Seconds. Even a sound abort may take several, and an exit that cannot await it loses its status.
+_CLOSE, _HURRIED_CLOSE = 60, 2
 _ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
@@ -63,10 +65,10 @@ class Nccl:
                 self._watch.begin(purpose, [peer])
                 self._swap_batch(peer, gives, takes)
 
-    def close(self) -> bool:
+    def close(self, *, failed: bool = False) -> bool:
         """Abort what is under way, which frees the GPU. Return whether that has ended."""
         self.closing.set()
-        return self._closed.wait(2)
+        return self._closed.wait(_HURRIED_CLOSE if failed else _CLOSE)
 
     def _open(self) -> Any:
         # With `device_id` it connects now. Later, a transfer between two would need all workers.
@@ -103,7 +105,7 @@ class Nccl:
         try:
             self._call(peers, job)
         except BaseException:
-            self.close()
+            self.close(failed=True)
             raise
 
     def _call(self, peers: list[int], job: Callable[[], T]) -> T:

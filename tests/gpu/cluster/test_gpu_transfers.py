@@ -3,6 +3,8 @@
 import functools
 import os
 import signal
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,6 +104,22 @@ def test_nccl_itself_with_one_gpu(gpu):
         return link.close()
 
     assert cluster.run(work, gpus=0) == [True]
+
+
+def test_a_slow_end_of_nccl_does_not_cut_a_sound_exit_short(two_gpus, tmp_path):
+    def work():
+        link = membership.wire().nccl
+        abort = link._group.abort
+
+        def slowly():
+            time.sleep(0.5)
+            abort()
+            (tmp_path / str(cluster.rank())).touch()
+
+        link._group, nccl._HURRIED_CLOSE = SimpleNamespace(abort=slowly), 0
+
+    cluster.run(work, gpus="0,1")
+    assert {path.name for path in tmp_path.iterdir()} == {"0", "1"}
 
 
 def test_workers_that_disagree_on_the_device_are_told(gpu):
