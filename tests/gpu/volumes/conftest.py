@@ -22,9 +22,10 @@ def tight(monkeypatch):
 
 @pytest.fixture
 def check(gpu, tight):
-    def check(model, x, *, home="cpu", source="cpu", device=gpu, tiles=2, **options):
-        """Compare results, gradients and buffers with torch's, on the whole volume on the CPU."""
-        twin, twin_x = copy.deepcopy(model).double(), x.double().clone().requires_grad_()
+    def check(model, x, *, home="cpu", source="cpu", device=gpu, judge="cpu", tiles=2, **options):
+        """Compare results, gradients and buffers with torch's, on the whole volume on `judge`."""
+        twin = copy.deepcopy(model).to(judge).double()
+        twin_x = x.to(judge, torch.float64, copy=True).requires_grad_()
         model, x = model.to(home), x.to(source).clone().requires_grad_()
         tiled = volumes.Tiled(model, device=device, **options)
         plan = tiled.plan(x)
@@ -64,6 +65,7 @@ def _agree(found, expected, tolerance):
 def added(gpu):
     def added(work):
         """The rise of the GPU's peak of allocated memory."""
+        runtime().synchronize(gpu)  # It has no statistics until it has started.
         before = runtime().memory_allocated(gpu)
         runtime().reset_peak_memory_stats(gpu)
         work()

@@ -157,14 +157,12 @@ def test_the_budget_follows_what_is_free(gpu, monkeypatch):
 
 
 def test_running_out_midway_is_a_clear_error_and_leaves_no_file(gpu, tmp_path):
-    x = volume(200)
-    state.release(gpu)
-    runtime().set_per_process_memory_fraction(1e-5, gpu)
-    try:
-        with pytest.raises(OutOfMemoryError, match="Grant less GPU memory"):
-            volumes.apply(nn.Tanh(), x, tmp_path / "out.npy", device=gpu)
-    finally:
-        runtime().set_per_process_memory_fraction(1.0, gpu)
+    def work():  # In a new process, since the limit does not count against memory that torch keeps.
+        state.limit_memory(gpu, 1e-5)
+        volumes.apply(nn.Tanh(), volume(200), tmp_path / "out.npy", device=gpu)
+
+    with pytest.raises(OutOfMemoryError, match="ran out of memory during the run"):
+        cluster.run(work, workers=1)
     assert not [*tmp_path.iterdir()]
 
 
@@ -228,6 +226,7 @@ def test_the_command(gpu, gpu_count, tmp_path, monkeypatch, capfd):
     model, x = Network().eval(), volume()
     torch.export.save(torch.export.export(model, (x,)), "net.pt2")
     np.save("in.npy", x[0, 0].numpy())
+    state.synchronize(gpu)  # It has no statistics until it has started.
     for gpus in ["0", "0,1"][:gpu_count]:
         runtime().reset_peak_memory_stats(gpu)
         assert outsize(f"{gpus}.npy", f"--gpu={gpus}", "--gpu-memory=200MiB")[0] == 0
