@@ -36,8 +36,10 @@ CASES = [
 
 @pytest.fixture(scope="module")
 def compiled():
-    unwanted = ("TRITON_INTERPRET", "PYTHONPATH")  # The simulator turns the interpreter on.
-    environment = {name: value for name, value in os.environ.items() if name not in unwanted}
+    # The simulator turns the interpreter on. The other paths may be the only way to Outsize.
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    kept = os.pathsep.join(path for path in paths if Path(path).name != "simulator")
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": kept}
     command = [sys.executable, "-P", Path(__file__).with_name("compile_launches.py"), *CASES]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=540)
     assert done.returncode == 0, done.stderr[:2000] + done.stderr[-4000:]
