@@ -1,10 +1,15 @@
 import re
+import signal
 import socket
+import sys
+import tempfile
 
 import pytest
 from typer.testing import CliRunner
 
-from outsize.cli.main import build_app
+from outsize.cli.demo import tour
+from outsize.cli.main import build_app, main
+from outsize.train.loop import Loop
 
 
 def test_the_demo_trains_serves_two_versions_and_stops_its_server():
@@ -20,3 +25,31 @@ def test_the_demo_trains_serves_two_versions_and_stops_its_server():
     port = int(re.findall(r"127\.0\.0\.1:(\d+)", result.stdout)[0])
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port), timeout=5)
+
+
+@pytest.mark.parametrize(
+    ("owner", "step", "number", "line"),
+    [
+        (Loop, "_step", signal.SIGINT, "Stopped by SIGINT."),
+        (Loop, "_step", signal.SIGTERM, ""),
+        (tour, "write_click_log", signal.SIGTERM, ""),
+    ],
+)
+def test_a_signal_ends_the_demo_without_a_traceback_or_files(
+    owner, step, number, line, tmp_path, monkeypatch, capsys
+):
+    usual = getattr(owner, step)
+
+    def interrupted(*args):
+        assert signal.getsignal(number) != signal.SIG_DFL
+        signal.raise_signal(number)
+        return usual(*args)
+
+    monkeypatch.setattr(owner, step, interrupted)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["outsize", "demo", "--rows", "1000"])
+    with pytest.raises(SystemExit) as ending:
+        main()
+    assert ending.value.code == 128 + number
+    assert "".join(re.findall("Stopped.*", capsys.readouterr().err)) == line
+    assert not list(tmp_path.glob("outsize-demo-*"))

@@ -12,7 +12,6 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from outsize.cli.signals import unwinding_on_sigterm
 from outsize.errors import OutsizeError
 
 _HOST = "127.0.0.1"
@@ -83,7 +82,7 @@ def serving(name: str, base_path: Path) -> Iterator[Server]:
         *(f"--model_base_path={base_path}", f"--rest_api_port={port}", f"--host={_HOST}"),
         "--port=0",
     ]
-    with unwinding_on_sigterm(), ExitStack() as stack:
+    with ExitStack() as stack:
         log = stack.enter_context(tempfile.NamedTemporaryFile())
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         yield stack.enter_context(closing(Server(process, log, port, name)))

@@ -12,16 +12,18 @@ import torch
 from outsize.cli.demo.click_log import CATEGORICAL, LABEL, NUMERIC, write_click_log
 from outsize.cli.demo.server import Server, serving
 from outsize.cli.display import summary
+from outsize.cli.signals import unwinding_on_sigterm
 from outsize.train.jobs.reading import job_from_flags
 from outsize.train.jobs.running import run_job
 from outsize.train.metrics import BinaryMetrics
+from outsize.train.signals import Stopped, usual_exception
 
 _REQUESTS = 200
 
 
 def run_demo(rows: int) -> None:
     start = time.perf_counter()
-    with tempfile.TemporaryDirectory(prefix="outsize-demo-") as folder:
+    with unwinding_on_sigterm(), tempfile.TemporaryDirectory(prefix="outsize-demo-") as folder:
         file, out = Path(folder, "clicks.csv"), Path(folder, "clicks")
         log = write_click_log(file, rows)
         oracle = BinaryMetrics()
@@ -49,7 +51,10 @@ def _train(file: Path, out: Path, model: str, epochs: int) -> None:
     )
     flags = {"--label": LABEL, "--numeric": NUMERIC, "--model": model, "--epochs": epochs}
     start = time.perf_counter()
-    outcome = run_job(job_from_flags([file], {**flags, "--out": out}))
+    try:
+        outcome = run_job(job_from_flags([file], {**flags, "--out": out}))
+    except Stopped as stop:  # Its snapshot is about to be deleted, so there is nothing to resume.
+        raise usual_exception(stop.number) from None
     _say(f"{summary(outcome)}\nThat took {time.perf_counter() - start:.1f} s in all.")
 
 
