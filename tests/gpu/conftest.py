@@ -40,6 +40,7 @@ def gpu():
         yield device
     getattr(torch, device.type).synchronize(device)
     torch.zeros(1, device=device)  # Raises what the test left behind.
+    getattr(torch, device.type).empty_cache()  # Other test processes share the GPU.
 
 
 @pytest.fixture
