@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import safetensors.torch
 import torch
@@ -23,7 +25,7 @@ def saved(tmp_path_factory):
     state = model.eval().state_dict()
     torch.save(state, folder / "plain.pt")
     wrapped = {"epoch": 3, "state_dict": {f"module.{name}": state[name] for name in state}}
-    torch.save(wrapped, folder / "ddp.pth", _use_new_zipfile_serialization=False)
+    torch.save(wrapped, folder / "ddp.pth")
     safetensors.torch.save_file(state, folder / "model.safetensors")
     train.save(folder / "run/snapshots", model=model)
     bundles.save(model, (KEYS,), folder / "bundle")
@@ -57,3 +59,16 @@ def test_what_holds_no_fitting_weights_is_refused(saved, tmp_path):
         load_weights(network(), tmp_path, strict=True)
     with pytest.raises(ArgumentError, match='"weight" is missing'):
         load_weights(nn.Linear(1, 1), saved[1] / "plain.pt", strict=False)
+
+
+def test_the_old_file_format_loads_where_torch_reads_it_safely(tmp_path):
+    model, same, path = nn.Linear(2, 2), nn.Linear(2, 2), tmp_path / "old.pth"
+    torch.save(model.state_dict(), path, _use_new_zipfile_serialization=False)
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:  # as in torch 2.16
+        with pytest.raises(ArgumentError, match=r"before torch 1\.6.*write it anew"):
+            load_weights(same, path, strict=True)
+    else:
+        load_weights(same, path, strict=True)
+        assert torch.equal(same.weight, model.weight)

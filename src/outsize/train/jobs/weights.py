@@ -24,6 +24,7 @@ from outsize.train.snapshots import filling
 from outsize.train.snapshots.manifest import SavedTable
 
 _KEYED_ENTRIES = ("keys", "seed", "initial")
+_OLD_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # begins a file from before torch 1.6
 _WRAPPERS = ("module.", "_orig_mod.")  # DistributedDataParallel's and torch.compile's
 
 
@@ -75,7 +76,8 @@ def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> 
 
 def _read_file(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        head = file.read(32)
+    is_safetensors = head[8:9] == b"{"
     try:
         if is_safetensors:
             return safetensors.torch.load_file(path)
@@ -83,7 +85,13 @@ def _read_file(path: Path) -> dict[str, Any]:
     except (
         *(pickle.UnpicklingError, safetensors.SafetensorError),
         *(EOFError, LookupError, RuntimeError, ValueError, OSError),
-    ):
+    ) as error:
+        if "not in the zipfile format" in str(error) and _OLD_MAGIC in head:
+            raise ArgumentError(
+                f"{path} has the format from before torch 1.6, which torch {torch.__version__} "
+                "cannot read safely. If you trust it, write it anew with "
+                "torch.save(torch.load(path, weights_only=False), new_path)."
+            ) from None
         state = None
     for usual in ("state_dict", "model_state_dict", "model"):
         if isinstance(state, Mapping) and isinstance(state.get(usual), Mapping):
