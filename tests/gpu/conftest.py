@@ -36,6 +36,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def gpu():
     device = torch.device("cuda" if REAL else "sim", 0)
+    getattr(torch, device.type).synchronize(device)  # Memory statistics need CUDA started.
     with torch.autograd.set_multithreading_enabled(True):
         yield device
     getattr(torch, device.type).synchronize(device)

@@ -68,6 +68,8 @@ def device_of(op, given):
 
 def run(op, *args, **kwargs):
     memory.start()
+    if op is aten.native_batch_norm_backward.default and args[2] is None and any(args[-1][1:]):
+        raise RuntimeError("On CUDA, the gradients of a weight and a bias need a weight.")
     formals = op._schema.arguments
     given = [*zip(formals, args, strict=False)]
     given += [(formal, kwargs[formal.name]) for formal in formals if formal.name in kwargs]
