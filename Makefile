@@ -6,6 +6,8 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/outsize demo
 
+# Two test processes share the cores, where OpenMP's spinning threads would starve each other.
+test: export OMP_WAIT_POLICY := passive
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/gpu
