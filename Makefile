@@ -1,15 +1,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-big test-gpu lint bench schema
+.PHONY: demo test test-more test-big test-gpu lint bench schema
 
 demo: .venv/installed
 	$(BIN)/outsize demo
 
 # Two test processes share the cores, where OpenMP's spinning threads would starve each other.
-test: export OMP_WAIT_POLICY := passive
+test test-more: export OMP_WAIT_POLICY := passive
+
+# Tests start hundreds of processes, each of which would otherwise compile the source if it is told
+# not to write bytecode.
 test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/docs
+
+test-more: .venv/installed
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/docs
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/gpu
 
 test-big: .venv/installed

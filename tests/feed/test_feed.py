@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import re
 from pathlib import Path
 
 import numpy as np
@@ -229,13 +228,3 @@ def test_real_workers_share_batches_and_notice_feeds_that_differ():
     assert "epoch is 0 on worker 0 but 1 on worker 1" in epoch
     assert "the number of samples is 9 on worker 0 but 10 on worker 1" in length
     assert "batch_size is 2 on worker 0 but 3 on worker 1; seed is 0" in both
-
-
-@pytest.mark.parametrize("page", ["feed.md", "record-files.md"])
-def test_the_manual_s_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
-    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})

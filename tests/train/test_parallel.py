@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import re
 import sys
 import warnings
 from pathlib import Path
@@ -383,12 +382,6 @@ def what_could_not_stay_equal_is_refused():
     with pytest.raises(ArgumentError, match="added or replaced after"):
         model(torch.ones(1)).backward()
     parallel(model)(torch.ones(1)).backward()
-
-
-def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
-    [example] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
-    exec(example, {"__name__": "__main__"})
 
 
 def test_two_hosts_under_torchrun_give_torchs_model(hosts, tmp_path):

@@ -8,6 +8,8 @@ import importlib.abc
 import os
 import sys
 
+import simulated_gpu  # noqa: F401 (now, since a worker of pytest-xdist replaces `sys.path`)
+
 os.environ["TRITON_INTERPRET"] = "1"
 
 PATCHES = {
