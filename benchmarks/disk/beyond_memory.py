@@ -1,6 +1,6 @@
 """Train a table of 1,000,000,000 × 128 until its rows outgrow the memory, and serve it.
 
-    python -m benchmarks.disk.beyond_memory --memory 4GiB --steps 832
+    python -m benchmarks.disk.beyond_memory --memory 2GiB --steps 784
 
 Each step meets 65,536 new rows (32 MiB) and 16,384 of the first step's. A sample of the rows is
 checked after training and again in the bundle. The files are removed at the end.
@@ -126,8 +126,8 @@ def measure(folder: Path, memory: str, steps: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", default=".", help="a place on the disk to be measured")
-    parser.add_argument("--memory", default="4GiB")
-    parser.add_argument("--steps", type=int, default=832)
+    parser.add_argument("--memory", default="2GiB")
+    parser.add_argument("--steps", type=int, default=784)
     options = parser.parse_args()
     touched = OLD + options.steps * NEW
     # A merge, and later the bundle, holds a second copy of each row and its index entry.
