@@ -1,7 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RESULTS ?= build/gpu-results
+GPU_PYTHON ?= 3.12
+GPU_PACKAGES ?= annotated-types cffi cryptography hpack httptools monai nibabel orjson \
+	prometheus-client pycparser pydantic pydantic-core trustme typing-extensions typing-inspection
 
-.PHONY: demo test test-more test-big test-gpu lint bench schema
+.PHONY: demo test test-more test-big test-gpu gpu-wheels lint bench schema
 
 demo: .venv/installed
 	$(BIN)/outsize demo
@@ -22,12 +26,26 @@ test-more: .venv/installed
 test-big: .venv/installed
 	$(BIN)/pytest -m big
 
-# It installs nothing, since a GPU machine has a torch that suits its driver, and often no network.
-test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
-test-gpu:
+# It needs no network, and leaves PYTHON's packages alone: a GPU machine's torch suits its driver.
+# The benchmarks run even if a test fails.
+test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/build/gpu-site$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: SHELL := bash -o pipefail
+test-gpu: $(if $(wildcard build/gpu-wheels/*.whl),build/gpu-site)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU. Set PYTHON to an interpreter whose torch has CUDA.")'
-	$(PYTHON) -m pytest --numprocesses 4 --dist worksteal tests/gpu
-	$(PYTHON) -m benchmarks.gpu
+	mkdir -p $(RESULTS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses logical --maxprocesses 12 \
+		--dist worksteal --results $(RESULTS)/tests.txt tests/gpu; tests=$$?; \
+		$(PYTHON) -m benchmarks.gpu | tee $(RESULTS)/benchmarks.md && exit $$tests
+
+build/gpu-site: $(wildcard build/gpu-wheels/*.whl)
+	rm -rf $@
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --target $@ $^
+
+gpu-wheels:
+	rm -rf build/gpu-wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --constraint constraints.txt \
+		--python-version $(GPU_PYTHON) --dest build/gpu-wheels \
+		$(patsubst %,--platform manylinux%_x86_64,_2_28 _2_17 2014) $(GPU_PACKAGES)
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -2,8 +2,10 @@
 
 A data reader that keeps its solvers in step by a handshake hangs here before the first step.
 The images are generated: stripes, whose colour and direction tell the class, under noise.
+With `--gpu`, the workers share GPU 0.
 """
 
+import argparse
 import time
 
 import torch
@@ -59,7 +61,7 @@ class Stripes(torch.utils.data.Dataset):
         return image, label
 
 
-def work(steps: int) -> train.Result:
+def work(steps: int, device: int | None) -> train.Result:
     torch.manual_seed(cluster.rank())  # for the dropout; all start from worker 0's weights
     model = alexnet()
     # 250 images do not divide into batches of 16, nor do the last 10 among 4 workers.
@@ -74,12 +76,13 @@ def work(steps: int) -> train.Result:
         valid=Feed(Stripes(30), 16, seed=1, prefetch=8, readers=1),
         metrics=["accuracy"],
         log_every=4,
+        device=device,
     )
 
 
-def main(steps: int = 24) -> train.Result:
+def main(steps: int = 24, device: int | None = None) -> train.Result:
     start = time.perf_counter()
-    result, *_ = cluster.run(work, steps, workers=4)
+    result, *_ = cluster.run(work, steps, device, workers=4)
     print(
         f"{result.steps} steps on 4 workers in {time.perf_counter() - start:.0f} s: "
         f"validation loss {result.metrics['loss']:.2f}, accuracy {result.metrics['accuracy']:.2f}"
@@ -88,4 +91,6 @@ def main(steps: int = 24) -> train.Result:
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", nargs="?", const=0, type=int, help="the number of a GPU")
+    main(device=parser.parse_args().gpu)

@@ -24,6 +24,30 @@ if not REAL:
         register(torch)
 
 
+class Results:
+    """Writes each outcome at once, so that a run that is cut short still tells what failed."""
+
+    def __init__(self, path):
+        self.path = path
+        path.write_text("")
+
+    def pytest_runtest_logreport(self, report):
+        if report.when == "call" or not report.passed:
+            with self.path.open("a") as file:
+                print(f"{report.outcome} {report.duration:.1f} s {report.nodeid}", file=file)
+                if not report.passed:
+                    print(report.longreprtext, report.capstderr, file=file)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--results", type=Path, help="a file that gets each outcome as it comes")
+
+
+def pytest_configure(config):
+    if (path := config.getoption("results", None)) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Results(path))
+
+
 def pytest_report_header():
     return f"GPU: {torch.cuda.get_device_name() if REAL else 'simulated'}"
 

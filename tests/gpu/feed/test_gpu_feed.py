@@ -1,4 +1,8 @@
+import re
+import subprocess
+import sys
 from collections import UserDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -76,3 +80,14 @@ def test_a_dataset_on_a_gpu_takes_no_readers(gpu, gpu_count):
         Feed(dataset, 2, readers=1)
     with pytest.raises(ArgumentError, match="does not exist"):
         Feed(dataset, 2, device=gpu_count)
+
+
+@pytest.mark.gpu
+def test_four_solvers_on_one_gpu_train_alexnet_with_eight_batches_prefetched():
+    example = Path(__file__).parents[3] / "examples" / "prefetch_deadlock.py"
+    command = [sys.executable, example, "--gpu"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert "24 steps on 4 workers" in done.stdout
+    # It starts at log(1000), which is 6.9.
+    assert float(re.search(r"validation loss (\S+),", done.stdout)[1]) < 3
