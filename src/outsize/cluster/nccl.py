@@ -77,7 +77,8 @@ class Nccl:
 
     def _abort(self) -> None:
         self.closing.wait()
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError, ValueError):
+            dist.get_backend(self._group)  # It raises if the user has destroyed the group.
             use(self.device)
             self._group.abort()
         self._closed.set()

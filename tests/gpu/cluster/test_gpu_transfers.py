@@ -4,7 +4,6 @@ import functools
 import os
 import signal
 import time
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -106,17 +105,30 @@ def test_nccl_itself_with_one_gpu(gpu):
     assert cluster.run(work, gpus=0) == [True]
 
 
+@pytest.mark.parametrize("destroys", [False, True])
+def test_a_group_is_aborted_at_the_end_unless_the_user_has_destroyed_it(gpu, destroys):
+    def work():
+        link, aborts = nccl.Nccl(gpu, membership.wire().watch, []), []
+        kind, abort = type(link._group), type(link._group).abort
+        if destroys:
+            dist.destroy_process_group()
+        kind.abort = lambda group: aborts.append(abort(group))
+        return link.close(), len(aborts)
+
+    assert cluster.run(work, gpus=0) == [(True, 0 if destroys else 1)]
+
+
 def test_a_slow_end_of_nccl_does_not_cut_a_sound_exit_short(two_gpus, tmp_path):
     def work():
         link = membership.wire().nccl
-        abort = link._group.abort
+        abort = type(link._group).abort
 
-        def slowly():
+        def slowly(group):
             time.sleep(0.5)
-            abort()
+            abort(group)
             (tmp_path / str(cluster.rank())).touch()
 
-        link._group, nccl._HURRIED_CLOSE = SimpleNamespace(abort=slowly), 0
+        type(link._group).abort, nccl._HURRIED_CLOSE = slowly, 0
 
     cluster.run(work, gpus="0,1")
     assert {path.name for path in tmp_path.iterdir()} == {"0", "1"}
