@@ -1,7 +1,10 @@
 """Read a plain `.pt2`, as `torch.export.save` writes it."""
 
+import contextlib
+import contextvars
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,17 @@ from torch.utils import _pytree as pytree
 
 from outsize.bundles.capture import explain, tracing
 from outsize.bundles.program import Program
-from outsize.devices.choice import Device, checked
+from outsize.devices.choice import HOST, Device, checked
 from outsize.errors import BundleError
+
+_IS_READING = contextvars.ContextVar("is_reading", default=False)
+
+# Examples and tensor subclasses are pickled. A storage is on the host until this step moves it.
+torch.serialization.register_package(
+    7,  # before those of torch
+    lambda storage: None,
+    lambda storage, place: storage if _IS_READING.get() and place != "meta" else None,
+)
 
 
 def load_archive(path: Path, device: Device | None = None) -> tuple[Program, bool]:
@@ -25,7 +37,8 @@ def load_archive(path: Path, device: Device | None = None) -> tuple[Program, boo
     _verify(path)
     with tracing():
         try:
-            exported = torch.export.load(path)
+            with _onto_the_host():
+                exported = torch.export.load(path)
             has_example = exported.example_inputs is not None
             _make_positional(exported, exported.example_inputs or _stand_in_example(exported))
             return Program(exported, place), has_example
@@ -36,6 +49,25 @@ def load_archive(path: Path, device: Device | None = None) -> tuple[Program, boo
                 f"torch {torch.__version__} cannot run {path}, which must come from "
                 f"torch.export.save. {explain(error)}"
             ) from error
+
+
+@contextlib.contextmanager
+def _onto_the_host() -> Iterator[None]:
+    """Torch would fill the GPU that a file was exported on, which may be absent or another's."""
+    from torch._export.serde import serialize
+    from torch.export.pt2_archive import _package
+
+    readers: tuple[Any, ...] = serialize, _package
+    as_saved = serialize.deserialize_device
+    token = _IS_READING.set(True)
+    try:
+        for reader in readers:
+            reader.deserialize_device = lambda old: as_saved(old) if old.type == "meta" else HOST
+        yield
+    finally:
+        _IS_READING.reset(token)
+        for reader in readers:
+            reader.deserialize_device = as_saved
 
 
 def _verify(path: Path) -> None:

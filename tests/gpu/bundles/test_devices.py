@@ -1,5 +1,10 @@
 """A bundle is the same from either device, and answers alike on both."""
 
+import gc
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn, tensor
@@ -9,6 +14,7 @@ from outsize import bundles
 from outsize.bundles.archives import load_archive
 from outsize.bundles.manifest import read_manifest
 from outsize.bundles.program import Program
+from outsize.devices.choice import runtime
 from outsize.devices.transfers import Link
 from outsize.errors import ArgumentError, BundleError, IdError
 from outsize.tables import Embedding, EmbeddingBagCollection
@@ -117,6 +123,27 @@ def test_a_graph_exported_on_a_gpu_runs_on_either_device(gpu, tmp_path, saved):
             program = Program(exported, device)
         assert program(IDS).device == device
         assert_near(program(IDS), model(IDS))
+
+
+def test_an_archive_from_a_gpu_is_read_without_that_gpu(gpu, tmp_path):
+    model = nn.Linear(512, 512).to(gpu)
+    model.register_buffer("shift", torch.ones(512, device=gpu), persistent=False)
+    model.register_forward_hook(lambda model, _, y: y + model.shift + torch.ones(1, device=gpu))
+    x = torch.randn(2, 512, device=gpu)
+    torch.export.save(torch.export.export(model, (x,)), tmp_path / "model.pt2")
+    torch.save(x, tmp_path / "x.pt")
+    gc.collect()
+    runtime().reset_peak_memory_stats(gpu)
+    before = runtime().memory_allocated(gpu)
+    program, _ = load_archive(tmp_path / "model.pt2")
+    assert runtime().max_memory_allocated(gpu) == before
+    assert_near(program(x), model(x))
+    assert torch.load(tmp_path / "x.pt").device == gpu
+
+    code = "import sys; from outsize.bundles.archives import load_archive as load; "
+    code += "program, _ = load(sys.argv[1]); program.run(program.example())"
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt2"], env=hidden, check=True)
 
 
 def test_a_model_that_insists_on_a_gpu_is_refused_and_left_as_it_was(gpu, tmp_path):
