@@ -38,11 +38,19 @@ def synchronize(device: torch.device) -> None:
         runtime().synchronize(device)
 
 
-def synchronize_all() -> None:
-    """Wait for each GPU on which this process has a tensor. It starts none."""
-    if runtime().is_initialized():
-        for number in filter(runtime().memory_allocated, range(runtime().device_count())):
-            runtime().synchronize(number)
+def make_scalers_wait() -> None:
+    """`GradScaler` would unscale a gradient on the host before its GPU's scale has arrived."""
+    replicator: Any = torch.amp.grad_scaler._MultiDeviceReplicator
+    start_copy = replicator.get
+
+    def get(self: Any, device: torch.device) -> Any:
+        is_new = device not in self._per_device_tensors
+        copy = start_copy(self, device)
+        if is_new and copy.is_cpu:
+            synchronize(self.master.device)
+        return copy
+
+    replicator.get = get
 
 
 def generator_state(device: torch.device) -> Tensor | None:

@@ -15,12 +15,14 @@ from torch.utils._pytree import tree_map_only
 from outsize.cluster.collectives import exchange
 from outsize.cluster.membership import size
 from outsize.devices.choice import HOST
-from outsize.devices.state import synchronize_all
+from outsize.devices.state import make_scalers_wait
 from outsize.tables.handle import without_storage
 from outsize.tables.pending import Pending
 from outsize.tables.updating import Piece
 
 aten = torch.ops.aten
+
+make_scalers_wait()  # A table on the host may belong to a model on a GPU, with any optimizer.
 
 
 class RowGradient(Tensor):
@@ -187,8 +189,6 @@ def _unscale(func: Any, gradients: list[Any], found_inf: Tensor, inverse: Tensor
         func([values := values.clone()], found_inf, inverse)
         return values
 
-    if found_inf.is_cpu:  # A GPU's GradScaler copies these two to the host, and does not wait.
-        synchronize_all()
     for gradient in gradients:
         if is_compact(gradient):
             gradient.pending.assign(gradient.pending.mapped(unscaled))

@@ -162,6 +162,21 @@ def test_a_scaler_trains_a_table_whose_results_are_moved_by_hand(gpu):
     assert_same(table.take(tensor([5])), before - 1)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_scaler_and_a_stock_optimizer_take_every_step_while_the_gpu_is_busy(gpu, sparse):
+    table = Embedding.from_pretrained(torch.zeros(ROWS, WIDTH), False, sparse=sparse, host=True)
+    optimizer = torch.optim.SGD(table.to(gpu).parameters(), lr=1)
+    scaler = torch.amp.GradScaler(gpu.type, 16.0, growth_interval=1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        scaler.scale(table(tensor([5])).sum()).backward()
+        if gpu.type == "cuda":
+            torch.cuda._sleep(10**8)
+        scaler.step(optimizer)
+        scaler.update()
+    assert_same(table.weight[5].detach(), torch.full([WIDTH], -3.0))
+
+
 def test_conversions_leave_the_rows_on_the_host(gpu):
     rows = torch.randn(ROWS, WIDTH)
     table = Embedding.from_pretrained(rows.to(gpu), host=True)
