@@ -76,6 +76,11 @@ class Link:
             tensor.record_stream(self._down)
             return Arrival(result, self._down.record_event())
 
+    def down_in_turn(self, tensor: Tensor) -> Arrival:
+        """As `down`, for a few bytes: on the current stream, which takes less of the host."""
+        result = tensor.to(HOST, non_blocking=True)
+        return Arrival(result, runtime().current_stream(self.device).record_event())
+
 
 @functools.cache
 def link(device: torch.device) -> Link:

@@ -25,7 +25,7 @@ def resolve(requests: Sequence[Request], tables: Sequence[Rows], device: torch.d
         padding = request.skipped_id(keyed=False)
         bags = _bags(request, None)
         jobs.append(gpu.Ids(readable(request.ids), offsets, rows.count, padding, bags))
-    return link(device).down(gpu.resolve(jobs))
+    return link(device).down_in_turn(gpu.resolve(jobs))
 
 
 def pool(requests: Sequence[Request], tables: Sequence[Rows], results: Sequence[Tensor]) -> None:

@@ -16,6 +16,7 @@ PATCHES = {
     "torch": "register",
     "outsize.devices.choice": "stand_in_for_cuda",
     "outsize.devices.transfers": "stand_in_for_pinning",
+    "triton": "stand_in_for_the_driver",
     "triton.runtime.interpreter": "share_memory_with_interpreter",
 }
 

@@ -7,6 +7,7 @@ Sizes travel in the records, so they are 64-bit, and no new size makes Triton co
 A `while` loop carries only scalars: with a tile, Triton 3.7's layout passes can crash.
 """
 
+import functools
 import itertools
 import math
 import struct
@@ -29,6 +30,8 @@ address_to_read: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", Ten
 # A job's words, and the number of programs that share it.
 Work = tuple[tuple[Any, ...], int]
 
+_COMPILED: dict[tuple[object, ...], Any] = {}
+
 
 class Batch:
     """Jobs on their way to the device. The last `floats` words of each are float64."""
@@ -38,17 +41,35 @@ class Batch:
         *firsts, self._programs = itertools.accumulate(programs, initial=0)
         count, words = len(jobs), len(jobs[0])
         layout = f"{2 + count}q" + f"{words - floats}q{floats}d" * count
-        staged = link(device).buffer([2 + count * (1 + words)], torch.int64)
-        block = staged.numpy().data
-        struct.pack_into(layout, block, 0, count, words, *firsts, *itertools.chain(*jobs))
-        self._block = staged.to(device, non_blocking=True)
+        packed = struct.pack(layout, count, words, *firsts, *itertools.chain(*jobs))
+        self._device = device
+        self._stream = triton.runtime.driver.active.get_current_stream(device.index)
+        self._block = _uploaded(packed, device, self._stream)
 
     def run(self, kernel: Any, *arguments: Any, warps: int = 4) -> None:
-        """Queue a kernel. It fuses a product with a sum only where its source says `fma`."""
-        if self._programs:
-            with on(self._block.device):
-                launch = kernel[(self._programs,)]
-                launch(self._block, *arguments, num_warps=warps, enable_fp_fusion=False)
+        """Queue a kernel. It fuses a product with a sum only where its source says `fma`.
+
+        An argument is a constant, or a tensor that starts where its allocation does. So their
+        values and dtypes tell the compiled code, which Triton takes several launches' time to find.
+        """
+        if not self._programs:
+            return
+        kinds = [each.dtype if type(each) is Tensor else each for each in arguments]
+        key, grid = (kernel.fn, self._device, warps, *kinds), (self._programs, 1, 1)
+        with on(self._device):
+            if (compiled := _COMPILED.get(key)) is not None:
+                compiled[grid](self._block, *arguments, stream=self._stream)
+            else:
+                options = {"num_warps": warps, "enable_fp_fusion": False}
+                _COMPILED[key] = kernel[grid](self._block, *arguments, **options)
+
+
+@functools.lru_cache(maxsize=64)
+def _uploaded(block: bytes, device: torch.device, stream: int) -> Tensor:
+    """A training loop gets the same addresses from torch again and again, so its blocks recur."""
+    staged = link(device).buffer([len(block) // 8], torch.int64)
+    staged.numpy().data.cast("B")[:] = block
+    return staged.to(device, non_blocking=True)
 
 
 def fields(count: int, first: int = 0) -> list[Any]:

@@ -49,6 +49,7 @@ def _apply(steps: Sequence[Step], entries: Entries, spans: Sequence[Span]) -> No
         chunks = 0
         for (_, table, gradients, seed, state, numbers, numbering), span in alike:
             matrices = (table.data_ptr(), *[tensor.data_ptr() for tensor in state], 0, 0)[:3]
+            seed *= dtype is not torch.float32  # Only rounding reads it.
             programs = parts(span.entries, CHUNK)
             work.append(((*span, chunks, *matrices, seed, *numbering, *numbers), programs))
             chunks += programs

@@ -43,6 +43,14 @@ def stand_in_for_pinning(transfers):
     transfers._pinned = pinned
 
 
+def stand_in_for_the_driver(triton):
+    from types import SimpleNamespace
+
+    from simulated_gpu import streams
+
+    triton.runtime.driver.set_active(SimpleNamespace(get_current_stream=streams.current_stream))
+
+
 def share_memory_with_interpreter(interpreter):
     """Triton's interpreter would copy its arguments, and so miss what is passed by address."""
     import torch
