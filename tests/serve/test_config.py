@@ -50,8 +50,8 @@ def file(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_model_list_as_people_write_and_save_it(file, tmp_path, encoding, newline):
     text = AS_PEOPLE_WRITE.replace("\n", newline).replace("    ", "\N{NO-BREAK SPACE}\t")
     policy, execution = (
@@ -62,6 +62,16 @@ def test_a_model_list_as_people_write_and_save_it(file, tmp_path, encoding, newl
         ModelSettings("café, ]", tmp_path / "my models/é", policy, {"stable": 1}),
         ModelSettings("b", Path.home() / "b", Policy(3), {}, execution),
     )
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "cp1252"])
+def test_a_file_in_a_code_page_is_refused_and_never_misread(file, tmp_path, encoding):
+    name = b"\xe9\xf0".decode(encoding)
+    text = f'model_config_list {{\nconfig {{ name: "{name}" base_path: "a" }} }}'
+    with pytest.raises(ServingError, match="config, line 2: this is not UTF-8 text"):
+        read_models(file(text, encoding))
+    with pytest.raises(ServingError, match="cannot be opened: Is a directory"):
+        read_token(tmp_path)
 
 
 @pytest.mark.parametrize(

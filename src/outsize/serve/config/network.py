@@ -6,10 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from outsize.feed.records.text import read_text
 from outsize.serve.access import server_context
 from outsize.serve.codes import invalid, quoted
-from outsize.serve.config.text import reading
+from outsize.serve.config.text import read_text, reading
 from outsize.serve.settings import Channel, Network, Tls
 
 log = logging.getLogger(__name__)
@@ -79,7 +78,7 @@ def to_channel(text: str) -> Channel:
 
 def _read_pem(path: Path) -> bytes:
     """Python refuses accents, which can only be in the comments between its blocks."""
-    return read_text(path).encode("ascii", "ignore")
+    return read_text(path, "ignore").encode("ascii", "ignore")
 
 
 def _checked(tls: Tls) -> Tls:

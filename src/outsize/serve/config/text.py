@@ -1,7 +1,8 @@
-"""Read a file of protobuf text, as people write and save it."""
+"""Read the operator's files, as people write and save them: plain text, and protobuf text."""
 
 import contextlib
 import difflib
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,6 @@ from typing import Any
 
 from google.protobuf import text_format
 
-from outsize.errors import DataError
-from outsize.feed.records.text import read_text
 from outsize.serve.codes import ServingError, invalid, one_line
 from outsize.serve.schema import POOL, message_class
 
@@ -24,7 +23,7 @@ _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*)"'
 def reading(path: Path, kind: str, *, skip_unknown: bool = False) -> Iterator[Any]:
     """Yields the file as a `tensorflow.serving` message. An error in the block is the file's."""
     message = message_class(f"tensorflow.serving.{kind}")()
-    text = _STRAY.sub(lambda found: found[1] or " ", _read(path))
+    text = _STRAY.sub(lambda found: found[1] or " ", read_text(path))
     try:
         text_format.Parse(text, message, descriptor_pool=POOL, allow_unknown_field=skip_unknown)
     except text_format.ParseError as error:
@@ -36,11 +35,18 @@ def reading(path: Path, kind: str, *, skip_unknown: bool = False) -> Iterator[An
         raise ServingError(error.code, f"{path}: {error}") from None
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path, errors: str = "strict") -> str:
+    """UTF-8, or what a byte-order mark says. Lines end in a line feed."""
     try:
-        return read_text(path)
-    except DataError as error:
-        raise invalid(str(error)) from None
+        data = path.read_bytes()
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors))
+    except OSError as error:
+        raise invalid(f"{path} cannot be opened: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise invalid(
+            f"{path}, line {line}: this is not {error.encoding.upper()} text. Save it as UTF-8."
+        ) from None
 
 
 def _explain(error: text_format.ParseError, text: str) -> str:
