@@ -1,11 +1,16 @@
+import errno
+import fcntl
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+from outsize.storage import commits
 from outsize.storage.commits import commit, draft_folder, numbered_folders
 
 
@@ -75,3 +80,45 @@ def test_the_folder_is_synced_before_the_rename_and_its_parent_after(tmp_path, m
 
     version = write_version(tmp_path, "")
     assert synced == [(version.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
+@pytest.mark.parametrize("differs", ["host", "mount"])
+def test_a_draft_from_elsewhere_outlasts_a_lock_that_is_granted_twice(
+    tmp_path, monkeypatch, differs
+):
+    with draft_folder(parent := tmp_path / "versions") as draft:
+        (draft / "file").touch()
+        monkeypatch.setattr(fcntl, "flock", lambda *_: None)
+        if differs == "host":
+            monkeypatch.setattr(socket, "gethostname", lambda: "another")
+        else:
+            (tmp_path / "boot").write_text("another")
+            monkeypatch.setattr(commits, "_BOOT", tmp_path / "boot")
+        long_ago = (time.time() - 8 * 24 * 3600,) * 2
+        os.utime(draft.with_suffix(".lock"), long_ago)
+        write_version(parent, "")
+        assert names(draft) == ["file"]
+        os.utime(draft / "file", long_ago)
+        write_version(parent, "")
+        assert names(parent) == ["1", "2"]
+
+
+def refuse(*_):
+    raise OSError(errno.ENOTSUP, "Operation not supported")
+
+
+def test_a_mount_that_cannot_rename_is_refused_before_the_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(OSError, match="cannot rename a folder"), draft_folder(tmp_path):
+        pytest.fail("the work began")
+    assert names(tmp_path) == []
+
+
+def test_a_finished_draft_that_cannot_be_renamed_is_kept_for_good(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "rename", refuse)
+    with pytest.raises(OSError, match="is kept as") as error:
+        write_version(tmp_path, "hours of work")
+    monkeypatch.undo()
+    write_version(tmp_path, "")
+    kept = Path(error.value.strerror.rpartition("kept as ")[2])
+    assert (kept / "file").read_text() == "hours of work"

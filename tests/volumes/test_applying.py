@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -202,3 +203,20 @@ def test_scratch_is_not_in_memory_by_default(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", "/dev/shm")
     assert scratch.choose_folder(None) != Path("/dev/shm")
     assert scratch.choose_folder("/dev/shm") == Path("/dev/shm")
+
+
+@pytest.mark.parametrize("fails", ["always", "at the end"])
+def test_a_mount_that_cannot_rename_folders_costs_no_work(tmp_path, monkeypatch, fails):
+    replace, done = os.replace, []
+
+    def files_only(source, target):
+        if Path(source).is_dir() and (fails == "always" or done):
+            raise OSError(errno.ENOTSUP, "Operation not supported")
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", files_only)
+    x = torch.ones(1, 1, 4, 4, 4)
+    with pytest.raises(StorageError, match=r"cannot rename a folder|is kept as"):
+        volumes.apply(nn.Tanh(), x, tmp_path / "out.zarr", progress=done.append)
+    assert bool(done) == any(tmp_path.rglob("zarr.json")) == (fails == "at the end")
+    assert volumes.apply(nn.Tanh(), x, tmp_path / "out.npy").exists()

@@ -2,6 +2,7 @@
 
 Writers need no lock between them, as only one can rename its folder to a given number. Each holds
 a lock of its own while it writes, which tells the next writer whether a draft has been abandoned.
+Many mounts grant a lock that another host holds, so a draft's name also says where it was begun.
 """
 
 import contextlib
@@ -9,10 +10,14 @@ import errno
 import os
 import secrets
 import shutil
+import socket
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import xxhash
 
 from outsize.storage.raw_files import NewFile
 
@@ -20,6 +25,8 @@ if sys.platform != "win32":
     import fcntl
 
 _DRAFT = ".draft-"
+_BOOT = Path("/proc/sys/kernel/random/boot_id")
+_WEEK = 7 * 24 * 3600
 _ATTEMPTS = 1000
 _COPY_BYTES = 8 << 20
 _NO_LINKS = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -42,41 +49,59 @@ def numbered_folders(parent: Path) -> dict[int, Path]:
 
 
 @contextlib.contextmanager
-def draft_folder(parent: Path) -> Iterator[Path]:
+def draft_folder(parent: Path, *, for_a_file: bool = False) -> Iterator[Path]:
     """A hidden folder to fill and `commit`. If it is still there afterwards, it is removed.
 
-    The drafts of writers that were killed are removed first.
+    The drafts of writers that were killed are removed first. It raises at once if the mount
+    cannot rename a folder, or a file if that is all that will leave the draft.
     """
     make_folders(parent)
     for stale in parent.glob(f"{_DRAFT}*.lock"):
         with contextlib.suppress(OSError), stale.open("r+b") as lock:
-            if _try_lock(lock):
+            if _try_lock(lock) and _lock_can_be_trusted(stale):
                 _discard(stale)
     with _new_lock(parent) as lock:
         lock_path = Path(lock.name)
         try:
             lock_path.with_suffix("").mkdir()
+            _check_renaming(lock_path.with_suffix(""), for_a_file)
             yield lock_path.with_suffix("")
         finally:
-            _discard(lock_path)
+            if lock_path.exists():
+                _discard(lock_path)
+
+
+@contextlib.contextmanager
+def kept_on_failure(draft: Path, result: Path) -> Iterator[None]:
+    """For the renaming of a finished `result` out of `draft`. If it fails, nothing is removed."""
+    try:
+        yield
+    except OSError as error:
+        if not result.exists():
+            raise
+        draft.with_suffix(".lock").unlink(missing_ok=True)  # Only drafts with a lock are removed.
+        raise OSError(
+            error.errno, f"{error.strerror}. It is finished, and is kept as {result}"
+        ) from error
 
 
 def commit(draft: Path) -> Path:
     """Give `draft`, whose files are synced already, the next number. Return its new path."""
     for folder, _, _ in os.walk(draft):
         sync_folder(Path(folder))
-    for _ in range(_ATTEMPTS):
-        taken = (folder_number(entry.name) or 0 for entry in draft.parent.iterdir())
-        target = draft.with_name(str(max(taken) + 1))
-        try:
-            draft.rename(target)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                raise
-        else:
-            sync_folder(target.parent)
-            return target
-    raise OSError(errno.EBUSY, "Other writers keep taking the next number", str(draft.parent))
+    with kept_on_failure(draft, draft):
+        for _ in range(_ATTEMPTS):
+            taken = (folder_number(entry.name) or 0 for entry in draft.parent.iterdir())
+            target = draft.with_name(str(max(taken) + 1))
+            try:
+                draft.rename(target)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+            else:
+                sync_folder(target.parent)
+                return target
+        raise OSError(errno.EBUSY, "Other writers keep taking the next number")
 
 
 def retire(folder: Path) -> None:
@@ -98,9 +123,47 @@ def link_or_copy(source: Path, target: Path) -> None:
             copy.sync()
 
 
+def _check_renaming(draft: Path, for_a_file: bool) -> None:
+    before, after = draft / "before", draft / "after"
+    before.mkdir()
+    (before / "file").touch()
+    try:
+        if for_a_file:
+            (before / "file").replace(before / "renamed")
+        else:
+            before = before.replace(after)
+    except OSError as error:
+        raise OSError(
+            error.errno,
+            f"{draft.parent} is on a mount that cannot rename a "
+            f"{'file' if for_a_file else 'folder'} ({error.strerror}), so a result could not appear "
+            "there whole. Write to a local disk, and copy it over",
+        ) from None
+    shutil.rmtree(before)
+
+
+def _origin(parent: Path) -> tuple[str, str]:
+    """Digests of this host's name, and of this mount since the host started."""
+    boot = _BOOT.read_text() if _BOOT.exists() else ""
+    host, mount = socket.gethostname(), f"{boot} {parent.stat().st_dev}"
+    return xxhash.xxh32_hexdigest(os.fsencode(host)), xxhash.xxh32_hexdigest(mount.encode())
+
+
+def _lock_can_be_trusted(lock_path: Path) -> bool:
+    """Whether a free lock means that its writer has ended. Another host's takes a week's quiet."""
+    host, mount = _origin(lock_path.parent)
+    if lock_path.name.startswith(f"{_DRAFT}{host}-{mount}-"):
+        return True
+    quiet: float = _WEEK
+    if lock_path.name.startswith(f"{_DRAFT}{host}-") and sys.platform == "linux":
+        quiet = min(quiet, time.clock_gettime(time.CLOCK_BOOTTIME))  # It died with the host.
+    parts = (lock_path, *lock_path.with_suffix("").rglob("*"))
+    return time.time() - max(part.lstat().st_mtime for part in parts) > quiet
+
+
 def _new_lock(parent: Path) -> BinaryIO:
     for _ in range(_ATTEMPTS):
-        path = parent / f"{_DRAFT}{secrets.token_hex(8)}.lock"
+        path = parent / f"{_DRAFT}{'-'.join(_origin(parent))}-{secrets.token_hex(8)}.lock"
         lock = path.open("xb")
         try:
             # Until it is locked, another writer may take the new file for an abandoned one.

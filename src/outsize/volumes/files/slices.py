@@ -141,4 +141,4 @@ def recipe(
                 **tiff.spacing_for(shape, like).tags,
             )
 
-    return Recipe(dtype, pack=pack)
+    return Recipe(dtype, pack=pack, is_folder=True)

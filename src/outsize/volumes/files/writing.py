@@ -13,7 +13,7 @@ from torch import Tensor
 
 from outsize.cluster import collectives, rank
 from outsize.errors import StorageError, UnsupportedError
-from outsize.storage.commits import draft_folder, sync_folder
+from outsize.storage.commits import draft_folder, kept_on_failure, sync_folder
 from outsize.volumes.files.raw import WORKING_BYTES, RawArray, writing
 
 
@@ -27,6 +27,7 @@ class Recipe:
     """Make the file without its values, and return the offset at which they go."""
     pack: Callable[[RawArray, Path], None] | None = None
     """Make the file or folder from all the values."""
+    is_folder: bool = False
 
 
 class VolumeWriter:
@@ -83,7 +84,8 @@ class VolumeWriter:
 
     def _begin(self, stack: contextlib.ExitStack) -> tuple[Path, int] | None:
         """Return where other workers find the values."""
-        self._draft = stack.enter_context(draft_folder(self.path.parent))
+        draft = draft_folder(self.path.parent, for_a_file=not self._recipe.is_folder)
+        self._draft = stack.enter_context(draft)
         if self.scratch_bytes:
             array = RawArray.scratch(self._scratch, self.shape, self.dtype, order=self.order)
             self._array = stack.enter_context(array)
@@ -116,9 +118,10 @@ class VolumeWriter:
             self._recipe.pack(self._array, output)
         for part in (*output.rglob("*"), output):
             _sync(part)
-        if self.path.is_dir():  # A folder cannot be renamed over one that has contents.
-            self.path.rename(self._draft / "replaced")
-        output.replace(self.path)
+        with kept_on_failure(self._draft, output):
+            if self.path.is_dir():  # A folder cannot be renamed over one that has contents.
+                self.path.rename(self._draft / "replaced")
+            output.replace(self.path)
         sync_folder(self.path.parent)
 
 

@@ -115,4 +115,4 @@ def recipe(
             values.read(region, held)
             array[region[absent:]] = held[(0,) * absent].numpy()
 
-    return Recipe(dtype, pack=pack)
+    return Recipe(dtype, pack=pack, is_folder=True)
