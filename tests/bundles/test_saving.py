@@ -1,6 +1,7 @@
 import copy
 import errno
 import os
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -61,6 +62,31 @@ def test_the_model_and_the_random_numbers_are_left_as_they_were(tmp_path):
 def test_a_slice_as_example_does_not_bring_its_data_set_along(tmp_path):
     folder = bundles.save(nn.Linear(4, 1), (torch.rand(100_000, 4)[:2],), tmp_path)
     assert (folder / "graph.pt2").stat().st_size < 50_000
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+def test_no_value_of_the_example_is_kept(tmp_path, rows):
+    class Model(nn.Linear):
+        def forward(self, inputs):
+            return super().forward(inputs["x"]) * (inputs["key"] % 2)
+
+    example = {"x": torch.rand(rows, 4), "key": torch.randint(2**62, (rows, 1))}
+    folder = bundles.save(Model(4, 1), (example,), tmp_path)
+    with zipfile.ZipFile(folder / "graph.pt2") as archive:
+        data = b"".join(map(archive.read, archive.namelist()))
+    data += b"".join(path.read_bytes() for path in folder.iterdir())
+    assert not any(row.numpy().tobytes() in data for each in example.values() for row in each)
+    assert bundles.load(folder).example_runs
+
+
+def test_a_model_that_refuses_zeros_is_saved_without_a_warm_up(tmp_path):
+    class Divider(nn.Module):
+        def forward(self, divisors):
+            return 12 // divisors
+
+    bundle = bundles.load(bundles.save(Divider(), (torch.tensor([2, 3]),), tmp_path))
+    assert not bundle.example_runs
+    assert bundle(torch.tensor([4])).tolist() == [3]
 
 
 def test_a_full_disk_at_any_point_leaves_only_whole_versions(tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Outsize's own tables in bundles."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -89,3 +91,31 @@ def test_tied_keyed_tables_are_stored_once(tmp_path):
     folder = bundles.save(model, (KEYS,), tmp_path)
     assert tables_in(folder) == [("a.weight", "b.weight"), ("a.index", "b.index")]
     assert_close(bundles.load(folder)(KEYS), wanted)
+
+
+MANY_TABLES = """
+import resource, sys, torch
+from outsize import bundles
+from outsize.tables import EmbeddingBagCollection
+
+class Model(torch.nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.tables = EmbeddingBagCollection({f"c{n}": (None, 16) for n in range(70)}, **options)
+
+    def forward(self, ids):
+        return torch.cat(list(self.tables(dict.fromkeys(self.tables, ids)).values()), 1)
+
+on_disk = sys.argv[1] == "on disk"
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1024 if on_disk else 64))
+model, ids = Model(**({"path": "rows"} if on_disk else {})), torch.arange(2000)
+expected = model(ids)
+assert torch.equal(bundles.load(bundles.save(model, (ids[:2],), "model"))(ids), expected)
+"""
+
+
+@pytest.mark.parametrize("place", ["in memory", "on disk"])
+def test_a_model_may_have_more_tables_than_the_soft_limit_of_open_files(tmp_path, place):
+    subprocess.run(
+        [sys.executable, "-c", MANY_TABLES, place], cwd=tmp_path, check=True, timeout=240
+    )

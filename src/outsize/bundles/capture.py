@@ -44,8 +44,7 @@ class Example:
 
     @classmethod
     def of(cls, model: nn.Module, args: tuple[Any, ...]) -> Self:
-        # Copies, because the graph file keeps its example: a slice would bring its whole data set
-        # along. And one tensor given for two arguments would be traced as one argument.
+        # Copies, because one tensor given for two arguments would be traced as one argument.
         leaves, structure = pytree.tree_flatten(pytree.tree_map_only(torch.Tensor, _copy, args))
         try:
             return cls(leaves, structure, call_untouched(model, structure.unflatten(leaves)))

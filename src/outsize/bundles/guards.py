@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from outsize.bundles.placing import graphs
+from outsize.bundles.state import TORCH_BAGS, TORCH_LOOKUPS
 from outsize.errors import ArgumentError, IdError
+from outsize.tables.serving.verified import verifier_of
 
 aten = torch.ops.aten
-_BAGS = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
 
 
 def guard_lookups(module: GraphModule, *, on_gpu: bool) -> None:
@@ -20,11 +21,18 @@ def guard_lookups(module: GraphModule, *, on_gpu: bool) -> None:
         for node in list(part.graph.nodes):
             operator = getattr(node.target, "overloadpacket", None)
             with part.graph.inserting_before(node):
-                if operator in _BAGS:
+                if operator in TORCH_BAGS:
                     part.graph.call_function(check_offsets, node.args[1:3])
-                if on_gpu and operator in (*_BAGS, aten.embedding, aten.embedding_renorm_):
+                if on_gpu and operator in (*TORCH_LOOKUPS, aten.embedding_renorm_):
                     part.graph.call_function(check_ids, node.args[:2])
+                elif operator in TORCH_LOOKUPS:
+                    part.graph.call_function(verify_rows, node.args[:2])
         part.recompile()
+
+
+def verify_rows(weight: Tensor, ids: Tensor) -> None:
+    if verify := verifier_of(weight):
+        verify(ids.long().numpy().reshape(-1))
 
 
 def check_ids(weight: Tensor, ids: Tensor) -> None:

@@ -13,7 +13,7 @@ from outsize.bundles.capture import explain, tracing
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program
 from outsize.bundles.state import move_in
-from outsize.devices.choice import Device, checked
+from outsize.devices.choice import Device, checked, is_gpu
 from outsize.errors import ArgumentError, BundleError
 from outsize.feed.cells import Column
 from outsize.feed.encoding import Encoding
@@ -37,6 +37,7 @@ class Bundle:
         self.encoding = Encoding.from_json(manifest.encoding) if manifest.encoding else None
         self.metadata = manifest.metadata
         self.independent_rows = manifest.independent_rows
+        self.example_runs = manifest.example_runs
         self.program, self.device = program, program.device
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,8 +61,8 @@ class Bundle:
 def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
     """Load a version folder, or the newest version in a model's folder.
 
-    Tables stay in their files, and large ones are checked by size and sample; `outsize inspect`
-    reads every byte. A bundle is code: load only what you would run.
+    Tables stay in their files, and the rows of large ones are verified when they are first used.
+    A bundle is code: load only what you would run.
 
     With a GPU as `device`, the model computes and answers there, and takes inputs from any device.
     Outsize's tables stay on the host, unless the model also uses their weights directly.
@@ -81,7 +82,7 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
                 f"of its own, import them first. {explain(error)}"
             ) from error
         try:
-            move_in(exported, manifest, folder)
+            move_in(exported, manifest, folder, on_gpu=is_gpu(place))
         except DamagedError as error:
             raise BundleError(str(error)) from None
         try:

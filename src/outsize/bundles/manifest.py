@@ -1,6 +1,7 @@
 """`bundle.json`, which lists everything else in a version folder, and the checks against it."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -74,6 +75,8 @@ class Manifest(BaseModel, frozen=True):
     tensors: tuple[Stored, ...]
     disk_tables: tuple[DiskTable, ...]
     files: dict[str, Checksum]
+    example_runs: bool = True
+    """Whether the graph takes the zeros that stand for its example."""
 
     @property
     def segments(self) -> list[Segment]:
@@ -127,22 +130,35 @@ def last_version(base: Path) -> Version | None:
 def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterator[str]:
     """One sentence for each file that is missing or damaged.
 
-    Without `every_byte`, the time does not grow with the tables: the smallest are read whole
-    while a budget lasts, and the others are checked by size and sample.
+    Without `every_byte`, the time does not grow with the tables: segments and the
+    `sampled_files` are checked by size and sample, and their rows must be verified on use.
     """
-    budget = _LOAD_CHECK_BYTES
-    for name, checksum in sorted(manifest.files.items(), key=lambda item: item[1].size):
-        is_table = name not in (GRAPH, WEIGHTS)
-        budget -= checksum.size if is_table else 0
+    sampled = set() if every_byte else sampled_files(manifest)
+    for name, checksum in manifest.files.items():
         try:
-            check_file(folder / name, checksum, whole=every_byte or not is_table or budget >= 0)
+            check_file(folder / name, checksum, whole=name not in sampled)
         except DamagedError as error:
             yield str(error)
+    budget = _LOAD_CHECK_BYTES - sum(manifest.files[t.file].size for t in _tables(manifest))
     for segment in sorted(manifest.segments, key=segment_bytes):
         budget -= segment_bytes(segment)
         find = chain.find_damage if every_byte or budget >= 0 else _find_in_sample
         if damage := find(folder / FOLDER, segment):
             yield damage
+
+
+def sampled_files(manifest: Manifest) -> set[str]:
+    """The files of rows beyond the smallest, if they can be verified block by block."""
+    names = [table.file for table in _tables(manifest)]
+    names += [table.patch.rows for table in manifest.tensors if table.patch]
+    names.sort(key=lambda name: manifest.files[name].size)
+    totals = itertools.accumulate(manifest.files[name].size for name in names)
+    beyond = (name for name, total in zip(names, totals, strict=True) if total > _LOAD_CHECK_BYTES)
+    return {name for name in beyond if manifest.files[name].blocks}
+
+
+def _tables(manifest: Manifest) -> Iterator[Stored]:
+    return (tensor for tensor in manifest.tensors if tensor.is_table)
 
 
 def segment_bytes(segment: Segment) -> int:

@@ -47,6 +47,16 @@ def rehearse(
                 ) from None
 
 
+def takes_its_example(program: Program) -> bool:
+    """A saved example is all zeros, which a model may refuse: as divisors or lengths, say."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            program.run(program.example())
+    except Exception:
+        return False
+    return True
+
+
 class _Refused(BundleError):
     """The graph's guards turned the sizes down."""
 

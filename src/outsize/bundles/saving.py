@@ -17,10 +17,17 @@ from outsize.bundles.capture import Example, explain, export, free_sizes, tracea
 from outsize.bundles.disk_tables import filed
 from outsize.bundles.hosting import on_host
 from outsize.bundles.loading import load
-from outsize.bundles.manifest import GRAPH, Manifest, is_bundle, last_version, write_manifest
+from outsize.bundles.manifest import (
+    GRAPH,
+    MANIFEST,
+    Manifest,
+    is_bundle,
+    last_version,
+    write_manifest,
+)
 from outsize.bundles.named_tuples import replace_named_tuples
 from outsize.bundles.original import unwrapped
-from outsize.bundles.rehearsal import rehearse
+from outsize.bundles.rehearsal import rehearse, takes_its_example
 from outsize.bundles.signature import input_specs, output_specs
 from outsize.bundles.state import move_out
 from outsize.bundles.table_files import TableFiles
@@ -52,7 +59,8 @@ def save(
     Among workers, all call this, and worker 0 writes its model and everyone's sharded rows.
 
     Args:
-        example_args: Positional arguments for `model`; one row is enough. The bundle keeps them.
+        example_args: Positional arguments for `model`; one row is enough. The bundle keeps
+            their shapes, but not their tensors' values.
         dynamic_shapes: As for `torch.export.export`. By default the first axis of every tensor
             is free.
         encoding: How raw columns become the arguments, for `predict` and the server.
@@ -100,6 +108,9 @@ def _write(
             table_files = TableFiles(draft, earlier, written)
             tensors, files = move_out(exported, every_table, disk_tables, table_files, draft)
         replace_named_tuples(exported)
+        exported._example_inputs = pytree.tree_map_only(
+            torch.Tensor, torch.zeros_like, exported.example_inputs
+        )
         files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
         manifest = Manifest(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -113,7 +124,11 @@ def _write(
             **described,
         )
         write_manifest(draft, manifest)
-        rehearse(load(draft).program, model, example, axes, declared=dynamic_shapes is not None)
+        program = load(draft).program
+        rehearse(program, model, example, axes, declared=dynamic_shapes is not None)
+        if not takes_its_example(program):
+            (draft / MANIFEST).unlink()
+            write_manifest(draft, manifest.model_copy(update={"example_runs": False}))
         return commit(draft)
 
 

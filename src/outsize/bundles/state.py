@@ -7,19 +7,25 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from outsize.bundles.disk_tables import open_table
-from outsize.bundles.manifest import WEIGHTS, DiskTable, Manifest, Stored
+from outsize.bundles.manifest import WEIGHTS, DiskTable, Manifest, Stored, sampled_files
 from outsize.bundles.signature import dtype_name
 from outsize.bundles.table_files import Named, TableFiles
-from outsize.storage.checksums import Checksum
+from outsize.storage.checksums import Checksum, check_file
 from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
 from outsize.tables.export import TableTensors
 from outsize.tables.serving.patched import PatchedRows
 from outsize.tables.serving.sources import stand_in
+from outsize.tables.serving.verified import Blocks, verify_on_use
 
 # A tensor this large is treated as a table, whichever module it belongs to.
 _TABLE_BYTES = 64 << 20
+
+aten = torch.ops.aten
+TORCH_BAGS = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+TORCH_LOOKUPS = (*TORCH_BAGS, aten.embedding)
 
 
 def move_out(
@@ -58,36 +64,54 @@ def move_out(
     return stored, {WEIGHTS: write_tensors(folder / WEIGHTS, dense), **files.checksums}
 
 
-def move_in(program: ExportedProgram, manifest: Manifest, folder: Path) -> None:
-    """Replace the stand-ins. Tables stay in their files; the rest, which calls read, is copied."""
+def move_in(program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gpu: bool) -> None:
+    """Replace the stand-ins. Tables stay in their files; the rest, which calls read, is copied.
+
+    Of the `sampled_files`, those that only lookups read are verified on use, and the others now.
+    """
     holders = {name: holder for holder, name, _ in _tensors(program)}
     dense = map_tensors(folder / WEIGHTS)
+    unverified = {folder / name: manifest.files[name] for name in sampled_files(manifest)}
+    looked_up = _only_looked_up(program, torchs_too=not on_gpu) if unverified else set()
     sources: list[tuple[Sequence[str], Any]] = [
         (table.names, open_table(folder, table)) for table in manifest.disk_tables
     ]
     for entry in manifest.tensors:
+        path, key = folder / entry.file, entry.names[0]
         if patch := entry.patch:
             [index] = map_tensors(folder / patch.index).values()
             (count, width), dtype = entry.shape, getattr(torch, entry.dtype)
-            files = folder / entry.file, folder / patch.rows
-            sources.append((entry.names, PatchedRows(*files, index, (count, width), dtype)))
+            rows = PatchedRows(path, folder / patch.rows, index, (count, width), dtype, unverified)
+            sources.append((entry.names, rows))
             continue
-        key = entry.names[0]
-        tensor = map_tensors(folder / entry.file)[key] if entry.is_table else dense[key].clone()
+        tensor = map_tensors(path)[key] if entry.is_table else dense[key].clone()
         for name in entry.names:
             holders[name][name] = like(holders[name][name], tensor)
+        if path in unverified and tensor.ndim == 2 and looked_up.issuperset(entry.names):
+            blocks = Blocks(path, unverified[path], tensor)
+            for name in entry.names:
+                verify_on_use(holders[name][name], blocks)
+        elif path in unverified:
+            check_file(path, unverified[path], whole=True)
     for names, source in sources:
         for name in names:
             holders[name][name] = stand_in(source)
 
 
-def _only_looked_up(program: ExportedProgram) -> set[str]:
-    """The parameters that no other operator than our lookup reads."""
-    parameters = program.graph_signature.inputs_to_parameters
-    return set(parameters.values()) - {
-        parameters.get(node.name)
+def _only_looked_up(program: ExportedProgram, *, torchs_too: bool = False) -> set[str]:
+    """The parameters and buffers that no other operator than a lookup reads."""
+    signature = program.graph_signature
+    names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
+
+    def looks_up(user: Node, node: Node) -> bool:
+        if torchs_too and getattr(user.target, "overloadpacket", None) in TORCH_LOOKUPS:
+            return node not in user.args[1:]
+        return bool(user.target == torch.ops.outsize.lookup.default)
+
+    return set(names.values()) - {
+        names.get(node.name)
         for node in program.graph.find_nodes(op="placeholder")
-        if any(user.target != torch.ops.outsize.lookup.default for user in node.users)
+        if not all(looks_up(user, node) for user in node.users)
     }
 
 

@@ -128,9 +128,8 @@ class _Link(contextlib.AbstractContextManager["_Link"]):
     """An earlier version's file under a spare name, verified so that no damage is inherited."""
 
     def __init__(self, earlier: Version, file: str, folder: Path) -> None:
-        self._checksum = earlier.manifest.files[file]
+        self._checksum = check_file(earlier.folder / file, earlier.manifest.files[file], whole=True)
         self._path = folder / f"{file}.earlier"
-        check_file(earlier.folder / file, self._checksum, whole=True)
         link_or_copy(earlier.folder / file, self._path)
 
     def keep_as(self, path: Path) -> Checksum:

@@ -1,8 +1,9 @@
 """Write a file with its checksums, and tell later whether it is still that file."""
 
+import base64
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
@@ -11,7 +12,8 @@ from outsize.errors import StorageError
 
 _READ_BYTES = 4 << 20
 _SAMPLE_PIECES = 16
-_PIECE_BYTES = 64 << 10
+BLOCK_BYTES = 64 << 10
+BLOCK_DIGEST_BYTES = 4
 
 
 class DamagedError(StorageError):
@@ -30,55 +32,94 @@ class Checksum:
     whole: str
     sample: str
     """Covers 1 MiB spread over the file, so that a huge one can be checked in constant time."""
+    blocks: str = field(default="", compare=False, repr=False)
+    """Each `block_digest`, in Base64, so that a part can be checked alone. It may be absent."""
+
+
+def block_digest(block: bytes | memoryview) -> bytes:
+    return xxhash.xxh3_64_digest(block)[:BLOCK_DIGEST_BYTES]
+
+
+class _Digests:
+    """Of a file's bytes, which come in chunks of any size."""
+
+    def __init__(self) -> None:
+        self._whole, self._block = xxhash.xxh3_128(), xxhash.xxh3_64()
+        self._size, self._blocks = 0, bytearray()
+
+    def add(self, chunk: bytes | memoryview) -> None:
+        self._whole.update(chunk)
+        rest = memoryview(chunk)
+        rest = rest.cast("B") if rest.nbytes else memoryview(b"")
+        while part := rest[: BLOCK_BYTES - self._size % BLOCK_BYTES]:
+            self._block.update(part)
+            self._size, rest = self._size + len(part), rest[len(part) :]
+            if not self._size % BLOCK_BYTES:
+                self._blocks += self._block.digest()[:BLOCK_DIGEST_BYTES]
+                self._block.reset()
+
+    def checksum(self, path: Path) -> Checksum:
+        last = self._block.digest()[:BLOCK_DIGEST_BYTES] if self._size % BLOCK_BYTES else b""
+        blocks = base64.b64encode(self._blocks + last).decode()
+        sample = _sample_digest(path, self._size)
+        return Checksum(self._size, self._whole.hexdigest(), sample, blocks)
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> Checksum:
     """Create `path` from `chunks` and sync it. A chunk may be reused once the next is asked for."""
-    digest = xxhash.xxh3_128()
+    digests = _Digests()
     try:
         with path.open("xb") as file:
             for chunk in chunks:
-                digest.update(chunk)
+                digests.add(chunk)
                 file.write(chunk)
             file.flush()
             os.fsync(file.fileno())
-            size = file.tell()
     except OSError as error:
         # A failed write or sync does not say which file, and so which disk, it was.
         error.filename = error.filename or str(path)
         raise
-    return Checksum(size, digest.hexdigest(), _sample_digest(path, size))
+    return digests.checksum(path)
 
 
-def check_file(path: Path, expected: Checksum, *, whole: bool) -> None:
-    """Raise `DamagedError` unless the size and the sample, or with `whole` every byte, match."""
+def check_file(path: Path, expected: Checksum, *, whole: bool) -> Checksum:
+    """Raise `DamagedError` unless the size and the sample, or with `whole` every byte, match.
+
+    Return the checksum, which with `whole` has its `blocks` even if `expected` lacks them.
+    """
     try:
         size = path.stat().st_size
         if size != expected.size:
             raise DamagedError(f"{path} has {size:,} bytes, but {expected.size:,} were saved.")
-        if _sample_digest(path, size) != expected.sample or (
-            whole and _whole_digest(path) != expected.whole
-        ):
-            raise DamagedError(f"{path} is damaged: its bytes do not match their checksum.")
+        if _sample_digest(path, size) != expected.sample:
+            raise mismatch(path)
+        found = _read_checksum(path) if whole else expected
     except FileNotFoundError:
         raise DamagedError(f"{path} is missing.") from None
     except OSError as error:
         raise DamagedError(f"{path} cannot be read: {error.strerror}.") from error
+    if found != expected:
+        raise mismatch(path)
+    return found
 
 
-def _whole_digest(path: Path) -> str:
-    digest = xxhash.xxh3_128()
+def mismatch(path: Path) -> DamagedError:
+    return DamagedError(f"{path} is damaged: its bytes do not match their checksum.")
+
+
+def _read_checksum(path: Path) -> Checksum:
+    digests = _Digests()
     with path.open("rb") as file:
         while chunk := file.read(_READ_BYTES):
-            digest.update(chunk)
-    return digest.hexdigest()
+            digests.add(chunk)
+    return digests.checksum(path)
 
 
 def _sample_digest(path: Path, size: int) -> str:
     digest = xxhash.xxh3_128()
-    last_start = max(size - _PIECE_BYTES, 0)
+    last_start = max(size - BLOCK_BYTES, 0)
     with path.open("rb") as file:
         for piece in range(_SAMPLE_PIECES):
             file.seek(last_start * piece // (_SAMPLE_PIECES - 1))
-            digest.update(file.read(_PIECE_BYTES))
+            digest.update(file.read(BLOCK_BYTES))
     return digest.hexdigest()

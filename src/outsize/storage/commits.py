@@ -136,8 +136,8 @@ def _check_renaming(draft: Path, for_a_file: bool) -> None:
         raise OSError(
             error.errno,
             f"{draft.parent} is on a mount that cannot rename a "
-            f"{'file' if for_a_file else 'folder'} ({error.strerror}), so a result could not appear "
-            "there whole. Write to a local disk, and copy it over",
+            f"{'file' if for_a_file else 'folder'} ({error.strerror}), so a result could not "
+            "appear there whole. Write to a local disk, and copy it over",
         ) from None
     shutil.rmtree(before)
 

@@ -10,6 +10,8 @@ import struct
 import sys
 from pathlib import Path
 
+from outsize.storage.raw_files import held_open
+
 if sys.platform != "win32":
     import fcntl
 
@@ -39,7 +41,8 @@ class Lock:
         self._path = path.resolve()
         if self._path in _held and os.fstat(_held[self._path]).st_nlink:
             raise BlockingIOError(errno.EAGAIN, "Locked by this process", str(path))
-        self._descriptor = _held[self._path] = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        self._descriptor = held_open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+        _held[self._path] = self._descriptor
 
     def take_all(self) -> None:
         """Raise `BlockingIOError` if any other process holds a byte."""

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import errno
 import functools
+import mmap
 import os
+import resource
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +17,10 @@ from outsize.storage.checksums import DamagedError
 
 _WORTH_STARTING = 2 << 20
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
+_MAP_FIXED = 0x10
+# Without NORESERVE the kernel wants room to copy every page. Python names it only from 3.13.
+_PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
+_SPARE_DESCRIPTORS = 256
 
 
 def _start_writing(descriptor: int) -> None:
@@ -92,6 +98,38 @@ def read_into(descriptor: int, out: memoryview, offset: int) -> None:
         if not (count := os.preadv(descriptor, [rest], offset)):
             raise OSError(errno.EIO, "it ends too early")
         rest, offset = rest[count:], offset + count
+
+
+def map_files(size: int, places: Mapping[Path, int]) -> mmap.mmap:
+    """Map files privately, each from its place among `size` bytes.
+
+    Python's `mmap` cannot be told where, and would keep a descriptor open for each file.
+    """
+    pages = mmap.mmap(-1, size, _PRIVATE)  # Closing this unmaps the files too.
+    start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, _PRIVATE | _MAP_FIXED
+    for path, place in places.items():
+        with opened(path) as descriptor:
+            length = min(os.fstat(descriptor).st_size, size - place)
+            if function(start + place, length, access, flags, descriptor, 0) != start + place:
+                raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return pages
+
+
+def held_open(descriptor: int) -> int:
+    """Return a descriptor that will stay open, and raise the soft limit if it has come near that.
+
+    Each on-disk table holds a few, and the usual limit of 1,024 is far below the hard one.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < descriptor + _SPARE_DESCRIPTORS and soft != hard:
+        wanted = 2 * soft + _SPARE_DESCRIPTORS
+        soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return descriptor
 
 
 @contextlib.contextmanager

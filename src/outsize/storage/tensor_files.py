@@ -9,7 +9,6 @@ import json
 import math
 import mmap
 import struct
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
@@ -17,7 +16,7 @@ import torch
 
 from outsize.storage.checksums import Checksum, DamagedError, write_file
 from outsize.storage.pieces import pieces
-from outsize.storage.raw_files import opened, read_into
+from outsize.storage.raw_files import map_files, opened, read_into
 
 DTYPES = {
     torch.float64: "F64",
@@ -36,8 +35,8 @@ _CHUNK_BYTES = 8 << 20
 # Data starts on a page boundary, so that mapped rows are aligned as they were in memory.
 _ALIGNMENT = 4096
 _LENGTH = struct.Struct("<Q")
-# Python names this flag only from 3.13.
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+# A smaller file is read, since Linux allows a process about 65,000 mappings.
+_WORTH_MAPPING = 64 << 10
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Checksum:
@@ -109,12 +108,9 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     return pieces(rows, _CHUNK_BYTES)
 
 
-def _map(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        if sys.platform != "linux":
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        # Without NORESERVE the kernel wants room to copy every page.
-        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+def _map(path: Path) -> mmap.mmap | bytearray:
+    size = path.stat().st_size
+    return map_files(size, {path: 0}) if size > _WORTH_MAPPING else bytearray(path.read_bytes())
 
 
 def _chunks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:

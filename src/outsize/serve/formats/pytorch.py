@@ -43,7 +43,7 @@ def load(folder: Path, loading: Loading) -> "TorchServable":
     try:
         if is_bundle(folder):
             bundle = bundles.load(folder, device=device)
-            return TorchServable(bundle.program, bundle)
+            return TorchServable(bundle.program, bundle, has_example=bundle.example_runs)
         program, has_example = load_archive(folder / "model.pt2", device=device)
         return TorchServable(program, has_example=has_example)
     except BundleError as error:

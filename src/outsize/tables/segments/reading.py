@@ -16,7 +16,7 @@ from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import ReadPieces
 from outsize.kernels.launch import launch
 from outsize.storage.checksums import DamagedError
-from outsize.storage.raw_files import opened, read_into
+from outsize.storage.raw_files import held_open, opened, read_into
 from outsize.tables.segments.files import (
     ENTRY_BYTES,
     INDEX,
@@ -46,7 +46,7 @@ class _File:
             if (found := os.fstat(descriptor).st_size) != size:
                 raise DamagedError(f"{path} has {found:,} bytes, but {size:,} were saved.")
             if is_held:
-                self._held = os.dup(descriptor)
+                self._held = held_open(os.dup(descriptor))
                 weakref.finalize(self, os.close, self._held)
 
     @contextlib.contextmanager

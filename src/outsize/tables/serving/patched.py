@@ -3,38 +3,54 @@
 The two files are mapped side by side as one matrix, so the usual kernels pool from both.
 """
 
-import ctypes
 import math
 import mmap
-import os
-import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.storage.checksums import DamagedError
-from outsize.storage.raw_files import opened
+from outsize.storage.checksums import Checksum, DamagedError
+from outsize.storage.raw_files import map_files
 from outsize.storage.tensor_files import tensor_offsets
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Rows, readable
+from outsize.tables.segments.records import Ids
 from outsize.tables.serving.sources import Plan
+from outsize.tables.serving.verified import Blocks, verify_on_use
 
 _SIEVE_PER_SLOT = 8
-_MAP_FIXED = 0x10
-_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 class PatchedRows:
     def __init__(
-        self, base: Path, patch: Path, index: Tensor, shape: tuple[int, int], dtype: torch.dtype
+        self,
+        base: Path,
+        patch: Path,
+        index: Tensor,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        unverified: Mapping[Path, Checksum],
     ) -> None:
         """`shape` is the base's. `index` leads from an id or a key to its row in the patch."""
         self.shape, self.dtype, self._index = shape, dtype, index
         matrix, self._first = _map_together(base, patch, shape[1], dtype)
         self._rows = Rows(matrix)
         self._base, self._patch = matrix[: shape[0]], matrix[self._first :]
+        parts = [
+            (Blocks(path, unverified[path], rows), first)
+            for path, rows, first in ((base, self._base, 0), (patch, self._patch, self._first))
+            if path in unverified
+        ]
+
+        def verify(rows: Ids) -> None:
+            for blocks, first in parts:
+                blocks(rows - first)
+
+        if parts:
+            verify_on_use(matrix, verify)
         # By the low bits of an id, whether it may be in the patch. A probe costs ten times as much.
         self._sieve = np.zeros(_SIEVE_PER_SLOT * len(index), bool)
         for slots in (chunk.numpy() for chunk in index.split(1 << 18)):
@@ -68,21 +84,5 @@ def _map_together(base: Path, patch: Path, width: int, dtype: torch.dtype) -> tu
     row_bytes = width * dtype.itemsize
     unit = math.lcm(row_bytes, mmap.PAGESIZE)
     place = -(-base.stat().st_size // unit) * unit
-    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-    # Closing this reservation unmaps the files too.
-    pages = mmap.mmap(-1, place + patch.stat().st_size, flags)
-    address = np.frombuffer(pages, np.uint8).ctypes.data
-    for path, offset in ((base, 0), (patch, place)):
-        with opened(path) as descriptor:
-            _map_at(address + offset, descriptor, flags | _MAP_FIXED)
+    pages = map_files(place + patch.stat().st_size, {base: 0, patch: place})
     return torch.frombuffer(pages, dtype=dtype, offset=start).view(-1, width), place // row_bytes
-
-
-def _map_at(address: int, descriptor: int, flags: int) -> None:
-    """Python's `mmap` cannot be told where."""
-    function = ctypes.CDLL(None, use_errno=True).mmap
-    function.restype = ctypes.c_void_p
-    function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-    size = os.fstat(descriptor).st_size
-    if function(address, size, mmap.PROT_READ, flags, descriptor, 0) != address:
-        raise OSError(code := ctypes.get_errno(), os.strerror(code))
