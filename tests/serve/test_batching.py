@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outsize.serve.batching import scheduler
+from outsize.serve.batching import audit, scheduler
 from outsize.serve.batching.forming import joinable_rows, next_batch
 from outsize.serve.codes import ServingError
 from outsize.serve.metrics import ModelMetrics
@@ -17,6 +17,12 @@ from outsize.serve.servable import Interface, Port, Signature
 from outsize.serve.settings import Batching, Execution, Limits
 
 WAIT = 60
+
+
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    """So that the calls are the batches alone. test_audit.py has the checks."""
+    monkeypatch.setattr(audit, "FIRST_BATCHES", 0)
 
 
 def run_together(stage, *requests, **more):
@@ -61,8 +67,8 @@ def test_other_shapes_get_batches_of_their_own_unless_padding_is_on(stage):
     stage.start(batching=Batching())
     assert run_together(stage, [[1]], [[2, 3]], [[4]]) == [[[1]], [[2, 3]], [[4]]]
     stage.start(batching=Batching(pad=True))
-    assert run_together(stage, [[5]], [[6, 7]]) == [[[5, 5]], [[6, 7]]]
-    assert stage.calls() == [[[1], [4]], [[2, 3]], [[5, 5], [6, 7]]]
+    assert run_together(stage, [[5]], [[6, 7]]) == [[[5]], [[6, 7]]]
+    assert stage.calls()[:3] == [[[1], [4]], [[2, 3]], [[5, 0], [6, 7]]]
 
 
 def test_neither_joining_nor_padding_makes_a_batch_of_any_size(stage):

@@ -19,7 +19,7 @@ def padded_bytes(requests: Sequence[Arrays], rows: int) -> int:
 
 
 def join(requests: Sequence[Arrays], spare_rows: int = 0, pad: bool = False) -> Arrays:
-    """Spare rows repeat a real one. With `pad`, so do the values that fill out other axes."""
+    """Spare rows repeat a real one. With `pad`, zeros or empty strings fill out other axes."""
     joined = {}
     for name in requests[0]:
         parts = [request[name] for request in requests]
@@ -52,7 +52,8 @@ def _widest(parts: Sequence[Array]) -> list[int]:
 def _widen(array: Array, shape: tuple[int, ...]) -> Array:
     if array.shape == shape:
         return array
-    wide = np.empty(shape, array.dtype)
-    wide.fill(array.flat[0])
+    wide = np.zeros(shape, array.dtype)
+    if array.dtype.hasobject:
+        wide.fill(b"")
     wide[tuple(map(slice, array.shape))] = array
     return wide

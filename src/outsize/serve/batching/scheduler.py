@@ -2,18 +2,22 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import operator
 import time
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+from outsize.serve.batching.audit import Audit, Check, Kind
 from outsize.serve.batching.forming import count_rows, joinable_rows, layout, next_batch
 from outsize.serve.batching.joining import cut, has_rows, join, padded_bytes, padded_size
-from outsize.serve.codes import Code, ServingError, invalid
+from outsize.serve.codes import Code, ServingError, invalid, quoted
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import Arrays, Interface
 from outsize.serve.settings import Batching, Limits
+
+log = logging.getLogger(__name__)
 
 Run = Callable[[str, Arrays, tuple[str, ...]], Awaitable[Arrays]]
 
@@ -33,18 +37,28 @@ class _Job:
     nbytes: int
     arrived: float
     due: float
+    check: tuple[Check, Arrays] | None = None
+    """While it runs again alone: its batch, and its answer there."""
+    fills: bool = True
+    """Whether spare rows may bring it to an allowed size."""
 
 
 class Scheduler:
     def __init__(
-        self, interface: Interface, batching: Batching | None, limits: Limits, metrics: ModelMetrics
+        self,
+        interface: Interface,
+        batching: Batching | None,
+        limits: Limits,
+        metrics: ModelMetrics,
+        title: str = "the model",
     ) -> None:
-        """With no `batching`, requests run one by one."""
+        """With no `batching`, requests run one by one. `title` is for the log."""
+        self._title = title
         self._interface = interface
         self._batching = batching or Batching()
         self._limits = limits
         self._metrics = metrics
-        self._joinable = set(interface.signatures) if batching else set()
+        self._audits = {name: Audit(batching.pad) for name in interface.signatures if batching}
         self._queue: dict[_Job, None] = {}  # A set in order of arrival.
         self._rows = self._bytes = 0
         self._changed = asyncio.Event()
@@ -57,7 +71,7 @@ class Scheduler:
         wanted = tuple(outputs) or signature.output_names
         batching = self._batching
         rows = sent = 0
-        if name in self._joinable:
+        if (audit := self._audits.get(name)) and audit.joins:
             rows = joinable_rows(signature, inputs, batching)
             sent = rows or count_rows(signature, inputs, batching)
         if batching.request_rows is not None and sent > batching.request_rows:
@@ -81,6 +95,8 @@ class Scheduler:
                     if (
                         self._queue
                         and batch[0].rows
+                        and not next(iter(self._queue)).check
+                        and not batch[0].check
                         and time.monotonic() - now < _SHORT_RUN_SECONDS
                     ):
                         await self._gather(len(batch))
@@ -121,7 +137,7 @@ class Scheduler:
         self, name: str, inputs: Arrays, outputs: tuple[str, ...], rows: int
     ) -> Arrays:
         now = time.monotonic()
-        key = (name, outputs, layout(inputs, self._batching.pad)) if rows else object()
+        key = (name, outputs, layout(inputs, self._audits[name].pads)) if rows else object()
         due = now + self._batching.wait_seconds if rows else now
         answer: asyncio.Future[Arrays] = asyncio.Future()
         job = _Job(name, inputs, outputs, answer, key, rows, _size(inputs), now, due)
@@ -138,12 +154,22 @@ class Scheduler:
     ) -> Arrays:
         step = self._batching.batch_rows
         sizes = [min(step, rows - start) for start in range(0, rows, step)]
-        answers = []
+        answers: list[Arrays] = []
         for part, size in zip(cut(inputs, sizes), sizes, strict=True):
             answers.append(await self._submit(name, part, outputs, size))
-            if not has_rows(answers[-1], size):
+            if not has_rows(answers[-1], size) or (
+                layout(answers[-1], pad=False) != layout(answers[0], pad=False)
+            ):
                 return await self._submit(name, inputs, outputs, 0)
-        return join(answers)
+        whole, audit = join(answers), self._audits[name]
+        if audit.due(Kind.SPLIT, 1):
+            # The whole request may not fit the model, so only the rows around a cut run again.
+            span = step // 2, step + 1 - step // 2
+            part, answer = cut(inputs, span)[1], cut(whole, span)[1]
+            with contextlib.suppress(ServingError):  # It may take only the allowed sizes.
+                alone = await self._submit(name, part, outputs, 0)
+                self._compare(name, Check(Kind.SPLIT, inputs, answers[0], 1), part, answer, alone)
+        return whole if audit.joins else await self._submit(name, inputs, outputs, 0)
 
     def _admit(self, job: _Job) -> None:
         if self._closed:
@@ -175,40 +201,104 @@ class Scheduler:
     async def _run(self, batch: Sequence[_Job], run: Run) -> None:
         first, sizes = batch[0], [job.rows for job in batch]
         rows = sum(sizes)
-        spare = padded_size(rows, self._batching.allowed_sizes) - rows if rows else 0
+        spare = self._spare(rows) if first.fills else 0
         is_as_sent = len(batch) == 1 and not spare
+        is_padded = self._batching.pad and len({layout(j.inputs, pad=False) for j in batch}) > 1
+        if not (is_as_sent or self._may_join(batch, is_padded)):
+            return
         started = time.monotonic()
         try:
-            inputs = first.inputs if is_as_sent else self._join(batch, rows, spare)
+            inputs = first.inputs if is_as_sent else self._join(batch, rows, spare, is_padded)
             outputs = await run(first.signature, inputs, first.outputs)
         except asyncio.CancelledError:
             for job in batch:
                 _fail(job, self._closed or ServingError(Code.UNAVAILABLE, "the model has stopped."))
             raise
         except Exception as error:
-            if len(batch) == 1:
-                _fail(first, error)
-            else:
-                # Halve it until the culprit is alone. Its error then tells of no other's data.
-                self._retry([batch[: len(batch) // 2], batch[len(batch) // 2 :]])
+            self._recover(batch, error)
             return
         if not (is_as_sent or has_rows(outputs, rows + spare)):
-            # These outputs do not come in rows, so joining is no use, now or later.
-            self._joinable.discard(first.signature)
-            for job in batch:
-                job.rows = 0
-            self._retry([[job] for job in batch])
+            self._forbid(first.signature, Kind.MIXED, "its outputs do not come in rows")
+            self._may_join(batch, is_padded)
             return
-        waits = [started - job.arrived for job in batch]
-        self._metrics.ran(self._interface.platform, time.monotonic() - started, waits)
-        for job, answer in zip(
-            batch, [outputs] if is_as_sent else cut(outputs, sizes), strict=True
-        ):
-            if not job.answer.done():
-                job.answer.set_result(answer)
+        answers = [outputs] if is_as_sent else cut(outputs, sizes)
+        if first.check:
+            check, answer = first.check
+            self._compare(first.signature, check, first.inputs, answer, answers[0])
+        else:
+            waits = [started - job.arrived for job in batch]
+            self._metrics.ran(self._interface.platform, time.monotonic() - started, waits)
+        if is_as_sent or first.check:
+            _answer(first, answers[0])
+        elif self._may_join(batch, is_padded):  # Another instance may have found out meanwhile.
+            self._hand_out(batch, inputs, outputs, answers, is_padded)
 
-    def _join(self, batch: Sequence[_Job], rows: int, spare: int) -> Arrays:
-        requests, pad = [job.inputs for job in batch], self._batching.pad
+    def _hand_out(
+        self,
+        batch: Sequence[_Job],
+        inputs: Arrays,
+        outputs: Arrays,
+        answers: Sequence[Arrays],
+        is_padded: bool,
+    ) -> None:
+        """Answer a batch's requests, but for those that are to be checked: they run again alone."""
+        audit = self._audits[batch[0].signature]
+        kind = audit.kind(inputs, is_padded)
+        due, doubted = audit.due(kind, len(batch)), []
+        for index, (job, answer) in enumerate(zip(batch, answers, strict=True)):
+            trimmed = audit.trim(inputs, job.inputs, answer) if is_padded else answer
+            if trimmed is None or index in due:
+                doubted.append((job, answer))
+            else:
+                _answer(job, trimmed)
+        if doubted:
+            check = Check(kind, inputs, outputs, len(doubted))
+            for job, answer in doubted:
+                job.check, job.fills = (check, answer), False
+            self._retry([[job] for job, _ in doubted])
+
+    def _recover(self, batch: Sequence[_Job], error: Exception) -> None:
+        job = batch[0]
+        is_refusal = isinstance(error, ServingError) and error.code is Code.INVALID_ARGUMENT
+        if len(batch) > 1:
+            # Halve it until the culprit is alone. Its error then tells of no other's data.
+            self._retry([batch[: len(batch) // 2], batch[len(batch) // 2 :]])
+        elif is_refusal and not job.fills and self._spare(job.rows):
+            job.fills = True  # The model may take only the allowed sizes.
+            self._retry([batch])
+        else:
+            if is_refusal and job.check and job.check[0].kind is Kind.PADDED:
+                self._forbid(job.signature, Kind.PADDED, "it took a request that it refuses alone")
+            _fail(job, error)
+
+    def _compare(
+        self, name: str, check: Check, request: Arrays, answer: Arrays, alone: Arrays
+    ) -> None:
+        if (output := self._audits[name].compare(check, request, answer, alone)) is not None:
+            cause = f"in a batch {check.kind.value}, output {quoted(output)} was not as it is alone"
+            self._forbid(name, check.kind, cause)
+
+    def _forbid(self, name: str, kind: Kind, cause: str) -> None:
+        if self._audits[name].forbid(kind):
+            verb = "padded" if kind is Kind.PADDED else "joined"
+            message = "%s: requests to %s are no longer %s: %s"
+            log.warning(message, self._title, quoted(name), verb, cause)
+
+    def _may_join(self, batch: Sequence[_Job], is_padded: bool) -> bool:
+        """If it has been forbidden since they arrived, they go back to the queue, one by one."""
+        audit = self._audits[batch[0].signature]
+        if audit.pads if is_padded else audit.joins:
+            return True
+        for job in batch:
+            job.rows, job.check = job.rows if audit.joins else 0, None
+        self._retry([[job] for job in batch])
+        return False
+
+    def _spare(self, rows: int) -> int:
+        return padded_size(rows, self._batching.allowed_sizes) - rows if rows else 0
+
+    def _join(self, batch: Sequence[_Job], rows: int, spare: int, pad: bool) -> Arrays:
+        requests = [job.inputs for job in batch]
         if (spare or pad) and padded_bytes(requests, rows + spare) > self._limits.queued_bytes:
             raise ServingError(Code.RESOURCE_EXHAUSTED, "padding would exceed --max_queued_bytes.")
         return join(requests, spare, pad)
@@ -225,6 +315,11 @@ class Scheduler:
                 elif not job.answer.done():
                     self._add(job)
         self._queue.update(behind)
+
+
+def _answer(job: _Job, outputs: Arrays) -> None:
+    if not job.answer.done():
+        job.answer.set_result(outputs)
 
 
 def _fail(job: _Job, error: Exception) -> None:

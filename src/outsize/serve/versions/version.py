@@ -73,7 +73,7 @@ class Version:
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
         if batching is None and self.interface.independent_rows:
             batching = Batching()
-        self.scheduler = Scheduler(self.interface, batching, self._limits, self._metrics)
+        self.scheduler = Scheduler(self.interface, batching, self._limits, self._metrics, str(self))
         children += [task.result() for task in others]
         self._keepers = [
             asyncio.create_task(self._keep(child, loading, on_lost))
