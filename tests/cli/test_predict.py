@@ -50,7 +50,8 @@ def test_a_spreadsheets_file_and_a_job_give_the_predictions_of_a_clean_file(tmp_
     (folder := tmp_path / "mes données").mkdir()
     (folder / "été 1.csv").write_bytes(gzip.compress("\r\n".join(lines).encode("cp1252")))
     job = 'out = "~/odd"\nepochs = 2\n[data]\npath = "été 1.csv"\nlabel = "y"\nnumeric = "price"'
+    job += '\nencoding = "cp1252"'
     (folder / "job.toml").write_text(job, "utf-8-sig", newline="\r\n")
     outsize("train", "mes données/job.toml")
-    for file in ("clean.csv", "~/mes données/été 1.csv"):
-        assert outsize("predict", "~/odd", file, "--keep=user,item").stdout == expected
+    for file in (["clean.csv"], ["~/mes données/été 1.csv", "--encoding=cp1252"]):
+        assert outsize("predict", "~/odd", *file, "--keep=user,item").stdout == expected

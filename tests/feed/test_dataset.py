@@ -62,6 +62,32 @@ def test_files_of_any_format_and_column_order_are_one_dataset(tmp_path):
         assert records.fingerprint == read("all [1].csv").fingerprint
 
 
+def test_a_file_in_a_named_encoding_gives_the_keys_of_requests():
+    Path("a.csv").write_bytes("y,n,city\n0,1,Москва\n1,2,Омск\n".encode("cp1251"))
+    (batch,) = Feed(read(encoding="cp1251"), 9)
+    keys = [xxhash.xxh64_intdigest(city.encode()) for city in ("Москва", "Омск")]
+    assert batch["categorical"][:, 0].numpy().view(np.uint64).tolist() == keys
+
+
+@pytest.mark.parametrize("files", [["all"], ["early", "late"]])
+def test_a_json_key_that_comes_late_is_read_if_named_and_is_never_dropped(monkeypatch, files):
+    monkeypatch.setattr("outsize.feed.records.text.BLOCK", 40)
+    early = "".join(f'{{"y": {at % 2}, "n": {at}, "user": "a"}}\n' for at in range(8))
+    late = '{"y": 0, "n": 8, "user": "b"}\n{"y": 1, "n": 9, "Coupon": "c"}\n'
+    for name, content in {"early": early, "late": late, "all": early + late}.items():
+        Path(name).write_text(content)
+    with pytest.raises(DataError, match=r'line (10|2): the key "Coupon" .* --categorical'):
+        read(files)
+    assert len(read(files, categorical="user")) == 10
+
+    records = read("all", categorical="coupon")
+    (batch,) = Feed(records, 99)
+    expected = records.encoding.encode({"coupon": [None] * 9 + ["c"], "n": range(10)})
+    torch.testing.assert_close({name: batch[name] for name in expected}, expected)
+    with pytest.raises(DataError, match='all: there is no column "usr"'):
+        read("all", categorical="usr")
+
+
 def test_workers_and_readers_share_the_same_batches_and_resume(as_worker):
     write("a.csv", range(41))
     records = read()

@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from outsize.errors import DataError
+from outsize.errors import ArgumentError, DataError
 from outsize.feed import names
 from outsize.feed.encoding import Encoding
 from outsize.feed.records import text
@@ -67,8 +67,7 @@ SAME_FILE = {
         for spelling in ["N/A", "#N/A", "NULL", "NaN", "\\N", ".", "#NULL!", "\N{EM DASH}"]
     },
     "UTF-16": CLEAN.encode("utf-16"),
-    "UTF-16 without a BOM": CLEAN.encode("utf-16-be"),
-    "Windows-1252": CLEAN.encode("cp1252"),
+    "UTF-32": CLEAN.encode("utf-32"),
     "two files joined": CLEAN.replace("\n3,", f"\n{HEADER}3,"),
     "two files joined, with BOMs": "\ufeff" + CLEAN.replace("\n3,", f"\n\ufeff{HEADER}3,"),
     "two files joined, quoted": quoted(CLEAN.replace("\n3,", f"\n{HEADER}3,")),
@@ -95,8 +94,8 @@ def write(tmp_path):
     return write
 
 
-def read(path, **expected):
-    with RecordFile(path, Expected(NAMES, **expected)) as file:
+def read(path, encoding=None, **expected):
+    with RecordFile(path, Expected(NAMES, **expected), encoding) as file:
         blocks = [rows.encode(ENCODING, "rating") for rows in file.read(NAMES)]
     return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
 
@@ -109,6 +108,21 @@ def assert_values(found):
 @pytest.mark.parametrize("variant", SAME_FILE)
 def test_a_file_reads_the_same_however_it_was_saved(write, variant):
     assert_values(read(write(SAME_FILE[variant])))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "utf-16-be"])
+def test_text_is_read_in_the_named_encoding_unless_a_mark_names_another(write, encoding):
+    assert_values(read(write(gzip.compress(CLEAN.encode(encoding))), encoding))
+    assert_values(read(write(CLEAN.encode("utf-8-sig")), encoding))
+
+
+def test_a_wrong_encoding_is_refused(write):
+    for name in ("cp9", "base64", ""):
+        with pytest.raises(ArgumentError, match="there is no text encoding"):
+            read(write(CLEAN), name)
+    for name, line in (("ascii", 2), ("utf-16", 1)):
+        with pytest.raises(DataError, match=f"line {line}: .*--encoding"):
+            read(write(CLEAN), name)
 
 
 @pytest.mark.parametrize("delimiter", [",", "\t", "::", ";"])
@@ -207,6 +221,11 @@ WRONG_FILE = {
     'line 5, column "price": .* without thousands separators': CLEAN + '1,a,"1,234.5",3\n',
     'line 5, column "user": "9.22337E.18" is an id that was rounded': CLEAN + "9.22337E+18,a,2,3",
     'line 5002, column "user": .* rounded': HEADER + "1,a,2,3\n" * 5000 + "1.5e+17,a,2,3",
+    "line 2: the text is not UTF-8.* --encoding": CLEAN.encode("cp1252"),
+    "line 600002: the text is not UTF-8": (HEADER + "1,a,2,3\n" * 600_000 + "1,я,2,3").encode(
+        "cp1251"
+    ),
+    "line 1: there is a NUL byte.* --encoding utf-16-le": CLEAN.encode("utf-16-le"),
     "is empty": " \n",
     "line 1: there is a NUL byte, as in binary data": b"PK\x03\x04\x14\0\0\0",
     "is damaged or cut short": SAME_FILE["gzip"][:-12],

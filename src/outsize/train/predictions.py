@@ -27,6 +27,7 @@ def write_predictions(
     *,
     keep: Sequence[str] = (),
     columns: Sequence[str] = (),
+    text_encoding: str | None = None,
     raw: bool = False,
 ) -> None:
     """Write a header, then one row for each of the file's, in its order."""
@@ -36,7 +37,8 @@ def write_predictions(
             f"{bundle.path} was saved without an encoding, so it takes tensors, not a record "
             "file. Call it through outsize.bundles.load or outsize serve."
         )
-    with RecordFile(path, Expected(encoding.inputs, columns, _layouts(encoding))) as file:
+    expected = Expected(encoding.inputs, columns, _layouts(encoding))
+    with RecordFile(path, expected, text_encoding) as file:
         blocks = file.read((*encoding.inputs, *keep))
         if file.guessed:
             progress.note(

@@ -34,11 +34,16 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
 def test_paths_start_at_the_file_however_it_was_saved(read, tmp_path, encoding, ending):
     job = read(JOB.replace("\n", ending), encoding)
     assert (job.out, job.data.path) == (tmp_path / "modèles/my net", (Path.home() / "café",))
+
+
+def test_a_job_file_in_another_encoding_is_refused_with_its_line(read):
+    with pytest.raises(ArgumentError, match="line 2: a job file must be saved as UTF-8"):
+        read('epochs = 1\nout = "модели"', "cp1251")
 
 
 def test_a_flag_wins_and_its_path_starts_at_the_working_folder(read, tmp_path, monkeypatch):

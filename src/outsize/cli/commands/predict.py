@@ -19,6 +19,10 @@ def command(
             help="All columns, in order, if the file has no header. [default: as in training]",
         ),
     ] = "",
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Of text without a BOM, such as cp1252. [default: utf-8]"),
+    ] = None,
     raw: Annotated[
         bool, Option("--raw", help="Copy text as it is, even if a spreadsheet would run it.")
     ] = False,
@@ -41,5 +45,6 @@ def command(
             display,
             keep=parse_names(keep),
             columns=parse_names(columns),
+            text_encoding=encoding,
             raw=raw,
         )

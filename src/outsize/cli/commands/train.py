@@ -45,6 +45,10 @@ def command(
         str | None,
         Option(metavar="NAMES", help="All columns, in order, if the file has no header."),
     ] = None,
+    encoding: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Of text without a BOM, such as cp1252. [default: utf-8]"),
+    ] = None,
     model: Annotated[
         Model | None, Option(help="[default: mf for two categorical columns, else deepfm]")
     ] = None,
@@ -71,7 +75,7 @@ def command(
         int | None, Option(help="The same seed gives the same model. [default: 0]")
     ] = None,
     weights: Annotated[
-        Path | None, Option(help="Start from a saved model, a snapshot or a state_dict.")
+        Path | None, Option(help="Train on from a saved model, with all that it has learnt.")
     ] = None,
     workers: Annotated[int | None, Option(help="Processes on this machine. [default: 1]")] = None,
     gpu: Annotated[

@@ -31,7 +31,8 @@ class Records:
     `files` is a path, a folder, a pattern, or a list of those. Lists of columns may be text, such
     as "I1..I13,price". `categorical` defaults to all other columns, and `columns` names those of
     files without a header. A batch holds "categorical" (int64 keys), "numeric" (float32, NaN if
-    missing) and "label", less a kind of which there are no columns.
+    missing) and "label", less a kind of which there are no columns. Text without a byte-order mark
+    is UTF-8, or in the `encoding` that is named, such as "cp1252".
 
     `.valid` is a second dataset under the same `.encoding`: the rows of the files `valid`, or a
     `valid_fraction` of these, chosen by `seed`. It is None if neither is given.
@@ -51,6 +52,7 @@ class Records:
         numeric: Sequence[str] = (),
         columns: Sequence[str] = (),
         task: Task | None = None,
+        encoding: str | None = None,
         valid: "Files | None" = None,
         valid_fraction: float | None = None,
         seed: int = 0,
@@ -64,7 +66,8 @@ class Records:
                 f"valid_fraction must be at least 0 and below 1, not {valid_fraction}."
             )
         chosen = None if categorical is None else _names(categorical)
-        reading = Reading(Wanted(label, chosen, _names(numeric), _names(columns), task), progress)
+        wanted = Wanted(label, chosen, _names(numeric), _names(columns), task, encoding)
+        reading = Reading(wanted, progress)
         paths = find_files(files)
         valid_paths = [] if valid is None else find_files(valid)  # now, not after an hour's reading
         folder = at_home(tempfile.gettempdir() if scratch is None else scratch)
@@ -76,7 +79,7 @@ class Records:
             self._fill(reading, paths, seed, valid_fraction or 0)
             if self.valid is not None:
                 self.valid.encoding = self.encoding
-                for batch in reading.batches(valid_paths):
+                for batch in reading.batches(valid_paths, trains=False):
                     self.valid._rows.append(batch)
                 self.valid._rows.finish()
         except BaseException:
@@ -110,7 +113,7 @@ class Records:
 
     def _fill(self, reading: Reading, paths: list[Path], seed: int, fraction: float) -> None:
         census, start = LabelCensus(), 0
-        for batch in reading.batches(paths):
+        for batch in reading.batches(paths, trains=True):
             census.add(batch["label"].numpy())
             stop = start + len(batch["label"])
             if fraction and self.valid is not None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Self
 
 from outsize.errors import DataError
-from outsize.feed.names import check_width, find_columns
+from outsize.feed.names import check_width, find_columns, fold
 from outsize.feed.records.delimited import DelimitedRecords
 from outsize.feed.records.json_lines import JsonRecords, is_json
 from outsize.feed.records.layout import Expected, find_layout
 from outsize.feed.records.parquet import MAGIC, ParquetRecords
 from outsize.feed.records.rows import OpenRecords, Rows, Skipped
-from outsize.feed.records.text import Text, open_file
+from outsize.feed.records.text import Text, check_encoding, open_file
 
 _SAMPLE_LINES = 1000
 
@@ -21,8 +21,9 @@ _SAMPLE_LINES = 1000
 class RecordFile:
     """One pass over a file's rows, in order. Use it in a `with` statement."""
 
-    def __init__(self, path: Path, expected: Expected) -> None:
-        self.path = path
+    def __init__(self, path: Path, expected: Expected, encoding: str | None = None) -> None:
+        check_encoding(encoding)
+        self.path, self._encoding = path, encoding
         self._file = open_file(path)
         try:
             self._records = self._open(self._file, expected)
@@ -63,19 +64,24 @@ class RecordFile:
         with self._naming_the_file():
             return find_columns(names, self.columns)
 
+    def allow_only(self, keys: Iterable[str]) -> None:
+        """Refuse a JSON record with any other key, for a caller that means to drop none."""
+        if isinstance(self._records, JsonRecords):
+            self._records.allowed = set(map(fold, keys))
+
     def read(self, names: Iterable[str]) -> Iterator[Rows]:
         return self._records.read(self.positions(names))
 
     def _open(self, file: io.BufferedReader, expected: Expected) -> OpenRecords:
         if file.peek(len(MAGIC)).startswith(MAGIC):
             return ParquetRecords(self.path, file)
-        text = Text(self.path, file)
+        text = Text(self.path, file, self._encoding)
         block = text.block()
         if not block.strip():
             raise DataError(f"{self.path} is empty.")
         lines = [line + "\n" for line in block.split("\n", _SAMPLE_LINES)[:-1]]
         if is_json(lines):
-            return JsonRecords(text, block)
+            return JsonRecords(text, block, expected)
         with self._naming_the_file():
             return DelimitedRecords(text, block, find_layout(lines, expected))
 

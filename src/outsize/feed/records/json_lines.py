@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from outsize.errors import DataError
-from outsize.feed.names import fold
+from outsize.feed.names import fold, no_such_column
+from outsize.feed.records.layout import Expected
 from outsize.feed.records.rows import Rows, Skipped
 from outsize.feed.records.text import Text
 
@@ -28,9 +29,10 @@ def _is_object(line: str) -> bool:
 
 
 class JsonRecords:
-    """Its columns are the keys that occur in the first block."""
+    """Its columns are the keys that occur in the first block, and those that the caller needs."""
 
-    def __init__(self, text: Text, first_block: str) -> None:
+    def __init__(self, text: Text, first_block: str, expected: Expected) -> None:
+        self.allowed: set[str] | None = None  # folded keys; None for any
         self.skipped = Skipped()
         self.guessed = False
         self._text = text
@@ -41,22 +43,46 @@ class JsonRecords:
             )
         self._first = self._parse(first_block, 1)
         self.columns = _columns(self._first.values())
+        known = set(map(fold, self.columns))
+        late = {fold(name): name for name in expected.needed if fold(name) not in known}
+        self._next = text.next_line, text.block() if late else ""
+        self._awaited = late if self._next[1] else {}  # Else the file is known to lack them.
+        self.columns += tuple(self._awaited.values())
 
     def read(self, positions: Mapping[str, int]) -> Iterator[Rows]:
         keys = {name: self.columns[at] for name, at in positions.items()}
         records, self._first = self._first, {}
         while True:
             if records:
+                self._check_keys(records)
                 _respell(records.values(), self.columns)
                 columns = {
                     name: [record.get(key) for record in records.values()]
                     for name, key in keys.items()
                 }
                 yield Rows(columns, self._text.path, list(records))
-            line = self._text.next_line
-            if not (block := self._text.block()):
-                return
+            (line, block), self._next = self._next, (0, "")
+            if not block:
+                line, block = self._text.next_line, self._text.block()
+            if not block:
+                break
             records = self._parse(block, line)
+        for name in self._awaited.values():
+            found = [column for column in self.columns if fold(column) not in self._awaited]
+            raise DataError(f"{self._text.path}: {no_such_column(name, found)}")
+
+    def _check_keys(self, records: Mapping[int, Mapping[str, object]]) -> None:
+        if self.allowed is None and not self._awaited:
+            return
+        for key in dict.fromkeys(key for record in records.values() for key in record):
+            self._awaited.pop(fold(key), None)
+            if self.allowed is not None and fold(key) not in self.allowed:
+                line = next(line for line, record in records.items() if key in record)
+                raise self._error(
+                    line,
+                    f'the key "{key}" first occurs here, after the columns were settled. Name the '
+                    "inputs with --categorical, with or without it.",
+                )
 
     def _parse(self, block: str, first_line: int) -> dict[int, dict[str, Any]]:
         records = {}

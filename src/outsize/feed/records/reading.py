@@ -8,6 +8,7 @@ from typing import Protocol
 
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.encoding import Encoding, Task
+from outsize.feed.names import fold, listed
 from outsize.feed.records.file import RecordFile
 from outsize.feed.records.layout import Expected
 from outsize.feed.spool import Batch
@@ -29,6 +30,7 @@ class Wanted:
     numeric: tuple[str, ...]
     columns: tuple[str, ...]
     task: Task | None
+    text_encoding: str | None
 
     @property
     def named(self) -> tuple[str, ...]:
@@ -41,12 +43,14 @@ class Reading:
         self._listener = listener
         self.encoding: Encoding | None = None
 
-    def batches(self, paths: Sequence[Path]) -> Iterator[Batch]:
+    def batches(self, paths: Sequence[Path], *, trains: bool) -> Iterator[Batch]:
         """Each holds the model's arguments, and "label". Some of the files may have no rows."""
         label, count = self._wanted.label, 0
         for path in paths:
-            with RecordFile(path, self._expected()) as file:
+            with RecordFile(path, self._expected(), self._wanted.text_encoding) as file:
                 self.encoding = self.encoding or _choose_encoding(self._wanted, file)
+                if trains and self._wanted.categorical is None:
+                    self._mind_further_columns(file, self.encoding.columns)
                 for rows in file.read((label, *self.encoding.inputs)):
                     yield rows.encode(self.encoding, label)
                     count += len(rows)
@@ -57,12 +61,28 @@ class Reading:
         if paths and not count:
             raise DataError(f"{describe(paths)} has no rows.")
 
+    def _mind_further_columns(self, file: RecordFile, settled: Sequence[str]) -> None:
+        """All columns were asked for. A header shows which there are, but JSON keys come and go."""
+        file.allow_only(settled)
+        known = set(map(fold, settled))
+        further = [
+            name for name in file.columns if fold(name) not in known and not is_unnamed(name)
+        ]
+        if further and self._listener:
+            self._listener.note(
+                f"{file.path}: left out {listed(further)}, which the first file lacks."
+            )
+
     def _expected(self) -> Expected:
         wanted = self._wanted
         if self.encoding is None:
             return Expected(wanted.named, wanted.columns)
         guess = wanted.columns or self.encoding.columns
         return Expected((wanted.label, *self.encoding.inputs), guesses=[guess])
+
+
+def is_unnamed(column: str) -> bool:
+    return bool(_UNNAMED.fullmatch(column))
 
 
 def describe(paths: Sequence[Path]) -> str:
@@ -83,9 +103,7 @@ def _choose_encoding(wanted: Wanted, file: RecordFile) -> Encoding:
     categorical = wanted.categorical
     if categorical is None:
         categorical = tuple(
-            name
-            for at, name in enumerate(file.columns)
-            if at not in typed and not _UNNAMED.fullmatch(name)
+            name for at, name in enumerate(file.columns) if at not in typed and not is_unnamed(name)
         )
     columns = tuple(typed.get(at, name) for at, name in enumerate(file.columns))
     return Encoding(categorical, wanted.numeric, wanted.label, wanted.task, columns)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from outsize.errors import DataError
+from outsize.errors import ArgumentError, DataError
 
 MAX_LINE = 1 << 20
 BLOCK = 1 << 22
@@ -21,28 +21,33 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\xfd7zXZ\0": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
 }
-_WINDOWS_FALLBACK = "outsize.windows-1252"
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+# A decoder's error does not know its line. So it leaves this, which no valid text decodes to.
+_UNDECODABLE = "\udfff"
+codecs.register_error("outsize.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    byte = error.object[error.start : error.start + 1]
-    return byte.decode("cp1252", "ignore") or byte.decode("latin-1"), error.start + 1
+def codec_of(start: bytes, encoding: str | None = None) -> str:
+    """What a byte-order mark at the start says, or else `encoding`, or else UTF-8."""
+    marked = (codec for mark, codec in _MARKS.items() if start.startswith(mark))
+    return next(marked, encoding or "utf-8")
 
 
-# The first byte that is not UTF-8 may lie gigabytes in, so the choice is made byte by byte.
-codecs.register_error(_WINDOWS_FALLBACK, _as_windows_1252)
-
-
-def _codec(start: bytes) -> tuple[str, str]:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16", "strict"
-    match [byte == 0 for byte in start[:4]]:
-        case [False, True, False, True]:
-            return "utf-16-le", "strict"
-        case [True, False, True, False]:
-            return "utf-16-be", "strict"
-    return "utf-8-sig", _WINDOWS_FALLBACK
+def check_encoding(encoding: str | None) -> None:
+    try:
+        io.TextIOWrapper(io.BytesIO(), "utf-8" if encoding is None else encoding)
+    except (LookupError, TypeError, ValueError):
+        raise ArgumentError(
+            f"there is no text encoding {encoding!r}. Give a name such as cp1252, cp1251, "
+            "shift_jis or utf-16-le."
+        ) from None
 
 
 def open_file(path: Path) -> io.BufferedReader:
@@ -54,19 +59,10 @@ def open_file(path: Path) -> io.BufferedReader:
         raise DataError(f"{path} cannot be opened: {error.strerror}.") from None
 
 
-def read_text(path: Path) -> str:
-    """All of a small file, such as one of settings."""
-    with open_file(path) as file:
-        try:
-            return "".join(iter(Text(path, file).block, ""))
-        except DataError:
-            raise DataError(f"{path} is not a text file.") from None
-
-
 class Text:
     """Reads a file once, front to back, so a pipe will do. Every line ends in one line feed."""
 
-    def __init__(self, path: Path, file: io.BufferedReader) -> None:
+    def __init__(self, path: Path, file: io.BufferedReader, encoding: str | None) -> None:
         self.path = path
         self.next_line = 1
         with self._explaining_damage():
@@ -74,7 +70,7 @@ class Text:
             for magic, decompress in _DECOMPRESSORS.items():
                 if start.startswith(magic):
                     file = decompress(file)
-            self._stream = io.TextIOWrapper(file, *_codec(file.peek(4)))
+            self._stream = io.TextIOWrapper(file, codec_of(file.peek(4), encoding), "outsize.mark")
 
     def block(self) -> str:
         """A few megabytes of lines, or nothing at the end of the file."""
@@ -95,7 +91,16 @@ class Text:
                 text,
                 at,
                 "there is a NUL byte, as in binary data. Outsize reads delimited text, JSON Lines "
-                "and Parquet; unpack an archive, and save a spreadsheet as CSV.",
+                "and Parquet; unpack an archive, and save a spreadsheet as CSV. For UTF-16 without "
+                "a byte-order mark, give --encoding utf-16-le.",
+            )
+        if (at := text.find(_UNDECODABLE)) >= 0:
+            codec = self._stream.encoding.removesuffix("-sig").upper()
+            raise self._error(
+                text,
+                at,
+                f"the text is not {codec}. Name the file's encoding with --encoding, such as "
+                "cp1252 for Western European Windows or cp1251 for Cyrillic.",
             )
         at = 0
         while at < len(text):
@@ -113,5 +118,9 @@ class Text:
     def _explaining_damage(self) -> Iterator[None]:
         try:
             yield
-        except (EOFError, OSError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        except UnicodeError as error:  # as from "utf-16", which needs a byte-order mark
+            raise DataError(
+                f"{self.path}, line {self.next_line}: {error}. Check --encoding."
+            ) from None
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise DataError(f"{self.path} is damaged or cut short: {error}") from None

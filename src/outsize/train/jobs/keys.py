@@ -118,6 +118,7 @@ class Data(Section):
     numeric: Names = ()
     columns: Names = ()
     task: Task | None = None
+    encoding: Text | None = None
     shuffle: bool = True
     drop_last: bool = False
     prefetch: Count = 2

@@ -1,5 +1,6 @@
 """Make a job from a file, from flags, or from both. A flag wins over the file."""
 
+import io
 import re
 import tomllib
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from outsize.errors import ArgumentError
-from outsize.feed.records.text import read_text
+from outsize.feed.records.text import codec_of, open_file
 from outsize.storage.paths import at_home
 from outsize.train.jobs.arguments import complaint
 from outsize.train.jobs.keys import SECTIONS, Job
@@ -35,6 +36,7 @@ FLAGS = {
     "--numeric": "data.numeric",
     "--columns": "data.columns",
     "--task": "data.task",
+    "--encoding": "data.encoding",
     "--valid": "valid.path",
     "--valid-fraction": "valid.fraction",
     "--snapshot-every": "snapshots.every",
@@ -79,7 +81,13 @@ def job_from_file(path: Path, flags: Mapping[str, Any]) -> Job:
 
 
 def _parse(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    with open_file(path) as file:
+        data = file.read()
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), codec_of(data)).read()
+    except UnicodeDecodeError as error:
+        number = len((error.object[: error.start] + b".").splitlines())
+        raise ArgumentError(f"{path}, line {number}: a job file must be saved as UTF-8.") from None
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

@@ -76,7 +76,7 @@ def _check_data(job: Job, spell: Spell) -> None:
         _refuse(data, "data", ("args", "transform", "collate"), reason, spell)
         _refuse(valid, "valid", ("args", "transform", "source"), reason, spell)
     else:
-        columns = ("label", "categorical", "numeric", "columns", "task")
+        columns = ("label", "categorical", "numeric", "columns", "task", "encoding")
         _refuse(data, "data", columns, 'is for source = "records" only', spell)
         if valid.source == "records":
             raise ArgumentError('valid.source can be "records" only if data.source is.')

@@ -73,6 +73,7 @@ def read_records(job: Job, progress: Progress) -> Records:
         numeric=keys.numeric,
         columns=keys.columns,
         task=keys.task,
+        encoding=keys.encoding,
         valid=job.valid.path or None,
         valid_fraction=fraction,
         seed=job.seed,

@@ -30,7 +30,7 @@ _FREE: dict[str, Any] = {
     **dict.fromkeys(("out", "epochs", "steps", "workers", "max_restarts"), True),
     **dict.fromkeys(("gpu", "precision", "snapshots", "log"), True),
     "model": {"weights", "strict", "bundle"},
-    "data": {"path", "prefetch", "readers"},
+    "data": {"path", "encoding", "prefetch", "readers"},
     "valid": {"path", "patience", "batch_size", "metrics", "at_start"},
 }
 
