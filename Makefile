@@ -34,7 +34,7 @@ test-gpu: $(if $(wildcard build/gpu-wheels/*.whl),build/gpu-site)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU. Set PYTHON to an interpreter whose torch has CUDA.")'
 	mkdir -p $(RESULTS)
 	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses logical --maxprocesses 12 \
-		--dist worksteal --results $(RESULTS)/tests.txt tests/gpu; tests=$$?; \
+		--maxschedchunk 1 --results $(RESULTS)/tests.txt tests/gpu; tests=$$?; \
 		$(PYTHON) -m benchmarks.gpu | tee $(RESULTS)/benchmarks.md && exit $$tests
 
 build/gpu-site: $(wildcard build/gpu-wheels/*.whl)

@@ -1,1 +1,1 @@
-"""Tables on a GPU, and beside one, against torch and FBGEMM."""
+"""Tables and volumes on a GPU, against torch, FBGEMM and MONAI."""

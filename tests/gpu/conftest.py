@@ -1,14 +1,17 @@
 """These tests run on a GPU where there is one, and otherwise on the simulator in this folder."""
 
+import itertools
 import os
 import runpy
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 import torch
 
 REAL = torch.cuda.is_available()
+FOLDERS = ["serve", "feed", "kernels", "tables", "volumes"]  # the most important first
 
 if not REAL:
     if "outsize.devices.choice" in sys.modules and not hasattr(torch, "sim"):
@@ -46,6 +49,18 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if (path := config.getoption("results", None)) and not hasattr(config, "workerinput"):
         config.pluginmanager.register(Results(path))
+
+
+def pytest_collection_modifyitems(items):
+    """Time on a GPU may be short: the scenarios go first, and then the files take turns."""
+    turns = defaultdict(itertools.count)
+
+    def place(item):
+        folder = item.path.parent.name
+        rank = FOLDERS.index(folder) if folder in FOLDERS else len(FOLDERS)
+        return not item.get_closest_marker("first"), next(turns[item.path]), rank
+
+    items.sort(key=place)
 
 
 def pytest_report_header():

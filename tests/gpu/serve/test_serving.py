@@ -174,6 +174,7 @@ def test_onnx_uses_its_gpu_or_says_why_not(tmp_path, start_server):
         assert (code, "Install onnxruntime-gpu" in message) == ("FAILED_PRECONDITION", True)
 
 
+@pytest.mark.first
 def test_two_models_on_one_gpu_never_give_each_others_answers():
     example = Path(__file__).parents[3] / "examples" / "concurrent_models.py"
     requests, swaps = (10_000, 4) if torch.cuda.is_available() else (500, 2)

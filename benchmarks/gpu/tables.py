@@ -1,4 +1,4 @@
-"""What is measured, and how."""
+"""Steps on tables, against torch and FBGEMM."""
 
 import gc
 import itertools
@@ -46,6 +46,10 @@ def report(device: torch.device, workloads: list[Workload]) -> Iterator[str]:
                 contenders["fbgemm"] = Fbgemm(load, rule)
             for kind in KINDS:
                 yield _line(rule, load, kind, _time(contenders, ids[kind].to(device), device), AIMS)
+            if rule == "SGD":
+                contenders = {name: WithModel(one, load) for name, one in contenders.items()}
+                seconds = _time(contenders, ids["Zipf"].to(device), device)
+                yield _line("SGD, with a model", load, "Zipf", seconds, {})
             del contenders
             gc.collect()
             release(device)
