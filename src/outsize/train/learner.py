@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,12 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from outsize import cluster
+from outsize.cluster import collectives
 from outsize.errors import ArgumentError
+from outsize.train.means import Means, Seen, Term, are_even, totals
 from outsize.train.parallel import average_gradients, needs_every_worker, no_sync
 from outsize.train.placing import Autocast
+from outsize.train.snapshots import generators
 
 
 class Share(NamedTuple):
@@ -35,6 +39,7 @@ class Learner:
     summed: bool = False  # whether the loss is a sum over the samples, and not their mean
     clip_norm: float | None = None
     autocast: Autocast = nullcontext
+    means: Means | None = None  # which `loss` runs within
 
     def must_run_empty_shares(self) -> bool:
         """Many models fail on no samples, so they get none unless other workers wait for them."""
@@ -49,24 +54,58 @@ class Learner:
 
         Summed over the workers, the result is the sum of the samples' losses.
         """
-        samples = sum(share.total for share in shares)
-        found = 0.0
+        is_split = len(shares) > 1 or cluster.size() > 1
+        if self.means is None or self.summed or not is_split:
+            return self._pass(shares, epoch)[0]
+        random_state = generators.capture()
+        found, own = self._pass(shares, epoch, watch=True)
+        seen = [*chain(*collectives.gather_objects(own, what="weighting the losses"))]
+        whole = totals(seen)
+        if all(share.is_lone for share in seen):
+            factor = sum(share.total for share in shares) / (whole[0].weight or 1)
+            self._scale_gradients(factor)
+            return found * factor
+        if are_even(seen) and not any(share.is_lone for share in seen):
+            return found
+        # Each term needs a factor of its own, which is known only now.
+        self.forget_gradients()
+        generators.restore(random_state, but=())
+        return self._pass(shares, epoch, watch=True, whole=whole)[0]
+
+    def _pass(
+        self, shares: Sequence[Share], epoch: int, watch: bool = False, whole: Sequence[Term] = ()
+    ) -> tuple[float, list[Seen]]:
+        """A share counts by its samples, or if its loss is one mean, by the weight of that."""
+        samples, means = sum(share.total for share in shares), self.means or Means()
+        found, seen = 0.0, []
         for place, share in enumerate(shares, 1):
             last = place == len(shares)
             if not share.count and not self.must_run_empty_shares():
                 if last:
                     average_gradients(self.model)
                 continue
-            # Averaging over the workers divides by their number, which this makes up for.
-            stands_for = share.weight * share.total
-            scale = stands_for / max(share.count, 1) if self.summed else stands_for / samples
             with nullcontext() if last else no_sync(self.model), explaining_empty(share.count):
+                means.begin(watch=watch, whole=whole, part=max(share.count, 1) / samples)
                 with self.autocast():
                     loss = checked_loss(self.loss(share.batch, epoch))
+                # Averaging over the workers divides by their number, which this makes up for.
+                stands_for = share.weight * share.total
+                if (this := means.seen(loss, share.count)).is_lone and not whole:
+                    stands_for = this.terms[0].weight * cluster.size()
+                scale = stands_for / max(share.count, 1) if self.summed else stands_for / samples
                 (loss if scale == 1 else loss * scale).backward()
             if share.count:  # The mean of no samples is NaN.
                 found += loss.item() * (scale if self.summed else stands_for)
-        return found / cluster.size()
+                seen.append(this)
+        return found / cluster.size(), seen
+
+    def _scale_gradients(self, factor: float) -> None:
+        if factor == 1:
+            return
+        gradients = (each.grad for each in self._parameters if each.grad is not None)
+        # Autograd may give two parameters views of one gradient.
+        for gradient in {_memory_of(each): each for each in gradients}.values():
+            gradient.mul_(factor)
 
     def update(self) -> None:
         if self.clip_norm is not None:
@@ -99,6 +138,11 @@ class Learner:
     def _parameters(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return [parameter for group in groups for parameter in group["params"]]
+
+
+def _memory_of(gradient: Tensor) -> object:
+    is_dense = type(gradient) is Tensor and gradient.layout is torch.strided
+    return (gradient.device, gradient.data_ptr(), gradient.numel()) if is_dense else id(gradient)
 
 
 @contextmanager

@@ -27,15 +27,25 @@ class Metric(Protocol):
 
 
 class Mean:
-    """Of a function that gives a batch's mean, or with `summed` its sum."""
+    """Of a function that gives a batch's mean, or with `summed` its sum.
 
-    def __init__(self, name: str, function: Callable[[Any, Any], Any], summed: bool = False):
-        self._name, self._function, self._summed = name, function, summed
+    `weight` says what a batch counts for, from the function's result and the number of samples.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[[Any, Any], Any],
+        summed: bool = False,
+        weight: Callable[[Any, int], float] = lambda _, count: count,
+    ) -> None:
+        self._name, self._function, self._summed, self._weight = name, function, summed, weight
         self.sums = [torch.zeros(2, dtype=torch.float64)]
 
     def add(self, output: Any, target: Any, count: int) -> None:
-        self.sums[0][0] += float(self._function(output, target)) * (1 if self._summed else count)
-        self.sums[0][1] += count
+        weight = self._weight(value := self._function(output, target), count)
+        self.sums[0][0] += float(value) * (1 if self._summed else weight)
+        self.sums[0][1] += weight
 
     def result(self) -> dict[str, float]:
         return {self._name: float(self.sums[0][0] / self.sums[0][1])}

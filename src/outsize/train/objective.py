@@ -1,7 +1,7 @@
 """How a user's model meets a batch, a loss and metrics."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from outsize.errors import ArgumentError
 from outsize.feed import Feed
 from outsize.train.learner import Learner
+from outsize.train.means import Means
 from outsize.train.metrics import METRICS, Mean, Metric
 from outsize.train.stopping import out_of_patience
 from outsize.train.suggestions import unknown
@@ -38,6 +39,7 @@ class Objective:
     loss: Callable[[Any, Any], Tensor]
     forward: Forward
     metrics: WantedMetrics
+    _means: Means = field(default_factory=Means, init=False)
 
     def learner(
         self,
@@ -46,9 +48,11 @@ class Objective:
         clip_norm: float | None,
     ) -> Learner:
         def loss(batch: Any, epoch: int) -> Tensor:
-            return self.loss(*self._outcome(batch))
+            return self._loss(*self._outcome(batch))
 
-        return Learner(self.model, loss, optimizers, schedules, self._summed, clip_norm)
+        return Learner(
+            self.model, loss, optimizers, schedules, self._summed, clip_norm, means=self._means
+        )
 
     def validation(
         self,
@@ -61,9 +65,14 @@ class Objective:
         if not len(feed):
             raise ArgumentError("there is no batch to validate on.")
         self._new_metrics()  # A wrong name is better found now than after an epoch.
+
+        def outcome(batch: Any) -> tuple[Any, Any]:
+            self._means.begin(watch=True)
+            return self._outcome(batch)
+
         return Validation(
             feed,
-            self._outcome,
+            outcome,
             self._new_metrics,
             every=every,
             batches=batches,
@@ -76,8 +85,17 @@ class Objective:
         keywords = self.loss.keywords if isinstance(self.loss, partial) else {}
         return getattr(self.loss, "reduction", keywords.get("reduction")) == "sum"
 
+    def _loss(self, output: Any, target: Any) -> Tensor:
+        with self._means.in_loss():
+            return self.loss(output, target)
+
+    def _weight(self, loss: object, count: int) -> float:
+        seen = self._means.seen(loss, count)
+        return seen.terms[0].weight if seen.is_lone else count
+
     def _outcome(self, batch: Any) -> tuple[Any, Any]:
-        outcome = self.forward(self.model, batch)
+        with self._means.in_forward():
+            outcome = self.forward(self.model, batch)
         if not isinstance(outcome, tuple | list) or len(outcome) != 2:
             raise ArgumentError(
                 f"forward must return (output, target), not a {type(outcome).__name__}."
@@ -87,7 +105,7 @@ class Objective:
     def _new_metrics(self) -> list[Metric]:
         wanted = [self.metrics] if isinstance(self.metrics, str) else self.metrics
         names = {"loss", *(metric for metric in wanted if isinstance(metric, str))}
-        made: list[Metric] = [Mean("loss", self.loss, self._summed)]
+        made: list[Metric] = [Mean("loss", self._loss, self._summed, self._weight)]
         for metric in wanted:
             if callable(metric):
                 name = getattr(metric, "__name__", type(metric).__name__)

@@ -31,23 +31,24 @@ def _cross_entropy(
     classes = scores.shape[1]
     if weight is not None and len(weight) != classes:
         raise ArgumentError(f"loss.weight has {len(weight)} values for {classes} classes.")
+    is_void = False
     if target.shape != scores.shape:
         target = target.long()
         counted = target[target != ignore_index]
-        if not len(counted):  # as can happen to one worker's share, whose mean would be NaN
-            return scores.sum() * 0
+        is_void = not len(counted)
         if len(wrong := counted[(counted < 0) | (counted >= classes)]):
             raise ArgumentError(
                 f"a target is {int(wrong[0])}, but the model scores the classes 0 to "
                 f"{classes - 1}. Give it more outputs, or set loss.ignore_index."
             )
-    return functional.cross_entropy(
+    loss = functional.cross_entropy(
         scores,
         target,
         None if weight is None else scores.new_tensor(weight, dtype=_exact(scores)),
         ignore_index=ignore_index,
         label_smoothing=label_smoothing,
     )
+    return scores.sum() * 0 if is_void and loss.isnan() else loss
 
 
 def _exact(output: Tensor) -> torch.dtype:
