@@ -60,6 +60,7 @@ def main() -> None:
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get(TRACEBACK, "") not in ("", "0"):
             raise
+        sys.last_value = error  # By this, on-disk tables know that the exit is not clean.
         line, status = describe(error)
         _finish_output()
         with contextlib.suppress(OSError):
