@@ -6,15 +6,17 @@ from itertools import count
 
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional
+from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from outsize import optim, train
 from outsize.errors import ArgumentError, OutsizeError
-from outsize.feed import Feed
+from outsize.feed import Feed, ImageFolder
 from outsize.tables import Embedding
 
 
@@ -211,6 +213,44 @@ def test_what_a_snapshot_would_silently_lose_or_overrule_is_refused(tmp_path):
     assert fit(**used, epochs=2).steps == 4  # though the schedule has changed the rates
     with pytest.raises(ArgumentError, match=r"groups\.1\.lr was 0\.2 and is now 0\.3"):
         fit(**grouped(0.3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer, n: lr_scheduler.CosineAnnealingLR(optimizer, n),
+        lambda optimizer, n: lr_scheduler.OneCycleLR(optimizer, 0.1, n, cycle_momentum=False),
+        lambda optimizer, n: lr_scheduler.SequentialLR(
+            optimizer, [StepLR(optimizer, 1), lr_scheduler.MultiStepLR(optimizer, [n])], [1]
+        ),
+    ],
+)
+def test_a_schedule_with_other_arguments_is_not_overruled_by_the_snapshot(make, tmp_path):
+    def fit(steps, length):
+        model = nn.Linear(4, 3)
+        parts = (Feed(samples(10), 5), functional.cross_entropy, optim.SGD(model.parameters()))
+        schedule = make(parts[2], length)
+        return train.fit(
+            model, *parts, steps=steps, schedule=schedule, folder=tmp_path, resume=True
+        )
+
+    assert [fit(steps, 8).steps for steps in (2, 3)] == [2, 3]
+    with pytest.raises(ArgumentError, match=r"schedule\.0\..* was \[?8]? and is now \[?9"):
+        fit(4, 9)
+
+
+def test_validation_images_whose_classes_are_shifted_are_refused(tmp_path):
+    for name in ("train/ant", "train/bee", "valid/bee"):
+        (tmp_path / name).mkdir(parents=True)
+        Image.new("RGB", (1, 1)).save(tmp_path / name / "0.png")
+    model = nn.Sequential(nn.Flatten(), nn.Linear(3, 2))
+    images = ImageFolder(tmp_path / "train")
+    parts = (model, Feed(images, 2), functional.cross_entropy, optim.SGD(model.parameters()))
+    with pytest.raises(ArgumentError, match='class 0 is "ant" in training, but "bee" in valid'):
+        train.fit(*parts, steps=1, valid=Feed(ImageFolder(tmp_path / "valid"), 1))
+    train.fit(
+        *parts, steps=1, valid=Feed(ImageFolder(tmp_path / "valid", classes=images.classes), 1)
+    )
 
 
 def test_without_an_interval_snapshots_come_by_the_clock(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ from outsize.feed import Feed
 from outsize.storage.commits import numbered_folders
 from outsize.tables.segments.shared_folder import on_first, require_visible, together
 from outsize.train import snapshots
-from outsize.train.differences import differences
+from outsize.train.differences import differences, schedule_settings
 from outsize.train.journal import Journal
 from outsize.train.learner import Learner
 from outsize.train.locking import LOCK, locked
@@ -134,15 +134,21 @@ class _FolderArchive(Archive):
         values = snapshots.load(self._snapshots, random_state=False)
         if values is None or not values.keys() >= {"settings", "standing"}:
             raise ArgumentError(f"{self._snapshots} was not written by this loop.")
-        if found := "; ".join(differences(values["settings"], self._settings)):
+        self._require_same(values["settings"], self._settings)
+        now = schedule_settings(self._parts.get("schedules", ()))
+        snapshots.load(values.path, random_state=True, **self._parts)
+        # Loading has replaced a schedule's arguments with those that it was saved with.
+        self._require_same(schedule_settings(self._parts.get("schedules", ())), now)
+        self.standing = Standing(**values["standing"])
+        self.newest = values.path
+        self._saved = self._moment()
+
+    def _require_same(self, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        if found := "; ".join(differences(then, now)):
             raise ArgumentError(
                 f"cannot resume {self._keeping.folder}: {found}. "
                 "Resume with the same data and settings, or start a new run."
             )
-        snapshots.load(values.path, random_state=True, **self._parts)
-        self.standing = Standing(**values["standing"])
-        self.newest = values.path
-        self._saved = self._moment()
 
     def record(self, record: Mapping[str, Any]) -> None:
         if self.journal:

@@ -1,14 +1,34 @@
 """Say how the settings of a run differ from those of the snapshot that it would resume."""
 
+import inspect
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+from torch.optim import lr_scheduler
 
 from outsize.feed import Feed
 
 
 def data_identity(feed: Feed) -> dict[str, Any]:
     return {name: feed.state_dict()[name] for name in ("samples", "fingerprint")}
+
+
+def schedule_settings(schedules: Iterable[object], prefix: str = "schedule") -> dict[str, Any]:
+    """The arguments of torch's own schedules, which keep them under their names and unchanged."""
+    found: dict[str, Any] = {}
+    for place, schedule in enumerate(schedules):
+        if type(schedule).__module__ != lr_scheduler.__name__:
+            continue
+        for name in inspect.signature(type(schedule)).parameters:
+            value = getattr(schedule, name, getattr(schedule, f"_{name}", None))
+            if name == "schedulers":
+                found |= schedule_settings(value or (), f"{prefix}.{place}")
+            elif name == "milestones":
+                found[f"{prefix}.{place}.{name}"] = sorted(map(int, value or ()))
+            elif name != "last_epoch" and isinstance(value, int | float | str):
+                found[f"{prefix}.{place}.{name}"] = value
+    return found
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import Subset
 
 from outsize import cluster
 from outsize.devices.choice import HOST, Device, checked, is_gpu, on
 from outsize.errors import ArgumentError
-from outsize.feed import Feed
+from outsize.feed import Feed, ImageFolder
 from outsize.storage.paths import at_home
 from outsize.train import placing
 from outsize.train.archive import Archive, Keeping, open_archive
@@ -159,6 +160,8 @@ def _check(given: Mapping[str, Any]) -> None:
             )
     if given["valid"] is given["feed"]:
         raise ArgumentError("valid needs a Feed of its own, which may read the same dataset.")
+    if given["valid"] is not None:
+        _check_classes(given["feed"].dataset, given["valid"].dataset)
     for name in _COUNTS:
         if (value := given[name]) is not None and (type(value) is not int or value < 1):
             raise ArgumentError(f"{name} must be a whole number of at least 1, not {value!r}.")
@@ -176,6 +179,21 @@ def _check(given: Mapping[str, Any]) -> None:
             raise ArgumentError(
                 'ReduceLROnPlateau follows the validation loss, so it needs valid= and mode="min".'
             )
+
+
+def _check_classes(train: Any, valid: Any) -> None:
+    """A class's number is its place among the folders, so one that is missing shifts the rest."""
+    while isinstance(train, Subset):
+        train = train.dataset
+    while isinstance(valid, Subset):
+        valid = valid.dataset
+    if isinstance(train, ImageFolder) and isinstance(valid, ImageFolder):
+        for number, (ours, theirs) in enumerate(zip(train.classes, valid.classes, strict=False)):
+            if ours != theirs:
+                raise ArgumentError(
+                    f'class {number} is "{ours}" in training, but "{theirs}" in validation. Give '
+                    "the validation's ImageFolder the training set's `classes`."
+                )
 
 
 def _place(

@@ -83,7 +83,7 @@ def read_records(job: Job, progress: Progress) -> Records:
 
 
 def blank_example(encoding: Encoding, device: torch.device) -> tuple[Tensor, ...]:
-    """A bundle keeps its example, so that is made of missing values and not of someone's data."""
+    """Two rows of missing values."""
     blank = encoding.encode({column: [None, None] for column in encoding.inputs})
     return tuple(tensor.to(device) for tensor in blank.values())
 
