@@ -70,3 +70,26 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(set_threads):
     finally:
         child.kill()
         child.join()
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 32),
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/pod/own", {"pod/cpu.max": "300000 100000", "pod/own/cpu.max": "max 100000"}, 3),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, 32),
+        (
+            "1:cpu,cpuacct:/hidden",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50", "cpu,cpuacct/cpu.cfs_period_us": "100"},
+            1,
+        ),
+    ],
+)
+def test_the_cores_are_those_of_the_containers_quota(tmp_path, monkeypatch, group, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(32)))
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": group}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert threads.usable_cores(tmp_path) == cores

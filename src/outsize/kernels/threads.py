@@ -4,8 +4,10 @@ After any parallel operator torch's OpenMP threads spin for a while, and threads
 compete with them. So kernels borrow those threads where they can, and use a pool elsewhere.
 """
 
+import contextlib
 import ctypes
 import functools
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -27,10 +29,29 @@ class Team(NamedTuple):
 ALONE = Team(1, lambda function, argument: function(argument))
 
 
+@functools.cache
+def usable_cores(root: Path = Path("/")) -> int:
+    """Those that this process may run on, within its container's CPU quota."""
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            mount, own = root / "sys/fs/cgroup" / controllers, Path(name.lstrip("/"))
+            for folder in (mount / group for group in (own, *own.parents)):
+                with contextlib.suppress(OSError, ValueError):  # No limit reads as "max" or -1.
+                    text = " ".join((folder / file).read_text() for file in files)
+                    quota, period = map(int, text.split())
+                    limits += [math.ceil(quota / period)] * (quota > 0)
+    return min(limits)
+
+
 def current_team() -> Team:
     """Follow `torch.set_num_threads` if torch is loaded."""
     torch = sys.modules.get("torch")
-    size = torch.get_num_threads() if torch else os.cpu_count() or 1
+    size = torch.get_num_threads() if torch else usable_cores()
     return ALONE if size == 1 else _team(size, torch is not None, os.getpid())
 
 
