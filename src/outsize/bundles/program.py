@@ -72,6 +72,11 @@ class Program:
         results = pytree.tree_leaves(self._run(leaves))
         return {spec.name: results[position] for position, spec in self._outputs.items()}
 
+    def include_numbers(self) -> None:
+        """From now on `outputs` and `run` also have the results that are Python numbers."""
+        self._outputs = output_specs(self.exported, numbers=True)
+        self.outputs = tuple(self._outputs.values())
+
     def example(self) -> dict[str, torch.Tensor]:
         """Inputs that `run` accepts."""
         return {spec.name: self._example[at].clone() for at, spec in self._inputs.items()}

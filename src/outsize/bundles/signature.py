@@ -9,6 +9,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+_NUMBERS = {bool: "bool", int: "int64", float: "float64"}
+_NUMBERS |= {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "float64"}
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -46,8 +49,11 @@ def input_specs(program: ExportedProgram) -> dict[int, TensorSpec]:
     return _tensor_specs(names, [node for node, spec in specs if spec.kind == InputKind.USER_INPUT])
 
 
-def output_specs(program: ExportedProgram) -> dict[int, TensorSpec]:
-    """The tensors among the flattened results, named by their keys, else `output_0` and on."""
+def output_specs(program: ExportedProgram, *, numbers: bool = False) -> dict[int, TensorSpec]:
+    """The tensors among the flattened results, named by their keys, else `output_0` and on.
+
+    With `numbers`, those too, as scalars.
+    """
     structure = program.call_spec.out_spec
     paths = pytree.tree_leaves_with_path(structure.unflatten(range(structure.num_leaves)))
     names = [
@@ -56,10 +62,13 @@ def output_specs(program: ExportedProgram) -> dict[int, TensorSpec]:
     ]
     nodes = program.graph.find_nodes(op="output")[0].args[0]
     specs = zip(nodes, program.graph_signature.output_specs, strict=True)
-    return _tensor_specs(names, [n for n, spec in specs if spec.kind == OutputKind.USER_OUTPUT])
+    results = [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
+    return _tensor_specs(names, results, numbers)
 
 
-def _tensor_specs(names: Sequence[str], nodes: Sequence[Any]) -> dict[int, TensorSpec]:
+def _tensor_specs(
+    names: Sequence[str], nodes: Sequence[Any], numbers: bool = False
+) -> dict[int, TensorSpec]:
     specs = {}
     for position, (name, node) in enumerate(zip(names, nodes, strict=True)):
         value = node.meta.get("val") if isinstance(node, torch.fx.Node) else node
@@ -67,6 +76,8 @@ def _tensor_specs(names: Sequence[str], nodes: Sequence[Any]) -> dict[int, Tenso
             # A symbolic size that the model has pinned prints as its value.
             shape = tuple(int(size) if size.isdigit() else None for size in map(str, value.shape))
             specs[position] = TensorSpec(name, dtype_name(value.dtype), shape)
+        elif numbers and type(value) in _NUMBERS:
+            specs[position] = TensorSpec(name, _NUMBERS[type(value)], ())
     return specs
 
 
