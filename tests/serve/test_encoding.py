@@ -24,7 +24,7 @@ from outsize.serve.codecs.predict_json import encode_reply
     ],
 )
 def test_a_number_has_six_digits_if_they_are_enough(value, text):
-    assert encode_reply({"y": np.array(value)}, by_row=False).decode() == f'{{"outputs": {text}}}'
+    assert encode_reply({"y": np.array(value)}, by_row=False).decode() == f'{{"outputs": {text}}}\n'
 
 
 @given(

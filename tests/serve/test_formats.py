@@ -71,6 +71,16 @@ def test_a_pt2_that_is_cut_short_flipped_or_foreign_never_serves(tmp_path, start
         assert words in server.failure("m", version)[1]
 
 
+def test_an_output_that_is_a_python_number_is_not_dropped(tmp_path, start_server):
+    class Counting(torch.nn.Module):
+        def forward(self, x):
+            return {"y": x + 1, "rows": x.shape[0], "rate": 0.1, "none": None}
+
+    bundles.save(Counting(), (torch.ones(2),), tmp_path)
+    reply = start_server({"m": tmp_path}).json("m:predict", {"inputs": [1, 2, 3]})
+    assert reply == (200, {"outputs": {"y": [2, 3, 4], "rows": 3, "rate": 0.1}})
+
+
 def mappers(path):
     """The processes that have mapped a file."""
     found = []
@@ -152,6 +162,82 @@ def test_onnx(tmp_path, start_server):
         assert reply == (200, {"predictions": [row]})
     for word in (1, {"b64": "/w=="}):
         assert server.json("m:predict", {"instances": [{"x": [1, 2], "word": word}]})[0] == 400
+
+
+def write_onnx(version, graph):
+    header = '<ir_version: 9, opset_import: ["" : 20, "ai.onnx.ml" : 1]> m '
+    version.mkdir(parents=True)
+    onnx.save(onnx.parser.parse_model(header + graph), version / "model.onnx")
+
+
+def test_an_onnx_input_with_a_default_may_be_given_or_left_out(tmp_path, start_server, tfs):
+    graph = (
+        "(float[N] x, float[1] scale) => (float[N] y) <float[1] scale = {3}> {y = Mul(x, scale)}"
+    )
+    write_onnx(tmp_path / "1", graph)
+    server = start_server({"m": tmp_path}, batching=Batching())
+    assert server.json("m:predict", {"instances": [2]})[1] == {"predictions": [6]}
+    assert server.json("m:predict", {"instances": [{"x": 2, "scale": 5}]})[1]["predictions"] == [10]
+    assert server.json("m:predict", {"inputs": {"x": [2], "scale": [5]}})[1] == {"outputs": [10]}
+    assert server.json("m:predict", {"instances": [{"x": 2}, {"x": 2, "scale": 5}]})[0] == 400
+    given = {"x": [2.0], "scale": [5.0]}
+    tensors = [{"name": k, "shape": [1], "datatype": "FP32", "data": v} for k, v in given.items()]
+    assert server.json("/v2/models/m/infer", {"inputs": tensors})[1]["outputs"][0]["data"] == [10]
+    reply = tfs.Prediction(server.channel).Predict(tfs.request(given), WAIT)
+    assert reply.outputs["y"].float_val == [10]
+
+
+def test_onnx_outputs_that_are_maps_or_sequences_are_served(tmp_path, start_server):
+    graph = """(float[N, 2] x) => (seq(map(string, float)) p, seq(float[2]) rows) {
+        p = ai.onnx.ml.ZipMap <classlabels_strings = ["spam", "ham"]> (x)
+        rows = SplitToSequence <keepdims = 0> (x)
+    }"""
+    write_onnx(tmp_path / "1", graph)
+    sent = [[1, 2], [3, 4]]
+    _, reply = start_server({"m": tmp_path}).json("m:predict", {"instances": sent})
+    for row, x in zip(reply["predictions"], sent, strict=True):
+        assert dict(zip(row["p.keys"], row["p"], strict=True)) == {"spam": x[0], "ham": x[1]}
+        assert row["rows"] == x
+
+
+def test_a_version_that_fails_where_the_served_one_answers_does_not_displace_it(
+    tmp_path, start_server
+):
+    def write(version, size):
+        graph = f"(float[N] x) => (float[M] y) <int64[1] s = {{{size}}}> {{y = Reshape(x, s)}}"
+        write_onnx(tmp_path / str(version), graph)
+
+    write(1, -1)
+    server = start_server({"m": tmp_path})
+    write(2, 7)
+    server.refresh()
+    assert "it fails on requests that version 1 answers" in server.failure("m", 2)[1]
+    assert server.json("m:predict", {"inputs": [0] * 5})[0] == 200
+    write(3, 5)
+    server.refresh()
+    assert server.states()[3] == "AVAILABLE", "it refuses made-up inputs, but answers real ones"
+    assert server.json("m:predict", {"inputs": [0] * 5})[0] == 200
+    write(4, 7)
+    server.refresh()
+    assert server.failure("m", 4)[0] == "FAILED_PRECONDITION"
+
+
+def test_a_saved_model_that_cannot_answer_displaces_nothing(tmp_path, start_server, tfs):
+    tf = tfs.tf
+    model = tf.keras.Sequential(
+        [tf.keras.Input((2,)), tf.keras.layers.Dense(1, kernel_initializer="ones")]
+    )
+    model.export(tmp_path / "1", verbose=False)
+    tf.saved_model.save(model, tmp_path / "2")
+    server = start_server({"m": tmp_path})
+    assert "model.export()" in server.failure("m", 2)[1]
+    spec = [tf.TensorSpec([None], tf.float32, "x")]
+    ragged = tf.function(lambda x: {"y": tf.RaggedTensor.from_row_lengths(x, [1])}, spec)
+    signatures = {"serving_default": ragged, "other": tf.function(lambda x: {"y": x}, spec)}
+    tf.saved_model.save(tf.Module(), tmp_path / "3", signatures)
+    server.refresh()
+    assert "no signature of dense tensors" in server.failure("m", 3)[1]
+    assert server.json("m:predict", {"instances": [[1, 2]]}) == (200, {"predictions": [[3]]})
 
 
 def test_a_missing_extra_is_named(tmp_path, start_server, monkeypatch):

@@ -21,7 +21,7 @@ from outsize.serve.codecs import (
     predict_proto,
 )
 from outsize.serve.codecs.compression import decompress
-from outsize.serve.codecs.json_reading import parse_json
+from outsize.serve.codecs.json_parsing import parse_json
 from outsize.serve.codecs.warmup import split_records
 from outsize.serve.codes import ServingError
 from outsize.serve.config.models import read_models
@@ -95,7 +95,7 @@ def test_predict_json(dtype, body):
     ports = (Port("x", dtype, None),)
     interface = Interface("", {"serving_default": Signature(ports, ports)})
     with or_refused():
-        request = predict_json.decode_request(body, interface, DEPTH)
+        request = predict_json.decode_request(body, interface, DEPTH, LIMIT)
         check(request.inputs)
         json.loads(predict_json.encode_reply(request.inputs, request.by_row))
 

@@ -8,6 +8,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from outsize.serve.codecs import predict_proto
+from outsize.serve.codes import ServingError
 from outsize.serve.servable import DTYPES
 from outsize.serve.settings import Policy
 
@@ -209,8 +210,7 @@ def test_every_type_crosses_as_tensorflow_reads_and_writes_it(tfs, dtype):
     [
         ({"dtype": "DT_FLOAT", "float_val": [1, 2]}, np.float32([1, 2, 2])),
         ({"dtype": "DT_FLOAT"}, np.float32([0, 0, 0])),
-        ({"dtype": "DT_INT8", "int_val": [1, 2, 3, 4]}, np.int8([1, 2, 3])),
-        ({"dtype": "DT_UINT8", "int_val": [9], "tensor_content": b"\1\2\3"}, np.uint8([1, 2, 3])),
+        ({"dtype": "DT_UINT8", "tensor_content": b"\1\2\3"}, np.uint8([1, 2, 3])),
         ({"dtype": "DT_HALF", "half_val": [15360]}, np.float16([1, 1, 1])),
         ({"dtype": "DT_BFLOAT16", "half_val": [16256]}, np.ones(3, ml_dtypes.bfloat16)),
         (
@@ -219,8 +219,23 @@ def test_every_type_crosses_as_tensorflow_reads_and_writes_it(tfs, dtype):
         ),
     ],
 )
-def test_short_and_long_lists_mean_what_they_do_to_tensorflow(tfs, fields, wanted):
+def test_short_lists_mean_what_they_do_to_tensorflow(tfs, fields, wanted):
     tensor = fields | {"tensor_shape": {"dim": [{"size": 3}]}}
     data = tfs.predict.PredictRequest(inputs={"x": tensor}).SerializeToString()
     decoded = predict_proto.decode_request(data, 1000).inputs["x"]
     np.testing.assert_array_equal(decoded, wanted, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"dtype": "DT_INT8", "int_val": [1, 2, 3, 4]}, "4 values, but its shape takes 3"),
+        ({"dtype": "DT_UINT8", "int_val": [9], "tensor_content": b"\1\2\3"}, "has both"),
+        ({"dtype": "DT_FLOAT", "double_val": [1, 2, 3]}, "belong in float_val, not double_val"),
+    ],
+)
+def test_values_that_tensorflow_would_drop_are_refused(tfs, fields, message):
+    tensor = fields | {"tensor_shape": {"dim": [{"size": 3}]}}
+    data = tfs.predict.PredictRequest(inputs={"x": tensor}).SerializeToString()
+    with pytest.raises(ServingError, match=message):
+        predict_proto.decode_request(data, 1000)

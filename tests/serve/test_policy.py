@@ -1,11 +1,12 @@
 import functools
+from dataclasses import replace
 from pathlib import Path
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outsize.serve.settings import Execution, Policy
-from outsize.serve.versions.policy import Load, Unload, choose, next_change
+from outsize.serve.settings import Execution, Loading, ModelSettings, Policy, Settings
+from outsize.serve.versions.policy import Load, Unload, choose, count_codecs, next_change
 from outsize.serve.versions.source import Candidate
 
 latest = functools.partial(choose, Policy())
@@ -55,3 +56,10 @@ def test_the_steps_end_at_the_newest_good_versions_without_a_gap(on_disk, broken
         assert loaded == set(map(version, sorted(good, reverse=True)[:count]))
     else:
         assert loaded == (before if on_disk else set())
+
+
+def test_codecs_take_no_more_cores_than_the_models_were_given():
+    settings = Settings((ModelSettings("m", Path("m")),))
+    limited = replace(settings, loading=Loading(threads=2))
+    counts = [count_codecs(s, 32) for s in (settings, limited, replace(limited, instances=3))]
+    assert (counts, count_codecs(Settings(()), 4)) == ([32, 2, 6], 4)

@@ -122,7 +122,7 @@ def test_metadata_lists_tensors_or_raw_columns(server):
             '{"inputs": [1, 2], "signature_name": "serving_default"}',
             '{"outputs": [2.5, 3.0]}',
         ),
-        ("half", '{"inputs": {"x": [1], "ignored": "yes"}}', '{"outputs": [2.5]}'),
+        ("half", '{"inputs": {"x": [1]}}', '{"outputs": [2.5]}'),
         ("half", '{"inputs": []}', '{"outputs": []}'),
         (
             "half",
@@ -185,6 +185,8 @@ def mixed(**changes):
         ("half", {"instances": [{"x": 1}, 2]}, "instance 1 must be an object"),
         ("half", {"instances": [{"x": 1, "z": 2}]}, 'instance 0 has a stray "z"'),
         ("half", {"inputs": [1], "signature_name": "other"}, 'no signature "other"'),
+        ("half", {"inputs": {"x": [1], "z": [2]}}, 'there is no input "z"'),
+        ("half", {"inputs": [1], "signatureName": "other"}, 'Write "signature_name"'),
         ("narrow", {"inputs": [1]}, "bfloat16, which the REST API does not carry"),
         ("mixed", {"inputs": [1]}, "The model's inputs are pair, count, flag"),
         ("mixed", {"inputs": {"pair": [[1, 2]]}}, 'lacks "count"'),

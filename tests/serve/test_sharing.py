@@ -122,7 +122,7 @@ def test_large_requests_and_large_declarations_leave_the_loop_in_their_models_tu
     predict(tfs.request({"x": np.arange(50_000)}, signature_name="sum"), WAIT)
     assert predict.future(tfs.request({"x": np.arange(50_000)}, name="minted"), WAIT).exception()
     assert stage.predict(model="other", filler=" " * 500_000) == 5
-    assert owners == [(name, "decode_request") for name in ("other", "m", "", "other")]
+    assert owners == [(name, "decode_within") for name in ("other", "m", "", "other")]
 
 
 def test_the_server_copies_no_large_array_or_body_for_a_child():

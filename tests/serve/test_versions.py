@@ -9,6 +9,8 @@ import signal
 import time
 from pathlib import Path
 
+import pytest
+
 from outsize.serve.codes import invalid
 from outsize.serve.formats import FORMATS, Format
 from outsize.serve.settings import Execution, ModelSettings, Policy
@@ -175,10 +177,11 @@ def test_a_model_that_crashes_is_restarted_and_others_go_on(stage):
     (queued,) = stage.enqueue(5)
     assert stage.predict(model="other") == 3, "a busy model starves no other"
     os.kill(pid, signal.SIGKILL)
+    os.kill(stage.held()[0], signal.SIGKILL)  # A request gets one more try.
     assert held.result(WAIT) == (500, 'model "m": version 1: its process was killed by SIGKILL.')
     assert (queued.result(WAIT), stage.predict(model="other")) == (10, 3)
     metrics = server.text("/monitoring/prometheus/metrics")[1]
-    assert 'outsize_restart_count{model_name="m"} 1.0' in metrics
+    assert 'outsize_restart_count{model_name="m"} 2.0' in metrics
 
 
 def test_a_model_that_hangs_is_killed_and_restarted(stage):
@@ -197,9 +200,66 @@ def test_a_crashed_version_that_cannot_load_again_gives_way_to_an_older_one(stag
     stage.write(2, 2)
     server = stage.start()
     stage.write(2, "overwritten")
-    assert stage.predict(stage.FATAL)[0] == 500
+    assert stage.predict(stage.FATAL)[0] == 503
     stage.until(lambda: server.states() == {2: "END", 1: "AVAILABLE"})
     assert stage.predict() == 1
+
+
+def start_slowly(stage, instances):
+    """Version 2, each of whose loads is held. Returns the ids of its processes."""
+    stage.write(1, 1)
+    server = stage.start(model={"execution": Execution(instances=instances)})
+    stage.write(2, 2, "slow")
+    refreshing, pids = server.begin(server.service.refresh()), []
+    os.kill(stage.held()[0], signal.SIGKILL)  # Not even a first load fails by that.
+    for _ in range(instances):
+        pid, release = stage.held()
+        pids.append(pid)
+        release()
+    refreshing.result(WAIT)
+    return pids
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+def test_killed_replacements_unload_nothing_and_roll_nothing_back(stage, monkeypatch, instances):
+    monkeypatch.setattr("outsize.serve.versions.version._RESTART_SECONDS", 0.001)
+    os.kill(start_slowly(stage, instances)[0], signal.SIGKILL)
+    for _ in range(7):
+        os.kill(stage.held()[0], signal.SIGKILL)
+    _, release = stage.held()
+    ready = stage.server.json("/v2/health/ready")[1]["ready"]
+    down = (503, 'model "m": version 2 has crashed, and has not loaded again. Try later.')
+    assert (ready, stage.predict()) == ((True, 2) if instances == 2 else (False, down))
+    release()
+    stage.until(lambda: stage.predict() == 2)
+    assert stage.server.states()[2] == "AVAILABLE"
+
+
+def test_a_healthy_instance_stays_though_its_files_no_longer_load(stage, caplog):
+    pids = start_slowly(stage, 2)
+    stage.write(2, "overwritten")
+    os.kill(pids[0], signal.SIGKILL)
+    stage.until(lambda: caplog.text.count("a process did not load") >= 2)
+    assert stage.predict() == 2
+
+
+def test_a_crash_while_the_base_path_is_away_is_waited_out(stage):
+    stage.write(1, 1)
+    stage.write(2, 2)
+    stage.start()
+    away = stage.base.rename(stage.folder / "away")
+    assert stage.predict(stage.FATAL)[0] == 503
+    away.rename(stage.base)
+    stage.until(lambda: stage.predict() == 2)
+
+
+def test_a_model_whose_only_version_is_lost_is_unavailable_and_not_unknown(stage):
+    stage.write(1, 1)
+    server = stage.start()
+    stage.write(1, "overwritten")
+    stage.predict(stage.FATAL)
+    stage.until(lambda: server.states() == {1: "END"})
+    assert stage.predict()[0] == 503
 
 
 def test_a_version_that_is_lost_while_its_model_closes_loads_no_other(stage):
@@ -226,7 +286,8 @@ def test_models_come_back_after_their_template_is_killed(stage):
     pid, _ = stage.held()
     template = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
     os.kill(template, signal.SIGKILL)
-    assert held.result(WAIT)[0] == 500
+    stage.held()[1]()
+    assert held.result(WAIT) == 2 * stage.HELD
     assert stage.predict() == 2
 
 

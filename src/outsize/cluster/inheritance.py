@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from outsize.kernels.threads import usable_cores
+
 _LIMITS = [number for name, number in vars(resource).items() if name.startswith("RLIMIT_")]
 
 
@@ -27,7 +29,7 @@ class Inheritance(NamedTuple):
 
 
 def capture(workers: int) -> Inheritance:
-    threads = max(1, torch.get_num_threads() // workers)
+    threads = max(1, min(torch.get_num_threads(), usable_cores()) // workers)
     if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         threads = max(1, int(chosen))
     os.umask(umask := os.umask(0o077))  # It cannot be read without being set.

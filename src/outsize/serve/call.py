@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
@@ -73,16 +73,18 @@ class Call:
             except TooLargeError:
                 if limit <= LIGHT_BINARY_BYTES:
                     raise
-        return await self._offload(function, *args, limit)
+        return await self.service.codecs.decode(self._owner(), limit, function, *args)
 
     async def run(self, heavy: bool, function: Callable[..., T], *args: object) -> T:
         """`function(*args)`: in a child if it is `heavy`, else here and now."""
-        return await self._offload(function, *args) if heavy else function(*args)
+        if not heavy:
+            return function(*args)
+        return await self.service.codecs.run(self._owner(), function, *args)
 
-    def _offload(self, function: Callable[..., T], *args: object) -> Awaitable[T]:
+    def _owner(self) -> str:
         # Names that are not models share one turn, or a client could mint turns.
         name = self._version.model if self._version else self.peek()
-        return self.service.codecs.run(name if name in self.service.models else "", function, *args)
+        return name if name in self.service.models else ""
 
     def _charge(self, model: Model) -> None:
         """A model holds no more of a limit than it leaves, so that a slow one starves no other."""

@@ -51,6 +51,10 @@ class TooLargeError(ServingError):
         self.args = what, limit  # For pickle.
 
 
+class KilledError(ServingError):
+    """A process was killed from outside, as for lack of memory. Its work may be blameless."""
+
+
 def invalid(message: str) -> ServingError:
     return ServingError(Code.INVALID_ARGUMENT, message)
 

@@ -1,7 +1,8 @@
 """The terms in which protocols and formats meet: ports, signatures and arrays."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -70,6 +71,16 @@ class Signature:
     outputs: tuple[Port, ...]
     method: str = PREDICT
     strict_shapes: bool = True
+    overrides: tuple[Port, ...] = ()
+    """Inputs that the model has values for, so that a request seldom gives them.
+
+    Metadata leaves them out: an exporter may declare every weight so.
+    """
+
+    @cached_property
+    def ports(self) -> dict[str, Port]:
+        """All that a request may give."""
+        return {port.name: port for port in (*self.inputs, *self.overrides)}
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
@@ -80,13 +91,13 @@ class Signature:
 
     def check(self, inputs: Arrays, outputs: Sequence[str]) -> None:
         """Refuse what the model is known not to take, before it can spoil a batch."""
-        defaults = 0
         for port in self.inputs:
-            if (array := inputs.get(port.name)) is None:
-                if port.default:
-                    defaults += 1
-                    continue
+            if port.name not in inputs and not port.default:
                 raise invalid(f'input "{port.name}" is missing. {self.usage()}')
+        for name, array in inputs.items():
+            if name not in self.ports:
+                raise invalid(f"there is no input {quoted(name)}. {self.usage()}")
+            port = self.ports[name]
             if not (port.raw or array.dtype == DTYPES[port.dtype]) or (
                 self.strict_shapes and not port.fits(array.shape)
             ):
@@ -94,15 +105,40 @@ class Signature:
                     f'input "{port.name}" is {DTYPE_NAMES[array.dtype]} {list(array.shape)}, '
                     f"but the model takes {port}."
                 )
-        if len(inputs) + defaults > len(self.inputs):
-            stray = min(inputs.keys() - {port.name for port in self.inputs})
-            raise invalid(f"there is no input {quoted(stray)}. {self.usage()}")
         for index, name in enumerate(outputs):
             if name not in self.output_names:
                 known = ", ".join(self.output_names)
                 raise invalid(f"there is no output {quoted(name)}, only {known}.")
             if name in outputs[:index]:
                 raise invalid(f"output {quoted(name)} is asked for twice.")
+
+    def takes(self, inputs: Arrays) -> bool:
+        try:
+            self.check(inputs, ())
+        except ServingError:
+            return False
+        return True
+
+    def stand_ins(self, max_bytes: int) -> list[Arrays]:
+        """Requests of zeros and of ones, in a few sizes, for a model that brings no example."""
+        requests: list[Arrays] = []
+        for rows, width in ((1, 1), (2, 32)):
+            shapes = {
+                port: [n or (width if axis else rows) for axis, n in enumerate(port.shape or ())]
+                for port in self.inputs
+            }
+            if sum(math.prod(s) * DTYPES[p.dtype].itemsize for p, s in shapes.items()) > max_bytes:
+                break
+            requests += [
+                {
+                    port.name: np.full(
+                        shape, text if port.dtype == "string" else number, DTYPES[port.dtype]
+                    )
+                    for port, shape in shapes.items()
+                }
+                for number, text in ((0, b""), (1, b"1"))
+            ]
+        return requests
 
 
 @dataclass(frozen=True)
@@ -112,8 +148,14 @@ class Interface:
     platform: str
     signatures: Mapping[str, Signature]
     independent_rows: bool = False
+    is_proven: bool = True
+    """Whether it has answered while it loaded: its example, or its warm-up file."""
+    unservable: Mapping[str, str] = field(default_factory=dict)
+    """The signatures that it has but cannot run, and why."""
 
     def signature(self, name: str, missing: Code = Code.FAILED_PRECONDITION) -> Signature:
+        if name in self.unservable:
+            raise ServingError(missing, f"signature {quoted(name)} {self.unservable[name]}")
         if name not in self.signatures:
             known = ", ".join(sorted(self.signatures))
             raise ServingError(missing, f"the model has no signature {quoted(name)}, only {known}.")

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from outsize.kernels.threads import usable_cores
 from outsize.serve.allowance import Allowance
 from outsize.serve.codes import Code, ServingError, invalid, quoted
 from outsize.serve.deadlines import Deadlines
@@ -17,6 +18,7 @@ from outsize.serve.servable import ModelSpec
 from outsize.serve.settings import NO_GPU, ModelSettings, Settings
 from outsize.serve.versions.gpus import Gpus
 from outsize.serve.versions.model import Model, VersionStatus
+from outsize.serve.versions.policy import count_codecs
 from outsize.serve.versions.version import Site, Version
 
 # How soon the ports open for a first version that has taken longer than the start-up's allowance.
@@ -28,7 +30,9 @@ class Service:
     def __init__(self, settings: Settings, launcher: Launcher) -> None:
         self.settings = settings
         self.models: dict[str, Model] = {}
-        self.codecs = Offloader(launcher, _cores(), settings.limits.run_seconds)
+        self.codecs = Offloader(
+            launcher, count_codecs(settings, usable_cores()), settings.limits.run_seconds
+        )
         self.bodies = Allowance(max(settings.limits.queued_bytes, 2 * settings.limits.body_bytes))
         self.calls: Counter[str] = Counter()
         """How many are in progress on each port, where there are several models."""
@@ -37,7 +41,9 @@ class Service:
         # Requests for models that do not exist share one label, or clients could mint labels.
         self.unknown_model = ModelMetrics()
         gpus = Gpus(launcher, settings.limits.load_seconds)
-        self._site = Site(settings, launcher, gpus, lambda: _cores() // max(len(self.models), 1))
+        self._site = Site(
+            settings, launcher, gpus, lambda: usable_cores() // max(len(self.models), 1)
+        )
         self._roots = set(map(_resolved, settings.roots))
         self._leaving: set[asyncio.Task[None]] = set()
 
@@ -48,6 +54,9 @@ class Service:
             return available[max(available)]
         if number is not None and number in available:
             return available[number]
+        if self.models[spec.name].is_lost:
+            message = f"model {quoted(spec.name)} has crashed, and has not loaded again. Try later."
+            raise ServingError(Code.UNAVAILABLE, message)
         which = "" if number is None else f" {number}"
         others = f" Available: {', '.join(map(str, sorted(available)))}." if available else ""
         raise ServingError(
@@ -64,10 +73,9 @@ class Service:
     def is_ready(self, spec: ModelSpec | None = None) -> bool:
         """Whether that version can answer. With no `spec`, whether every model can."""
         if spec is None:
-            ready = all(model.available for model in self.models.values())
+            ready = all(model.can_answer(None) for model in self.models.values())
         else:
-            available, number = self._model(spec.name).available, self._number(spec)
-            ready = bool(available) if number is None else number in available
+            ready = self._model(spec.name).can_answer(self._number(spec))
         return ready and not self.stopping.is_set()
 
     def metrics(self) -> bytes:
@@ -213,9 +221,3 @@ def _is_under(path: Path, roots: Iterable[Path]) -> bool:
     except (OSError, RuntimeError):  # A loop of links.
         return False
     return any(map(resolved.is_relative_to, roots))
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -37,7 +37,7 @@ class Multiplier:
     def predict(self, signature, inputs, outputs):
         x = inputs["x"]
         with (self.stage / "calls").open("a") as calls:
-            calls.write(json.dumps(x.tolist()) + "\n")
+            calls.write(json.dumps(x.tolist() if x.size < 100_000 else x.shape) + "\n")
         if HELD in x:
             self.hold()
         if FAULTY in x:

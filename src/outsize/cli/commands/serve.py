@@ -1,4 +1,5 @@
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -154,6 +155,7 @@ def command(
         return
     if sys.platform == "win32":
         raise UnsupportedError("the server forks its models' processes. On Windows, use WSL.")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start one for each core.
     from outsize.serve.config import batching, models, network
     from outsize.serve.server import run
 

@@ -29,7 +29,8 @@ def joinable_rows(signature: Signature, inputs: Arrays, batching: Batching) -> i
 
 def count_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
     """By the shapes alone. 0 if the request, or the model, does not go by rows."""
-    if len(inputs) < len(signature.inputs):  # A default is for one request, not for a batch.
+    # A default, or what overrides one, is for one request and not for a batch.
+    if len(inputs) != len(signature.inputs):
         return 0
     rows = 0
     for array in inputs.values():

@@ -6,15 +6,16 @@ import logging
 import math
 import operator
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from outsize.serve.batching.audit import Audit, Check, Kind
 from outsize.serve.batching.forming import count_rows, joinable_rows, layout, next_batch
 from outsize.serve.batching.joining import cut, has_rows, join, padded_bytes, padded_size
-from outsize.serve.codes import Code, ServingError, invalid, quoted
+from outsize.serve.codes import Code, KilledError, ServingError, invalid, quoted
 from outsize.serve.metrics import ModelMetrics
-from outsize.serve.servable import Arrays, Interface
+from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface
 from outsize.serve.settings import Batching, Limits
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ Run = Callable[[str, Arrays, tuple[str, ...]], Awaitable[Arrays]]
 _SHORT_RUN_SECONDS = 0.01
 _GATHER_SECONDS_EACH, _GATHER_SECONDS = 0.001, 0.008
 _GATHER_REQUESTS = 24
+_KEPT_REQUESTS, _KEPT_BYTES = 4, 1 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +43,7 @@ class _Job:
     """While it runs again alone: its batch, and its answer there."""
     fills: bool = True
     """Whether spare rows may bring it to an allowed size."""
+    was_killed: bool = False
 
 
 class Scheduler:
@@ -63,15 +66,19 @@ class Scheduler:
         self._rows = self._bytes = 0
         self._changed = asyncio.Event()
         self._closed: ServingError | None = None
+        self.answered: deque[Arrays] = deque(maxlen=_KEPT_REQUESTS)
+        """Some of the latest requests to the default signature, on which to try a successor."""
 
-    async def predict(self, name: str, inputs: Arrays, outputs: Sequence[str] = ()) -> Arrays:
+    async def predict(
+        self, name: str, inputs: Arrays, outputs: Sequence[str] = (), *, alone: bool = False
+    ) -> Arrays:
         """The one call under every protocol. Cancelled before its turn, it never runs."""
         signature = self._interface.signature(name)
         signature.check(inputs, outputs)
         wanted = tuple(outputs) or signature.output_names
         batching = self._batching
         rows = sent = 0
-        if (audit := self._audits.get(name)) and audit.joins:
+        if (audit := self._audits.get(name)) and audit.joins and not alone:
             rows = joinable_rows(signature, inputs, batching)
             sent = rows or count_rows(signature, inputs, batching)
         if batching.request_rows is not None and sent > batching.request_rows:
@@ -113,10 +120,17 @@ class Scheduler:
         self._changed.set()
 
     def close(self, reason: str) -> None:
-        """Fail what is waiting, and whatever comes later."""
+        """Fail what is waiting, and whatever comes until `reopen`."""
         self._closed = ServingError(Code.UNAVAILABLE, reason)
         for job in self._queue:
             _fail(job, self._closed)
+
+    def reopen(self) -> None:
+        self._closed = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed is not None
 
     async def _gather(self, answered: int) -> None:
         """After a short run during which others arrived, wait briefly for as many as it answered.
@@ -221,6 +235,8 @@ class Scheduler:
             self._forbid(first.signature, Kind.MIXED, "its outputs do not come in rows")
             self._may_join(batch, is_padded)
             return
+        if first.nbytes <= _KEPT_BYTES and first.signature == DEFAULT_SIGNATURE:
+            self.answered.append(first.inputs)
         answers = [outputs] if is_as_sent else cut(outputs, sizes)
         if first.check:
             check, answer = first.check
@@ -263,6 +279,9 @@ class Scheduler:
         if len(batch) > 1:
             # Halve it until the culprit is alone. Its error then tells of no other's data.
             self._retry([batch[: len(batch) // 2], batch[len(batch) // 2 :]])
+        elif isinstance(error, KilledError) and not job.was_killed:
+            job.was_killed = True  # A second death is its own doing.
+            self._retry([batch])
         elif is_refusal and not job.fills and self._spare(job.rows):
             job.fills = True  # The model may take only the allowed sizes.
             self._retry([batch])

@@ -1,14 +1,16 @@
 """Classify and regress, over REST and gRPC: a prediction on a list of tf.Example."""
 
+import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from outsize.serve.codecs.json_reading import flatten, parse_json, to_array
-from outsize.serve.codecs.json_writing import spell
+from outsize.serve.codecs.json_parsing import LongList, parse_json
+from outsize.serve.codecs.json_reading import flatten, to_array
+from outsize.serve.codecs.json_writing import spell, write
 from outsize.serve.codecs.predict_json import signature_name
 from outsize.serve.codecs.predict_proto import Answerer, to_spec
-from outsize.serve.codecs.raw import Budget, from_values
+from outsize.serve.codecs.raw import OBJECT_BYTES, Budget, from_values
 from outsize.serve.codes import Code, ServingError, invalid, quoted
 from outsize.serve.schema import message_class, parse
 from outsize.serve.servable import DEFAULT_SIGNATURE, Array, Arrays, Interface, ModelSpec, Signature
@@ -51,7 +53,7 @@ def check_task(task: Task, interface: Interface, check_method: bool) -> None:
 
 def decode_json(body: bytes, method: str, max_depth: int, max_bytes: int) -> tuple[Task, Arrays]:
     request = parse_json(body, max_depth)
-    if not isinstance(request, dict) or not isinstance(request.get("examples"), list):
+    if not isinstance(request, dict) or not isinstance(request.get("examples"), list | LongList):
         raise invalid('the request must be an object with a list of "examples".')
     examples = [_to_example(features) for features in request["examples"]]
     context = _to_example(request.get("context", {}))
@@ -69,6 +71,9 @@ def decode_proto(data: bytes, method: str | None, max_bytes: int) -> Request:
     tasks = tuple(Task(method, spec.signature_name or DEFAULT_SIGNATURE) for method, spec in asked)
     if len({spec.name for _, spec in asked}) != 1:
         raise invalid("there must be at least one task, and all must name the same model.")
+    versions = {to_spec(spec) for _, spec in asked[1:] if spec.WhichOneof("choice")}
+    if versions - {to_spec(asked[0][1])}:
+        raise invalid("a task names another version than the first task does.")
     if len({task.signature for task in tasks}) != len(tasks):
         raise invalid("two tasks name the same signature.")
     for task in tasks:
@@ -82,14 +87,18 @@ def decode_proto(data: bytes, method: str | None, max_bytes: int) -> Request:
 
 
 def encode_json(method: str, outputs: Arrays, rows: int) -> bytes:
+    text = io.BytesIO()
+    text.write(b'{"results": ')
     if method == REGRESS:
-        results = spell(_values(outputs, rows), "outputs")
+        write(text, _values(outputs, rows), "outputs")
     else:
-        results = []
-        for labels, scores in _classes(outputs, rows):
+        for index, (labels, scores) in enumerate(_classes(outputs, rows)):
             pairs = zip(map(json.dumps, labels), spell(scores, "scores"), strict=True)
-            results.append(f"[{', '.join(f'[{label}, {score}]' for label, score in pairs)}]")
-    return f'{{"results": [{", ".join(results)}]}}'.encode()
+            listed = ", ".join(f"[{label}, {score}]" for label, score in pairs)
+            text.write(f"{', ' if index else '['}[{listed}]".encode())
+        text.write(b"]")
+    text.write(b"}\n")
+    return text.getvalue()
 
 
 def encode_proto(
@@ -124,7 +133,7 @@ def count_examples(inputs: Arrays) -> int:
 def _to_inputs(examples: Sequence[bytes], context: bytes, max_bytes: int) -> Arrays:
     if not examples:
         raise invalid("there are no examples.")
-    Budget(max_bytes).pay(len(context) * len(examples), "context")
+    Budget(max_bytes).pay((len(context) + OBJECT_BYTES) * len(examples), "examples")
     # Serialized messages merge when they are concatenated, and the later one wins.
     return {_INPUT: from_values([context + example for example in examples], "string", _INPUT)}
 
@@ -134,7 +143,7 @@ def _to_example(features: Any) -> bytes:
         raise invalid("an example, or the context, must be an object of features.")
     example = message_class("tensorflow.Example")()
     for name, value in features.items():
-        shape, flat = flatten(value, name)
+        shape, flat = flatten(value.whole() if type(value) is LongList else value, name)
         if len(shape) > 1:
             raise invalid(f"feature {quoted(name)} must be a value or a flat list.")
         types = set(map(type, flat))
@@ -158,7 +167,7 @@ def _values(outputs: Arrays, rows: int) -> Array:
     return values.reshape(rows)
 
 
-def _classes(outputs: Arrays, rows: int) -> list[tuple[list[str], Array]]:
+def _classes(outputs: Arrays, rows: int) -> Iterator[tuple[list[str], Array]]:
     """Each example's labels and scores. Where the model gives none, they are empty or 0."""
     shape = next(iter(outputs.values())).shape
     for name, array in outputs.items():
@@ -167,7 +176,7 @@ def _classes(outputs: Arrays, rows: int) -> list[tuple[list[str], Array]]:
             raise invalid(f'the model gives {list(array.shape)} "{name}", not a row per example.')
     zeros = from_values([0] * shape[1], "float32", "scores")
     labels = outputs.get("classes", [[b""] * shape[1]] * rows)
-    return [
+    return (
         ([label.decode(errors="replace") for label in row], scores)
         for row, scores in zip(labels, outputs.get("scores", [zeros] * rows), strict=True)
-    ]
+    )

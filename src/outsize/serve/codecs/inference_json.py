@@ -1,12 +1,14 @@
 """The Open Inference Protocol over REST: JSON, which binary tensors may follow."""
 
+import io
 from typing import Any, TypeVar
 
 import orjson
 
 from outsize.serve.codecs.inference import Request, add_input, add_output, to_datatype, to_dtype
-from outsize.serve.codecs.json_reading import flatten, parse_json, to_array
-from outsize.serve.codecs.json_writing import spell
+from outsize.serve.codecs.json_parsing import LongList, parse_json
+from outsize.serve.codecs.json_reading import Column
+from outsize.serve.codecs.json_writing import PIECE_VALUES, spell
 from outsize.serve.codecs.raw import Budget, from_raw, to_raw
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.servable import DTYPE_NAMES, Array, Arrays
@@ -26,7 +28,7 @@ _KINDS = {
 def decode_request(body: bytes, json_bytes: int, max_depth: int, max_bytes: int) -> Request:
     request, budget = parse_json(body[:json_bytes], max_depth), Budget(max_bytes)
     inputs: dict[str, Array] = {}
-    end = json_bytes
+    end, sent = json_bytes, Budget(max_bytes)  # The data need not be what its shape says.
     for tensor in _field(request, "inputs", list):
         name, shape = _field(tensor, "name", str), _field(tensor, "shape", list)
         dtype = to_dtype(tensor.get("datatype"), name)
@@ -35,6 +37,8 @@ def decode_request(body: bytes, json_bytes: int, max_depth: int, max_bytes: int)
         count = budget.count(shape, dtype, name)
         parameters = _field(tensor, "parameters", dict, {}) if "parameters" in tensor else {}
         if "binary_data_size" in parameters:
+            if tensor.get("data"):
+                raise invalid(f'input {quoted(name)} has both "data" and binary data.')
             start, end = end, end + _field(parameters, "binary_data_size", int)
             if not start <= end <= len(body):
                 raise invalid(f"the binary_data_size of input {quoted(name)} is beyond the body.")
@@ -42,7 +46,9 @@ def decode_request(body: bytes, json_bytes: int, max_depth: int, max_bytes: int)
         elif dtype == "bfloat16":
             raise invalid(f"input {quoted(name)} is BF16, so it must be binary.")
         else:
-            flat = to_array(flatten(_field(tensor, "data", list), name)[1], dtype, name)
+            if type(data := tensor.get("data")) is not LongList:
+                data = _field(tensor, "data", list)
+            flat = Column(name, dtype, sent).read(data).reshape(-1)
         add_input(inputs, name, flat, shape, count)
     if end != len(body):
         raise invalid(f"the body has {len(body)} bytes, but its parts add up to {end}.")
@@ -84,7 +90,12 @@ def _data(array: Array, name: str) -> object:
         text = orjson.dumps(array.ravel(), option=orjson.OPT_SERIALIZE_NUMPY)
         if b"null" not in text:  # orjson is much faster, but that is how it writes NaN.
             return orjson.Fragment(text)
-    return orjson.Fragment(f"[{','.join(spell(array, name))}]")
+    spelled = io.BytesIO()
+    flat = array.ravel()
+    for start in range(0, len(flat), PIECE_VALUES):
+        values = spell(flat[start : start + PIECE_VALUES], name)
+        spelled.write(f"{',' if start else ''}{','.join(values)}".encode())
+    return orjson.Fragment(b"[%b]" % spelled.getvalue())
 
 
 def _field(holder: Any, key: str, kind: type[T], default: T | None = None) -> T:
@@ -93,6 +104,8 @@ def _field(holder: Any, key: str, kind: type[T], default: T | None = None) -> T:
         raise invalid(f'an object with "{key}" was expected, not {quoted(holder, 40)}.')
     if (value := holder.get(key)) is None:
         value = default
+    elif type(value) is LongList:
+        value = value.whole()
     if type(value) is not kind:
         raise invalid(f'"{key}" must be {_KINDS[kind]}.')
     return value

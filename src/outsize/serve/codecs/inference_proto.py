@@ -8,7 +8,7 @@ from outsize.serve.codecs.inference import (
     to_dtype,
     to_spec,
 )
-from outsize.serve.codecs.raw import Budget, from_raw, from_values, to_raw
+from outsize.serve.codecs.raw import Budget, extend, from_raw, from_values, to_raw
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.schema import message_class, parse
 from outsize.serve.servable import DTYPE_NAMES, Array, Arrays, ModelSpec
@@ -61,5 +61,5 @@ def encode_reply(outputs: Arrays, model: str, version: int, request: Request) ->
         if is_raw:
             reply.raw_output_contents.append(to_raw(array))
         else:
-            getattr(tensor.contents, _FIELDS[dtype]).extend(array.ravel().tolist())
+            extend(getattr(tensor.contents, _FIELDS[dtype]), array.ravel())
     return bytes(reply.SerializeToString())

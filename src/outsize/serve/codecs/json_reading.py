@@ -1,4 +1,4 @@
-"""From JSON text to values, and from nested lists to arrays."""
+"""From JSON's nested lists to arrays."""
 
 import base64
 import json
@@ -7,37 +7,45 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import orjson
 
-from outsize.serve.codecs.raw import MAX_RANK
-from outsize.serve.codes import invalid, quoted
+from outsize.serve.codecs.json_parsing import LongList
+from outsize.serve.codecs.raw import MAX_RANK, OBJECT_BYTES, Budget
+from outsize.serve.codes import ServingError, invalid, quoted
 from outsize.serve.servable import DTYPES, Array
 
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _SHORT_LIST = 64
-_DIGIT_RUN = b"0" * 19
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_STEPS = np.zeros(256, np.int8)
-_DEPTH_STEPS[list(b"[{]}")] = 1, 1, -1, -1
 
 
-def parse_json(body: bytes, max_depth: int) -> Any:
-    """Also takes bare NaN and Infinity, and keeps every digit of an integer of any length."""
-    if body.count(b"[") + body.count(b"{") > max_depth and _depth(body) > max_depth:
-        raise invalid(f"the request body is nested too deeply: --max_json_depth is {max_depth}.")
-    # orjson is several times faster, but refuses the former and rounds the latter to a float.
-    if _DIGIT_RUN not in body.translate(_DIGITS_TO_ZERO):
-        try:
-            return orjson.loads(body)
-        except orjson.JSONDecodeError:
-            pass
-    try:
-        return json.loads(body)
-    except UnicodeDecodeError as error:
-        cause = f"byte {error.start} is not UTF-8. Save it as UTF-8"
-    except (RecursionError, ValueError) as error:
-        cause = str(error) if body.strip() else "it is empty"
-    raise invalid(f"the request body is not JSON: {cause}.")
+class Column:
+    """Makes one input's array, from values that may come in pieces."""
+
+    def __init__(self, name: str, dtype: str | None, budget: Budget) -> None:
+        """With no `dtype`, the values stay as they are."""
+        self._name, self._dtype, self._budget = name, dtype, budget
+        self._count = 0
+
+    def read(self, value: Any, depth: int = 0) -> Array:
+        if type(value) is LongList:
+            return self.join([self.read(piece, depth) for piece in value.pieces()], depth)
+        if type(value) is list and len(value) == 1 and type(value[0]) is LongList:
+            if depth < MAX_RANK and (inner := self.read(value[0], depth + 1)).ndim < MAX_RANK:
+                return inner[None]
+            raise _too_deep(self._name)
+        shape, flat = flatten(value, self._name)
+        if self._dtype is None:
+            array = to_objects(flat, self._name)
+        else:
+            array = to_array(flat, self._dtype, self._name, self._count)
+        self._count += len(flat)
+        # By half, so that whatever fits the limit as text also fits as float32.
+        nbytes = len(flat) * OBJECT_BYTES if array.dtype.hasobject else array.nbytes // 2
+        self._budget.pay(nbytes, self._name)
+        return array.reshape(shape)
+
+    def join(self, parts: list[Array], depth: int = 0) -> Array:
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise _ragged(self._name, depth + 1)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
@@ -49,27 +57,28 @@ def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:
         shape.append(len(level))
     while list in (types := set(map(type, level))):
         if len(types) > 1 or len(set(map(len, level))) > 1:
-            raise invalid(
-                f"input {quoted(name)} is ragged: the items at depth {len(shape)} differ in shape."
-            )
+            raise _ragged(name, len(shape))
         if len(shape) == MAX_RANK:
-            raise invalid(f"input {quoted(name)} has over {MAX_RANK} dimensions.")
+            raise _too_deep(name)
         shape.append(len(level[0]))
         level = list(chain.from_iterable(level))
     return shape, level
 
 
-def to_array(flat: list[Any], dtype: str, name: str) -> Array:
-    """Floats take integers too, integers take no fractions, and booleans only true and false."""
+def to_array(flat: list[Any], dtype: str, name: str, start: int = 0) -> Array:
+    """Floats take integers too, integers take no fractions, and booleans only true and false.
+
+    `start` is the number of the input's values that came before.
+    """
     if dtype == "string":
         return to_objects([_to_bytes(item, name) for item in flat], name)
     kind = DTYPES[dtype].kind
     if kind == "b":
-        _check_types(flat, {bool}, dtype, "true or false", name)
+        _check_types(flat, {bool}, dtype, "true or false", name, start)
     elif kind in "iu":
-        _check_types(flat, {int}, dtype, "an integer", name)
+        _check_types(flat, {int}, dtype, "an integer", name, start)
     else:
-        _check_types(flat, {int, float}, dtype, "a number", name)
+        _check_types(flat, {int, float}, dtype, "a number", name, start)
     try:
         if kind in "iu" and flat:
             # NumPy 1 wraps around instead of raising.
@@ -96,19 +105,22 @@ def is_base64(value: dict[str, Any]) -> bool:
     return len(value) == 1 and isinstance(value.get("b64"), str)
 
 
-def _depth(body: bytes) -> int:
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string = np.logical_xor.accumulate(marks == ord('"'))
-    return int(_DEPTH_STEPS[marks[~in_string]].cumsum(dtype=np.int32).max(initial=0))
+def _ragged(name: str, depth: int) -> ServingError:
+    return invalid(f"input {quoted(name)} is ragged: the items at depth {depth} differ in shape.")
 
 
-def _check_types(flat: list[Any], types: set[type], dtype: str, wanted: str, name: str) -> None:
+def _too_deep(name: str) -> ServingError:
+    return invalid(f"input {quoted(name)} has over {MAX_RANK} dimensions.")
+
+
+def _check_types(
+    flat: list[Any], types: set[type], dtype: str, wanted: str, name: str, start: int
+) -> None:
     if not types.issuperset(map(type, flat)):
         index = next(index for index, item in enumerate(flat) if type(item) not in types)
         raise invalid(
             f"input {quoted(name)} is {dtype}, so each value must be {wanted}, "
-            f"but the one at position {index} is {_shown(flat[index])}."
+            f"but the one at position {start + index} is {_shown(flat[index])}."
         )
 
 

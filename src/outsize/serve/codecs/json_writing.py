@@ -4,11 +4,54 @@ import base64
 import json
 import math
 import struct
+from collections.abc import Callable
+from typing import BinaryIO
 
 from outsize.serve.codes import invalid
-from outsize.serve.servable import Array
+from outsize.serve.servable import Array, Arrays
+
+PIECE_VALUES = 16384
+"""No more are spelled at once, since each then takes some hundred bytes."""
 
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+
+
+def weigh(array: Array) -> int:
+    """Its values, or its innermost lists if those are empty."""
+    return array.size or math.prod(filter(None, array.shape))
+
+
+def write(text: BinaryIO, array: Array, name: str) -> None:
+    """An output of any size."""
+    if weigh(array) <= PIECE_VALUES:
+        text.write(nested(array, 0, name)[0].encode())
+    else:
+        write_rows(
+            text,
+            {name: array},
+            lambda rows: nested(rows[name], 1, name),
+            lambda row: write(text, row[name], name),
+        )
+
+
+def write_rows(
+    text: BinaryIO,
+    arrays: Arrays,
+    spell_short: Callable[[Arrays], list[str]],
+    write_long: Callable[[Arrays], None],
+) -> None:
+    """A list with an item for each row: several at a time if they are short, else one by one."""
+    rows = len(next(iter(arrays.values())))
+    step = PIECE_VALUES * rows // max(sum(map(weigh, arrays.values())), 1)
+    text.write(b"[")
+    for start in range(0, rows, step or 1):
+        text.write(b", " if start else b"")
+        if step:
+            piece = {name: array[start : start + step] for name, array in arrays.items()}
+            text.write(", ".join(spell_short(piece)).encode())
+        else:
+            write_long({name: array[start, ...] for name, array in arrays.items()})
+    text.write(b"]")
 
 
 def nested(array: Array, kept_axes: int, name: str) -> list[str]:

@@ -1,11 +1,14 @@
 """TensorFlow Serving's REST predict. Types come from the model, and shapes from nesting."""
 
+import io
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, cast
 
-from outsize.serve.codecs.json_reading import flatten, is_base64, parse_json, to_array, to_objects
-from outsize.serve.codecs.json_writing import nested
+from outsize.serve.codecs.json_parsing import LongList, parse_json
+from outsize.serve.codecs.json_reading import Column, is_base64
+from outsize.serve.codecs.json_writing import PIECE_VALUES, nested, weigh, write, write_rows
+from outsize.serve.codecs.raw import Budget
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.servable import DEFAULT_SIGNATURE, Array, Arrays, Interface, Port, Signature
 
@@ -18,7 +21,7 @@ class Request(NamedTuple):
     by_row: bool
 
 
-def decode_request(body: bytes, interface: Interface, max_depth: int) -> Request:
+def decode_request(body: bytes, interface: Interface, max_depth: int, max_bytes: int) -> Request:
     request = parse_json(body, max_depth)
     if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
         raise invalid(
@@ -32,21 +35,18 @@ def decode_request(body: bytes, interface: Interface, max_depth: int) -> Request
                 f'"{port.name}" is {port.dtype}, which the REST API does not carry. '
                 "Use gRPC, or convert it inside the model, as with .float()."
             )
-    if by_row := "instances" in request:
-        columns = _from_rows(request["instances"], signature)
-    else:
-        columns = _from_columns(request["inputs"], signature)
-    inputs = {
-        port.name: _to_input(columns[port.name], port)
-        for port in signature.inputs
-        if port.name in columns
-    }
-    return Request(name, inputs, by_row)
+    if "instances" in request:
+        return Request(name, _from_rows(request["instances"], signature, Budget(max_bytes)), True)
+    return Request(name, _from_columns(request["inputs"], signature, Budget(max_bytes)), False)
 
 
 def signature_name(request: dict[str, Any]) -> str:
     if not isinstance(name := request.get("signature_name", ""), str):
         raise invalid('"signature_name" must be a string.')
+    if not name and len(request) > 1:  # Or another signature would answer, without a word.
+        for key in request:
+            if key.lower().startswith("signature") and key != "signature_name":
+                raise invalid(f'there is no field {quoted(key)}. Write "signature_name".')
     return name or DEFAULT_SIGNATURE
 
 
@@ -57,11 +57,37 @@ def encode_reply(outputs: Arrays, by_row: bool) -> bytes:
             f"the outputs do not share a first dimension ({shapes}), so they cannot be given as "
             'rows. Send "inputs" instead of "instances".'
         )
-    columns = [nested(array, int(by_row), name) for name, array in outputs.items()]
-    rows = columns[0] if len(columns) == 1 else _objects(list(outputs), columns)
+    if sum(map(weigh, outputs.values())) > PIECE_VALUES:
+        return _encode_long_reply(outputs, by_row)
+    rows = _spell_rows(outputs, int(by_row))
     if by_row:
-        return f'{{"predictions": [{", ".join(rows)}]}}'.encode()
-    return f'{{"outputs": {rows[0]}}}'.encode()
+        return f'{{"predictions": [{", ".join(rows)}]}}\n'.encode()
+    return f'{{"outputs": {rows[0]}}}\n'.encode()
+
+
+def _encode_long_reply(outputs: Arrays, by_row: bool) -> bytes:
+    text = io.BytesIO()
+
+    def write_item(item: Arrays) -> None:
+        for index, (name, array) in enumerate(item.items()):
+            if len(item) > 1:
+                text.write(f"{', ' if index else '{'}{json.dumps(name)}: ".encode())
+            write(text, array, name)
+        text.write(b"}" * (len(item) > 1))
+
+    if by_row:
+        text.write(b'{"predictions": ')
+        write_rows(text, outputs, lambda rows: _spell_rows(rows, 1), write_item)
+    else:
+        text.write(b'{"outputs": ')
+        write_item(outputs)
+    text.write(b"}\n")
+    return text.getvalue()
+
+
+def _spell_rows(outputs: Arrays, kept_axes: int) -> list[str]:
+    columns = [nested(array, kept_axes, name) for name, array in outputs.items()]
+    return columns[0] if len(columns) == 1 else _objects(list(outputs), columns)
 
 
 def _objects(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[str]:
@@ -72,39 +98,63 @@ def _objects(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[str
     ]
 
 
-def _from_rows(rows: Any, signature: Signature) -> dict[str, Any]:
-    if not isinstance(rows, list) or not rows:
+def _from_rows(rows: Any, signature: Signature, budget: Budget) -> Arrays:
+    if not isinstance(rows, list | LongList) or not rows:
         raise invalid('"instances" must be a list of at least one row.')
-    if len(signature.inputs) == 1 and not _is_named(rows[0]):
-        return {signature.inputs[0].name: rows}
-    names = {port.name for port in signature.inputs}
-    # Such a row comes from a file with other columns too. A misspelt name still shows as missing.
-    takes_records = all(port.raw for port in signature.inputs)
-    for index, row in enumerate(rows):
+    first = next(iter(rows))
+    if len(signature.inputs) == 1 and not _is_named(first):
+        return {signature.inputs[0].name: _column(signature.inputs[0], budget).read(rows)}
+    columns = {port.name: _column(port, budget) for port in signature.inputs}
+    if signature.overrides and isinstance(first, dict):
+        columns |= {p.name: _column(p, budget) for p in signature.overrides if p.name in first}
+    if type(rows) is list:
+        _check_rows(rows, 0, columns, signature)
+        return {name: column.read([row[name] for row in rows]) for name, column in columns.items()}
+    parts: dict[str, list[Array]] = {name: [] for name in columns}
+    start = 0
+    for piece in cast(LongList, rows).pieces():
+        _check_rows(piece, start, columns, signature)
+        start += len(piece)
+        for name, column in columns.items():
+            parts[name].append(column.read([row[name] for row in piece]))
+    return {name: column.join(parts.pop(name)) for name, column in columns.items()}
+
+
+def _check_rows(rows: list[Any], start: int, given: Collection[str], signature: Signature) -> None:
+    names, takes_records = set(given), _takes_records(signature)
+    for index, row in enumerate(rows, start):
         if not isinstance(row, dict):
             raise invalid(f"instance {index} must be an object. {signature.usage()}")
         if row.keys() != names and not (takes_records and row.keys() > names):
             missing, extra = sorted(names - row.keys()), sorted(row.keys() - names)
             fault = f"lacks {quoted(missing[0])}" if missing else f"has a stray {quoted(extra[0])}"
             raise invalid(f"instance {index} {fault}. {signature.usage()}")
-    return {name: [row[name] for row in rows] for name in names}
 
 
-def _from_columns(columns: Any, signature: Signature) -> dict[str, Any]:
+def _from_columns(columns: Any, signature: Signature, budget: Budget) -> Arrays:
     if not _is_named(columns):
         if len(signature.inputs) != 1:
             raise invalid(f'"inputs" must be an object. {signature.usage()}')
-        return {signature.inputs[0].name: columns}
+        columns = {signature.inputs[0].name: columns}
     for port in signature.inputs:
         if not (port.name in columns or port.default):
             raise invalid(f'"inputs" lacks {quoted(port.name)}. {signature.usage()}')
-    return dict(columns)
+    inputs = {}
+    for name, value in columns.items():
+        if name in signature.ports:
+            inputs[name] = _column(signature.ports[name], budget).read(value)
+        elif not _takes_records(signature):
+            raise invalid(f"there is no input {quoted(name)}. {signature.usage()}")
+    return inputs
 
 
-def _to_input(value: Any, port: Port) -> Array:
-    shape, flat = flatten(value, port.name)
-    array = to_objects(flat, port.name) if port.raw else to_array(flat, port.dtype, port.name)
-    return array.reshape(shape)
+def _takes_records(signature: Signature) -> bool:
+    """They come from a file with other columns too. A misspelt name still shows as missing."""
+    return bool(signature.inputs) and all(port.raw for port in signature.inputs)
+
+
+def _column(port: Port, budget: Budget) -> Column:
+    return Column(port.name, None if port.raw else port.dtype, budget)
 
 
 def _is_named(value: Any) -> bool:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from outsize.serve.codecs.raw import Budget, from_raw, from_values
+from outsize.serve.codecs.raw import OBJECT_BYTES, Budget, extend, from_raw, from_values
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.schema import message_class, parse
 from outsize.serve.servable import DEFAULT_SIGNATURE, DTYPE_NAMES, DTYPES, Array, Arrays, ModelSpec
@@ -37,7 +37,7 @@ _ENUM = message_class("tensorflow.TensorProto").DESCRIPTOR.fields_by_name["dtype
 _NUMBERS = {dtype: _ENUM.values_by_name[found.name].number for dtype, found in TYPES.items()}
 _BY_NUMBER = {number: dtype for dtype, number in _NUMBERS.items()}
 # What a string that is declared but not sent costs, beside its text. Each is an object to handle.
-_STRING_BYTES = 248
+_STRING_BYTES = 256 - OBJECT_BYTES
 
 
 class Request(NamedTuple):
@@ -92,20 +92,32 @@ def _decode_tensor(tensor: Any, name: str, budget: Budget) -> Array:
     count = budget.count(shape, dtype, name)
     if not (content := tensor.tensor_content):
         return _from_field(tensor, dtype, count, name, budget).reshape(shape)
+    if getattr(tensor, TYPES[dtype].field):
+        raise invalid(f"input {quoted(name)} has both tensor_content and {TYPES[dtype].field}.")
     if dtype == "string":
         return _strings_from_content(content, count, name).reshape(shape)
     return from_raw(content, dtype, count, name).reshape(shape)
 
 
 def _from_field(tensor: Any, dtype: str, count: int, name: str, budget: Budget) -> Array:
-    """A short list repeats its last value, an empty one means zeros, and a surplus is dropped."""
+    """A short list repeats its last value, and an empty one means zeros."""
     values = from_values(getattr(tensor, TYPES[dtype].field), TYPES[dtype].held_as or dtype, name)
     if TYPES[dtype].held_as:
         if values.nbytes % DTYPES[dtype].itemsize:
             raise invalid(f"input {quoted(name)} has a real part without an imaginary one.")
         values = values.view(DTYPES[dtype])
-    if len(values) >= count:
-        return values[:count].copy() if len(values) > count else values
+    if len(values) == count:
+        return values
+    if len(values) > count:
+        raise invalid(
+            f"input {quoted(name)} has {len(values)} values, but its shape takes {count}."
+        )
+    for other in TYPES.values():
+        if other.field != TYPES[dtype].field and getattr(tensor, other.field):
+            raise invalid(
+                f"input {quoted(name)} is {TYPES[dtype].name}, so its values belong in "
+                f"{TYPES[dtype].field}, not {other.field}."
+            )
     if dtype == "string":
         last = values[-1] if len(values) else b""
         budget.pay((len(last) + _STRING_BYTES) * (count - len(values)), name)
@@ -147,4 +159,4 @@ def _encode_tensor(array: Array, tensor: Any, as_content: bool) -> None:
     flat = array.ravel()
     if TYPES[dtype].held_as:
         flat = flat.view(TYPES[dtype].held_as)
-    getattr(tensor, TYPES[dtype].field).extend(flat.tolist())
+    extend(getattr(tensor, TYPES[dtype].field), flat)

@@ -11,6 +11,9 @@ from outsize.serve.codes import TooLargeError, invalid, quoted
 from outsize.serve.servable import DTYPES, Array
 
 MAX_RANK = 32
+OBJECT_BYTES = 32
+"""What a string or a raw value counts as, beside its text. It takes up to twice that."""
+_LISTED_VALUES = 1 << 16
 _LENGTH = struct.Struct("<I")
 
 
@@ -26,7 +29,8 @@ class Budget:
             raise invalid(f"input {quoted(name)} must have up to {MAX_RANK} sizes, none negative.")
         # A size of 0 excuses nothing: a model, or JSON's brackets, may go by the other sizes.
         count = math.prod(shape)
-        self.pay((count or math.prod(filter(None, shape))) * DTYPES[dtype].itemsize, name)
+        each = OBJECT_BYTES if dtype == "string" else DTYPES[dtype].itemsize
+        self.pay((count or math.prod(filter(None, shape))) * each, name)
         return count
 
     def pay(self, nbytes: int, name: str) -> None:
@@ -60,6 +64,12 @@ def from_values(values: Sequence[Any], dtype: str, name: str) -> Array:
             raise invalid(f"input {quoted(name)} has a value that {dtype} cannot hold.")
         return narrow
     return np.fromiter(values, DTYPES[dtype], len(values))
+
+
+def extend(field: Any, flat: Array) -> None:
+    """Fill a repeated field, in pieces: a list of numbers takes many times an array's memory."""
+    for start in range(0, len(flat), _LISTED_VALUES):
+        field.extend(flat[start : start + _LISTED_VALUES].tolist())
 
 
 def _read_strings(data: bytes, count: int, name: str) -> list[bytes]:

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 
 # Loading a graph would import these, a second's work, in every child rather than in the template.
@@ -54,6 +55,7 @@ class TorchServable:
     def __init__(
         self, program: Program, bundle: bundles.Bundle | None = None, *, has_example: bool = True
     ) -> None:
+        program.include_numbers()
         self._program = program
         self._bundle = bundle
         self._has_example = has_example
@@ -68,6 +70,7 @@ class TorchServable:
             "outsize_bundle" if bundle else "pytorch_pt2",
             {DEFAULT_SIGNATURE: Signature(inputs, _ports(program.outputs))},
             bool(bundle and bundle.independent_rows),
+            is_proven=has_example,
         )
 
     def warm(self) -> None:
@@ -136,7 +139,9 @@ def _to_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def _to_array(tensor: torch.Tensor) -> Array:
+def _to_array(tensor: torch.Tensor | float) -> Array:
+    if not isinstance(tensor, torch.Tensor):
+        return np.array(tensor)
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
     return tensor.numpy(force=True)

@@ -13,10 +13,14 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from outsize.devices.lists import show_only
 from outsize.serve.codes import Code, ServingError
 from outsize.serve.formats.faults import exhaustion, gpu_failure
-from outsize.serve.servable import DTYPES, Arrays, Interface, Port, Signature
+from outsize.serve.servable import DEFAULT_SIGNATURE, DTYPES, Arrays, Interface, Port, Signature
 from outsize.serve.settings import Gpu, Loading
 
 _CALLABLES_KEPT = 256
+_NOT_DENSE = (
+    "is no signature of dense tensors. Export the parts of a sparse or ragged one as tensors of "
+    "their own."
+)
 _GPU_FAULTS = tf.errors.InternalError, tf.errors.UnknownError
 
 
@@ -61,6 +65,8 @@ class SavedModelServable:
         self._on_gpu = on_gpu
         self._definitions = definitions
         self._callable = functools.lru_cache(_CALLABLES_KEPT)(self._make_callable)
+        faults = {name: fault for name in sorted(definitions) if (fault := self._find_fault(name))}
+        faults.pop("__saved_model_init_op", None)
         signatures = {
             name: Signature(
                 _ports(found.inputs, found.defaults),
@@ -69,15 +75,18 @@ class SavedModelServable:
                 strict_shapes=False,
             )
             for name, found in sorted(definitions.items())
-            if all(map(_is_dense, [*found.inputs.values(), *found.outputs.values()]))
+            if _is_of_dense(found) and name not in faults
         }
+        if faults.get(DEFAULT_SIGNATURE, _NOT_DENSE) != _NOT_DENSE:
+            message = f'signature "{DEFAULT_SIGNATURE}" {faults[DEFAULT_SIGNATURE]}'
+            raise ServingError(Code.FAILED_PRECONDITION, message)
         if not signatures:
-            raise ServingError(
-                Code.UNIMPLEMENTED,
-                "the model has no signature of dense tensors. Export the parts of a sparse or "
-                "ragged one as tensors of their own.",
-            )
-        self.interface = Interface("tensorflow_savedmodel", signatures)
+            causes = [f'Signature "{name}" {fault}' for name, fault in faults.items()]
+            message = " ".join(["the model has no signature that can be served.", *causes[:1]])
+            raise ServingError(Code.UNIMPLEMENTED, message)
+        self.interface = Interface(
+            "tensorflow_savedmodel", signatures, is_proven=False, unservable=faults
+        )
 
     def warm(self) -> None:
         """Optimise each signature's graph, which is most of what a first request waits for."""
@@ -104,6 +113,32 @@ class SavedModelServable:
             for name, result in zip(outputs, results, strict=True)
         }
 
+    def _find_fault(self, name: str) -> str:
+        """Why no request to a signature could succeed, as far as its graph shows."""
+        if not _is_of_dense(definition := self._definitions[name]):
+            return _NOT_DENSE
+        graph = self._session.graph
+        fed = {info.name for info in definition.inputs.values()}
+        try:
+            pending = [graph.get_tensor_by_name(info.name) for info in definition.outputs.values()]
+        except (KeyError, ValueError) as error:
+            return f"names an output that the graph lacks: {error}"
+        reached, variables = set(), []
+        while pending:
+            if (tensor := pending.pop()).name not in fed and tensor.op not in reached:
+                reached.add(tensor.op)
+                pending += tensor.op.inputs
+                variables += [tensor] * (tensor.op.type == "VarHandleOp")
+        with graph.as_default():
+            asked = [tf.raw_ops.VarIsInitializedOp(resource=handle) for handle in variables]
+        for handle, has_value in zip(variables, self._session.run(asked), strict=True):
+            if not has_value:
+                return (
+                    f'uses variable "{handle.op.name}", for which the model holds no value. Write '
+                    "a Keras 3 model with model.export(), not tf.saved_model.save()."
+                )
+        return ""
+
     def _make_callable(self, signature: str, outputs: tuple[str, ...]) -> Any:
         # `Session.run` would enforce declared shapes, which TensorFlow Serving does not.
         return self._session._make_callable_from_options(
@@ -114,8 +149,11 @@ class SavedModelServable:
         )
 
 
-def _is_dense(info: Any) -> bool:
-    return bool(info.name and info.dtype and tf.as_dtype(info.dtype).name in DTYPES)
+def _is_of_dense(definition: Any) -> bool:
+    return all(
+        info.name and info.dtype and tf.as_dtype(info.dtype).name in DTYPES
+        for info in (*definition.inputs.values(), *definition.outputs.values())
+    )
 
 
 def _ports(infos: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Port, ...]:

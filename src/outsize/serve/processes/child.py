@@ -8,13 +8,14 @@ import socket
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from outsize.serve.codes import Code, ServingError
+from outsize.serve.codes import Code, KilledError, ServingError
 from outsize.serve.processes.frames import LENGTH, frame, unframe
 
 T = TypeVar("T")
 
 # A killed process can linger inside a read from a dead disk.
 _DYING_SECONDS = 10
+_ORPHANED = "ended with its parent"
 
 
 class Child(asyncio.Protocol):
@@ -47,7 +48,9 @@ class Child(asyncio.Protocol):
                 self.kill()
                 raise
         if outcome is None:
-            raise ServingError(Code.INTERNAL, f"its process {await self.stop()}.")
+            fate = await self.stop()
+            kind = KilledError if fate in (_ORPHANED, "was killed by SIGKILL") else ServingError
+            raise kind(Code.INTERNAL, f"its process {fate}.")
         succeeded, value = outcome
         if not succeeded:
             raise value
@@ -95,7 +98,7 @@ class Child(asyncio.Protocol):
 
 def _fate(status: bytes) -> str:
     if not status:
-        return "ended with its parent"
+        return _ORPHANED
     if status.startswith(b"E"):
         return f"could not start: {os.strerror(int(status[1:]))}"
     if (code := int(status)) >= 0:

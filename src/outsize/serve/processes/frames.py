@@ -27,7 +27,7 @@ class _Apart:
 
 
 def uncopied(value: object) -> object:
-    """For a frame. Pickle would copy a request's body, as it does not an array."""
+    """For a frame. Pickle would copy a body, as it does not an array."""
     return _Apart(value) if isinstance(value, bytes | bytearray) else value
 
 

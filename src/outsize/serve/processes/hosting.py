@@ -1,5 +1,6 @@
 """The calls that a framework's process answers: `survey`, or `load` once and then `predict`."""
 
+import dataclasses
 import importlib
 from pathlib import Path
 from typing import cast
@@ -29,8 +30,8 @@ def load(module: str, folder: Path, loading: Loading) -> Interface:
     try:
         _servable = cast(Servable, importlib.import_module(module).load(folder, loading))
         _servable.warm()
-        if loading.warmup_rounds:
-            _replay(folder, loading.warmup_rounds)
+        if loading.warmup_rounds and _replay(folder, loading.warmup_rounds):
+            return dataclasses.replace(_servable.interface, is_proven=True)
     except ServingError as error:
         raise exhaustion(error) or error from None
     except Exception as error:
@@ -48,12 +49,16 @@ def predict(signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
         raise
 
 
-def _replay(folder: Path, rounds: int) -> None:
+def _replay(folder: Path, rounds: int) -> int:
+    """Returns the number of requests."""
+    count = 0
     try:
         for name, inputs, outputs in read_warmup(folder):
             signature = _servable.interface.signature(name)
             signature.check(inputs, outputs)
             for _ in range(rounds):
                 predict(name, inputs, outputs or signature.output_names)
+            count += 1
     except ServingError as error:
         raise ServingError(error.code, f"the warm-up file fails: {error}") from None
+    return count

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+from outsize.kernels.threads import usable_cores
 from outsize.serve.codes import Code, ServingError
 from outsize.serve.processes.child import Child
 
@@ -13,6 +14,7 @@ from outsize.serve.processes.child import Child
 _ENVIRONMENT = {
     # An idle model's threads must not spin on the cores of a busy one.
     "OMP_WAIT_POLICY": "PASSIVE",
+    "OPENBLAS_NUM_THREADS": "1",  # NumPy would start one for each of the machine's cores.
     "ORT_DISABLE_TELEMETRY": "1",
     # Should an import ask whether there is a GPU, the answer must not start CUDA before we fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
@@ -58,7 +60,7 @@ class Launcher:
                 process = subprocess.Popen(
                     [*program, module, str(far.fileno()), str(os.getpid())],
                     stdin=subprocess.DEVNULL,
-                    env=_ENVIRONMENT | dict(os.environ),
+                    env=_ENVIRONMENT | {"OMP_NUM_THREADS": str(usable_cores())} | dict(os.environ),
                     pass_fds=[far.fileno()],
                     process_group=0,  # Ctrl-C is for the server alone.
                 )

@@ -17,7 +17,7 @@ import warnings
 from typing import NoReturn
 
 from outsize.serve.codes import ServingError
-from outsize.serve.processes.frames import LENGTH, frame, unframe
+from outsize.serve.processes.frames import LENGTH, frame, uncopied, unframe
 
 _PR_SET_PDEATHSIG = 1
 
@@ -115,7 +115,7 @@ def _answer(call: bytearray) -> list[bytes | memoryview]:
     """The reply is whether the call succeeded, then its result, refusal or traceback."""
     try:
         function, args = unframe(call)
-        return frame((True, function(*args)))
+        return frame((True, uncopied(function(*args))))
     except ServingError as error:
         return frame((False, error))
     except Exception:

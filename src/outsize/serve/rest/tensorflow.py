@@ -15,14 +15,15 @@ from outsize.serve.servable import ModelSpec
 
 async def predict(call: Call, spec: ModelSpec, request: Request) -> Reply:
     version = call.lease(spec, "predict")
-    asked = await call.run(
+    signature, inputs, by_row = await call.decode(
         len(request.body) > LIGHT_JSON_BYTES,
         predict_json.decode_request,
         *(request.body, version.interface, call.service.settings.limits.json_depth),
     )
-    outputs = await version.scheduler.predict(asked.signature, asked.inputs)
+    outputs = await version.scheduler.predict(signature, inputs)
+    del inputs  # The reply may need the room.
     heavy = count_values(outputs) > LIGHT_JSON_VALUES
-    return Reply(await call.run(heavy, predict_json.encode_reply, outputs, asked.by_row) + b"\n")
+    return Reply(await call.run(heavy, predict_json.encode_reply, outputs, by_row))
 
 
 async def classify(call: Call, spec: ModelSpec, request: Request) -> Reply:
@@ -62,4 +63,4 @@ async def _run_examples(call: Call, spec: ModelSpec, body: bytes, method: str) -
     examples.check_task(task, version.interface, settings.check_methods)
     outputs = await version.scheduler.predict(task.signature, inputs)
     heavy, rows = count_values(outputs) > LIGHT_JSON_VALUES, examples.count_examples(inputs)
-    return Reply(await call.run(heavy, examples.encode_json, method, outputs, rows) + b"\n")
+    return Reply(await call.run(heavy, examples.encode_json, method, outputs, rows))

@@ -15,6 +15,8 @@ from outsize.serve.codes import invalid
 
 __all__: list[str] = []
 
+_HARMLESS_BYTES = 256 << 10
+
 
 def _load_pool() -> descriptor_pool.DescriptorPool:
     pool = descriptor_pool.DescriptorPool()
@@ -37,5 +39,8 @@ def message_class(name: str) -> Any:
 def parse(name: str, data: bytes) -> Any:
     try:
         return message_class(name).FromString(data)
-    except DecodeError:
-        raise invalid("the request is not a protobuf message of this method's type.") from None
+    except DecodeError:  # It does not say whether it was refused memory.
+        doubt = ", or it holds more than --max_request_bytes allows" * (len(data) > _HARMLESS_BYTES)
+        raise invalid(
+            f"the request is not a protobuf message of this method's type{doubt}."
+        ) from None

@@ -52,6 +52,8 @@ class Model:
         """Replace it at will, then `refresh`."""
         self.metrics = ModelMetrics()
         self.available: dict[int, Version] = {}
+        self.is_lost = False
+        """Its last version has crashed for good, and no other has loaded yet."""
         self.body_bytes = 0
         """Of the requests that it has yet to answer."""
         self.calls: Counter[str] = Counter()
@@ -70,6 +72,11 @@ class Model:
         """Of the versions since the server started, newest first."""
         serving = {number: VersionStatus(number, State.AVAILABLE) for number in self.available}
         return sorted((self._history | serving).values(), key=lambda status: -status.version)
+
+    def can_answer(self, number: int | None) -> bool:
+        """With None, whether its highest version can."""
+        version = self.available.get(max(self.available, default=-1) if number is None else number)
+        return version is not None and not version.scheduler.is_closed
 
     def serves_another_path(self) -> bool:
         """It does if its base path has changed to one from which nothing has loaded."""
@@ -144,13 +151,28 @@ class Model:
         self._record(VersionStatus(candidate.number, State.LOADING))
         try:
             await version.start(lambda error: self._lose(candidate, error))
+            await self._prove(version)
         except Exception as error:
             self._fail(candidate, explained(error))
         else:
             self._failures.pop(candidate.number, None)
+            self.is_lost = False
             self._loaded[candidate] = self.available[candidate.number] = version
             numbers = ",".join(str(gpu.number) for gpu in version.gpus)
             log.info("%s is available on %s", version, f"GPU {numbers}" if numbers else "the CPU")
+
+    async def _prove(self, version: Version) -> None:
+        """Against the version whose requests it would get."""
+        if not self.available:
+            return
+        rival = self.available.get(version.number) or self.available[max(self.available)]
+        # Beside a newer one it gets none, and a rollback is the operator's own decision.
+        if rival.number <= version.number:
+            try:
+                await version.prove(rival)
+            except BaseException:
+                await version.stop(0)
+                raise
 
     def _fail(self, candidate: Candidate, error: ServingError) -> None:
         number, settings = candidate.number, self._site.settings
@@ -167,6 +189,7 @@ class Model:
         if candidate in self._loaded:
             self._fail(candidate, error)
             self._unload(candidate)
+            self.is_lost = not self.available
             self.refresh()
 
     def _unload(self, candidate: Candidate) -> None:

@@ -62,3 +62,12 @@ def plan_instances(
     places *= own.instances or settings.instances
     threads = own.threads or settings.loading.threads or max(cores // len(places), 1)
     return [replace(settings.loading, threads=threads, gpu=gpu) for gpu in places]
+
+
+def count_codecs(settings: Settings, cores: int) -> int:
+    """How many run at once. An operator who has limited the models' threads means these too."""
+    threads = 0
+    for own in (model.execution for model in settings.models):
+        each = own.threads or settings.loading.threads or cores
+        threads += each * (own.instances or settings.instances)
+    return min(threads or cores, cores)

@@ -1,14 +1,16 @@
 """One loaded version: its queue, and the processes that run it, restarted when they die."""
 
 import asyncio
+import contextlib
 import functools
 import logging
+import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from outsize.serve.batching.scheduler import Scheduler
-from outsize.serve.codes import Code, ServingError, one_line, quoted
+from outsize.serve.codes import Code, KilledError, ServingError, explained, one_line, quoted
 from outsize.serve.config.batching import read_version_batching
 from outsize.serve.formats import find_format
 from outsize.serve.formats.faults import ProcessUnfitError
@@ -17,7 +19,7 @@ from outsize.serve.occupancy import Occupancy
 from outsize.serve.processes import hosting
 from outsize.serve.processes.child import Child
 from outsize.serve.processes.launcher import Launcher
-from outsize.serve.servable import Arrays, Interface
+from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface
 from outsize.serve.settings import Batching, Gpu, Loading, Settings
 from outsize.serve.versions.gpus import Gpus
 from outsize.serve.versions.policy import plan_instances
@@ -27,6 +29,9 @@ log = logging.getLogger(__name__)
 
 # A process that keeps dying is restarted no more often than this.
 _RESTART_SECONDS = 0.25
+# One that does not load again is tried ever less often, up to this.
+_LONGEST_PAUSE_SECONDS = 30
+_KILLED_LOADS = 3
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,14 @@ class Version:
         self._limits = site.settings.limits
         self._metrics = metrics
         self._children: set[Child] = set()
+        self._working: set[Child] = set()
         self._keepers: list[asyncio.Task[None]] = []
 
     def __str__(self) -> str:
         return f"model {quoted(self.model)}: version {self.number}"
 
     async def start(self, on_lost: Callable[[ServingError], None]) -> None:
-        """Load and warm. `on_lost` is called if a process dies and cannot be replaced."""
+        """Load and warm. `on_lost` is called if it has no process, and its files give none."""
         try:
             batching = await asyncio.to_thread(self._configured_batching)
             own, settings = self._candidate.execution, self._site.settings
@@ -75,6 +81,7 @@ class Version:
             batching = Batching()
         self.scheduler = Scheduler(self.interface, batching, self._limits, self._metrics, str(self))
         children += [task.result() for task in others]
+        self._working.update(children)
         self._keepers = [
             asyncio.create_task(self._keep(child, loading, on_lost))
             for child, loading in zip(children, instances, strict=True)
@@ -89,6 +96,39 @@ class Version:
                 keeper.cancel()
             await self._stop_children()
 
+    async def prove(self, rival: "Version") -> None:
+        """Raise unless it can answer in place of `rival`, so far as that can be found out.
+
+        A model may rightly refuse made-up inputs, so failures count only where `rival` succeeds.
+        """
+        for name in rival.interface.signatures.keys() & self.interface.unservable.keys():
+            self.interface.signature(name)
+        signature = self.interface.signatures.get(DEFAULT_SIGNATURE)
+        if self.interface.is_proven or not (signature and signature.inputs):
+            return
+        real = [inputs for inputs in rival.scheduler.answered if signature.takes(inputs)]
+        made_up = signature.stand_ins(self._limits.body_bytes)
+        if (error := await self._try([*real, *made_up])) and (
+            real or not await rival._try(made_up)
+        ):
+            raise ServingError(
+                Code.FAILED_PRECONDITION,
+                f"it fails on requests that version {rival.number} answers. If that is meant, give "
+                f"it a warm-up file with a request of its own. The failure: {error}",
+            )
+
+    async def _try(self, requests: Sequence[Arrays]) -> ServingError | None:
+        """The first failure, unless one of them is answered."""
+        errors = []
+        for inputs in requests:
+            try:
+                await self.scheduler.predict(DEFAULT_SIGNATURE, inputs, alone=True)
+            except Exception as error:
+                errors.append(explained(error))
+            else:
+                return None
+        return errors[0] if errors else ServingError(Code.UNKNOWN, "there is nothing to try.")
+
     def _configured_batching(self) -> Batching | None:
         if own := self._candidate.execution.batching:
             return own
@@ -97,16 +137,28 @@ class Version:
         return self._site.settings.batching
 
     async def _launch(self, loading: Loading) -> Child:
+        """That a process is killed while it loads says little about the version."""
+        for _ in range(_KILLED_LOADS - 1):
+            with contextlib.suppress(KilledError):
+                return await self._launch_once(loading)
+            await asyncio.sleep(_RESTART_SECONDS)
+        return await self._launch_once(loading)
+
+    async def _launch_once(self, loading: Loading) -> Child:
         folder = self._candidate.path
         module = await asyncio.to_thread(find_format, folder)
         child = await self._site.launcher.launch(module)
         self._children.add(child)
         child.ended.add_done_callback(lambda _: self._children.discard(child))
         seconds = self._limits.load_seconds
-        interface = await child.call(seconds, hosting.load, module, folder, loading)
-        # Or it might have read some old files and some new, or differ from its fellow instances.
-        if not await asyncio.to_thread(self._candidate.is_unchanged):
-            raise ServingError(Code.ABORTED, f"the files in {folder} have changed.")
+        try:
+            interface = await child.call(seconds, hosting.load, module, folder, loading)
+            # Or it might have read old files and new, or differ from its fellow instances.
+            if not await asyncio.to_thread(self._candidate.is_unchanged):
+                raise ServingError(Code.ABORTED, f"the files in {folder} have changed.")
+        except BaseException:
+            child.kill()
+            raise
         self.interface = interface
         return child
 
@@ -116,15 +168,40 @@ class Version:
         while True:
             started = time.monotonic()
             await self._work(child)
+            self._working.discard(child)
             log.error("%s: a process %s; starting another", self, await child.stop())
             self._metrics.restarts += 1
             await asyncio.sleep(max(started + _RESTART_SECONDS - time.monotonic(), 0))
             try:
-                child = await self._launch(loading)
+                child = await self._replace(loading)
             except ServingError as error:
-                self.scheduler.close(f"{self} has crashed, and does not load again.")
                 on_lost(error)
                 return
+            self._working.add(child)
+            self.scheduler.reopen()
+
+    async def _replace(self, loading: Loading) -> Child:
+        """Try until a process loads. Raises only if none is left and the files are at fault."""
+        pause = _RESTART_SECONDS
+        while True:
+            try:
+                return await self._launch(loading)
+            except Exception as raised:
+                error = explained(raised)
+            log.error("%s: a process did not load: %s", self, one_line(error.message))
+            if not self._working:
+                self.scheduler.close(f"{self} has crashed, and has not loaded again. Try later.")
+                is_spoilt = await asyncio.to_thread(self._is_spoilt, error)
+                if is_spoilt and not self._working:
+                    raise error
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _is_spoilt(self, error: ServingError) -> bool:
+        """A base path that is out of reach may come back with the same files."""
+        if not os.access(self._candidate.path.parent, os.R_OK):
+            return False
+        return error.code is Code.DATA_LOSS or not self._candidate.is_unchanged()
 
     async def _work(self, child: Child) -> None:
         child.ended.add_done_callback(lambda _: self.scheduler.wake())
@@ -142,7 +219,8 @@ class Version:
                 child.kill()
             if child.alive:
                 raise
-            raise ServingError(error.code, f"{self}: {error}") from None
+            kind = KilledError if isinstance(error, KilledError) else ServingError
+            raise kind(error.code, f"{self}: {error}") from None
 
     async def _stop_children(self) -> None:
         await asyncio.gather(*(child.stop() for child in list(self._children)))
