@@ -72,10 +72,10 @@ def gather_objects(value: T, *, what: str) -> list[T]:
     """Return every worker's `value`, which should be small, in the order of their ranks."""
     if size() == 1:
         return [value]
-    pickled = torch.frombuffer(bytearray(shipping.dumps(value)), dtype=torch.uint8)
-    found = _share(Step("gather", what), [pickled])
+    signer = wire().signer
+    found = _share(Step("gather", what), [signer.sign(shipping.dumps(value))])
     return [
-        pickle.loads(found[peer][0].numpy().data) if peer in found else value
+        pickle.loads(signer.verified(found[peer][0], peer)) if peer in found else value
         for peer in range(size())
     ]
 

@@ -2,8 +2,8 @@
 
 import ctypes
 import functools
+import json
 import math
-import pickle
 import struct
 from collections.abc import Sequence
 
@@ -48,20 +48,20 @@ def allocate(spec: Spec, device: torch.device = HOST) -> Tensor:
 
 @functools.lru_cache(64)  # A training loop repeats its steps.
 def encode(side: Side) -> bytes:
-    # Built-in types pickle several times faster than named tuples and dtypes.
+    # Not a pickle, which would have to be signed.
     (operation, what, operands), gives, takes = side
     lists = [
         [(_NAMES[dtype], *rest) for dtype, *rest in specs] if isinstance(specs, tuple) else specs
         for specs in (operands, gives, takes)
     ]
-    return pickle.dumps((operation, what, lists))
+    return json.dumps((operation, what, lists)).encode()
 
 
 @functools.lru_cache(64)
 def decode(header: bytes) -> Side:
-    operation, what, lists = pickle.loads(header)
+    operation, what, lists = json.loads(header.decode())
     operands, gives, takes = (
-        tuple([(_DTYPES[name], shape, on_gpu) for name, shape, on_gpu in specs])
+        tuple([(_DTYPES[name], tuple(shape), on_gpu) for name, shape, on_gpu in specs])
         if isinstance(specs, list)
         else specs
         for specs in lists

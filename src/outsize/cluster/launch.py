@@ -11,9 +11,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from outsize.cluster import membership, network, outcomes, worker
+from outsize.cluster import membership, outcomes, worker
 from outsize.cluster.courier import TICK
 from outsize.cluster.outcomes import Failure
 from outsize.cluster.processes import Process
@@ -68,8 +69,11 @@ def run(
             "cluster.run was called in a process that is already a worker. If a module calls it "
             'when imported, move the call under `if __name__ == "__main__":`.'
         )
-    with tempfile.TemporaryFile() as assignment:
-        worker.assign(assignment, function, args, workers, timeout, devices)
+    with (
+        tempfile.TemporaryFile() as assignment,
+        tempfile.TemporaryDirectory(prefix="outsize-") as stores,
+    ):
+        worker.assign(assignment, function, args, workers, timeout, devices, Path(stores))
         attempt = 0
         while True:
             signals: list[int] = []
@@ -89,13 +93,12 @@ def run(
 def _attempt(
     assignment: IO[bytes], workers: int, timeout: float, attempt: int, signals: list[int]
 ) -> tuple[list[Any] | None, dict[int, Failure]]:
-    store = network.host_store(network.LOOPBACK)
     processes: list[Process] = []
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()
     with _passing_signals(processes, signals), contextlib.ExitStack() as stack:
         stack.callback(_end, processes)
-        processes.extend(Process(rank, store.port, attempt, assignment) for rank in range(workers))
+        processes.extend(Process(rank, attempt, assignment) for rank in range(workers))
         failures = _supervise(processes, timeout, signals)
         if failures or not all(process.ended for process in processes):
             return None, failures

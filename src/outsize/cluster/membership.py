@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import Store  # type: ignore[attr-defined]
 
-from outsize.cluster import network, rendezvous
+from outsize.cluster import network, rendezvous, trust
 from outsize.cluster.wire import Wire
 from outsize.devices import choice
 from outsize.devices.lists import GpuList
@@ -62,14 +62,18 @@ def _find_workers(timeout: float) -> None:
         master = network.LOOPBACK
     if dist.is_initialized():
         own, count = dist.get_rank(), dist.get_world_size()
-        enter(dist.distributed_c10d._get_default_store, own, count, master, timeout)
+        enter(dist.distributed_c10d._get_default_store, _key(count), own, count, master, timeout)
     elif _awaited():
         own, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         patience = timedelta(seconds=max(10 * timeout, 60))
         enter(
             lambda: next(dist.rendezvous("env://", timeout=patience))[0],  # type: ignore[attr-defined]
-            *(own, count, master, timeout),
+            *(_key(count), own, count, master, timeout),
         )
+
+
+def _key(workers: int) -> bytes:
+    return trust.users_key() if workers > 1 else trust.new_key()
 
 
 def rank() -> int:
@@ -141,10 +145,10 @@ def check_worker(worker: int, role: str) -> int:
 
 
 def enter(
-    open_store: Callable[[], Store], rank: int, size: int, master: str, timeout: float
+    open_store: Callable[[], Store], key: bytes, rank: int, size: int, master: str, timeout: float
 ) -> None:
     global _wire, _attempt
-    _wire, _attempt = rendezvous.connect(open_store, rank, size, master, timeout)
+    _wire, _attempt = rendezvous.connect(open_store, key, rank, size, master, timeout)
     os.environ[_JOINED] = "1"
     atexit.register(_leave, _wire, os.getpid())
 

@@ -82,7 +82,7 @@ def _current_template() -> _Template:
 class Process:
     """One worker. The template kills it, with its children, if this handle is closed or lost."""
 
-    def __init__(self, rank: int, port: int, attempt: int, assignment: IO[bytes]) -> None:
+    def __init__(self, rank: int, attempt: int, assignment: IO[bytes]) -> None:
         self.rank, self.pid = rank, 0
         self.ended = False
         self._status: int | None = None
@@ -92,7 +92,7 @@ class Process:
             self._template = _current_template()
             streams = [number if _is_open(number) else nothing.fileno() for number in range(3)]
             files = [assignment.fileno(), self._outcome.fileno(), theirs.fileno()]
-            request = REQUEST.pack(rank, port, attempt)
+            request = REQUEST.pack(rank, attempt)
             with contextlib.suppress(ConnectionError):  # `hear` reports a template that died.
                 socket.send_fds(self._template.control, [request], streams + files)
 

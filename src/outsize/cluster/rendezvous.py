@@ -20,6 +20,7 @@ from outsize.cluster.beacons import Beacon, Probe
 from outsize.cluster.courier import TICK, Courier
 from outsize.cluster.nccl import Nccl
 from outsize.cluster.steps import Step
+from outsize.cluster.trust import Signer
 from outsize.cluster.verdicts import name_workers
 from outsize.cluster.watch import Watch
 from outsize.cluster.wire import Wire
@@ -38,7 +39,7 @@ class Card(NamedTuple):
 
 
 def connect(
-    open_store: Callable[[], Store], rank: int, size: int, master: str, timeout: float
+    open_store: Callable[[], Store], key: bytes, rank: int, size: int, master: str, timeout: float
 ) -> tuple[Wire, int]:
     """Return this worker's wire, and the number of restarts that came before."""
     patience = max(10 * timeout, 60)  # Workers cannot be watched yet, and may start far apart.
@@ -58,6 +59,8 @@ def connect(
 
     def introduce() -> tuple[Store, list[Card], Watch]:
         store, cards = _call_roll(open_store(), rank, size, card, missing)
+        if len(cards) != size or cards[rank] != card:  # An old roll would admit old signatures.
+            raise ClusterError(f"another process has joined at {master} as worker {rank}.")
         own = _choose_address(rank, cards)
         beacon = Beacon(own)
         store.set(f"beacon/{rank}", json.dumps([own, beacon.port]))
@@ -76,15 +79,18 @@ def connect(
         own = PrefixStore("wire", store)
         with without_preempting():
             group = dist.ProcessGroupGloo(own, rank, size, timedelta(seconds=patience))
+        signer.test_links(group, "wire")
         if not dist.is_initialized():
             default = PrefixStore("default", store)
             dist.init_process_group("gloo", store=default, rank=rank, world_size=size)
+            signer.test_links(dist.group.WORLD, "default")
         return group
 
     try:
         store, cards, watch = courier.call(introduce, check)
+        signer = Signer(key, json.dumps(cards).encode(), rank)
         watch.begin("{} to connect", [peer for peer in range(size) if peer != rank])
-        wire = Wire(watch.wait(open_groups), watch, size)
+        wire = Wire(watch.wait(open_groups), watch, size, signer)
     except ClusterError:
         raise
     except (RuntimeError, OSError) as error:

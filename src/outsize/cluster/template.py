@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from outsize.cluster import worker
 
-REQUEST = struct.Struct("<3q")  # a new worker's rank, the port of its store, and the attempt
+REQUEST = struct.Struct("<2q")  # a new worker's rank, and the attempt
 NUMBER = struct.Struct("<q")  # a signal on the way in; a pid, then a status, on the way out
 _PR_SET_PDEATHSIG = 1
 
@@ -97,7 +97,7 @@ def _obey(pid: int, leash: socket.socket | None) -> None:
         (os.kill if number in (signal.SIGINT, signal.SIGTERM) else os.killpg)(pid, number)
 
 
-def _become_worker(request: tuple[int, int, int], descriptors: list[int], parent: int) -> NoReturn:
+def _become_worker(request: tuple[int, int], descriptors: list[int], parent: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
         if sys.platform == "linux":

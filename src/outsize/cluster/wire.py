@@ -23,6 +23,7 @@ from outsize.cluster.envelopes import Envelope, allocate
 from outsize.cluster.nccl import Nccl
 from outsize.cluster.pieces import batches, blank_like, is_packed, packed
 from outsize.cluster.steps import Side, Spec, Step
+from outsize.cluster.trust import Signer
 from outsize.cluster.watch import FOREVER, LinkError, Watch
 from outsize.devices.choice import HOST, KIND, checked, runtime
 from outsize.errors import ClusterError
@@ -33,7 +34,8 @@ _Parcels = dict[int, list[Tensor]]
 
 
 class Wire:
-    def __init__(self, group: Any, watch: Watch, size: int) -> None:
+    def __init__(self, group: Any, watch: Watch, size: int, signer: Signer) -> None:
+        self.signer = signer
         self.watch, self.rank, self.size = watch, watch.rank, size
         self._group, self._pid, self._lock = group, os.getpid(), threading.Lock()
         self.nccl: Nccl | None = None

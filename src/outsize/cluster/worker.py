@@ -8,11 +8,14 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
 from typing import IO, Any, NoReturn
 
 import torch
+from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-from outsize.cluster import inheritance, membership, network, outcomes, shipping
+from outsize.cluster import inheritance, membership, network, outcomes, shipping, trust
 from outsize.errors import ArgumentError
 
 started = False  # whether this process is a worker of `run`
@@ -25,9 +28,10 @@ def assign(
     size: int,
     timeout: float,
     gpus: Sequence[torch.device],
+    stores: Path,
 ) -> None:
-    """In the caller, write what `work` reads."""
-    pickle.dump((inheritance.capture(size), size, timeout, gpus), file)
+    """In the caller, write what `work` reads. `stores` is a folder that is the user's alone."""
+    pickle.dump((inheritance.capture(size), size, timeout, gpus, stores, trust.new_key()), file)
     try:
         shipping.dump((function, args), file)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
@@ -38,14 +42,14 @@ def assign(
     file.flush()
 
 
-def work(rank: int, port: int, attempt: int, assignment_file: int, outcome_file: int) -> NoReturn:
+def work(rank: int, attempt: int, assignment_file: int, outcome_file: int) -> NoReturn:
     """The outcome is R and the pickled result, or F and a pickled `Failure`."""
     global started
     started = True
     pid, status = os.getpid(), 0
     with open(outcome_file, "wb") as outcome:
         try:
-            result = _call(rank, port, attempt, assignment_file)
+            result = _call(rank, attempt, assignment_file)
             if os.getpid() != pid:  # The function forked, and its child came back too.
                 membership.exit_now(0)
             membership.announce(None)
@@ -66,11 +70,11 @@ def work(rank: int, port: int, attempt: int, assignment_file: int, outcome_file:
     membership.exit_now(status)
 
 
-def _call(rank: int, port: int, attempt: int, assignment_file: int) -> Any:
+def _call(rank: int, attempt: int, assignment_file: int) -> Any:
     # Mapped, since the workers share the file's position.
     with mmap.mmap(assignment_file, 0, access=mmap.ACCESS_READ) as pages:
         os.close(assignment_file)
-        inherited, size, timeout, gpus = pickle.load(pages)
+        inherited, size, timeout, gpus, stores, key = pickle.load(pages)
         inheritance.adopt(inherited)
         os.environ.update(
             dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
@@ -79,10 +83,10 @@ def _call(rank: int, port: int, attempt: int, assignment_file: int) -> Any:
             GLOO_SOCKET_IFNAME=network.loopback_interface(),
             OUTSIZE_CLEAN_FORK=str(os.getpid()),  # tells kernels that no OpenMP thread was lost
         )
-        membership.enter(
-            lambda: network.reach_store(network.LOOPBACK, port, max(10 * timeout, 60)),
-            *(rank, size, network.LOOPBACK, timeout),
-        )
+        # Whoever could write to a store on a port could send the workers to an address of theirs.
+        store = FileStore(str(stores / str(attempt)), -1)
+        store.set_timeout(timedelta(seconds=max(10 * timeout, 60)))
+        membership.enter(lambda: store, key, rank, size, network.LOOPBACK, timeout)
         if gpus:
             membership.take_gpu(gpus[rank])
         function, args = pickle.load(pages)
