@@ -93,7 +93,7 @@ def mappers(path):
 
 
 def test_instances_map_one_table_until_a_whole_successor_arrives(tmp_path, start_server, stage):
-    saved = bundles.save(torch.nn.Embedding(5, 2), (torch.tensor([1, 2]),), tmp_path / "saved")
+    saved = bundles.save(torch.nn.Embedding(5, 4096), (torch.tensor([1, 2]),), tmp_path / "saved")
     first, table = shutil.copytree(saved, tmp_path / "1"), "tables/0.safetensors"
     server = start_server([ModelSettings("m", tmp_path, execution=Execution(instances=2))])
     second = shutil.copytree(first, tmp_path / "2")
