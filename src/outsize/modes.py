@@ -1,8 +1,9 @@
-"""Put a caller's model in eval mode for a while."""
+"""Change a mode for a while: a caller's model to eval, or torch to fewer threads."""
 
 import contextlib
 from collections.abc import Iterator
 
+import torch
 from torch import nn
 
 
@@ -17,6 +18,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         for module, mode in modes:  # Parents come first.
             if module.training != mode:
                 _set_mode(module, training=mode)
+
+
+@contextlib.contextmanager
+def on_threads(most: int) -> Iterator[None]:
+    if (before := torch.get_num_threads()) <= most:
+        yield
+        return
+    try:
+        torch.set_num_threads(most)
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _set_mode(model: nn.Module, *, training: bool) -> None:

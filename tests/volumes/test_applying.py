@@ -1,5 +1,7 @@
 import errno
+import functools
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -220,3 +222,20 @@ def test_a_mount_that_cannot_rename_folders_costs_no_work(tmp_path, monkeypatch,
         volumes.apply(nn.Tanh(), x, tmp_path / "out.zarr", progress=done.append)
     assert bool(done) == any(tmp_path.rglob("zarr.json")) == (fails == "at the end")
     assert volumes.apply(nn.Tanh(), x, tmp_path / "out.npy").exists()
+
+
+def test_a_budget_that_suits_two_cores_suits_many(request):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(64)
+    model, x, seen = nn.AvgPool3d(3), torch.randn(1, 1, 9, 9, 9), set()
+    y = volumes.apply(
+        model, x, memory="128MiB", progress=lambda _: seen.add(torch.get_num_threads())
+    )
+    torch.testing.assert_close(y, nn.functional.avg_pool3d(x, 3))
+    assert (min(seen), torch.get_num_threads()) == (5, 64)
+
+    model, x = nn.AvgPool3d(300), torch.zeros(()).expand(1, 1, 600, 600, 600)
+    with pytest.raises(OutOfMemoryError) as error:
+        volumes.plan(model, x, memory="1MiB")
+    least = int(re.search(r"at least (\d+) MiB", str(error.value))[1]) << 20
+    assert volumes.plan(model, x, memory=least).memory <= least

@@ -260,6 +260,7 @@ x, out = torch.ones(1, 64, 3, 42, 202), torch.ones(1, 8, 1, 40, 200)
 weight = torch.ones(8, 64, 3, 3, 3)
 before = peak_bytes()
 assert direct.conv(x, weight, out=out)[0, 0, 0, 0, 0] == 64 * 27
-assert peak_bytes() - before < direct.working_bytes() and "numba" not in sys.modules
+assert peak_bytes() - before < direct.working_bytes(torch.get_num_threads())
+assert "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

@@ -50,9 +50,9 @@ def wins(
     )
 
 
-def working_bytes() -> int:
+def working_bytes(threads: int) -> int:
     """The most that calls for which `wins` holds add to the resident size, results apart."""
-    return _FIXED_BYTES + torch.get_num_threads() * _THREAD_BYTES
+    return _FIXED_BYTES + threads * _THREAD_BYTES
 
 
 def conv(

@@ -188,6 +188,7 @@ class Graph:
     """Where the model lies, and so where traced tensors say that they do."""
     device: torch.device
     """Where tiles are computed."""
+    threads: int = field(default_factory=torch.get_num_threads)
     learns: bool = field(default_factory=torch.is_grad_enabled)
     values: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)

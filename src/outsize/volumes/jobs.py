@@ -33,18 +33,24 @@ _SCHEDULES: dict[str, Schedule] = {}
 _MOST_SCHEDULES = 256
 _MARGIN = 8 << 20  # for what grows between two looks at the resident size
 _GPU_RESERVE = 64 << 20  # for cuBLAS, the least of cuDNN's workspaces, and rounded allocations
+_THREAD_BYTES = 3 << 20  # the most that one more thread adds to the `overhead`
+
+
+def threads_within(memory: int) -> int:
+    """They get an eighth of the budget, so that one which suits a laptop suits a server too."""
+    return min(torch.get_num_threads(), max(memory // (8 * _THREAD_BYTES), 2))
 
 
 def overhead(graph: Graph, sharded: bool) -> int:
     """What a run adds whatever its tiles: code that is loaded or generated, and small values."""
-    code = (16 << 20) + (1 << 20) * torch.get_num_threads()
+    code = (16 << 20) + (1 << 20) * graph.threads
     wholes = [value for value in graph.live() if not value.volume]
     copied = {value for value, tensor in graph.constants.items() if not tensor.is_cpu}
     small = sum(v.nbytes * ((v.op is not None or v in copied) + v.requires_grad) for v in wholes)
     if is_gpu(graph.device):  # A piece in transit, its sum with a spill, and a float64 gradient.
         code += 3 * PINNED_BYTES + 4 * max((v.nbytes for v in wholes if v.requires_grad), default=0)
     else:
-        code += direct.working_bytes()
+        code += direct.working_bytes(graph.threads)
     return code + small + WORKING_BYTES + 4 * ROUND_BYTES * sharded
 
 
@@ -108,6 +114,7 @@ class Job:
         """`places` are those that the caller has for outputs."""
         writers = {v: place for v, place in places.items() if isinstance(place, VolumeWriter)}
         self._scratch, self._writers = scratch, writers
+        self.graph.threads = threads_within(memory)
         fresh = sum(value.nbytes for value in self.graph.outputs if value not in places)
         self._results = Counter({placement.device_of(self.sources.values()): fresh})
         for value, source in self.sources.items():
@@ -120,7 +127,7 @@ class Job:
         fixed = overhead(self.graph, len(self.seams) > 2) + sum(f.working_bytes for _, f in opened)
         orders = tuple((value.index, order_of(file.order, value.axes)) for value, file in opened)
         gpu_room = None if granted is None else granted - reserve
-        limits = Limits(memory - fixed, self.seams, torch.get_num_threads(), orders, gpu_room)
+        limits = Limits(memory - fixed, self.seams, self.graph.threads, orders, gpu_room)
         self.schedule = schedule = self._scheduled(limits, memory, granted)
         self.memory, self.device_memory = fixed + schedule.memory, reserve + schedule.gpu_memory
         self.disk = schedule.disk + sum(file.scratch_bytes for _, file in opened)
@@ -132,7 +139,17 @@ class Job:
         if granted is not None:
             origin = f", a share of what is free on {self.graph.device}" * (device_memory is None)
             _check_budget("GPU memory", self.device_memory, granted, origin)
-        _check_budget("memory", self.memory, memory)
+        if self.memory > memory:
+            _check_budget("memory", self._with_more_threads(), memory)
+
+    def _with_more_threads(self) -> int:
+        """The least budget that also holds the threads which it would itself allow."""
+        needed = 0
+        while True:
+            added = max(threads_within(needed) - self.graph.threads, 0) * _THREAD_BYTES
+            if self.memory + added <= needed:
+                return needed
+            needed = math.ceil((self.memory + added) / 2**20) << 20
 
     def _scheduled(self, limits: Limits, memory: int, gpu_memory: int | None) -> Schedule:
         values = [(v.shape, v.dtype, v.requires_grad) for v in self.graph.values]

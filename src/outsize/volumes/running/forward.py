@@ -12,6 +12,7 @@ from torch import Tensor
 
 from outsize.cluster import collectives, rank
 from outsize.devices.choice import HOST, is_gpu
+from outsize.modes import on_threads
 from outsize.volumes.buffers import Buffers, allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import RawArray
@@ -93,6 +94,7 @@ class Run:
                     stack.enter_context(HOST)
                 for kind in {HOST.type, self.device.type}:
                     stack.enter_context(torch.autocast(kind, enabled=False))
+                stack.enter_context(on_threads(self.graph.threads))
                 stack.enter_context(self.buffers.open())
                 yield
         except BaseException:
