@@ -154,7 +154,8 @@ class Costs:
     def _time(self, memory: Grid, files: Mapping[Value, Order]) -> Grid:
         chain, rows = self._chain, _ROW_START * self._axes[-1].counts
         computing, calls = np.zeros_like(memory), _TIME_PER_TILE
-        misses = 1 + np.minimum(memory / (_CACHE_BYTES * self._threads), 2)
+        # No tile that keeps a GPU busy fits its cache, so there a smaller one gains nothing.
+        misses = 2 if self._on_gpu else 1 + np.minimum(memory / (_CACHE_BYTES * self._threads), 2)
         for value, sums in self._sums.items():
             voxels = _outer([*sums[:-1], sums[-1] + rows])
             sweeps = 2 + 4 * (self._reduces and value is chain.root)
