@@ -11,7 +11,7 @@ from benchmarks.volumes.networks import unet_model
 from outsize.devices.choice import checked, runtime, use
 from outsize.errors import OutsizeError
 
-SIDE = 256
+SIDES = (256, 512)
 
 
 def main() -> None:
@@ -30,7 +30,8 @@ def main() -> None:
     if options.only != "volumes":
         _show(tables.report(device, tables.WORKLOADS))
     if options.only != "tables":
-        _show(volumes.report(device, unet_model(), SIDE))
+        for side in SIDES:
+            _show(volumes.report(device, unet_model(), side))
 
 
 def _show(lines: Iterable[str]) -> None:

@@ -174,6 +174,24 @@ def test_onnx_uses_its_gpu_or_says_why_not(tmp_path, start_server):
         assert (code, "Install onnxruntime-gpu" in message) == ("FAILED_PRECONDITION", True)
 
 
+@pytest.mark.gpu
+def test_an_onnx_network_on_a_gpu_gives_float32_answers(tmp_path, start_server):
+    onnxruntime, _ = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        pytest.skip("needs onnxruntime-gpu")
+    model = nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Flatten(), nn.Linear(1152, 64))
+    x, version = torch.randn(16, 32, 8, 8), tmp_path / "1"
+    version.mkdir()
+    free = {"input_names": ["x"], "dynamic_axes": {"x": [0]}}
+    torch.onnx.export(model.eval(), (x,), version / "model.onnx", dynamo=False, **free)
+    server = start_server({"m": tmp_path}, gpus="0")
+    status, reply = server.json("m:predict", {"instances": x.tolist()})
+    assert status == 200, reply
+    # TF32 would be wrong by about 3e-4.
+    expected = model.double()(x.double()).float()
+    assert_close(torch.tensor(reply["predictions"]), expected, atol=1e-5, rtol=0)
+
+
 @pytest.mark.first
 def test_two_models_on_one_gpu_never_give_each_others_answers():
     example = Path(__file__).parents[3] / "examples" / "concurrent_models.py"
