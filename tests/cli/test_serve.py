@@ -304,6 +304,9 @@ def test_an_ssl_config_cannot_waive_client_certificates(parse, tmp_path):
         parse(*flags.split())
     (tmp_path / "ssl").write_text(f"{text}client_verify: true")
     assert parse(*flags.split()).network.grpc_tls.client_authority
+    alone = ["--model_base_path=m", "--ssl_config_file=ssl"]
+    assert parse(*alone).network.rest_tls.client_authority, "a port that nobody asked for"
+    assert parse(*alone, "--rest_api_port=8501").network.rest_tls is None
 
 
 def test_the_manual_has_every_flag():

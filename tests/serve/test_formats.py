@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import shutil
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -107,6 +108,28 @@ def test_instances_map_one_table_until_a_whole_successor_arrives(tmp_path, start
     server.refresh()
     stage.until(lambda: server.states()[1] == "END")
     assert (len(mappers(first / table)), len(mappers(second / table))) == (0, 2)
+
+
+def test_a_table_that_is_written_over_is_never_served_with_the_old_weights(
+    tmp_path, start_server, stage
+):
+    def save(value):
+        table = torch.nn.Embedding.from_pretrained(torch.full((5, 4096), value))
+        model = torch.nn.Sequential(table, torch.nn.Linear(4096, 1, bias=False))
+        torch.nn.init.constant_(model[1].weight, value / 4096)
+        return bundles.save(model, (torch.tensor([1, 2]),), tmp_path / "saved")
+
+    def ask():
+        return server.json("m:predict", {"instances": [1]})
+
+    served, newer = shutil.copytree(save(2.0), tmp_path / "1"), save(3.0)
+    server = start_server({"m": tmp_path})
+    assert ask() == (200, {"predictions": [[4]]})
+    shutil.copyfile(newer / "tables/0.safetensors", served / "tables/0.safetensors")
+    assert ask()[0] == 503
+    shutil.copytree(newer, served, dirs_exist_ok=True)
+    stage.until(lambda: server.refresh() or ask()[0] != 503)
+    assert ask() == (200, {"predictions": [[9]]})
 
 
 def test_damage_to_a_table_on_disk_fails_only_the_requests_that_read_it(tmp_path, start_server):
@@ -220,6 +243,16 @@ def test_a_version_that_fails_where_the_served_one_answers_does_not_displace_it(
     write(4, 7)
     server.refresh()
     assert server.failure("m", 4)[0] == "FAILED_PRECONDITION"
+
+
+def test_a_replacement_with_the_same_sizes_and_times_is_seen(tmp_path, start_server):
+    for name, operator in (("1", "Add"), ("next", "Mul")):
+        write_onnx(tmp_path / name, f"(float[N] x) => (float[N] y) {{y = {operator}(x, x)}}")
+        os.utime(tmp_path / name / "model.onnx", (0, 0))
+    server = start_server({"m": tmp_path})
+    (tmp_path / "next/model.onnx").replace(tmp_path / "1/model.onnx")
+    server.refresh()
+    assert server.json("m:predict", {"inputs": [3]}) == (200, {"outputs": [9]})
 
 
 def test_a_saved_model_that_cannot_answer_displaces_nothing(tmp_path, start_server, tfs):

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -34,6 +35,7 @@ def test_words_that_a_client_sent_are_no_lack_of_memory():
 
 def refusal(monkeypatch, servable):
     monkeypatch.setattr(hosting, "_servable", servable, raising=False)
+    monkeypatch.setattr(hosting, "_files", hosting._MappedFiles(Path(os.devnull)), raising=False)
     with pytest.raises(ServingError) as raised:
         hosting.predict("serving_default", X, ("y",))
     return raised.value.code.name, isinstance(raised.value, ProcessUnfitError)

@@ -119,7 +119,7 @@ def command(
     key: Annotated[str, _file("tls_key_file", "That certificate's key.")] = "",
     authority: Annotated[str, _file(
         "tls_client_ca_file", "Admit only clients whose certificate it has signed.")] = "",
-    ssl_file: Annotated[str, _file("ssl_config_file", "Use TLS on the gRPC port alone.")] = "",
+    ssl_file: Annotated[str, _file("ssl_config_file", "TLS, unless on a --rest_api_port.")] = "",
     token_file: Annotated[str, _file("auth_token_file", "Require this bearer token.")] = "",
 
     body_bytes: Annotated[str, _flag(
@@ -173,7 +173,10 @@ def command(
     _start_logging()
     for flag, reason in context.meta["ignored"].items():
         log.warning("%s is ignored: %s", flag, reason)
-    if ssl_file and rest_port and not certificate:
+    # TensorFlow Serving opens no REST port unasked, so ours must not be a way round that file.
+    source = context.get_parameter_source("rest_port")
+    is_rest_asked_for = source is not None and source.name != "DEFAULT"
+    if ssl_file and rest_port and is_rest_asked_for and not certificate:
         log.warning("--ssl_config_file leaves the REST port without TLS; --tls_cert_file covers it")
     joining = batching.read_batching(_path(batching_file)) if enable_batching else None
     if platform := _path(platform_file):
@@ -234,7 +237,7 @@ def command(
                 grpc_port=grpc_port or None,
                 grpc_socket=_path(grpc_socket),
                 channel=network.to_channel(grpc_options),
-                rest_tls=tls,
+                rest_tls=tls or (None if is_rest_asked_for else grpc_tls),
                 grpc_tls=grpc_tls,
                 token=network.read_token(token) if token else None,
                 cors=cors,

@@ -1,18 +1,48 @@
 """The calls that a framework's process answers: `survey`, or `load` once and then `predict`."""
 
+import contextlib
 import dataclasses
 import importlib
+import itertools
+import os
 from pathlib import Path
 from typing import cast
 
 from outsize.errors import ArgumentError
 from outsize.serve.codecs.warmup import read_warmup
 from outsize.serve.codes import Code, ServingError, one_line
-from outsize.serve.formats.faults import exhaustion
+from outsize.serve.formats.faults import ProcessUnfitError, exhaustion
 from outsize.serve.servable import Arrays, Interface, Servable
 from outsize.serve.settings import Gpu, Loading
 
+_FILES_CHECKED = 4  # After each batch. A model with more has them checked in turn.
+
+
+class _MappedFiles:
+    """Writing over one changes the weights under a running model. Replacing one does not."""
+
+    def __init__(self, folder: Path) -> None:
+        mapped = set()
+        with contextlib.suppress(OSError):
+            lines = Path("/proc/self/maps").read_bytes().splitlines()
+            mapped = {os.fsdecode(line.split(maxsplit=5)[-1]) for line in lines}
+        paths = mapped.intersection(map(os.path.realpath, folder.rglob("*")))
+        self._turns = itertools.cycle([(path, Path(path).stat()) for path in sorted(paths)])
+        self._count = min(len(paths), _FILES_CHECKED)
+
+    def check(self) -> None:
+        for path, then in itertools.islice(self._turns, self._count):
+            try:
+                now = os.stat(path)  # noqa: PTH116
+            except OSError:
+                continue
+            is_written = (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size)
+            if is_written and now.st_ino == then.st_ino:
+                raise ProcessUnfitError(Code.UNAVAILABLE, f"{path} was written over. Try later.")
+
+
 _servable: Servable
+_files: _MappedFiles
 
 
 def survey(names: str) -> tuple[Gpu, ...]:
@@ -26,10 +56,11 @@ def survey(names: str) -> tuple[Gpu, ...]:
 
 def load(module: str, folder: Path, loading: Loading) -> Interface:
     """Load and warm. Whatever goes wrong, the version's status is to say so."""
-    global _servable
+    global _servable, _files
     try:
         _servable = cast(Servable, importlib.import_module(module).load(folder, loading))
         _servable.warm()
+        _files = _MappedFiles(folder)
         if loading.warmup_rounds and _replay(folder, loading.warmup_rounds):
             return dataclasses.replace(_servable.interface, is_proven=True)
     except ServingError as error:
@@ -47,6 +78,8 @@ def predict(signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
         if refusal := exhaustion(error):
             raise refusal from None
         raise
+    finally:
+        _files.check()
 
 
 def _replay(folder: Path, rounds: int) -> int:

@@ -1,15 +1,20 @@
 """Find a model's versions on disk."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from outsize.serve.formats import FORMATS
 from outsize.serve.settings import Execution, ModelSettings
 from outsize.storage.commits import numbered_folders
 
 _LARGEST_VERSION = 2**63 - 1  # The protocols carry an int64.
+# But for ONNX's, these begin or end with the checksums of a version's weights.
+_SAMPLED = {*FORMATS, "variables.index"}
+_SAMPLE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,18 @@ def _stamp(version: Path) -> int:
     for folder, _, names in os.walk(version):
         for name in names:
             with contextlib.suppress(OSError):
-                found = Path(folder, name).stat()
-                files.add((folder, name, found.st_mode, found.st_size, found.st_mtime_ns))
+                found = (path := Path(folder, name)).stat()
+                sample = name in _SAMPLED and _sample(path, found.st_ino, found.st_ctime_ns)
+                files.add((folder, name, found.st_mode, found.st_size, found.st_mtime_ns, sample))
     return hash(frozenset(files))
+
+
+@functools.lru_cache(4096)
+def _sample(path: Path, inode: int, changed: int) -> int:
+    """A copy may keep sizes and times. The last two arguments also change when no byte does."""
+    if not path.is_file():
+        return 0
+    with path.open("rb") as file:
+        start = file.read(_SAMPLE_BYTES)
+        file.seek(max(file.seek(0, os.SEEK_END) - _SAMPLE_BYTES, 0))
+        return hash((start, file.read(_SAMPLE_BYTES)))
