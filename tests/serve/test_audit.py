@@ -117,6 +117,14 @@ def test_rounding_and_values_that_are_not_finite_stop_nothing():
     assert serve(model, Batching(), draw(2, 2))[1][-1] == [(2, 2)]
 
 
+@pytest.mark.parametrize(("filler", "error", "runs"), [(0, 1e-7, 1), (-1e9, 0.5, 2)])
+def test_a_constant_that_fills_an_output_is_no_measure_of_rounding(filler, error, runs):
+    def model(x):
+        return np.tile([filler] * 20 + [1, 2, 3, error * len(x)], (len(x), 1))
+
+    assert len(serve(model, Batching(), draw(2, 2))[1][-1]) == runs
+
+
 def test_a_model_that_takes_only_the_allowed_sizes_is_checked_in_them():
     def model(x):
         if len(x) != 4:

@@ -83,6 +83,15 @@ class Signature:
         return {port.name: port for port in (*self.inputs, *self.overrides)}
 
     @cached_property
+    def input_names(self) -> frozenset[str]:
+        return frozenset(port.name for port in self.inputs)
+
+    @cached_property
+    def takes_records(self) -> bool:
+        """They come from a file with other columns too. A misspelt name still shows as missing."""
+        return bool(self.inputs) and all(port.raw for port in self.inputs)
+
+    @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(port.name for port in self.outputs)
 

@@ -126,7 +126,8 @@ def _typical_size(array: Array) -> float:
     """A value near 0 has the rounding errors of the larger ones that cancelled in it."""
     if _is_exact(array):
         return 0
-    sizes = np.abs(array[np.isfinite(array)]).astype(np.float64)
+    # Each size counts once, or a ReLU's zeros or a mask's constant would be the typical one.
+    sizes = np.unique(np.abs(array[np.isfinite(array)]).astype(np.float64))
     return float(np.median(sizes)) if sizes.size else 0
 
 

@@ -95,18 +95,7 @@ class Scheduler:
         while is_alive():
             now = time.monotonic()
             if batch := next_batch(self._queue, now, *sizes):
-                for job in batch:
-                    self._remove(job)
-                if batch := [job for job in batch if not job.answer.done()]:
-                    await self._run(batch, run)
-                    if (
-                        self._queue
-                        and batch[0].rows
-                        and not next(iter(self._queue)).check
-                        and not batch[0].check
-                        and time.monotonic() - now < _SHORT_RUN_SECONDS
-                    ):
-                        await self._gather(len(batch))
+                await self._take(batch, run, now)
                 continue
             self._changed.clear()
             if not self._queue:
@@ -131,6 +120,16 @@ class Scheduler:
     @property
     def is_closed(self) -> bool:
         return self._closed is not None
+
+    async def _take(self, batch: Sequence[_Job], run: Run, now: float) -> None:
+        for job in batch:
+            self._remove(job)
+        if batch := [job for job in batch if not job.answer.done()]:
+            await self._run(batch, run)
+            is_checking = batch[0].check or (self._queue and next(iter(self._queue)).check)
+            is_short = time.monotonic() - now < _SHORT_RUN_SECONDS
+            if self._queue and batch[0].rows and is_short and not is_checking:
+                await self._gather(len(batch))
 
     async def _gather(self, answered: int) -> None:
         """After a short run during which others arrived, wait briefly for as many as it answered.
@@ -263,7 +262,7 @@ class Scheduler:
         due, doubted = audit.due(kind, len(batch)), []
         for index, (job, answer) in enumerate(zip(batch, answers, strict=True)):
             trimmed = audit.trim(inputs, job.inputs, answer) if is_padded else answer
-            if trimmed is None or index in due:
+            if trimmed is None or (due and index in due):
                 doubted.append((job, answer))
             else:
                 _answer(job, trimmed)

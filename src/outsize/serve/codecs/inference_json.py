@@ -7,7 +7,7 @@ import orjson
 
 from outsize.serve.codecs.inference import Request, add_input, add_output, to_datatype, to_dtype
 from outsize.serve.codecs.json_parsing import LongList, parse_json
-from outsize.serve.codecs.json_reading import Column
+from outsize.serve.codecs.json_reading import read_array
 from outsize.serve.codecs.json_writing import PIECE_VALUES, spell
 from outsize.serve.codecs.raw import Budget, from_raw, to_raw
 from outsize.serve.codes import invalid, quoted
@@ -48,7 +48,7 @@ def decode_request(body: bytes, json_bytes: int, max_depth: int, max_bytes: int)
         else:
             if type(data := tensor.get("data")) is not LongList:
                 data = _field(tensor, "data", list)
-            flat = Column(name, dtype, sent).read(data).reshape(-1)
+            flat = read_array(data, name, dtype, sent).ravel()
         add_input(inputs, name, flat, shape, count)
     if end != len(body):
         raise invalid(f"the body has {len(body)} bytes, but its parts add up to {end}.")

@@ -16,36 +16,38 @@ from outsize.serve.servable import DTYPES, Array
 _SHORT_LIST = 64
 
 
-class Column:
-    """Makes one input's array, from values that may come in pieces."""
+def read_array(
+    value: Any, name: str, dtype: str | None, budget: Budget, start: int = 0, depth: int = 0
+) -> Array:
+    """With no `dtype`, the values stay as they are.
 
-    def __init__(self, name: str, dtype: str | None, budget: Budget) -> None:
-        """With no `dtype`, the values stay as they are."""
-        self._name, self._dtype, self._budget = name, dtype, budget
-        self._count = 0
-
-    def read(self, value: Any, depth: int = 0) -> Array:
-        if type(value) is LongList:
-            return self.join([self.read(piece, depth) for piece in value.pieces()], depth)
-        if type(value) is list and len(value) == 1 and type(value[0]) is LongList:
-            if depth < MAX_RANK and (inner := self.read(value[0], depth + 1)).ndim < MAX_RANK:
+    For a piece of an input, `start` values came before, and `depth` lists are around it.
+    """
+    if type(value) is LongList:
+        parts = []
+        for piece in value.pieces():
+            parts.append(read_array(piece, name, dtype, budget, start, depth))
+            start += parts[-1].size
+        return join_pieces(parts, name, depth)
+    if type(value) is list and value and type(value[0]) is LongList:  # It has a piece to itself.
+        if depth < MAX_RANK:
+            inner = read_array(value[0], name, dtype, budget, start, depth + 1)
+            if inner.ndim < MAX_RANK:
                 return inner[None]
-            raise _too_deep(self._name)
-        shape, flat = flatten(value, self._name)
-        if self._dtype is None:
-            array = to_objects(flat, self._name)
-        else:
-            array = to_array(flat, self._dtype, self._name, self._count)
-        self._count += len(flat)
-        # By half, so that whatever fits the limit as text also fits as float32.
-        nbytes = len(flat) * OBJECT_BYTES if array.dtype.hasobject else array.nbytes // 2
-        self._budget.pay(nbytes, self._name)
-        return array.reshape(shape)
+        raise _too_deep(name)
+    shape, flat = flatten(value, name)
+    if dtype is None or dtype == "string":
+        budget.pay(len(flat) * OBJECT_BYTES, name)
+    else:  # By half, so that whatever fits the limit as text also fits as float32.
+        budget.pay(len(flat) * DTYPES[dtype].itemsize // 2, name)
+    array = to_objects(flat, name) if dtype is None else to_array(flat, dtype, name, start)
+    return array if len(shape) == 1 else array.reshape(shape)
 
-    def join(self, parts: list[Array], depth: int = 0) -> Array:
-        if len({part.shape[1:] for part in parts}) > 1:
-            raise _ragged(self._name, depth + 1)
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+def join_pieces(parts: list[Array], name: str, depth: int = 0) -> Array:
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise _ragged(name, depth + 1)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def flatten(value: Any, name: str) -> tuple[list[int], list[Any]]:

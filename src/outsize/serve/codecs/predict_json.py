@@ -2,11 +2,11 @@
 
 import io
 import json
-from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, cast
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from outsize.serve.codecs.json_parsing import LongList, parse_json
-from outsize.serve.codecs.json_reading import Column, is_base64
+from outsize.serve.codecs.json_reading import is_base64, join_pieces, read_array
 from outsize.serve.codecs.json_writing import PIECE_VALUES, nested, weigh, write, write_rows
 from outsize.serve.codecs.raw import Budget
 from outsize.serve.codes import invalid, quoted
@@ -99,33 +99,33 @@ def _objects(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[str
 
 
 def _from_rows(rows: Any, signature: Signature, budget: Budget) -> Arrays:
-    if not isinstance(rows, list | LongList) or not rows:
+    if type(rows) not in (list, LongList) or not rows:
         raise invalid('"instances" must be a list of at least one row.')
-    first = next(iter(rows))
-    if len(signature.inputs) == 1 and not _is_named(first):
-        return {signature.inputs[0].name: _column(signature.inputs[0], budget).read(rows)}
-    columns = {port.name: _column(port, budget) for port in signature.inputs}
+    first, ports, names = next(iter(rows)), signature.inputs, signature.input_names
+    if len(ports) == 1 and not _is_named(first):
+        return {ports[0].name: _read(rows, ports[0], budget)}
     if signature.overrides and isinstance(first, dict):
-        columns |= {p.name: _column(p, budget) for p in signature.overrides if p.name in first}
+        ports += tuple(port for port in signature.overrides if port.name in first)
+        names = frozenset(port.name for port in ports)
     if type(rows) is list:
-        _check_rows(rows, 0, columns, signature)
-        return {name: column.read([row[name] for row in rows]) for name, column in columns.items()}
-    parts: dict[str, list[Array]] = {name: [] for name in columns}
-    start = 0
-    for piece in cast(LongList, rows).pieces():
-        _check_rows(piece, start, columns, signature)
-        start += len(piece)
-        for name, column in columns.items():
-            parts[name].append(column.read([row[name] for row in piece]))
-    return {name: column.join(parts.pop(name)) for name, column in columns.items()}
+        _check_rows(rows, 0, names, signature)
+        return {p.name: _read([row[p.name] for row in rows], p, budget) for p in ports}
+    columns: dict[Port, list[Array]] = {port: [] for port in ports}
+    count = 0
+    for piece in rows.pieces():
+        _check_rows(piece, count, names, signature)
+        for port, parts in columns.items():
+            start = count * parts[0][:1].size if parts else 0
+            parts.append(_read([row[port.name] for row in piece], port, budget, start))
+        count += len(piece)
+    return {port.name: join_pieces(columns.pop(port), port.name) for port in ports}
 
 
-def _check_rows(rows: list[Any], start: int, given: Collection[str], signature: Signature) -> None:
-    names, takes_records = set(given), _takes_records(signature)
+def _check_rows(rows: list[Any], start: int, names: frozenset[str], signature: Signature) -> None:
     for index, row in enumerate(rows, start):
         if not isinstance(row, dict):
             raise invalid(f"instance {index} must be an object. {signature.usage()}")
-        if row.keys() != names and not (takes_records and row.keys() > names):
+        if row.keys() != names and not (signature.takes_records and row.keys() > names):
             missing, extra = sorted(names - row.keys()), sorted(row.keys() - names)
             fault = f"lacks {quoted(missing[0])}" if missing else f"has a stray {quoted(extra[0])}"
             raise invalid(f"instance {index} {fault}. {signature.usage()}")
@@ -142,19 +142,14 @@ def _from_columns(columns: Any, signature: Signature, budget: Budget) -> Arrays:
     inputs = {}
     for name, value in columns.items():
         if name in signature.ports:
-            inputs[name] = _column(signature.ports[name], budget).read(value)
-        elif not _takes_records(signature):
+            inputs[name] = _read(value, signature.ports[name], budget)
+        elif not signature.takes_records:
             raise invalid(f"there is no input {quoted(name)}. {signature.usage()}")
     return inputs
 
 
-def _takes_records(signature: Signature) -> bool:
-    """They come from a file with other columns too. A misspelt name still shows as missing."""
-    return bool(signature.inputs) and all(port.raw for port in signature.inputs)
-
-
-def _column(port: Port, budget: Budget) -> Column:
-    return Column(port.name, None if port.raw else port.dtype, budget)
+def _read(value: Any, port: Port, budget: Budget, start: int = 0) -> Array:
+    return read_array(value, port.name, None if port.raw else port.dtype, budget, start)
 
 
 def _is_named(value: Any) -> bool:
