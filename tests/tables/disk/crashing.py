@@ -157,7 +157,8 @@ def main(folder, kills):
             return in_child(lambda report: train_until(folder / "run", limit, only_files, report))
 
         _, points = train(None)
-        for limit in choices.sample(range(points * 49 // 50), kills // 2):
+        stretch = points * 49 // 50 // (kills // 2)  # One kill in each, so that all parts get some.
+        for limit in (n * stretch + choices.randrange(stretch) for n in range(kills // 2)):
             shutil.rmtree(folder / "run")
             ended, done = train(limit)
             assert ended == -signal.SIGKILL, ended

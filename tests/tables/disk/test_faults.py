@@ -81,8 +81,10 @@ def test_a_failed_call_is_an_error_that_loses_nothing(
 
 
 def test_a_snapshot_counts_even_if_the_flush_after_it_fails(tmp_path, monkeypatch, caplog):
-    def refuse(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    def refuse(source, target, real=os.replace):
+        if Path(target).name == "table.json":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        real(source, target)
 
     table, ids = Embedding(10, 2, path=tmp_path / "table"), torch.arange(10)
     table.put(ids, torch.ones(10, 2))
@@ -133,7 +135,7 @@ def test_everything_is_synced_before_a_rename_makes_it_count(tmp_path, monkeypat
             if target.parent.name in ("table", "snapshots") and checked:
                 files = source.rglob("*") if source.is_dir() else target.parent.glob("segments/*")
                 assert {source.name, "segments", *(file.name for file in files)} <= synced
-                synced.difference_update({name for name in synced if "." not in name[-6:]})
+                synced.difference_update({name for name in synced if "." not in name[-7:]})
             checked.append(target.name)
             return real(source, target)
 

@@ -115,9 +115,9 @@ def test_weights_loaded_alone_bring_no_optimizer_state(tmp_path):
 
 def test_damage_is_named_when_it_is_read_and_a_snapshot_repairs_it(tmp_path, caplog):
     parts = build(tmp_path / "table")
-    good = train(parts, range(5))
+    train(parts, range(5))
     save(tmp_path / "snapshots", **parts)
-    train(parts, [5])
+    good = train(parts, [5])
     save(tmp_path / "snapshots", **parts)
     parts["model"].close()
     newest = json.loads((tmp_path / "table/table.json").read_text())["shares"][0]["segments"][-1]

@@ -112,7 +112,10 @@ def test_a_damaged_snapshot_is_named_and_passed_over(missing, tmp_path, caplog):
     table = Embedding(ROWS, WIDTH)
     first, good = save(tmp_path, table=table), table.weight.detach().clone()
     change(table)
-    files = [path for path in save(tmp_path, table=table).rglob("*.*") if path.stat().st_nlink == 1]
+    second = save(tmp_path, table=table)
+    for path in second.rglob("*.parity"):  # Or the damage would be repaired.
+        path.unlink()
+    files = [path for path in second.rglob("*.*") if path.stat().st_nlink == 1]
     assert len(files) == 5
     for path in files:
         whole = path.read_bytes()
@@ -130,6 +133,25 @@ def test_a_damaged_snapshot_is_named_and_passed_over(missing, tmp_path, caplog):
     save(tmp_path, keep=2, table=table)
     assert first.exists()  # The damaged one does not count.
     assert torch.equal(restored(tmp_path), table.weight)
+
+
+@pytest.mark.parametrize("suffix", ["rows", "index"])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_damaged_block_in_a_shared_file_costs_no_snapshot(on_disk, suffix, tmp_path, caplog):
+    rows, run = torch.randn(ROWS, WIDTH), tmp_path / "run"
+    table = Embedding.from_pretrained(rows.clone(), path=tmp_path / "table" if on_disk else None)
+    for path in save(run, table=table).rglob("*.parity"):
+        path.unlink()  # as release 0.1.0 left it
+    for step in range(3):
+        table.put(torch.tensor(step), rows[step].neg_())
+        save(run, table=table)
+    path = max(run.glob(f"4/segments/*.{suffix}"), key=lambda path: path.stat().st_size)
+    with path.open("r+b") as file:
+        file.seek(8192)
+        file.write(b"?" * 4096)
+    assert torch.equal(restored(run), rows)
+    assert torch.equal(restored(run / "2")[3:], rows[3:])
+    assert caplog.text.count(f"Rebuilt damaged blocks of {path}") == 1
 
 
 def test_a_snapshot_does_not_build_on_a_base_that_lost_a_file(tmp_path):

@@ -52,7 +52,8 @@ class ColdRows:
 
     def _write(self, layout: Layout, batches: Iterable[Batch]) -> list[Reader]:
         folder = self._folder.segments
-        return [Reader(folder, segment) for segment in write_segment(folder, layout, batches)]
+        written = write_segment(folder, layout, batches, with_parity=True)  # Snapshots share them.
+        return [Reader(folder, segment) for segment in written]
 
     def keep_columns(self, layout: Layout) -> None:
         """Forget the columns that `layout` lacks, so that none of them can come back."""

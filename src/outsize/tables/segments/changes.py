@@ -3,6 +3,7 @@
 Rows are compared by fingerprint, not tracked, so it does not matter what changed them.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from outsize.storage.checksums import DamagedError
 from outsize.tables.segments.chain import Chain, first_to_merge
-from outsize.tables.segments.files import Segment, share, write_segment
+from outsize.tables.segments.files import Segment, add_parity, share, write_segment
 from outsize.tables.segments.records import (
     Batch,
     Bytes,
@@ -42,21 +43,25 @@ def write_changes(
     `numbering` gives the rows' ids. The earlier chain must have no other.
     """
     count = len(columns[0])
-    if earlier is not None and count * record_size(layout) >= _WORTH_SHARING:
+    is_shared = count * record_size(layout) >= _WORTH_SHARING
+    write = functools.partial(write_segment, folder, layout, with_parity=is_shared)
+    if earlier is not None and is_shared:
         source, segments = earlier
         # A merge needs no reading: the rows that the dropped segments held now count as changed.
         kept = list(segments[: first_to_merge([s.rows for s in segments], count, _FAN_IN)])
         if kept and all(segment.layout == layout for segment in kept):
             try:
                 chain = Chain.open(source, kept)
-                new = write_segment(folder, layout, _changes(layout, columns, numbering, chain))
+                new = write(_changes(layout, columns, numbering, chain))
             except DamagedError:
                 pass  # The rows are all in memory, so the new chain need not inherit the damage.
             else:
                 kept = [] if new and new[0].rows == count else kept
                 share(kept, source, folder)
+                for segment in kept:
+                    add_parity(segment, folder)
                 return kept + new
-    return write_segment(folder, layout, _changes(layout, columns, numbering, Chain()))
+    return write(_changes(layout, columns, numbering, Chain()))
 
 
 def digest(layout: Layout, columns: Sequence[Tensor]) -> str:

@@ -88,7 +88,7 @@ def _newest_whole(path: Path, whole: set[object]) -> tuple[Path, list[Contents]]
     step = {"subject": str(path), "what": "train.load"}
     names = together(lambda: _list(path), **step)
     together(lambda: _check_shared(path, names[0]), **step)
-    verifier = Verifier(whole, cluster.rank(), cluster.size())
+    verifier = Verifier(whole, cluster.rank(), cluster.size(), repairs=True)
     passed: list[str] = []
     for snapshot in (path / name for name in reversed(names[0])):
         saved: list[Contents] = []

@@ -12,7 +12,7 @@ from outsize.tables.handle import Handle
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial
 from outsize.tables.segments import changes
-from outsize.tables.segments.files import FOLDER, Segment, share
+from outsize.tables.segments.files import FOLDER, Segment, add_parity, share
 from outsize.tables.segments.records import Column, Layout
 from outsize.tables.shares import share_of
 from outsize.train.snapshots.manifest import SavedTable
@@ -97,4 +97,5 @@ def _share_files(
             folder = earlier[0] / FOLDER
             source = folder if all((folder / name).exists() for name in segment.sizes()) else source
         share([segment], source, snapshot / FOLDER)
+        add_parity(segment, snapshot / FOLDER)
     return SavedTable(length=store.length, on_disk=True, **dict(sealed))

@@ -1,11 +1,12 @@
-"""Check every byte of a snapshot."""
+"""Check every byte of a snapshot, and mend the files that it may share with others."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from outsize.storage.checksums import DamagedError, check_file
 from outsize.tables.segments import chain
-from outsize.tables.segments.files import FOLDER, Segment
+from outsize.tables.segments.files import FOLDER, Segment, repair
 from outsize.train.snapshots.manifest import Contents, tensors_file
 
 
@@ -17,10 +18,12 @@ def segments_of(saved: Sequence[Contents]) -> list[Segment]:
 class Verifier:
     """Reads a segment once, however many snapshots share it."""
 
-    def __init__(self, whole: set[object], worker: int = 0, workers: int = 1) -> None:
+    def __init__(
+        self, whole: set[object], worker: int = 0, workers: int = 1, *, repairs: bool = False
+    ) -> None:
         """`whole` gathers the segments that have passed. Workers each take a share of the files."""
         self._own = slice(worker, None, workers)
-        self._whole = whole
+        self._whole, self._repairs = whole, repairs
 
     def find_damage(self, snapshot: Path, saved: Sequence[Contents]) -> Iterator[str]:
         """One sentence for each file that is missing or damaged."""
@@ -33,10 +36,18 @@ class Verifier:
         for segment in sorted(segments_of(saved), key=lambda segment: segment.rows)[self._own]:
             files = (segment, *(_inode(folder / name) for name in segment.sizes()))
             if files not in self._whole:
-                if damage := chain.find_damage(folder, segment):
+                if damage := self._damage_of(folder, segment):
                     yield damage
                 else:
                     self._whole.add(files)
+
+    def _damage_of(self, folder: Path, segment: Segment) -> str | None:
+        damage = chain.find_damage(folder, segment)
+        if damage and self._repairs and (mended := repair(segment, folder)):
+            for path in mended:
+                logging.getLogger(__name__).warning("Rebuilt damaged blocks of %s.", path)
+            return chain.find_damage(folder, segment)
+        return damage
 
 
 def _inode(path: Path) -> tuple[int, ...] | None:
