@@ -329,6 +329,23 @@ def parameters_that_would_drift_apart_draw_one_warning():
 
 
 @check
+def a_worker_that_changes_its_copy_alone_is_found_out():
+    model = parallel(layers(Embedding))
+    optimizer, ids = optim.SGD(model.parameters(), lr=0.1), torch.tensor([0])
+    [table] = (module for module in model.modules() if isinstance(module, Embedding))
+    for change in (optimizer.step, lambda: table.put(ids, table.take(ids) + 1)):
+        state = copy.deepcopy(model.state_dict())
+        plain_loss(model, cluster.rank()).backward()
+        if cluster.rank() == 1:
+            change()
+        with pytest.raises(ClusterError, match="differs between workers 0 and 1"):
+            plain_loss(model, cluster.rank()).backward()
+        model.load_state_dict(state)  # Equal again, though one has written more often.
+        optimizer.zero_grad()
+    plain_loss(model, cluster.rank()).backward()
+
+
+@check
 def batch_norm_sees_the_whole_batch():
     layers = [
         (nn.BatchNorm1d(3), (3,)),

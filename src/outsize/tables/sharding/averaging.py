@@ -114,18 +114,24 @@ def _announce(own: Mapping[int, Tensor]) -> tuple[dict[int, Form], dict[int, Par
     """Learn which gradients any worker has. Those of sharded tables travel in the same round."""
     listing = [(number, _form(parameter)) for number, parameter in own.items()]
     sent = row_gradients.for_owners([own[n] for n, form in listing if form is Form.SHARDED])
-    heading = to_all(torch.tensor(listing, dtype=torch.int64, device="cpu"))
+    heading = to_all(
+        torch.tensor([(strays.writes(), 0), *listing], dtype=torch.int64, device="cpu")
+    )
     columns = [heading, *(column for parcel in sent for column in parcel)]
 
     forms: dict[int, Form] = {}
     arrived: defaultdict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    writes = set()
     for heading_there, *tensors in send_messages(by_worker(columns), "the end of backward()"):
-        rest = iter(tensors)
-        for number, form in heading_there.tolist():
+        rest, [(count, _), *listed] = iter(tensors), heading_there.tolist()
+        writes.add(count)
+        for number, form in listed:
             if forms.setdefault(number, Form(form)) != form:
                 forms[number] = Form.DENSE  # Some worker also used the weight directly.
             if form == Form.SHARDED:
                 arrived[number].append((next(rest), next(rest)))
+    if len(writes) > 1:
+        strays.compare_copies()
     return forms, {number: Parcel(*zip(*parts, strict=True)) for number, parts in arrived.items()}
 
 
