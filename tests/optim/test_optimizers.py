@@ -149,3 +149,50 @@ def test_adam_names_a_stock_sparse_table():
     table = nn.Embedding(50, 4, sparse=True)
     with pytest.raises(UnsupportedError, match=r"Import its module from outsize\.tables"):
         train(table, optim.Adam(table.parameters()), [0])
+
+
+def trained(kind, path):
+    home = {"path": path} if kind == "disk" else {}
+    table = nn.Embedding(50, 4) if kind == "torch" else None
+    table = table or Embedding(None if kind == "keyed" else 50, 4, **home)
+    optimizer = (torch.optim if kind == "torch" else optim).Adam(table.parameters())
+    table(torch.randperm(50))
+    train(table, optimizer, range(2))
+    return table, optimizer
+
+
+@pytest.mark.parametrize("source", ["torch", "plain", "keyed", "disk"])
+@pytest.mark.parametrize("target", ["plain", "keyed", "disk"])
+def test_the_state_of_other_rows_is_refused_before_it_is_used(source, target, tmp_path):
+    state = trained(source, tmp_path / "source")[1].state_dict()
+    table, optimizer = trained(target, tmp_path / "target")
+    train(table, optimizer, [2])
+    before = table.take(torch.arange(50))
+
+    def load_and_step():
+        optimizer.load_state_dict(state)
+        train(table, optimizer, [3])
+
+    if target == "plain" and source in ("torch", "plain"):
+        load_and_step()
+        return
+    with pytest.raises(ArgumentError, match="the optimizer's state for a table"):
+        load_and_step()
+    assert torch.equal(table.take(torch.arange(50)), before)
+
+
+@pytest.mark.parametrize("case", ["optimizer first", "table first", "as 0.1.0 saved it"])
+def test_a_keyed_tables_state_goes_with_its_keys(case):
+    old, before = trained("keyed", None)
+    old(torch.tensor([99]))
+    new = Embedding(None, 4)
+    after = optim.Adam(new.parameters())
+    loads = [(new, old.state_dict()), (after, copy.deepcopy(before.state_dict()))]
+    if case == "as 0.1.0 saved it":
+        del loads[1][1]["row_orders"]
+    for part, state in reversed(loads) if case == "optimizer first" else loads:
+        part.load_state_dict(state)
+    for table, optimizer in ((old, before), (new, after)):
+        table(torch.tensor([100]))
+        train(table, optimizer, [5])
+    assert torch.equal(new.take(old.keys()), old.take(old.keys()))

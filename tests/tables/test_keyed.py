@@ -61,12 +61,14 @@ def test_keyed_and_plain_tables_give_the_same_bits(make, dtype):
 
 
 def test_eval_mode_gives_zeros_for_unseen_keys_and_never_inserts():
-    table = Embedding(None, 19)
+    table = Embedding(None, 19, padding_idx=-1)
     optimizer = optim.SGD(table.parameters(), lr=1)
     known = table(tensor(5)).detach()
     found = table.eval()(tensor([5, 0]))
     assert torch.equal(found, torch.stack([known, torch.zeros(19)]))
-    found.sum().backward()
+    with pytest.raises(UnsupportedError, match=r"looked up in eval mode.*Call train\(\)"):
+        found.sum().backward()
+    table(tensor([5, -1])).sum().backward()
     optimizer.step()
     assert table.keys().tolist() == [5]
     assert torch.equal(table.take(tensor(5)), known - 1)

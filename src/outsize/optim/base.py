@@ -7,8 +7,18 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.optim.state import RowState, Slot, columns, needs, on_disk
+from outsize.optim.state import (
+    RowState,
+    Slot,
+    check_fits,
+    check_keys,
+    columns,
+    needs,
+    on_disk,
+    row_order,
+)
 from outsize.tables import ownership
+from outsize.tables.disk import partners
 from outsize.tables.disk.store import disk_store
 from outsize.tables.gradient import RowGradient
 from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of
@@ -16,6 +26,11 @@ from outsize.tables.updating import Change, Numbers, Piece, update
 
 Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
+ROW_ORDERS = "row_orders"
+"""The entry of a `state_dict` that says, by parameter, which rows a table's state belongs to.
+
+It is None in a snapshot's, whose state has just been dealt out with the rows.
+"""
 _NOT_HONOURED = ("amsgrad", "capturable", "dampening", "differentiable")
 
 
@@ -41,8 +56,13 @@ class TableOptimizer(torch.optim.Optimizer):
     """A subclass says how to step rows (`_rule`, `_numbers`) and all else (`_step_dense`)."""
 
     def __init__(self, params: Parameters, defaults: Group) -> None:
-        self._row_state = RowState()
+        self._forget()
         super().__init__(params, defaults)
+
+    def _forget(self) -> None:
+        self._row_state = RowState()
+        self._unchecked: dict[Tensor, str] = {}  # the row orders of keyed tables' loaded state
+        self._chosen: list[Tensor] | None = None
 
     def _rule(self, group: Group) -> Rule:
         raise NotImplementedError
@@ -58,30 +78,65 @@ class TableOptimizer(torch.optim.Optimizer):
         _check({**self.defaults, **param_group})
         super().add_param_group(param_group)
         ownership.claim(self, self.param_groups[-1]["params"])
+        self._chosen = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._row_state = RowState()
+        self._forget()
         for group in self.param_groups:
             ownership.claim(self, group["params"])
             for name, value in self.defaults.items():
                 group.setdefault(name, value)
 
+    def _all_parameters(self) -> list[Tensor]:
+        return [param for group in self.param_groups for param in group["params"]]
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, and for each table's state the rows that it belongs to."""
+        for group in self.param_groups:
+            for weight in group["params"]:
+                if is_keyed(weight) and not is_paged(weight) and weight in self.state:
+                    self._row_state.follow(
+                        self.state[weight], self._rule(group).slots, weight.store
+                    )
+        state = super().state_dict()
+        numbers = [number for group in state["param_groups"] for number in group["params"]]
+        orders = {
+            number: self._unchecked.get(param) or row_order(param)
+            for number, param in zip(numbers, self._all_parameters(), strict=True)
+            if number in state["state"] and ownership.is_table(param)
+        }
+        return state | {ROW_ORDERS: orders} if orders else state
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but a table's state stays float32 whatever the dtype of its rows."""
-        for group in state_dict["param_groups"]:
-            _check(group)
-        numbers = [number for group in state_dict["param_groups"] for number in group["params"]]
-        params = [param for group in self.param_groups for param in group["params"]]
-        others = dict(state_dict["state"])
-        tables = [
-            (param, others.pop(number))
-            for number, param in zip(numbers, params, strict=False)
-            if number in others and ownership.is_table(param)
-        ]
+        """As torch's, but a table's state stays float32, and must be that of the same rows."""
+        others, orders, tables = dict(state_dict["state"]), state_dict.get(ROW_ORDERS, {}), []
+        for own, saved in zip(self.param_groups, state_dict["param_groups"], strict=False):
+            _check(saved)
+            for number, param in zip(saved["params"], own["params"], strict=False):
+                if number in others and ownership.is_table(param):
+                    slots, state = self._rule(own | saved).slots, others.pop(number)
+                    if orders is not None:
+                        check_fits(param, state, slots, orders.get(number))
+                    order = orders and orders.get(number)
+                    has_rows = any(slot.name in state for slot in slots)
+                    tables.append((param, state, order if has_rows and is_keyed(param) else None))
         super().load_state_dict({**state_dict, "state": others})
-        for param, state in tables:
+        for param, state, order in tables:
             self.state[param] = dict(state)
+            if order:
+                self._unchecked[param] = order
+
+    def _check_keys(self) -> None:
+        """This waits until the state is used, since the table may be loaded after it."""
+        for weight, order in self._unchecked.items():
+            check_keys(weight, order)
+        self._unchecked.clear()
+
+    def _partners(self) -> list[Tensor]:
+        if self._chosen is None:
+            self._chosen = partners.choose(self._all_parameters())
+        return self._chosen
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -124,8 +179,12 @@ class TableOptimizer(torch.optim.Optimizer):
     def _changes(self, tables: list[_Table]) -> list[Change]:
         """Provide the state, and describe each update. No weight is changed yet."""
         wanted, cached, all_rows = [], {}, []
+        if self._unchecked:
+            self._check_keys()
         for weight, _, rule, _, state, place in tables:
             if type(weight) is Handle and (store := disk_store(weight)):
+                if not store.partners.are_met and (dense := self._partners()):
+                    store.meet(dense)
                 cached[place] = on_disk(state, rule.slots, store)
             elif type(weight) is Handle:
                 self._row_state.follow(state, rule.slots, weight.store)
@@ -147,15 +206,15 @@ class TableOptimizer(torch.optim.Optimizer):
 
         Return the slots that each table has, by the `id` of its weight.
         """
+        self._check_keys()
         found: dict[int, Sequence[Slot]] = {}
         for group in self.param_groups:
             slots = self._rule(group).slots
             for weight in filter(ownership.is_table, group["params"]):
                 if store := disk_store(weight):
-                    if self.state.get(weight, {}).get("step", store.step) != store.step:
-                        del self.state[weight]["step"]
-                    if store.keeps(columns(slots, weight.shape[1])):
-                        self.state[weight].setdefault("step", store.step)
+                    self.state.get(weight, {}).pop("step", None)
+                    if (count := store.steps_of(columns(slots, weight.shape[1]))) is not None:
+                        self.state[weight]["step"] = count
                         found[id(weight)] = slots
                     continue
                 state = self.state.get(weight, {})

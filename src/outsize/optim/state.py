@@ -4,18 +4,22 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 from outsize.devices.choice import HOST
-from outsize.errors import ArgumentError, UnsupportedError
+from outsize.errors import ArgumentError
 from outsize.storage.memory import GrowingTensor, require
-from outsize.tables.disk.store import DiskStore
+from outsize.tables.disk.store import DiskStore, disk_store
+from outsize.tables.handle import Handle, is_keyed, rows_of
 from outsize.tables.moving import advising_on_memory
+from outsize.tables.placement import Placement
 from outsize.tables.rows import Rows
 from outsize.tables.segments.records import Column, Layout
 from outsize.tables.stores import Store
 
 _PURPOSE = "the optimizer's state"
+_ON_DISK, _KEYED = "an on-disk table", "a keyed table"  # Saved state_dicts hold these words.
 
 
 class Slot(NamedTuple):
@@ -60,16 +64,65 @@ def columns(slots: Sequence[Slot], width: int) -> Layout:
 
 def on_disk(state: dict[str, Any], slots: Sequence[Slot], store: DiskStore) -> list[Tensor]:
     """The slots of the rows in memory. The table has them, and the count of steps, from before."""
-    if loaded := [slot.name for slot in slots if slot.name in state]:
-        raise UnsupportedError(
-            f'an on-disk table keeps {_PURPOSE} with its rows, and cannot take "{loaded[0]}" from '
-            "load_state_dict. Use outsize.train.save and load."
-        )
-    if state.get("step") != store.step:  # A load or another optimizer has replaced the state.
-        state.pop("step", None)
     tensors = store.state(columns(slots, store.rows().width))
-    state.setdefault("step", store.step)
+    state["step"] = store.step
     return tensors
+
+
+def check_fits(
+    weight: Tensor, state: dict[str, Any], slots: Sequence[Slot], order: str | None
+) -> None:
+    """Refuse loaded state that was kept for other rows than the table's.
+
+    `order` is what `row_order` said when it was saved. torch's optimizers and release 0.1.0 do not
+    say, and then the state's own form must tell. Keys are left to `check_keys`.
+    """
+    store, held = disk_store(weight), [state[s.name] for s in slots if s.name in state]
+    if store and not held and order in (None, _ON_DISK):
+        saved, own = int(state.get("step", 0)), store.steps_of(columns(slots, weight.shape[1]))
+        if slots and saved != (own or 0) and not store.resume:
+            raise _misfit(f"is from step {saved}, but that on disk is from step {own or 0}")
+    elif held or (slots and state.get("step") and order in (None, _ON_DISK)):
+        own_order = _KEYED if is_keyed(weight) and not store else row_order(weight)
+        if order is None and not held:
+            order = _ON_DISK
+        elif order is None:
+            is_torchs = isinstance(state.get("step"), Tensor)  # Ours count in integers.
+            may_be_keyed = not is_torchs and len(held[0]) <= rows_of(weight).count
+            is_other = store or (own_order == _KEYED and not may_be_keyed)
+            order = _numbered(Placement()) if is_other else own_order
+        if (kind := order.partition(":")[0]) != own_order:
+            raise _misfit(f"is that of {kind}, and cannot be given to {own_order}")
+
+
+def check_keys(weight: Tensor, order: str) -> None:
+    """Keys that came after the state was saved do not matter."""
+    if order != row_order(weight, int(order.split(":")[1])):
+        raise _misfit("was saved with other keys than its table has, or with them in another order")
+
+
+def row_order(weight: Tensor, count: int | None = None) -> str:
+    """What the rows of a table's state stand for. Of a keyed table's, the first `count`."""
+    if disk_store(weight):
+        return _ON_DISK
+    if not isinstance(weight, Handle):
+        return _numbered(Placement())
+    if (keys := weight.store.rows().keys) is None:
+        return _numbered(weight.store.placement or Placement())
+    return f"{_KEYED}:{len(keys[:count])}:{xxhash.xxh3_64_hexdigest(keys[:count].numpy().data)}"
+
+
+def _numbered(placement: Placement) -> str:
+    if placement.workers == 1:
+        return "a table with numbered rows"
+    return f"the share of worker {placement.rank} of {placement.workers}"
+
+
+def _misfit(fault: str) -> ArgumentError:
+    return ArgumentError(
+        f"{_PURPOSE} for a table {fault}. Load the state_dict of the model that it was saved with "
+        "first, or start a new optimizer. outsize.train.save and load keep rows and state together."
+    )
 
 
 class RowState:

@@ -4,17 +4,13 @@ import torch
 from torch import Tensor
 
 from outsize.kernels.jobs import ABSENT
-from outsize.tables.handle import Handle
+from outsize.tables.handle import Handle, draw_seed
 from outsize.tables.pooling import pool
 from outsize.tables.request import Request
 from outsize.tables.resolving import resolve
 from outsize.tables.rows import Rows
 from outsize.tables.snapshot import private_floats
 from outsize.tables.updating import Change, Numbers, Piece, update
-
-
-def draw_seed() -> int:
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def take(request: Request) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.storage.memory import require
+from outsize.tables.disk import store as disk
 from outsize.tables.disk.creation import budget_of, divide, folder_of
-from outsize.tables.disk.store import seal_all
 from outsize.tables.modules import EmbeddingBag
 from outsize.tables.routing import run
 from outsize.tables.sharding.creation import placement
@@ -62,6 +62,7 @@ class EmbeddingBagCollection(nn.Module):
             table.name = name
             self.embedding_bags[attribute] = table
             self._attributes[name] = attribute
+        disk.unite(disk.disk_stores(self.parameters()))
 
     def __getitem__(self, name: str) -> EmbeddingBag:
         return self.embedding_bags[self._attributes[name]]  # type: ignore[return-value]
@@ -73,15 +74,11 @@ class EmbeddingBagCollection(nn.Module):
         return len(self._attributes)
 
     def flush(self) -> None:
-        """Write all rows, then save table by table. `outsize.train.save` saves at one stroke."""
-        seal_all(self[name].weight for name in self)
-        for name in self:
-            self[name].flush()
+        """Save all the on-disk tables at one stroke."""
+        disk.flush(dict.fromkeys(self[name]._flushable() for name in self))
 
     def close(self) -> None:
-        seal_all(self[name].weight for name in self)
-        for name in self:
-            self[name].close()
+        disk.close(disk.disk_stores(self.parameters()))
 
     def forward(self, inputs: Mapping[str, Tensor | tuple[Tensor, ...]]) -> dict[str, Tensor]:
         """Look up the tables that `inputs` names.

@@ -1,11 +1,14 @@
 """The `.weight` of a table whose rows are not one fixed tensor."""
 
+import functools
+import math
 from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from outsize.cluster.collectives import gather_objects
 from outsize.devices.choice import HOST
 from outsize.errors import UnsupportedError
 from outsize.tables.rows import Initial, Rows, checked_rows
@@ -24,6 +27,16 @@ def without_storage(
     return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
+class _Unbounded(tuple[int, ...]):
+    """A keyed table's shape. Its 0 is no reason for an initialiser to skip the table."""
+
+    def __contains__(self, size: object) -> bool:
+        return size in self[1:]
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+
 class Handle(Tensor):
     """A parameter with no storage that leads optimizers to its store.
 
@@ -33,6 +46,8 @@ class Handle(Tensor):
     """
 
     store: Store
+    taken_at: object = None
+    """For an entry of a `state_dict`: the table's `edition` then."""
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, store: Store) -> "Handle":
@@ -48,7 +63,9 @@ class Handle(Tensor):
         if func in (aten.detach.default, aten.alias.default):
             return Handle(args[0].store)
         if isinstance(args[0], Handle) and (drawn := _distribution(func, *args[1:])):
-            args[0].store.restart(Initial(args[0].store.initial.seed, *drawn))
+            store, generator = args[0].store, (kwargs or {}).get("generator")
+            seed = _next_seed(store, generator) if drawn[2] else store.initial.seed
+            store.restart(Initial(seed, *drawn))
             return args[0]
         [handle, *_] = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle))
         raise handle._refusal(func)
@@ -61,12 +78,56 @@ class Handle(Tensor):
             "with outsize.bundles.save."
         )
 
-    # Torch would answer these itself, with an error about an empty tensor or about subclasses.
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise self._refusal("indexing")
+    @functools.cached_property
+    def shape(self) -> Any:
+        size = super().size()
+        return _Unbounded(size) if self.store.length is None else size
 
-    def __setitem__(self, index: Any, value: Any) -> NoReturn:
-        raise self._refusal("indexing")
+    # Initialisers that cannot work ask for these first, and would then skip the table or spoil it.
+    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+        if self.store.length is None and dim in (0, -2):
+            raise UnsupportedError(
+                "a keyed table has no fixed number of rows, which xavier_* and kaiming_* ask for. "
+                "Give normal_ or uniform_ the spread that you want. row_count counts its keys."
+            )
+        return super().size() if dim is None else super().size(dim)
+
+    def ndimension(self) -> NoReturn:
+        raise self._no_initialiser("orthogonal_, sparse_ and eye_")
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise self._no_initialiser("trunc_normal_")
+
+    def _no_initialiser(self, names: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"the weight of {self.store.kind} holds no values, so {names} cannot run on it. Use "
+            "normal_, uniform_ or constant_, or put the rows."
+        )
+
+    # Torch would answer these itself, with an error about an empty tensor or about subclasses.
+    def __getitem__(self, index: Any) -> Tensor:
+        if type(index) is not int or index != self.store.padding_idx:
+            raise self._refusal("indexing")
+        row = without_storage(_PaddingRow, tuple(self.shape[1:]), self.dtype)
+        row.handle = self
+        return row
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self[index].fill_(value)
+
+    @property
+    def edition(self) -> object:
+        """Changes with the rows. An initialiser that goes through `.data` leaves the version."""
+        return self._version, self.store.initial
+
+    def clear_padding(self) -> None:
+        """A keyed table has no such row, and one that continues keeps its own."""
+        from outsize.tables.shares import load_rows  # which builds on handles
+
+        store = self.store
+        if store.padding_idx is not None and store.length is not None and not store.continues:
+            zero = torch.zeros(1, self.shape[1], device=HOST)
+            load_rows(self, torch.tensor([store.padding_idx], device=HOST), zero)
 
     def numpy(self, *, force: bool = False) -> NoReturn:
         raise self._refusal("numpy()")
@@ -86,11 +147,17 @@ class Handle(Tensor):
 
     def convert(self, dtype: torch.dtype) -> None:
         """Change the dtype of this very object, which an optimizer or a tied table may hold."""
-        self.store, self.grad = self.store.copy(dtype), None
+        old, self.store, self.grad = self.store, self._copy(dtype), None
+        self.store.has_spare_seed = old.has_spare_seed
         Tensor.data.__set__(self, Handle(self.store))  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return parameter(self.store.copy(self.dtype), self.requires_grad)
+        return parameter(self._copy(self.dtype), self.requires_grad)
+
+    def _copy(self, dtype: torch.dtype) -> Store:
+        twin = self.store.copy(dtype)
+        twin.padding_idx = self.store.padding_idx
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         entries = "" if self.store.is_paged else ", model.state_dict()"
@@ -105,6 +172,39 @@ class Handle(Tensor):
             return f"<weight of {self.store.kind}: rows of {width}, {self.dtype}>"
         here = " on this worker" if self.store.is_spread else ""
         return f"<weight of {self.store.kind}: {count} rows of {width}{here}, {self.dtype}>"
+
+
+class _PaddingRow(Tensor):
+    """`weight[padding_idx]`, which many models' initialisers set to zero."""
+
+    handle: Handle
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        [row, *_] = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        if func in (aten.detach.default, aten.alias.default):
+            return row.handle[row.handle.store.padding_idx]
+        if _distribution(func, *args[1:]) != (False, 0, 0):
+            raise row.handle._refusal(func)
+        row.handle.clear_padding()
+        return row
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    device = HOST if generator is None else generator.device
+    return int(torch.randint(2**63 - 1, (), generator=generator, device=device))
+
+
+def _next_seed(store: Store, generator: torch.Generator | None) -> int:
+    """As in torch, each initialiser gives new rows. Only the first may use a table's `seed=`."""
+    is_spare, store.has_spare_seed = store.has_spare_seed, False
+    if is_spare and generator is None:
+        return store.initial.seed
+    seed = draw_seed(generator)
+    return gather_objects(seed, what="initialising a sharded table")[0] if store.is_spread else seed
 
 
 def _distribution(func: Any, *given: float) -> tuple[bool, float, float] | None:

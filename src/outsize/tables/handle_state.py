@@ -4,6 +4,7 @@
 worker's rank and the number of workers, if the rows are not the whole table. A keyed table also has
 `keys`, and `seed` and `initial` (normal or not, shift, scale), which say how later rows start.
 An on-disk table's one entry is its handle, which cannot be pickled; it loads any other table's.
+That entry holds no rows, so it can be loaded back only while the table is unchanged.
 """
 
 import torch
@@ -18,13 +19,15 @@ from outsize.tables.rows import Initial
 from outsize.tables.shares import load_in_chunks
 from outsize.tables.stores import Store
 
-_KEYED_NAMES = ("weight", "keys", "seed", "initial")
+KEYED_NAMES = ("weight", "keys", "seed", "initial")
 
 
 def save(handle: Handle, prefix: str) -> dict[str, Tensor]:
     store = handle.store
     if store.is_paged:
-        return {f"{prefix}weight": handle.detach()}
+        entry = Handle(store)
+        entry.taken_at = handle.edition
+        return {f"{prefix}weight": entry}
     rows = store.rows()
     entries = {"weight": rows.matrix}
     if rows.keys is not None:
@@ -42,9 +45,13 @@ def load(
     """Take the table's entries out of `state`, and report faults as `load_state_dict` expects."""
     store = handle.store
     if getattr(state.get(f"{prefix}weight"), "store", None) is store:
-        del state[f"{prefix}weight"]
+        if getattr(state.pop(f"{prefix}weight"), "taken_at", None) not in (None, handle.edition):
+            errors.append(
+                f"{prefix}weight: the on-disk table has changed since this state_dict was taken, "
+                "which holds none of its rows. To go back, use outsize.train.save and load."
+            )
         return
-    names = _KEYED_NAMES if store.length is None else ("weight",)
+    names = KEYED_NAMES if store.length is None else ("weight",)
     found = {name: state.pop(prefix + name) for name in (*names, "share") if prefix + name in state}
     missing += [prefix + name for name in names if name not in found]
     if "weight" not in found and "keys" not in found:
@@ -60,6 +67,7 @@ def load(
     except ArgumentError as error:
         errors.append(f"{prefix}weight: {error}")
     else:
+        vars(handle).pop("shape", None)  # It no longer waits for rows of any number.
         handle.grad = None  # It refers to rows by their old places.
         torch.autograd.graph.increment_version(handle)
 
@@ -84,7 +92,8 @@ def _load_numbered(handle: Handle, matrix: Tensor, wanted: Placement) -> None:
     expected = own.shape if wanted.workers == 1 and not store.is_paged else handle.shape
     if matrix.shape != expected:
         raise ArgumentError(f"expected shape {tuple(expected)}, but found {tuple(matrix.shape)}.")
-    if store.is_paged:
+    if isinstance(store, DiskStore):
+        store.overwrite()
         load_in_chunks(handle, None, matrix)
     else:
         own.copy_(matrix.detach()[wanted.rank :: wanted.workers])

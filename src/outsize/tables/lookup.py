@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from outsize.errors import UnsupportedError
-from outsize.kernels.jobs import PADDING
+from outsize.kernels.jobs import ABSENT, PADDING
 from outsize.tables import ownership
 from outsize.tables.crossing import keep_gradients
 from outsize.tables.gradient import RowGradient
@@ -124,6 +124,8 @@ def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
             if own is not None and (wants_scale or request.winners is not None):
                 gradient = own.arrived()
             if wanted[len(of_weights)]:
+                if not request.inserts:
+                    _check_has_rows(request)
                 of_weight = _wrap(request, _piece(request, gradient, own, limit), claimed)
             if wants_scale:
                 of_scale = scale_gradient(request, gradient, limit)
@@ -132,6 +134,16 @@ def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
             of_scales.append(of_scale)
     _let_go(ctx)
     return None, *of_weights, *of_scales
+
+
+def _check_has_rows(request: Request) -> None:
+    """In eval mode an unseen key gets no row, so its gradient would be lost."""
+    if is_keyed(request.weight) and (request.row_tensor() == ABSENT).any():
+        raise UnsupportedError(
+            f"{request.settings.label}: a key that it has not seen was looked up in eval mode, "
+            "and so has no row to take its gradient. Call train() on the table, or "
+            "requires_grad_(False) if it is not to learn."
+        )
 
 
 def _let_go(ctx: Any) -> None:
@@ -197,6 +209,8 @@ def _wrap(request: Request, piece: Piece, claimed: set[int]) -> Tensor:
     if request.fetched is not None:
         piece = piece._replace(deal=request.fetched[1])
     pending = Pending(weight, [piece])
+    if pending.store is not None and pending.store.awaits_backward:
+        pending.store.first_backward()
     if pending.store is not None or id(weight) in claimed:
         return RowGradient(pending)
     if request.settings.sparse:

@@ -23,8 +23,9 @@ class Embedding(Table, nn.Embedding):
     drawn from torch's generator. `sharded=True` spreads the rows over the workers, all of which
     then create the table, and call it and its methods, together. With `path` the rows live in that
     folder, and at most `memory` (1 GiB by default) of them in memory; a folder that holds a table
-    already is continued. With `host=True`, `.to("cuda")` and `device="cuda"` leave the rows on the
-    host and send only the results to the GPU, as they do for keyed, sharded and on-disk tables.
+    already is continued, and with `resume=True` even by another model. With `host=True`,
+    `.to("cuda")` and `device="cuda"` leave the rows on the host and send only the results to the
+    GPU, as they do for keyed, sharded and on-disk tables.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Embedding(Table, nn.Embedding):
         sharded: bool = False,
         path: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
+        resume: bool = False,
     ) -> None:
         super().__init__(
             num_embeddings,
@@ -59,7 +61,7 @@ class Embedding(Table, nn.Embedding):
             device=device,
             dtype=dtype,
             seed=seed,
-            home=Home(host, sharded, path, memory),
+            home=Home(host, sharded, path, memory, resume),
         )
         self.weight.requires_grad_(not _freeze)
 
@@ -90,6 +92,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
         sharded: bool = False,
         path: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
+        resume: bool = False,
     ) -> None:
         self.mode, self.include_last_offset = mode, include_last_offset
         super().__init__(
@@ -104,7 +107,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             device=device,
             dtype=dtype,
             seed=seed,
-            home=Home(host, sharded, path, memory),
+            home=Home(host, sharded, path, memory, resume),
         )
 
     def forward(

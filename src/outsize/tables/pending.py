@@ -23,7 +23,7 @@ class Pending:
 
     def __init__(self, like: "Tensor | Pending", pieces: Iterable[Piece]) -> None:
         """`like` is the weight, or another of its gradients."""
-        self.shape: torch.Size = like.shape
+        self.shape: torch.Size = like.size() if type(like) is Handle else like.shape
         self.dtype: torch.dtype = like.dtype
         self.device: torch.device = like.device
         self.store: Store | None = like.store if type(like) in (Handle, Pending) else None  # type: ignore[union-attr]

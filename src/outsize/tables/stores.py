@@ -28,6 +28,12 @@ class Store:
     """Whether `rows()` is only a cache, indexed by the table's own ids even if it is sharded."""
     continues = False
     """Whether it was opened with saved rows, which initialisers must leave alone."""
+    has_spare_seed = False
+    """Whether the program chose the seed, and no initialiser has drawn from it yet."""
+    padding_idx: int | None = None
+    """The one row that initialisers may reach by indexing."""
+    awaits_backward = False
+    """Whether `first_backward` is yet to be called."""
 
     def __init__(self, length: int | None, initial: Initial, placement: Placement | None) -> None:
         self.length = length  # of the whole table; None if it is keyed
@@ -60,6 +66,9 @@ class Store:
 
     def release(self, holder: Holder) -> None:
         pass
+
+    def first_backward(self) -> None:
+        """Called within the first `backward()` that reaches the table."""
 
     def copy(self, dtype: torch.dtype) -> "Store":
         raise NotImplementedError

@@ -10,14 +10,13 @@ from torch import Tensor, nn
 
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables import access, handle_state, moving, ownership
+from outsize.tables import access, handle_state, moving, ownership, pretrained
+from outsize.tables.disk import store as disk
 from outsize.tables.disk.creation import Location
-from outsize.tables.disk.store import disk_store
-from outsize.tables.handle import Handle, is_keyed, is_spread, rows_of, store_of
+from outsize.tables.handle import Handle, draw_seed, is_keyed, is_spread, rows_of, store_of
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Initial
 from outsize.tables.sharding import averaging, creation, joint_access
-from outsize.tables.shares import load_rows
 from outsize.tables.weights import Home, blank, device_of, holding
 
 
@@ -55,22 +54,46 @@ class Table(nn.Module):
         self.padding_idx: int | None = padding_idx
         self.max_norm, self.norm_type = max_norm, norm_type
         self.scale_grad_by_freq, self.sparse = False, sparse
-        self.seed = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
+        self.seed = seed
         if weight is None:
             device, dtype = device_of(device), dtype or torch.get_default_dtype()
             self._adopt(blank(count, self.embedding_dim, dtype, device, home), home, device)
             self.reset_parameters()
+            if store := disk.disk_store(self.weight):
+                store.ignored = None  # The program did not ask for that one.
         elif tuple(weight.shape) != (count, embedding_dim):
             raise ArgumentError(
                 f"_weight has shape {tuple(weight.shape)}, not ({count}, {embedding_dim})."
             )
         else:
-            self._adopt(holding(weight, home, _signed(self.seed or 0)), home, weight.device)
+            self._adopt(holding(weight, home, _signed(self._seed or 0)), home, weight.device)
 
     def _adopt(self, weight: nn.Parameter, home: Home, device: torch.device) -> None:
         self.weight, self.sharded = weight, bool(home.sharded)
         self.host = bool(home.host) or isinstance(weight, Handle)
         self._destination = device if self.host and is_gpu(device) else None
+        if is_keyed(weight) and device.type == "meta":
+            vars(weight)["shape"] = pretrained.AnyRows(weight.shape)
+
+    @property
+    def _seed(self) -> int | None:
+        """As it was given."""
+        return vars(self)["seed"]  # type: ignore[no-any-return]
+
+    @property
+    def seed(self) -> Any:
+        """As it was given; of a keyed table in memory, the `state_dict`'s entry."""
+        entry = pretrained.entry(self._parameters.get("weight"), "seed")
+        return self._seed if entry is None else entry
+
+    @seed.setter
+    def seed(self, seed: int | None) -> None:
+        vars(self)["seed"] = None if seed is None else _integer("seed", seed, -(2**63), 2**64)
+
+    @property
+    def initial(self) -> Tensor | None:
+        """Of a keyed table in memory, the `state_dict`'s entry."""
+        return pretrained.entry(self._parameters.get("weight"), "initial")
 
     @classmethod
     def from_pretrained(
@@ -80,28 +103,27 @@ class Table(nn.Module):
         sharded: bool = False,
         path: Location | None = None,
         memory: int | str | None = None,
+        resume: bool = False,
         **kwargs: Any,
     ) -> Self:
         """As torch's. With `sharded=True` or `path`, rows are read piecemeal, so map a big file."""
         table: Self = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
-        if (home := Home(host, sharded, path, memory)) != Home():
+        if (home := Home(host, sharded, path, memory, resume)) != Home():
             whole = table.weight
-            table._adopt(holding(whole, home, _signed(table.seed or 0)), home, whole.device)
+            table._adopt(holding(whole, home, _signed(table._seed or 0)), home, whole.device)
             table.weight.requires_grad_(whole.requires_grad)
         return table
 
     def _initial(self) -> Initial:
-        seed = access.draw_seed() if self.seed is None else _signed(self.seed)
+        seed = draw_seed() if self._seed is None else _signed(self._seed)
         return Initial(creation.common_seed(seed) if self.sharded else seed)
 
     def reset_parameters(self) -> None:
         """Set every row to standard normal values that depend only on the seed and the row."""
         if isinstance(self.weight, Handle):
             self.weight.store.restart(self._initial())
-            has_padding_row = self.padding_idx is not None and self.num_embeddings is not None
-            if has_padding_row and not self.weight.store.continues:
-                zero = torch.zeros(1, self.embedding_dim, device="cpu")
-                load_rows(self.weight, torch.tensor([self.padding_idx], device="cpu"), zero)
+            self.weight.store.has_spare_seed = self._seed is not None
+            self.weight.clear_padding()
         elif not self.weight.is_meta:
             self._initial().fill(rows_of(self.weight))
             torch.autograd.graph.increment_version(self.weight)
@@ -117,6 +139,7 @@ class Table(nn.Module):
             return store_of(self.weight).count()
         return joint_access.row_count(self._label(), self.weight)
 
+    @pretrained.AlsoEntry
     def keys(self) -> Tensor:
         """The id of every row. Keys come worker by worker: by arrival, or if on disk ascending."""
         if not is_keyed(self.weight):
@@ -143,16 +166,18 @@ class Table(nn.Module):
 
     def flush(self) -> None:
         """Save an on-disk table: its path opens as it is now, whatever happens to this process."""
-        if (store := disk_store(self.weight)) is None:
+        disk.flush([self._flushable()])
+
+    def _flushable(self) -> disk.DiskStore:
+        if (store := disk.disk_store(self.weight)) is None:
             raise UnsupportedError(
                 f"{self._label()} has no path= to be flushed to. Save it with outsize.train.save."
             )
-        store.flush()
+        return store
 
     def close(self) -> None:
         """Flush an on-disk table, free its memory, and let another writer open its path."""
-        if store := disk_store(self.weight):
-            store.close()
+        disk.close(disk.disk_stores([self.weight]))
 
     def _label(self) -> str:
         if self.name is not None:
@@ -178,9 +203,19 @@ class Table(nn.Module):
             raise ArgumentError(f'mode must be "sum", "mean" or "max", not {value!r}.')
         if name == "padding_idx":
             value = _padding(value, self.num_embeddings)
+        handle = vars(self).get("_parameters", {}).get("weight")
+        if isinstance(handle, Handle) and pretrained.is_entry(handle, name, value):
+            pretrained.take_entry(handle, name, value)
+            return
         super().__setattr__(name, value)
+        if name in ("weight", "padding_idx"):
+            self._note_padding()
         if name in Settings._fields or name == "name":
             self._settings = None
+
+    def _note_padding(self) -> None:
+        if isinstance(weight := self._parameters.get("weight"), Handle):
+            weight.store.padding_idx = self.padding_idx
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
@@ -235,6 +270,7 @@ class Table(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(self.weight, Handle):
+            pretrained.check_saving(self.weight)
             destination.update(handle_state.save(self.weight, prefix))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:

@@ -25,11 +25,14 @@ class Home(NamedTuple):
     sharded: bool = False
     path: Location | None = None
     memory: int | str | None = None
+    resume: bool = False
 
     def check(self, device: torch.device, dtype: torch.dtype) -> None:
         check_dtype(dtype)
         if self.path is None and self.memory is not None:
             raise ArgumentError("memory= is the budget of an on-disk table. Give path= as well.")
+        if self.path is None and self.resume:
+            raise ArgumentError("resume=True continues an on-disk table. Give path= as well.")
         if self.path is not None and device.type == "meta":
             raise ArgumentError("an on-disk table cannot be on the meta device. Pass device='cpu'.")
 
@@ -46,7 +49,9 @@ def blank(
     """A weight whose rows are yet to get their initial values."""
     home.check(device, dtype)
     if home.path is not None:
-        return disk_weight(home.path, length, width, dtype, home.memory, sharded=home.sharded)
+        return disk_weight(
+            home.path, length, width, dtype, home.memory, sharded=home.sharded, resume=home.resume
+        )
     if home.sharded:
         return creation.sharded_weight(length, width, dtype)
     if length is None:
@@ -71,10 +76,13 @@ def holding(whole: Tensor, home: Home, seed: int) -> nn.Parameter:
         share = share_of(weight)
         share.matrix.copy_(whole[share.placement.rank :: share.placement.workers])
         store_of(weight).initial = Initial(creation.common_seed(seed))
-    elif not store.continues:
-        try:
+        return weight
+    try:
+        if not store.continues:
             load_in_chunks(weight, None, whole)
-        except BaseException:  # If some rows were saved, a retry would continue from them.
-            store.leave(is_clean=False)
-            raise
+        elif not home.resume:
+            store.check_holds(whole)
+    except BaseException:  # If some rows were saved, a retry would continue from them.
+        store.leave(is_clean=False)
+        raise
     return weight

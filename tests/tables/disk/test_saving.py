@@ -61,14 +61,21 @@ def test_a_reopened_table_goes_on_with_its_rows_seed_and_state(rows, tmp_path):
     assert torch.equal(train(build(tmp_path, rows), range(14, 20)), expected)
 
 
-def test_another_kind_of_optimizer_starts_afresh(tmp_path):
-    results = []
-    for path in (None, tmp_path):
-        parts = build(path, seed=1)
-        for make in (optim.Adagrad, optim.RowwiseAdagrad, optim.SGD, optim.Adagrad):
-            parts["optimizer"] = make(parts["model"].parameters(), lr=0.1)
-            results.append(train(parts, range(6)))
-    torch.testing.assert_close(results[:4], results[4:], rtol=0, atol=0)
+def test_each_kind_of_optimizer_keeps_its_own_state(tmp_path):
+    kinds = (optim.Adagrad, optim.RowwiseAdagrad, optim.SGD, optim.Adam)
+    table = build(seed=1)["model"]
+    optimizers = {make: make(table.parameters(), lr=0.1) for make in kinds}
+    for turn, make in enumerate(kinds * 2):
+        expected = train({"model": table, "optimizer": optimizers[make]}, [turn, turn + 1])
+        parts = build(tmp_path / "table", make=make, seed=1)
+        assert torch.equal(train(parts, [turn, turn + 1]), expected)
+        save(tmp_path / str(turn), **parts)
+        parts["model"].close()
+        if turn == 5:  # Its state has the name of Adagrad's.
+            later = [build(path, make=make) for path in (None, tmp_path / "other")]
+            for parts in later:
+                load(tmp_path / "5", **parts)
+            assert torch.equal(*(train(parts, [9]) for parts in later))
 
 
 def test_disk_use_follows_the_rows_that_changed(tmp_path):

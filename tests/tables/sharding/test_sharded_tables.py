@@ -197,7 +197,8 @@ def initial_values_are_those_of_one_worker():
         torch.manual_seed(0)
         whole = Embedding(None, WIDTH)
         assert torch.equal(spread.take(EVERY), whole.take(EVERY))
-        for table in (spread, whole):
+        for table, seed in ((spread, cluster.rank()), (whole, 0)):
+            torch.manual_seed(seed)
             nn.init.uniform_(table.weight, -0.1, 0.1)
         assert torch.equal(spread.take(EVERY), whole.take(EVERY))
     tiny = Embedding(2, WIDTH, 1, seed=5, sharded=True)  # Worker 2 holds no row.
@@ -210,6 +211,15 @@ def initial_values_are_those_of_one_worker():
 
 
 @check
+def only_an_unseen_keys_gradient_is_refused_in_eval_mode():
+    table = Embedding(None, WIDTH, padding_idx=0, sharded=True)
+    table(EVERY[:5])
+    table.eval()(EVERY[:5]).sum().backward()
+    with pytest.raises(UnsupportedError, match="looked up in eval mode"):
+        table(EVERY).sum().backward()
+
+
+@check
 def unseen_keys_are_left_out_in_eval_mode():
     spread, whole = (EmbeddingBag(None, WIDTH, seed=0, sharded=flag) for flag in (True, False))
     keys = torch.randint(-(2**63), 2**63 - 1, (WORKERS, 4, 2))
@@ -217,7 +227,7 @@ def unseen_keys_are_left_out_in_eval_mode():
     whole(keys.flatten(0, 1))
     asked = torch.cat([keys[0], own(keys) + 1], 1)
     for table in (spread, whole):
-        table.eval()(asked).sum().backward()
+        table.eval()(keys[0]).sum().backward()
         optim.SGD(table.parameters(), lr=1).step()
     assert_close(spread(asked), whole(asked))
     assert spread.row_count == 24

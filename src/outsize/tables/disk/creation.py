@@ -38,6 +38,7 @@ def disk_weight(
     memory: int | str | None,
     *,
     sharded: bool,
+    resume: bool,
 ) -> nn.Parameter:
     folder, budget, here = folder_of(path), budget_of(memory), None
     if (length or 0) * width >= 2**63:
@@ -48,7 +49,7 @@ def disk_weight(
     if sharded:
         here = creation.placement()
         members.agree([f"{length} × {width} of {dtype} on disk"], what="creating a sharded table")
-    weight = parameter(store := DiskStore(folder, length, width, dtype, budget, here))
+    weight = parameter(store := DiskStore(folder, length, width, dtype, budget, here, resume))
     if store.is_spread:
         averaging.enrol(weight)
     return weight

@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,11 +19,15 @@ from outsize.tables.disk.manifest import (
     LOCK,
     MANIFEST,
     UNFINISHED,
+    UNFLUSHED,
     Manifest,
     SavedShare,
     Shape,
     is_table,
+    newest_manifest,
     read_manifest,
+    replace_manifests,
+    settle,
     write_manifest,
 )
 from outsize.tables.placement import Placement
@@ -42,13 +48,16 @@ class Folder:
         self._lock: Lock | None = None
         try:
             self.each(self._let_go_of_garbage)
-            self.saved, self._session = self._first(lambda: self._open(shape))
+            states, self._session = self._first(lambda: self._open(shape))
             self.each(self._join)
         except BaseException:
             self.release()
             raise
-        # What the manifest on disk may name. After a failed commit that is both old and new.
-        self._protected = {segment.name: segment for segment in self.saved.segments}
+        # The file that holds the newest saved state, unless a failed commit has left that in doubt.
+        self._saved_in: str | None = list(states)[-1]
+        self.saved = list(states.values())[-1]
+        # What the manifests on disk may name. After a failed commit that is both old and new.
+        self._protected = {s.name: s for state in states.values() for s in state.segments}
 
     def each(self, action: Callable[[], T]) -> list[T]:
         """Run `action` on every worker. If it fails on one, all raise."""
@@ -65,7 +74,7 @@ class Folder:
         if is_held_here(self.path / LOCK):
             gc.collect()
 
-    def _open(self, shape: Shape) -> tuple[Manifest, str]:
+    def _open(self, shape: Shape) -> tuple[dict[str, Manifest], str]:
         if self.path.exists() and not self.path.is_dir():
             raise ArgumentError(f"{self.path} is a file. An on-disk table needs a folder.")
         make_folders(self.path)
@@ -75,14 +84,16 @@ class Folder:
         self._take_lock(Lock.take_all)
         if not (self.path / MANIFEST).exists() and not self.segments.exists():
             write_manifest(self.path / MANIFEST, Manifest(shape=shape, shares=()))
-        saved = read_manifest(self.path / MANIFEST)
-        if saved.shape != shape:
+        settle(self.path)
+        names = (MANIFEST, newest_manifest(self.path).name)
+        states = {name: read_manifest(self.path / name) for name in dict.fromkeys(names)}
+        if (saved := states[MANIFEST]).shape != shape:
             raise ArgumentError(
                 f"{self.subject} is {saved.shape}, not {shape}. Open it as it was made, or give "
                 "the new table another path."
             )
         make_folders(self.segments)
-        files.remove_others(saved.segments, self.segments)
+        files.remove_others((s for state in states.values() for s in state.segments), self.segments)
         for unfinished in self.path.glob(f"{UNFINISHED}*"):
             unfinished.unlink()
         session = f"{UNFINISHED}{secrets.token_hex(8)}"
@@ -90,7 +101,7 @@ class Folder:
             assert self._lock is not None
             self._lock.keep_first()
             (self.path / session).touch()
-        return saved, session
+        return states, session
 
     def _join(self) -> None:
         if rank := self._placement.rank:
@@ -127,40 +138,100 @@ class Folder:
         """Remove segments that are no longer used, unless the saved state needs them."""
         files.remove((s for s in segments if s.name not in self._protected), self.segments)
 
-    def commit(self, seal: Callable[[], SavedShare]) -> None:
-        """Make what `seal` returns on every worker the saved state."""
-        new = Manifest(shape=self.saved.shape, shares=tuple(self.each(seal)))
-        kept = {segment.name: segment for segment in new.segments}
-        if new != self.saved or kept != self._protected:
-            self._protected |= kept
-            self._first(lambda: self._replace(new))
-            self.saved, self._protected = new, kept
+    def _holds(self, manifest: Manifest, name: str) -> bool:
+        return manifest == self.saved and self._saved_in in (name, MANIFEST)
 
-    def commit_at_exit(self, share: SavedShare) -> None:
-        """Commit without a message, since the other workers may be gone or may never come.
-
-        Each leaves its share in a file. The one that finds them all, at the same step, commits.
-        """
-        rank, workers = self._placement
-        if workers == 1:
-            self.commit(lambda: share)
-            return
-        notes = [self.path / f"{self._session}-{worker}" for worker in range(workers)]
-        with writing(self.subject), contextlib.suppress(DamagedError):
-            write_manifest(notes[rank], Manifest(shape=self.saved.shape, shares=(share,)))
-            shares = tuple(read_manifest(note).shares[0] for note in notes)
-            if all(other.step == share.step for other in shares):
-                self._replace(Manifest(shape=self.saved.shape, shares=shares))
-                for note in (*notes, self.path / self._session):
-                    note.unlink(missing_ok=True)
-
-    def _replace(self, new: Manifest) -> None:
-        sync_folder(self.segments)
-        write_manifest(self.path / MANIFEST, new)
-        kept = {segment.name for segment in new.segments}
-        files.remove((s for s in self._protected.values() if s.name not in kept), self.segments)
+    def _note(self, worker: int) -> Path:
+        return self.path / f"{self._session}-{worker}"
 
     def release(self) -> None:
         if self._lock is not None:
             self._lock.release()
             self._lock = None
+
+
+def commit(seals: Mapping[Folder, Callable[[], SavedShare]], *, is_asked: bool = True) -> None:
+    """Make what the `seals` return on every worker the saved state of their folders, at one stroke.
+
+    A save that was not asked for leaves the last one that was in place, beneath it.
+    """
+    first, name = next(iter(seals)), MANIFEST if is_asked else UNFLUSHED
+    by_worker = first.each(lambda: [seal() for seal in seals.values()])
+    changed = {}
+    for folder, shares in zip(seals, zip(*by_worker, strict=True), strict=True):
+        if not folder._holds(new := Manifest(shape=folder.saved.shape, shares=shares), name):
+            changed[folder], folder._saved_in = new, None
+            folder._protected |= {segment.name: segment for segment in new.segments}
+    if changed:
+        first._first(lambda: _replace(changed, name))
+    for folder, new in changed.items():
+        folder.saved, folder._saved_in = new, name
+        if is_asked:
+            folder._protected = {segment.name: segment for segment in new.segments}
+
+
+def commit_at_exit(own: Mapping[Folder, SavedShare]) -> None:
+    """Commit unasked and without a message, since other workers may be gone or may never come.
+
+    Each leaves its shares in files. The first that finds them all, at the same step, commits.
+    """
+    first = next(iter(own))
+    rank, workers = first._placement
+    if workers == 1:
+        commit({folder: partial(own.__getitem__, folder) for folder in own}, is_asked=False)
+        return
+    with writing(first.subject), contextlib.suppress(DamagedError, FileNotFoundError):
+        for folder, share in own.items():
+            write_manifest(folder._note(rank), Manifest(shape=folder.saved.shape, shares=(share,)))
+        new = {}
+        for folder in own:
+            shares = [read_manifest(folder._note(worker)).shares[0] for worker in range(workers)]
+            if len({share.step for share in shares}) > 1:
+                return
+            new[folder] = Manifest(shape=folder.saved.shape, shares=tuple(shares))
+        for folder in sorted(own, key=lambda folder: folder.path):
+            (folder.path / folder._session).unlink()  # Only one worker gets past the first.
+        if changed := {f: state for f, state in new.items() if not f._holds(state, UNFLUSHED)}:
+            _replace(changed, UNFLUSHED)
+        for folder, worker in itertools.product(own, range(workers)):
+            folder._note(worker).unlink(missing_ok=True)
+
+
+def _replace(new: Mapping[Folder, Manifest], name: str) -> None:
+    for folder in new:
+        sync_folder(folder.segments)
+    replace_manifests({folder.path: manifest for folder, manifest in new.items()}, name)
+    for folder, manifest in new.items():
+        flushed = manifest if name == MANIFEST else read_manifest(folder.path / MANIFEST)
+        kept = {segment.name for segment in (*manifest.segments, *flushed.segments)}
+        files.remove((s for s in folder._protected.values() if s.name not in kept), folder.segments)
+
+
+class Unit:
+    """Tables that are saved together: a collection's, or one alone.
+
+    They are dropped one by one, so the folders of the first wait, still locked, for the last.
+    """
+
+    def __init__(self, count: int = 1) -> None:
+        self._staying = count
+        self._waiting: dict[Folder, SavedShare] = {}
+        self.is_sound = True
+        """Whether every table may be saved unasked. If one may not, none is."""
+
+    def leave(self, folder: Folder, unsaved: SavedShare | None) -> None:
+        if unsaved is None:
+            folder.release()
+        else:
+            self._waiting[folder] = unsaved
+        self._staying -= 1
+        if self._staying:
+            return
+        waiting, self._waiting = self._waiting, {}
+        try:
+            present = {folder: share for folder, share in waiting.items() if not folder.is_gone}
+            if present and self.is_sound:
+                commit_at_exit(present)
+        finally:
+            for left in waiting:
+                left.release()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from outsize.storage.checksums import DamagedError
 from outsize.storage.reports import Report
-from outsize.tables.disk.manifest import MANIFEST, Manifest, read_manifest
+from outsize.tables.disk.manifest import UNFLUSHED, Manifest, newest_manifest, read_manifest
 from outsize.tables.segments.chain import find_damage
 from outsize.tables.segments.files import FOLDER
 
@@ -13,11 +13,11 @@ _ATTEMPTS = 3
 
 def inspect(folder: Path) -> Report:
     try:
-        manifest = read_manifest(folder / MANIFEST)
+        manifest = read_manifest(newest_manifest(folder))
         for _ in range(_ATTEMPTS):
             report, before = _report(folder, manifest), manifest
             # A writer that flushes meanwhile removes files, which is no damage.
-            if not report.damage or (manifest := read_manifest(folder / MANIFEST)) == before:
+            if not report.damage or (manifest := read_manifest(newest_manifest(folder))) == before:
                 break
     except DamagedError as error:
         return Report.unreadable(folder, error)
@@ -37,6 +37,8 @@ def _report(folder: Path, manifest: Manifest) -> Report:
         ]
     else:
         facts.append(("rows", "none: it has never been flushed"))
+    if (folder / UNFLUSHED).exists():
+        facts.append(("saved", f"without a flush; to return to the last one, delete {UNFLUSHED}"))
     damage = [text for segment in segments if (text := find_damage(folder / FOLDER, segment))]
     sizes = [size for segment in segments for size in segment.sizes().values()]
     return Report.verified(folder, facts, sizes, damage)

@@ -1,7 +1,8 @@
-"""`table.json`, whose replacement is what saves an on-disk table. See docs/formats.md."""
+"""The files whose replacement saves an on-disk table, or several at once. See docs/formats.md."""
 
 import contextlib
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +17,13 @@ from outsize.tables.segments.files import Segment
 from outsize.tables.segments.records import Layout
 
 MANIFEST = "table.json"
+UNFLUSHED = "unflushed.json"
+"""A later state, which was saved without being asked for. It counts for as long as it exists."""
 LOCK = "table.lock"
 UNFINISHED = ".unfinished-"
 
+_COMMIT = "commit-"
+_TOKEN = "[0-9a-f]" * 16
 _FORMAT = "outsize.table"
 _FORMAT_VERSION = 1
 
@@ -39,7 +44,11 @@ class SavedShare(BaseModel, frozen=True):
     initial: Initial
     layout: Layout
     step: int
-    """How many steps the optimizer has taken whose state the records hold."""
+    """How many steps optimizers have taken."""
+    steps: dict[str, int] = {}
+    """Those of each kind of optimizer, by its first column. If empty, there is one kind."""
+    partners: tuple[str, ...] = ()
+    """Digests of parameters that were trained with the rows."""
     rows: int
     """The distinct ids in the segments."""
     segments: tuple[Segment, ...]
@@ -72,6 +81,58 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
         with contextlib.suppress(OSError):
             draft.unlink()
     sync_folder(path.parent)
+
+
+def replace_manifests(manifests: Mapping[Path, Manifest], name: str) -> None:
+    """Write the file `name` of folders that lie side by side, so that all count or none.
+
+    Each folder gets a proposal. One empty file beside the folders then accepts them all.
+    """
+    for folder in manifests:
+        settle(folder)
+    if len(manifests) == 1:
+        [(folder, manifest)] = manifests.items()
+        first = UNFLUSHED if (folder / UNFLUSHED).exists() else name  # Or it would hide the new.
+        write_manifest(folder / first, manifest)
+        if first != name:
+            (folder / first).replace(folder / name)
+            sync_folder(folder)
+        return
+    token, parent = secrets.token_hex(8), next(iter(manifests)).parent
+    for folder, manifest in manifests.items():
+        write_manifest(folder / f"{name}.{token}", manifest)
+    (parent / (_COMMIT + token)).touch()
+    sync_folder(parent)
+    for folder in manifests:
+        settle(folder)
+    for commit in parent.glob(f"{_COMMIT}{_TOKEN}"):  # A killed writer's too.
+        if not any(parent.glob(f"*/*.json.{commit.name.removeprefix(_COMMIT)}")):
+            commit.unlink(missing_ok=True)
+
+
+def settle(folder: Path) -> None:
+    """Carry out a proposal that was accepted, and remove one that was not."""
+    for proposal, is_accepted in _proposals(folder):
+        if is_accepted:
+            (folder / UNFLUSHED).unlink(missing_ok=True)
+            proposal.replace(proposal.with_suffix(""))
+            sync_folder(folder)
+        else:
+            proposal.unlink()
+
+
+def newest_manifest(folder: Path) -> Path:
+    """The file that says what the folder opens as."""
+    accepted = [proposal for proposal, is_accepted in _proposals(folder) if is_accepted]
+    return next(filter(Path.exists, [*accepted, folder / UNFLUSHED]), folder / MANIFEST)
+
+
+def _proposals(folder: Path) -> list[tuple[Path, bool]]:
+    parents = {folder.parent, folder.resolve().parent}
+    return [
+        (path, any((parent / (_COMMIT + path.suffix[1:])).exists() for parent in parents))
+        for path in folder.glob(f"*.json.{_TOKEN}")
+    ]
 
 
 def is_table(folder: Path) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outsize.cluster.membership import size
 from outsize.devices.choice import HOST
-from outsize.kernels.jobs import ABSENT
+from outsize.kernels.jobs import ABSENT, PADDING
 from outsize.tables.crossing import bring_inputs
 from outsize.tables.handle import is_keyed, is_paged, is_spread, store_of
 from outsize.tables.lookup import pool_with_gradient, prepare
@@ -37,8 +37,11 @@ def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
         if is_keyed(request.weight):
             missing = torch.cat(tuple(next(answers)))
             if missing.any():
-                twin.row_tensor().masked_fill_(missing[dealt.slots.view(-1)], ABSENT)
-        twin.weight, twin.fetched = request.weight, (rows, dealt)
+                slots = dealt.slots.view(-1)
+                twin.row_tensor().masked_fill_(missing[slots], ABSENT)
+                if (padding := request.settings.padding_idx) is not None:
+                    twin.row_tensor().masked_fill_(dealt.ids[slots] == padding, PADDING)
+        twin.weight, twin.fetched, twin.inserts = request.weight, (rows, dealt), request.inserts
     return pool_with_gradient(twins, tables)
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from outsize.optim.base import TableOptimizer
+from outsize.optim.base import ROW_ORDERS, TableOptimizer
+from outsize.optim.state import columns
 from outsize.tables.disk.store import disk_store
 from outsize.tables.handle import Handle, rows_of
 from outsize.train.snapshots import generators
@@ -51,13 +52,17 @@ class Capture:
     def _optimizer(self, optimizer: Optimizer, part: str) -> Any:
         slots = optimizer._settle() if isinstance(optimizer, TableOptimizer) else {}
         state = dict(optimizer.state_dict())
+        state.pop(ROW_ORDERS, None)  # Here the state is saved with the rows themselves.
         groups, of_parameters = state.pop("param_groups"), state.pop("state")
         numbers = [number for group in groups for number in group["params"]]
         parameters = []
         for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
             name, table = self._parts.names.get(id(parameter)), self._parts.table_name(parameter)
-            fills = {slot.name: slot.initial for slot in slots.get(id(parameter), ())}
-            entries = {key: {"$column": key} for key in fills if disk_store(parameter)}
+            own = slots.get(id(parameter), ())
+            fills, entries = {slot.name: slot.initial for slot in own}, {}
+            if store := disk_store(parameter):
+                kept = store.columns_of(columns(own, parameter.shape[1])) or ()
+                entries = {key: {"$column": c.name} for key, c in zip(fills, kept, strict=True)}
             for key, value in of_parameters.get(number, {}).items():
                 if table is not None and _is_row_state(value, parameter):
                     is_taken = key in (WEIGHT, KEY, "", *self.columns[table])

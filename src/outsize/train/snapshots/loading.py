@@ -60,7 +60,7 @@ def load(
     step = {"subject": f"a table that is loaded from {source.path}", "what": "train.load"}
     together(lambda: restore(given, source, match), **step)
     history.trust(source.path)
-    given.flush(source.path)
+    given.flush(source.path, is_saved=False)
 
     values = Values()
     values.path = source.path

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from outsize.bundles.original import unwrapped
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, StorageError
-from outsize.tables.disk.store import disk_store
+from outsize.tables.disk.store import disk_stores, flush
 from outsize.tables.handle import Handle
 from outsize.tables.ownership import is_table
 
@@ -58,14 +58,14 @@ class Parts:
         else:
             self.values[name] = part
 
-    def flush(self, snapshot: Path, *, is_sealed: bool = False) -> None:
+    def flush(self, snapshot: Path, *, is_saved: bool) -> None:
         """Bring each on-disk table's own folder level with `snapshot`.
 
         That comes last, so that a table is never ahead of the snapshots. A failure loses nothing.
+        After a load, which is no request to save, a table's last flush stays beneath.
         """
         try:
-            for store in filter(None, map(disk_store, self.tables.values())):
-                store.flush(is_sealed=is_sealed)
+            flush(disk_stores(self.tables.values()), is_sealed=is_saved, is_asked=is_saved)
         except StorageError as error:
             logging.getLogger(__name__).warning(
                 "%s holds every row, but a table's own folder lags behind it: %s", snapshot, error

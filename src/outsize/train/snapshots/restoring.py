@@ -1,5 +1,6 @@
 """Put a snapshot's state into the parts, in place, so that nothing big exists twice."""
 
+import copy
 from collections import OrderedDict, defaultdict
 from typing import Any
 
@@ -7,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from outsize.optim.base import TableOptimizer
+from outsize.optim.base import ROW_ORDERS, TableOptimizer
 from outsize.optim.state import RowState
 from outsize.storage.memory import GrowingTensor
-from outsize.tables.disk.store import disk_store
+from outsize.tables.disk.partners import Partners
+from outsize.tables.disk.store import disk_store, disk_stores
 from outsize.tables.handle import Handle
 from outsize.train.snapshots import filling
 from outsize.train.snapshots.matching import Match
@@ -46,6 +48,12 @@ def restore(parts: Parts, source: Source, match: Match) -> None:
         _restore_module(module, live, source, match.entries[name], match.states[name])
     for name, optimizer in parts.optimizers.items():
         _restore_optimizer(optimizer, source, match.parameters[name], match.states[name], columns)
+    if stores := disk_stores(w for w in parts.tables.values() if id(w) in columns):
+        loaded = Partners.loaded(
+            p for module in parts.modules.values() for p in module.parameters()
+        )
+        for store in stores:
+            store.partners = copy.copy(loaded)
 
 
 def _restore_module(
@@ -86,13 +94,16 @@ def _restore_optimizer(
                 state.setdefault(place, {})[key] = value
             elif column in columns.get(id(parameter), ()):
                 state.setdefault(place, {})[key] = columns[id(parameter)][column].tensor
+        if found and (store := disk_store(parameter)):
+            named = filter(None, (tagged(tree, "$column") for tree in found.tree["state"].values()))
+            store.steps[next(named, "")] = int(state.get(place, {}).get("step", 0))
     groups, rest = (source.decode(Found(own.tree[key], own.contents)) for key in ("groups", "rest"))
+    if isinstance(optimizer, TableOptimizer):
+        rest[ROW_ORDERS] = None
     optimizer.load_state_dict(rest | _with_state(optimizer, groups, state))
     if not isinstance(optimizer, TableOptimizer):
         return
     for parameter in parameters_of(optimizer):
-        if store := disk_store(parameter):
-            store.step = int(optimizer.state[parameter].get("step", 0))
         for memory in columns.get(id(parameter), {}).values():
             if isinstance(memory, GrowingTensor):
                 optimizer._row_state.adopt(optimizer.state[parameter], memory)

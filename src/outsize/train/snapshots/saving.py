@@ -48,7 +48,7 @@ def save(folder: str | os.PathLike[str], /, *, keep: int | None = 3, **parts: An
         together(functools.partial(writer.write_rest, draft, identities, saved), **step)
         snapshot = base / on_first(lambda: _commit(draft, keep), **step)
     history.trust(snapshot)
-    writer.parts.flush(snapshot, is_sealed=True)
+    writer.parts.flush(snapshot, is_saved=True)
     return snapshot
 
 
