@@ -21,29 +21,38 @@ GENERATED = [(3000, 60, 60, 2, 0.3), (10**5, 2000, 1000, 8, 0.3), (10**6, 20_000
 INTERACTION = 0.7
 
 
-def score(train: Path, test: Path, columns: dict[str, str], model: str) -> tuple[dict, dict]:
-    """The model's figures on `test`, and those of the mean training label."""
+def train(rows: Path, out: Path, columns: dict[str, str], model: str, more: dict) -> None:
     flags = {f"--{name}": value for name, value in columns.items()}
-    with tempfile.TemporaryDirectory() as out, Records(train, valid=test, **columns) as records:
-        run_job(job_from_flags([train], {**flags, "--model": model, "--out": out}))
-        known, batch = (next(iter(Feed(rows, len(rows)))) for rows in (records, records.valid))
-        labels = batch.pop("label")
-        predictions = bundles.load(out)(*batch.values())["prediction"]
-    figures = []
-    for guesses in (predictions, known["label"].mean().expand_as(labels)):
-        metrics = metrics_for(records.encoding.task)
-        metrics.add(guesses, labels)
-        figures.append(metrics.result())
-    return tuple(figures)
+    run_job(job_from_flags([rows], {**flags, "--model": model, "--out": out, **more}))
+
+
+def figures_of(model: Path, test: Path, constant: torch.Tensor | None = None) -> dict[str, float]:
+    """On `test`, which has the training file's columns: the model's, or those of a `constant`."""
+    bundle = bundles.load(model)
+    names = ("label", "categorical", "numeric", "columns", "task")
+    with Records(test, **{name: getattr(bundle.encoding, name) for name in names}) as records:
+        batch = next(iter(Feed(records, len(records))))
+    labels, metrics = batch.pop("label"), metrics_for(bundle.encoding.task)
+    guesses = bundle(*batch.values())["prediction"] if constant is None else constant
+    metrics.add(guesses.expand_as(labels), labels)
+    return metrics.result()
+
+
+def score(rows: Path, test: Path, columns: dict[str, str], model: str) -> tuple[dict, dict]:
+    """The model's figures on `test`, and those of the mean training label."""
+    with tempfile.TemporaryDirectory() as out, Records(rows, **columns) as records:
+        train(rows, Path(out), columns, model, {})
+        mean = next(iter(Feed(records, len(records))))["label"].mean()
+        return figures_of(Path(out), test), figures_of(Path(out), test, mean)
 
 
 def score_on_a_fifth(lines: list[str], seed: int) -> tuple[float, float]:
     order = np.random.default_rng(seed).permutation(len(lines))
     with tempfile.TemporaryDirectory() as folder:
-        test, train = Path(folder, "test"), Path(folder, "train")
-        for path, part in zip((test, train), np.split(order, [len(lines) // 5]), strict=True):
+        test, rows = Path(folder, "test"), Path(folder, "train")
+        for path, part in zip((test, rows), np.split(order, [len(lines) // 5]), strict=True):
             path.write_text("\n".join(lines[at] for at in np.sort(part)))
-        return tuple(figures["rmse"] for figures in score(train, test, RATINGS, "mf"))
+        return tuple(figures["rmse"] for figures in score(rows, test, RATINGS, "mf"))
 
 
 def real(data: Path) -> Iterator[str]:

@@ -81,6 +81,7 @@ class Keeping:
     keep: int = 3
     tensorboard: bool = False
     rewinds_optimizers: bool = False  # with the best weights, for a caller that trains on
+    beside: Mapping[str, Any] = field(default_factory=dict)  # more parts, saved but not restored
     before_snapshot: Callable[[], None] = lambda: None  # on the first worker
 
 
@@ -170,8 +171,9 @@ class _FolderArchive(Archive):
             what="syncing the metrics",
         )
         at.earlier_best = [*at.earlier_best, at.best][-keep:]
+        parts = {**self._parts, **self._keeping.beside}
         self.newest = snapshots.save(
-            self._snapshots, keep=keep, settings=self._settings, standing=asdict(at), **self._parts
+            self._snapshots, keep=keep, settings=self._settings, standing=asdict(at), **parts
         )
         self._saved = self._moment()
         self._drop_unneeded_weights()

@@ -1,7 +1,7 @@
 """Train a built-in model on record files."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from outsize import cluster
+from outsize.bundles.manifest import is_bundle
 from outsize.errors import ArgumentError
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
@@ -17,15 +18,19 @@ from outsize.feed.names import listed
 from outsize.feed.spool import Batch
 from outsize.train.archive import Archive
 from outsize.train.jobs.optimizers import make_optimizer
+from outsize.train.jobs.origin import Learnt, Origin
 from outsize.train.jobs.sources import blank_example, open_datasets
 from outsize.train.jobs.table_folder import open_storage
 from outsize.train.jobs.training import Report, Trained, Training
 from outsize.train.learner import Learner
 from outsize.train.loop import Loop
 from outsize.train.metrics import metrics_for
-from outsize.train.models.recipe import KeyCounts, choose_batch_size, make_learner
+from outsize.train.models.anchors import Anchors
+from outsize.train.models.memory import Categories, Memory, row_layout
+from outsize.train.models.recipe import choose_batch_size, make_loss, make_optimizers
 from outsize.train.models.record_model import RecordModel
 from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead, compress
+from outsize.train.models.storage import TableStorage
 from outsize.train.pace import Pace
 from outsize.train.parallel import parallel
 from outsize.train.progress import Progress
@@ -52,20 +57,46 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
 
     columns, batch_size = encoding.categorical, job.batch_size or choose_batch_size(len(data.train))
     at_once = max(batch_size * job.accumulate, job.valid.batch_size or 0, _SCAN_ROWS)
-    storage = open_storage(job, len(columns), at_once, cleanup)
-    counts = KeyCounts(len(columns), storage)
-    scaling, head = _survey(_counted(data.train, counts, progress), encoding)
+    origin = training.origin
+    past = origin.learnt if origin else None
+    storage = open_storage(job, len(columns), at_once, cleanup, continues=bool(past))
+    numbers, labels = _survey(_scan(data.train, progress, "measuring"), encoding)
+    head = (BinaryHead if encoding.task == "binary" else RegressionHead)(
+        labels, past.head if past else {}
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(job.seed)
-        model = RecordModel(name, columns, job.model.dim, scaling, head, storage)
+        model = RecordModel(name, columns, job.model.dim, NumericScaling(numbers), head, storage)
     parallel(model.to(training.device))
     feed = data.training_feed(batch_size)
     pace = training.pace(feed, _EPOCHS if data.valid else _EPOCHS_UNVALIDATED)
     # The loss includes the priors, so next to a validation it would only confuse.
     pace = replace(pace, shows_epochs=not data.valid)
-    learner = make_learner(model, counts, pace.epoch_steps)
+    rows = len(data.train) + (past.rows if past else 0)
     if job.optimizer:
-        learner = replace(learner, optimizers=[make_optimizer(job.optimizer, model)])
+        optimizers = [make_optimizer(job.optimizer, model)]
+    else:
+        optimizers = make_optimizers(model, pace.epoch_steps, len(data.train) / rows)
+    learnt = Learnt(
+        model=name,
+        dim=job.model.dim,
+        head=head.constants(),
+        rows=rows,
+        prior_epoch=past.prior_epoch if past else 0,
+        optimizer=job.optimizer.name.lower() if job.optimizer else None,
+        row_layout=(layout := row_layout(model, optimizers)),
+    )
+    memory, anchors = Memory(layout, storage), None
+    held_out = [data.valid] if data.valid and not job.valid.path else []
+    if origin:
+        today = [data.train, *held_out]
+        anchors = _go_on(origin, learnt, model, memory, optimizers, storage, today, progress)
+        model.admit(numbers)
+        pace = replace(pace, validates_at_start=True)
+    counters = [memory, *([anchors.categories] if anchors else [])]
+    _count(data.train, counters, progress)
+    loss = make_loss(model, memory, anchors, learnt.prior_epoch or 1)
+    learner = Learner(model, loss, optimizers, summed=True)
 
     validation, baseline = None, {}
     if data.valid:
@@ -73,24 +104,63 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
         validation = _validation(model, valid, training)
         constant = replace(validation, forward=partial(_mean_label, model))
         baseline = constant.measure(False, partial(progress.advance, "validating"))
-    report = training.train(name, learner, feed, pace, validation)
-    if data.valid and not job.valid.path:
-        for _ in _counted(data.valid, counts, progress):
-            pass
+    report = training.train(
+        name, learner, feed, pace, validation, learnt=learnt.model_dump(), memory=memory
+    )
+    if held_out:
+        _count(data.valid, counters, progress)
         rest = Feed(data.valid, feed.batch_size, shuffle=True, seed=job.seed)
         try:
             _learn_held_out(learner, rest, report, training)
         except Stopped as stop:  # The last snapshot stands, and a resumed run repeats the pass.
             raise Stopped(stop.number, report.steps, training.snapshot) from None
-    rows = sum(model.factors[column].row_count for column in model.columns)
-    report = replace(report, table_rows=rows, baseline=baseline)
+    keys = _keys([data.train, *held_out], progress, "noting the optimizer's state")
+    ending = {
+        "table_steps": memory.note_state(model, optimizers, keys),
+        "rows": rows + sum(map(len, held_out)),
+        "prior_epoch": learnt.prior_epoch or report.kept_epoch,
+    }
+    model.memory = memory
+    table_rows = sum(model.factors[column].row_count for column in model.columns)
     return Trained(
         model,
-        report,
+        replace(report, table_rows=table_rows, baseline=baseline),
         partial(blank_example, encoding, training.device),
         encoding,
-        {"dim": job.model.dim},
+        {"dim": job.model.dim, "learnt": learnt.model_dump() | ending},
     )
+
+
+def _go_on(
+    origin: Origin,
+    now: Learnt,
+    model: RecordModel,
+    memory: Memory,
+    optimizers: Sequence[torch.optim.Optimizer],
+    storage: TableStorage,
+    today: Sequence[Records],
+    progress: Progress,
+) -> Anchors:
+    """Give the model, `memory` and the optimizers all that `origin` has."""
+    past, stage = origin.learnt, "reading the saved model"
+    assert past
+    progress.advance(stage, 0)
+    progress.note(f"Going on from {origin.path}, which has learnt from {past.rows:,} rows.")
+    keeps = (past.optimizer, past.row_layout) == (now.optimizer, now.row_layout)
+    origin.load(model, memory, storage, keeps)
+    anchors = Anchors(model, storage, past.rows / len(today[0]))
+    if keeps:
+        memory.give_state(model, optimizers, _keys(today, progress, stage), past.table_steps)
+        if not is_bundle(origin.path):
+            origin.load_optimizers(model, optimizers)
+    elif past.row_layout is None:
+        progress.note("It has no counts, so they are estimated, and the optimizer starts anew.")
+        _count(today[0], [anchors.categories], progress)
+        origin.estimate_counts(model, memory, anchors.categories, len(today[0]))
+    else:
+        progress.note("It was trained by another optimizer, so this one starts anew.")
+    anchors.drop(memory, (batch for part in today for batch in _scan(part, progress, stage)))
+    return anchors
 
 
 def _validation(model: RecordModel, feed: Feed, training: Training) -> Validation:
@@ -133,18 +203,25 @@ def _learn_held_out(learner: Learner, feed: Feed, report: Report, training: Trai
     Loop(last, feed, pace, None, Archive(), Shown()).run()
 
 
-def _counted(records: Records, counts: KeyCounts, progress: Progress) -> Iterator[Batch]:
+def _scan(records: Records, progress: Progress, stage: str) -> Iterator[Batch]:
     """Every worker sees all rows, so that the model's constants do not depend on their number."""
     feed = Feed(records, _SCAN_ROWS, sharded=False)
     for batch in feed:
-        progress.advance("counting", feed.position / len(feed))
-        counts.add(batch["categorical"][cluster.rank() :: cluster.size()])
+        progress.advance(stage, feed.position / len(feed))
         yield batch
 
 
-def _survey(
-    batches: Iterator[Mapping[str, torch.Tensor]], encoding: Encoding
-) -> tuple[NumericScaling, RegressionHead | BinaryHead]:
+def _keys(parts: Sequence[Records], progress: Progress, stage: str) -> Iterator[torch.Tensor]:
+    return (batch["categorical"] for part in parts for batch in _scan(part, progress, stage))
+
+
+def _count(records: Records, counters: Sequence[Categories], progress: Progress) -> None:
+    for categorical in _keys([records], progress, "counting"):
+        for counter in counters:
+            counter.count(categorical[cluster.rank() :: cluster.size()])
+
+
+def _survey(batches: Iterator[Batch], encoding: Encoding) -> tuple[Moments, Moments]:
     """Find the scale of the numbers and the labels."""
     binary = encoding.task == "binary"
     numeric, labels = Moments(len(encoding.numeric)), Moments(1)
@@ -152,7 +229,7 @@ def _survey(
         labels.add((batch["label"] > 0 if binary else batch["label"])[:, None])
         if "numeric" in batch:
             numeric.add(compress(batch["numeric"]))
-    return NumericScaling(numeric), BinaryHead(labels) if binary else RegressionHead(labels)
+    return numeric, labels
 
 
 def _describe(name: str, encoding: Encoding, rows: str) -> str:

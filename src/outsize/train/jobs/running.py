@@ -16,6 +16,7 @@ from outsize.tables.segments.shared_folder import on_first
 from outsize.train.display import Display
 from outsize.train.jobs.built_in import train_built_in
 from outsize.train.jobs.keys import Job
+from outsize.train.jobs.origin import Origin, find_origin
 from outsize.train.jobs.own import train_own
 from outsize.train.jobs.runs import Start
 from outsize.train.jobs.sources import read_records
@@ -42,6 +43,8 @@ def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Ou
     launch = os.environ.get("TORCHELASTIC_RUN_ID", "" if cluster.size() > 1 else None)
     workers = len(gpus(job.gpu)) if job.gpu else job.workers or 1
     wants_processes = workers > 1 or job.max_restarts > 0
+    takes_all = job.data.categorical is None
+    job, origin = find_origin(job, resume=resume)
     with ExitStack() as stack:
         with Display() as display:
             if launch is not None and ((job.workers or 1) > 1 or job.max_restarts):
@@ -50,10 +53,12 @@ def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Ou
             records = read_records(job, display) if job.data.source == "records" else None
         if records is not None:
             stack.enter_context(records)
+            if origin and takes_all:
+                origin.check_columns(records.encoding)
         if launch is not None or not wants_processes:
-            ending = _work(job, Start(resume, launch or ""), records, folder)
+            ending = _work(job, Start(resume, launch or ""), records, origin, folder)
         else:
-            arguments = (job, Start(resume, secrets.token_hex(8)), records, folder)
+            arguments = (job, Start(resume, secrets.token_hex(8)), records, origin, folder)
             ending, *_ = cluster.run(
                 _work, *arguments, workers=workers, gpus=job.gpu, max_restarts=job.max_restarts
             )
@@ -63,7 +68,7 @@ def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Ou
 
 
 def _work(
-    job: Job, start: Start, records: Records | None, folder: Path | None
+    job: Job, start: Start, records: Records | None, origin: Origin | None, folder: Path | None
 ) -> Outcome | Stopped:
     """A stop is returned, since to the launcher anything raised is a failure."""
     device = HOST
@@ -76,7 +81,7 @@ def _work(
         Display() as display,
         ExitStack() as cleanup,
     ):
-        training = Training(job, start, display, records, device)
+        training = Training(job, start, display, records, device, origin)
         try:
             is_built_in = job.model.is_built_in
             trained = train_built_in(training, cleanup) if is_built_in else train_own(training)
@@ -90,11 +95,8 @@ def _save(training: Training, trained: Trained) -> Outcome:
     step = {"subject": str(run.folder), "what": "the run's result"}
 
     def saved_before() -> Path | None:
-        earlier = run.result() or {}
-        if earlier.get("version") and earlier.get("steps") == report.steps:
-            version = job.out / Path(earlier["version"]).name
-            return version if version.exists() else None
-        return None
+        version = run.version() if (run.result() or {}).get("steps") == report.steps else None
+        return version and job.out / version.name
 
     if version := on_first(saved_before, **step):
         training.progress.note(f"{run.folder} had finished already.")

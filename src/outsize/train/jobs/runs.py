@@ -12,6 +12,7 @@ from outsize.storage.commits import commit, draft_folder, numbered_folders
 from outsize.train.archive import has_snapshots
 
 _LAUNCH = ".launch"
+_ORIGIN = ".origin"
 _RESULT = "result.json"
 
 
@@ -34,6 +35,26 @@ class Run:
         except (FileNotFoundError, ValueError):
             return None
 
+    def version(self) -> Path | None:
+        """The one that it saved, if that is still there."""
+        saved = (self.result() or {}).get("version")
+        version = saved and self.folder.absolute().parent.parent / Path(saved).name
+        return version if version and version.exists() else None
+
+    def origin(self) -> Path | None:
+        """The version or snapshot that it went on from."""
+        file = self.folder / _ORIGIN
+        return (self.folder / os.fsdecode(file.read_bytes())).resolve() if file.exists() else None
+
+    def start_from(self, origin: Path | None) -> None:
+        """Call this before the first snapshot. An origin in `OUT` may move with it."""
+        (self.folder / _ORIGIN).unlink(missing_ok=True)
+        if origin:
+            origin, here = origin.resolve(), self.folder.resolve()
+            moves = origin.is_relative_to(here.parent.parent)
+            path = os.path.relpath(origin, here) if moves else origin
+            write_file(self.folder / _ORIGIN, [os.fsencode(path)])
+
     def reopen(self) -> None:
         """A finished run that trains on is unfinished again."""
         (self.folder / _RESULT).unlink(missing_ok=True)
@@ -46,23 +67,33 @@ class Run:
 
 
 def choose_run(out: Path, start: Start) -> Run:
-    parent = out / "runs"
-    runs = [*reversed(numbered_folders(parent).values())] if parent.is_dir() else []
+    runs = _newest_first(out)
     if start.is_restart:
         own = next((run for run in runs if _launch_of(run) == start.launch), None)
         # Torchrun may give two launches the same name.
         if own and (Run(own).result() is None or start.resume):
             return Run(own)
-    # A start that failed before its first snapshot does not hide an unfinished run.
+    if start.resume and (last := run_to_resume(out)):
+        return Run(last)
     saved = next(filter(has_snapshots, runs), None)
-    unfinished = saved if saved and Run(saved).result() is None else None
-    if start.resume and runs:
-        # Nor one that has been resumed and finished since.
-        is_last = saved and (unfinished or _time(saved / _RESULT) > _time(runs[0] / _LAUNCH))
-        return Run(saved if saved and is_last else runs[0])
-    with draft_folder(parent) as draft:
+    with draft_folder(out / "runs") as draft:
         write_file(draft / _LAUNCH, [start.launch.encode()])
-        return Run(commit(draft), unfinished)
+        return Run(commit(draft), saved if saved and Run(saved).result() is None else None)
+
+
+def run_to_resume(out: Path) -> Path | None:
+    if not (runs := _newest_first(out)):
+        return None
+    # A start that failed before its first snapshot does not hide an unfinished run, nor one that
+    # has been resumed and finished since.
+    saved = next(filter(has_snapshots, runs), None)
+    if saved and (Run(saved).result() is None or _time(saved / _RESULT) > _time(runs[0] / _LAUNCH)):
+        return saved
+    return runs[0]
+
+
+def _newest_first(out: Path) -> list[Path]:
+    return [*reversed(numbered_folders(out / "runs").values())] if (out / "runs").is_dir() else []
 
 
 def disk_use(run: Path) -> tuple[int, int]:

@@ -17,11 +17,13 @@ from outsize.units import format_size
 _MIB = 1 << 20
 
 
-def open_storage(job: Job, columns: int, rows: int, cleanup: ExitStack) -> TableStorage:
+def open_storage(
+    job: Job, columns: int, rows: int, cleanup: ExitStack, *, continues: bool
+) -> TableStorage:
     """`rows` is the most that are looked up at once, by all workers together."""
     if (budget := job.model.table_memory) is None:
         return TableStorage()
-    footprint = Footprint.of(job.model.dim, is_rowwise=job.optimizer is None)
+    footprint = Footprint.of(job.model.dim, is_rowwise=job.optimizer is None, continues=continues)
     # All the keys of a batch may belong to one worker.
     if budget < (least := footprint.least_budget(rows * columns) * cluster.size()):
         raise ArgumentError(

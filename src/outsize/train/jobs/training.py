@@ -16,6 +16,7 @@ from outsize.train.archive import Keeping, open_archive
 from outsize.train.differences import data_identity
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.optimizers import make_schedules, schedule_arguments
+from outsize.train.jobs.origin import Origin
 from outsize.train.jobs.runs import Run, Start, choose_run
 from outsize.train.jobs.weights import load_weights
 from outsize.train.learner import Learner
@@ -67,6 +68,7 @@ class Training:
     progress: Progress
     records: Records | None  # if the job reads record files
     device: torch.device = HOST
+    origin: Origin | None = None
     run: Run = field(init=False)
     snapshot: Path | None = None  # the last one
 
@@ -89,9 +91,18 @@ class Training:
         )
 
     def train(
-        self, name: str, learner: Learner, feed: Feed, pace: Pace, validation: Validation | None
+        self,
+        name: str,
+        learner: Learner,
+        feed: Feed,
+        pace: Pace,
+        validation: Validation | None,
+        **beside: Any,
     ) -> Report:
-        job, start = self.job, self.start
+        """`beside` goes into the snapshots, for a later run that goes on from one of them."""
+        job, start, origin = self.job, self.start, self.origin and self.origin.path
+        if self.records is not None:
+            beside["encoding"] = self.records.encoding.to_json()
         schedules = make_schedules(job.schedule, learner.optimizers, pace.length)
         learner = replace(self.configured(learner), schedules=schedules)
         self.run = on_first(
@@ -109,11 +120,15 @@ class Training:
             keep=job.snapshots.keep,
             tensorboard=job.log.tensorboard,
             rewinds_optimizers=job.model.is_built_in,
+            beside=beside,
             before_snapshot=self.run.reopen,
         )
         with open_archive(keeping, learner, feed, self.progress.note) as archive:
-            if job.model.weights and not archive.standing.step:
-                self._start_from(job.model.weights, learner)
+            if not archive.standing.step:
+                step = {"subject": str(self.run.folder), "what": "noting where the run starts"}
+                on_first(lambda: self.run.start_from(origin), **step)
+                if job.model.weights and not (origin and job.model.is_built_in):
+                    self._start_from(job.model.weights, learner)
             result = Loop(learner, feed, pace, validation, archive, self.progress).run()
         self.snapshot = archive.newest
         return Report(

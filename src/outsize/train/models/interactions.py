@@ -32,18 +32,26 @@ class Factorization(nn.Module):
     def forward(self, factors: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         return _sum_of_dot_products(factors)
 
+    def dense_weights(self) -> list[torch.Tensor]:
+        """Views of the weights that read `dense`, with its features along the last axis."""
+        return []
+
 
 class DeepFM(nn.Module):
     """A factorisation machine and a perceptron that share the factors (Guo et al., 2017)."""
 
     def __init__(self, columns: int, dim: int, features: int) -> None:
         super().__init__()
+        self._factors = columns * dim
         self.deep = _perceptron(columns * dim + features, 128, 64, 1)
 
     def forward(self, factors: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         deep = self.deep(torch.cat([factors.flatten(1), dense], dim=1))
         scores: torch.Tensor = _sum_of_dot_products(factors) + deep[:, 0]
         return scores
+
+    def dense_weights(self) -> list[torch.Tensor]:
+        return [self.get_parameter("deep.0.weight")[:, self._factors :]]
 
 
 class DLRM(nn.Module):
@@ -67,6 +75,9 @@ class DLRM(nn.Module):
         dots: torch.Tensor = self.products(vectors)
         scores: torch.Tensor = self.top(torch.cat([summary, dots], dim=1))[:, 0]
         return scores + dots @ self.skip
+
+    def dense_weights(self) -> list[torch.Tensor]:
+        return [self.get_parameter("bottom.0.weight")[:, :-1]]
 
 
 INTERACTIONS = {"mf": Factorization, "deepfm": DeepFM, "dlrm": DLRM}

@@ -9,6 +9,7 @@ from outsize.tables import EmbeddingBagCollection
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead
 from outsize.train.models.storage import IN_MEMORY, TableStorage
+from outsize.train.statistics import Moments
 
 _INITIAL_SPREAD = 0.02
 
@@ -29,7 +30,7 @@ class RecordModel(nn.Module):
         storage: TableStorage = IN_MEMORY,
     ) -> None:
         super().__init__()
-        self.columns = tuple(columns)
+        self.columns, self.dim = tuple(columns), dim
         self.biases, self.factors = (
             EmbeddingBagCollection(
                 dict.fromkeys(columns, (None, width)), mode="sum", **storage.options(kind)
@@ -46,6 +47,13 @@ class RecordModel(nn.Module):
         self.interaction = INTERACTIONS[name](len(columns), dim, scaling.width)
         self.head = head
 
+    @torch.no_grad()
+    def admit(self, compressed: Moments) -> None:
+        """Let in the numeric features that never varied before. No prediction changes by it."""
+        opened = self.scaling.open(compressed)
+        for weight in (self.slopes, *self.interaction.dense_weights()):
+            weight[..., opened] = 0
+
     def forward(
         self, categorical: torch.Tensor, numeric: torch.Tensor | None = None
     ) -> dict[str, torch.Tensor]:
@@ -60,7 +68,14 @@ class RecordModel(nn.Module):
     def score(
         self, biases: torch.Tensor, factors: torch.Tensor, numeric: torch.Tensor | None
     ) -> torch.Tensor:
-        dense = biases.new_zeros(biases.shape[0], 0) if numeric is None else self.scaling(numeric)
+        return self.combine(biases, factors, self.dense(biases, numeric))
+
+    def dense(self, biases: torch.Tensor, numeric: torch.Tensor | None) -> torch.Tensor:
+        return biases.new_zeros(biases.shape[0], 0) if numeric is None else self.scaling(numeric)
+
+    def combine(
+        self, biases: torch.Tensor, factors: torch.Tensor, dense: torch.Tensor
+    ) -> torch.Tensor:
         linear = self.intercept + biases.sum(1) + (dense * self.slopes).sum(1)
         scores: torch.Tensor = linear + self.interaction(factors, dense)
         return scores

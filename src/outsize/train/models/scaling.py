@@ -1,6 +1,7 @@
 """Bring numeric inputs and labels to a common scale, so that one set of defaults suits any file."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -36,14 +37,32 @@ class NumericScaling(nn.Module):
         scores = ((compress(numeric) - self.mean) * self.scale).clamp(-_OUTLIER, _OUTLIER)
         return torch.cat([scores.nan_to_num(), numeric.isnan() * self.flag], dim=1)
 
+    def open(self, compressed: Moments) -> torch.Tensor:
+        """Start to use the features that were held at 0 and vary in these rows. Return which."""
+        today = NumericScaling(compressed).to(self.mean.device)
+        scaled, flagged = (self.scale == 0) & (today.scale > 0), self.flag < today.flag
+        self.mean[scaled], self.scale[scaled] = today.mean[scaled], today.scale[scaled]
+        self.flag[flagged] = 1
+        return torch.cat([scaled, flagged])
+
 
 class RegressionHead(nn.Module):
     """Scores are standardised labels. Predictions stay within the range of the training labels."""
 
-    def __init__(self, labels: Moments) -> None:
+    def __init__(self, labels: Moments, earlier: Mapping[str, float]) -> None:
+        """A model that trains on keeps its `earlier` constants, but for a range that may widen."""
         super().__init__()
-        self.mean, self.deviation = float(labels.mean), float(labels.deviation) or 1.0
-        self.low, self.high = float(labels.low), float(labels.high)
+        self.mean = earlier.get("mean", float(labels.mean))
+        self.deviation = earlier.get("deviation", float(labels.deviation) or 1.0)
+        self.low = min(earlier.get("low", math.inf), float(labels.low))
+        self.high = max(earlier.get("high", -math.inf), float(labels.high))
+
+    def constants(self) -> dict[str, float]:
+        return {"mean": self.mean, "deviation": self.deviation, "low": self.low, "high": self.high}
+
+    def curvature(self, scores: torch.Tensor) -> torch.Tensor:
+        """The second derivative of each row's loss."""
+        return torch.ones_like(scores)
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         return (scores * self.deviation + self.mean).clamp(self.low, self.high)
@@ -55,11 +74,18 @@ class RegressionHead(nn.Module):
 class BinaryHead(nn.Module):
     """Scores are log odds relative to the training rows' own."""
 
-    def __init__(self, positive: Moments) -> None:
+    def __init__(self, positive: Moments, earlier: Mapping[str, float]) -> None:
         super().__init__()
         least = 0.5 / positive.rows
         rate = min(max(float(positive.mean), least), 1 - least)
-        self.offset = math.log(rate / (1 - rate))
+        self.offset = earlier.get("offset", math.log(rate / (1 - rate)))
+
+    def constants(self) -> dict[str, float]:
+        return {"offset": self.offset}
+
+    def curvature(self, scores: torch.Tensor) -> torch.Tensor:
+        chances = self.forward(scores)
+        return chances * (1 - chances)
 
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         return (scores + self.offset).sigmoid()

@@ -18,12 +18,15 @@ class Footprint(NamedTuple):
     counts: int
     biases: int
     factors: int
+    anchors: int
 
     @classmethod
-    def of(cls, dim: int, *, is_rowwise: bool) -> "Footprint":
+    def of(cls, dim: int, *, is_rowwise: bool, continues: bool) -> "Footprint":
         """Other optimizers are taken to keep as much as Adam."""
-        sizes = (1, *(width + 1 if is_rowwise else 3 * width for width in (1, dim)))
-        return cls(*(4 * size + SLOT_BYTES for size in sizes))
+        of_bias, of_factors = (1, 1) if is_rowwise else (2, 2 * dim)
+        sizes = (1 + of_bias + of_factors, 1 + of_bias, dim + of_factors)
+        counts, biases, factors = (4 * size + SLOT_BYTES for size in sizes)
+        return cls(counts, biases, factors, 4 * (3 + dim) + SLOT_BYTES if continues else 0)
 
     def least_budget(self, keys: int) -> int:
         """With which every kind of table has room for this many keys."""
@@ -52,7 +55,9 @@ class DiskStorage(TableStorage):
     cleanup: ExitStack
 
     def options(self, kind: str) -> dict[str, Any]:
-        memory = self.budget * getattr(self.footprint, kind) // sum(self.footprint)
+        # The earlier counts are closed before the anchors are made.
+        size = getattr(self.footprint, "anchors" if kind == "earlier" else kind)
+        memory = self.budget * size // sum(self.footprint)
         return super().options(kind) | {"path": self.folder / kind, "memory": memory}
 
     def adopt(self, module: nn.Module) -> None:

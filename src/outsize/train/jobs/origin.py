@@ -1,0 +1,224 @@
+"""The saved model that a job goes on from: find it, fit the job to it, and load all it learnt."""
+
+import json
+import zipfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from torch.optim import Optimizer
+
+from outsize import cluster
+from outsize.bundles.manifest import GRAPH, Manifest, find_versions, is_bundle, read_manifest
+from outsize.errors import ArgumentError, BundleError
+from outsize.feed.encoding import Encoding
+from outsize.feed.names import fold, listed
+from outsize.feed.records.reading import is_unnamed
+from outsize.storage.commits import numbered_folders
+from outsize.train import snapshots
+from outsize.train.archive import has_snapshots
+from outsize.train.jobs.keys import Job
+from outsize.train.jobs.runs import Run, run_to_resume
+from outsize.train.jobs.weights import load_weights
+from outsize.train.models.interactions import INTERACTIONS
+from outsize.train.models.memory import Categories, Memory, RowLayout
+from outsize.train.models.record_model import RecordModel
+from outsize.train.models.storage import TableStorage
+
+_AT_ONCE = 4096  # keys
+_AFRESH = "To train a new model, leave --weights out."
+
+
+class Learnt(BaseModel, frozen=True):
+    """The facts about a built-in model that are not in its tensors."""
+
+    model: str
+    dim: int
+    head: dict[str, float]
+    rows: int
+    """Of all the runs that led to it."""
+    prior_epoch: int
+    """The epoch whose prior on the factors its first run kept."""
+    optimizer: str | None = None
+    """As a job named it."""
+    row_layout: RowLayout | None = None
+    """None if it was saved without a `Memory`."""
+    table_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Origin:
+    path: Path  # one version, or one snapshot
+    encoding: Encoding
+    learnt: Learnt | None  # None unless it is a built-in model
+
+    def check_columns(self, today: Encoding) -> None:
+        """Without --categorical all columns are inputs, and a saved model cannot gain one."""
+        known = {*map(fold, (*self.encoding.columns, *today.inputs, str(today.label)))}
+        if new := [c for c in today.columns if fold(c) not in known and not is_unnamed(c)]:
+            raise ArgumentError(
+                f"the model in {self.path} has no column {listed(new)}. To go on without it, "
+                f"name the model's own with --categorical. {_AFRESH}"
+            )
+
+    def load(self, model: RecordModel, memory: Memory, storage: TableStorage, keeps: bool) -> None:
+        """Without `keeps`, `memory` is for another optimizer, and gets only the counts."""
+        assert self.learnt
+        if (layout := self.learnt.row_layout) is None:
+            load_weights(model, self.path, strict=True)
+            return
+        saved = memory if keeps else Memory(layout, storage, "earlier")
+        if is_bundle(self.path):
+            for entry in read_manifest(self.path).tensors:
+                for name in entry.names:
+                    if name.startswith("memory.") and name.count(".") == 1:
+                        blank = torch.zeros(entry.shape, dtype=getattr(torch, entry.dtype))
+                        saved.register_buffer(name.removeprefix("memory."), blank)
+            model.memory = saved
+            load_weights(model, self.path, strict=True)
+            del model.memory
+        else:
+            snapshots.load(self.path, random_state=False, model=model, memory=saved)
+        if not keeps:
+            for keys in _own_pieces(saved.table.keys()):
+                memory.count(keys, saved.take(keys)[:, 0, 0])
+            saved.table.close()
+
+    def load_optimizers(self, model: RecordModel, optimizers: Sequence[Optimizer]) -> None:
+        """From a snapshot. Their settings stay today's, since the rate may be what went wrong."""
+        settings = [[dict(group) for group in each.param_groups] for each in optimizers]
+        snapshots.load(self.path, random_state=False, model=model, optimizers=list(optimizers))
+        for optimizer, groups in zip(optimizers, settings, strict=True):
+            optimizer.param_groups = groups
+
+    def estimate_counts(
+        self, model: RecordModel, memory: Memory, today: Categories, rows: int
+    ) -> None:
+        """For a version that has none. What is common among today's `rows` was common before."""
+        assert self.learnt
+        for column, name in enumerate(model.columns):
+            known = model.factors[name].keys()
+            for keys in _own_pieces(known):
+                # The mean of a Poisson rate, under an exponential prior with the column's mean.
+                seen = today.take(keys, column)[:, 0, 0]
+                counts = (1 + seen) * self.learnt.rows / (len(known) + rows)
+                memory.count(keys, counts, column)
+
+
+def _own_pieces(keys: torch.Tensor) -> Iterable[torch.Tensor]:
+    return (piece[cluster.rank() :: cluster.size(), None] for piece in keys.split(_AT_ONCE))
+
+
+def find_origin(job: Job, *, resume: bool) -> tuple[Job, Origin | None]:
+    """The job with the origin's model and columns in place of its defaults, and the origin.
+
+    There is none if the job's weights are only initial values for a model of another shape.
+    """
+    path = job.model.weights
+    if resume and (run := run_to_resume(job.out)) and has_snapshots(run):
+        # By now, the job's `weights` may stand for a newer version.
+        path = Run(run).origin()
+        if path and not path.exists():
+            raise ArgumentError(f"{run} went on from {path}, and cannot be resumed without it.")
+    if path is None or job.data.source != "records":
+        return job, None
+    origin = _read(path.absolute())
+    try:
+        if job.model.is_built_in and not (origin and origin.learnt):
+            raise ArgumentError(
+                f"{path} does not say which columns and labels a built-in model learnt from. Give "
+                "--weights a version that outsize train saved; an unfinished run saves one with "
+                "--resume. To take its tensors as mere initial values, set model.strict = false."
+            )
+        return (_fitted(job, origin), origin) if origin else (job, None)
+    except ArgumentError:
+        if job.model.strict:
+            raise
+        return job, None
+
+
+def _read(path: Path) -> Origin | None:
+    if not path.is_dir():
+        return None
+    version = Run(path).version()
+    if version or any(map(is_bundle, [path, *numbered_folders(path).values()])):
+        path = version or find_versions(path)[-1]
+        manifest = read_manifest(path)
+        if manifest.encoding is None:
+            return None
+        return Origin(path, Encoding.from_json(manifest.encoding), _learnt(path, manifest))
+    values = snapshots.load(path, random_state=False)
+    if values is None or "encoding" not in values:
+        return None
+    learnt = None
+    if facts := values.get("learnt"):
+        epochs = [record["epoch"] for record in values["standing"]["history"]]
+        learnt = Learnt(**facts | {"prior_epoch": facts["prior_epoch"] or max([1, *epochs])})
+    return Origin(values.path, Encoding.from_json(values["encoding"]), learnt)
+
+
+def _learnt(version: Path, manifest: Manifest) -> Learnt | None:
+    facts = manifest.metadata
+    if "learnt" in facts:
+        return Learnt(**facts["learnt"])
+    if facts.get("model") not in list(INTERACTIONS) or not facts.keys() >= {"dim", "kept_epoch"}:
+        return None
+    return Learnt(
+        model=facts["model"],
+        dim=facts["dim"],
+        head=_head_in_graph(version),
+        rows=facts["train_rows"] + facts["valid_rows"],
+        prior_epoch=facts["kept_epoch"],
+    )
+
+
+def _head_in_graph(version: Path) -> dict[str, float]:
+    """Release 0.1.0 has these only as constants of its last operators. No code is run for them."""
+    try:
+        with zipfile.ZipFile(version / GRAPH) as archive:
+            [name] = (each for each in archive.namelist() if each.endswith("models/model.json"))
+            nodes = json.loads(archive.read(name))["graph_module"]["graph"]["nodes"]
+        numbers = [
+            float(given["arg"]["as_float"])
+            for node in nodes
+            if "outsize.train.models.scaling." in (stack := node["metadata"]["nn_module_stack"])
+            if stack.endswith("Head")
+            for given in node["inputs"]
+            if "as_float" in given["arg"]
+        ]
+        names = ("offset",) if len(numbers) == 1 else ("deviation", "mean", "low", "high")
+        return dict(zip(names, numbers, strict=True))
+    except (OSError, zipfile.BadZipFile, LookupError, ValueError) as error:
+        raise BundleError(f"{version / GRAPH} does not hold the labels' scale: {error}") from None
+
+
+def _fitted(job: Job, origin: Origin) -> Job:
+    old, data, model = origin.encoding, job.data, job.model
+    # What the job says, if it says anything, and what the model has.
+    pairs: dict[str, tuple[Any, Any]] = {
+        "--categorical": (data.categorical, old.categorical),
+        "--numeric": (data.numeric or None, old.numeric),
+    }
+    columns: dict[str, Any] = {"categorical": old.categorical, "numeric": old.numeric}
+    if origin.learnt and model.is_built_in:
+        dim = model.dim if "dim" in model.model_fields_set else None
+        pairs |= {
+            "--label": (data.label, old.label),
+            "--task": (data.task, old.task),
+            "--model": (model.name, origin.learnt.model),
+            "--dim": (dim, origin.learnt.dim),
+        }
+        columns |= {"label": old.label, "task": old.task}
+        model = model.model_copy(update={"name": origin.learnt.model, "dim": origin.learnt.dim})
+    for flag, (given, saved) in pairs.items():
+        given, saved = ([str(v) for v in x] if type(x) is tuple else [x] for x in (given, saved))
+        if given != [None] and {fold(str(v)) for v in given} != {fold(str(v)) for v in saved}:
+            raise ArgumentError(
+                f"{flag} is {listed([*map(str, given)])}, but the model in {origin.path} has "
+                f"{listed([*map(str, saved)]) or 'none'}. {_AFRESH}"
+            )
+    model = model.model_copy(update={"weights": origin.path})
+    return job.model_copy(update={"model": model, "data": data.model_copy(update=columns)})

@@ -1,0 +1,177 @@
+"""What training a built-in model leaves besides its weights, so that a later run can go on.
+
+It is saved as a part of the model that `forward` never reads.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from outsize.kernels.jobs import ABSENT
+from outsize.optim.base import TableOptimizer
+from outsize.tables import Embedding
+from outsize.tables.disk.store import disk_store
+from outsize.tables.handle import Handle
+from outsize.tables.request import Request, Settings
+from outsize.tables.resolving import resolve
+from outsize.tables.shares import share_of
+from outsize.train.models.record_model import RecordModel
+from outsize.train.models.storage import TableStorage
+
+RowLayout = tuple[tuple[str, str, int], ...]
+"""The optimizer's state for one category: "biases" or "factors", the slot's name, and its width."""
+
+
+class Categories(nn.Module):
+    """A row of numbers for each category, in one keyed table for all columns. Rows start at zero.
+
+    All workers call its methods together, each with categories of its own.
+    """
+
+    def __init__(self, width: int, storage: TableStorage, kind: str) -> None:
+        super().__init__()
+        self.table = Embedding(None, width, seed=0, **storage.options(kind))
+        storage.adopt(self.table)
+        nn.init.zeros_(self.table.weight.requires_grad_(False))
+
+    def take(self, categorical: Tensor, first: int = 0) -> Tensor:
+        """From [rows, columns], of which the leftmost is the model's column `first`."""
+        rows = self.table.take(_keys(categorical, first))
+        return rows.view(*categorical.shape, self.table.embedding_dim)
+
+    def put(self, categorical: Tensor, rows: Tensor) -> None:
+        self.table.put(_keys(categorical, 0), rows.flatten(0, 1))
+
+    def count(self, categorical: Tensor, times: Tensor | float = 1.0, first: int = 0) -> None:
+        """Add to the first number of each category."""
+        rows = torch.zeros(categorical.numel(), self.table.embedding_dim)
+        rows[:, 0] = times
+        self.table.add(_keys(categorical, first), rows)
+
+
+def _keys(categorical: Tensor, first: int) -> Tensor:
+    """Keys are hashes, so a small offset parts the columns."""
+    return (categorical ^ torch.arange(first, first + categorical.shape[1])).flatten()
+
+
+class _Trained(NamedTuple):
+    optimizer: TableOptimizer
+    weight: Tensor
+    kind: str
+    column: int
+
+
+class Memory(Categories):
+    """For each category, how often it has occurred and then the optimizer's state for its rows.
+
+    Its buffers are the optimizers' state for the dense weights.
+    """
+
+    def __init__(self, layout: RowLayout, storage: TableStorage, kind: str = "counts") -> None:
+        super().__init__(1 + sum(width for *_, width in layout), storage, kind)
+        self._places, start = {}, 1
+        for table, slot, width in layout:
+            self._places[table, slot] = slice(start, start := start + width)
+
+    def note_state(
+        self, model: RecordModel, optimizers: Sequence[Optimizer], batches: Iterable[Tensor]
+    ) -> int:
+        """Take down the state of these categories, which all workers pass whole, and the dense.
+
+        Return the number of steps that the tables have taken.
+        """
+        tables = list(_trained_tables(model, optimizers))
+        for categorical in batches:
+            rows = self.take(categorical)
+            own = _is_own(model, categorical)
+            for table in tables:
+                at = own[:, table.column].nonzero()[:, 0]
+                for found, places, slot, state in _state_of(table, categorical[at, table.column]):
+                    held = state[places].view(len(places), state.shape[1:].numel())
+                    rows[at[found], table.column, self._places[table.kind, slot]] = held
+            self.table.put(_keys(categorical, 0)[own.flatten()], rows[own])
+        self._buffers.clear()
+        for prefix, _, state in _dense_states(model, optimizers):
+            if all(map(torch.is_tensor, state.values())):
+                for name, value in state.items():
+                    self.register_buffer(prefix + name, value.detach().to("cpu", copy=True))
+        return max((int(t.optimizer.state[t.weight].get("step", 0)) for t in tables), default=0)
+
+    def give_state(
+        self,
+        model: RecordModel,
+        optimizers: Sequence[Optimizer],
+        batches: Iterable[Tensor],
+        steps: int,
+    ) -> None:
+        """The reverse of `note_state`. A category without any keeps the optimizer's first state."""
+        tables = list(_trained_tables(model, optimizers))
+        for categorical in batches:
+            rows = self.take(categorical)
+            own = _is_own(model, categorical) & rows[..., 1:].any(2)
+            for table in tables:
+                at = own[:, table.column].nonzero()[:, 0]
+                for found, places, slot, state in _state_of(table, categorical[at, table.column]):
+                    held = rows[at[found], table.column, self._places[table.kind, slot]]
+                    state[places] = held.view(len(places), *state.shape[1:])
+        for optimizer, weight, *_ in tables:
+            optimizer.state[weight]["step"] = steps
+            if store := disk_store(weight):
+                store.step = steps
+        for prefix, weight, state in _dense_states(model, optimizers):
+            for name, value in self.named_buffers(recurse=False):
+                if (key := name.removeprefix(prefix)) != name:
+                    state[key] = value.to("cpu" if key == "step" else weight.device, copy=True)
+        self._buffers.clear()
+
+
+def row_layout(model: RecordModel, optimizers: Sequence[Optimizer]) -> RowLayout:
+    slots = {
+        (kind, slot.name, weight.shape[1] if slot.per_element else 1)
+        for optimizer, weight, kind, _ in _trained_tables(model, optimizers)
+        for slot in optimizer._slots_of(weight)
+    }
+    return tuple(sorted(slots))
+
+
+def _trained_tables(model: RecordModel, optimizers: Sequence[Optimizer]) -> Iterator[_Trained]:
+    owners = {
+        id(weight): optimizer
+        for optimizer in optimizers
+        if isinstance(optimizer, TableOptimizer)
+        for group in optimizer.param_groups
+        for weight in group["params"]
+    }
+    for kind, tables in (("biases", model.biases), ("factors", model.factors)):
+        for column, name in enumerate(model.columns):
+            if optimizer := owners.get(id(weight := tables[name].weight)):
+                yield _Trained(optimizer, weight, kind, column)
+
+
+def _is_own(model: RecordModel, categorical: Tensor) -> Tensor:
+    """Whether this worker holds the rows, which depends on the key alone."""
+    return share_of(model.biases[model.columns[0]].weight).owns(categorical)
+
+
+def _state_of(table: _Trained, keys: Tensor) -> Iterator[tuple[Tensor, Tensor, str, Tensor]]:
+    """For each slot: which keys have a row, their places, its name, and the tensor to index."""
+    table.optimizer._state_of(table.weight)  # On disk this may move rows, so it comes first.
+    request = Request(Settings(table.kind), table.weight, keys, inserts=False)
+    resolve([request])
+    found = request.row_tensor() != ABSENT
+    for slot, state in table.optimizer._state_of(table.weight).items():
+        yield found, request.row_tensor()[found], slot, state
+
+
+def _dense_states(
+    model: RecordModel, optimizers: Sequence[Optimizer]
+) -> Iterator[tuple[str, Tensor, dict[str, Any]]]:
+    """With each, how the names of its buffers start."""
+    names = {id(weight): name for name, weight in model.named_parameters()}
+    for optimizer in optimizers:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            if not isinstance(weight, Handle):
+                yield f"{names[id(weight)].replace('.', '_')}__", weight, optimizer.state[weight]
