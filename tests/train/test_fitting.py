@@ -278,6 +278,26 @@ def test_divergence_is_an_error_and_is_never_saved(loss, message, saves, tmp_pat
     assert not (tmp_path / "snapshots").exists()
 
 
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("sign", ["NaN", "infinity"])
+@pytest.mark.parametrize("kind", ["plain", "keyed", "sharded", "disk"])
+def test_one_row_that_is_not_finite_is_an_error_in_every_kind_of_table(kind, sign, saves, tmp_path):
+    """Row 0 is used once, at a finite loss. On disk it has left the cache long before the end."""
+    on_disk = {"path": tmp_path / "table", "memory": "32KiB"} if kind == "disk" else {}
+    table = Embedding(None if kind == "keyed" else 2000, 4, sharded=kind == "sharded", **on_disk)
+
+    def loss(rows, ids):
+        slope = torch.where(ids == 0, torch.nan if sign == "NaN" else 1e30, 1)[:, None]
+        rows.register_hook(lambda gradient: gradient * slope)
+        return rows.sum()
+
+    ids, folder = torch.arange(2000), tmp_path / "run" if saves else None
+    parts = (Feed(TensorDataset(ids, ids), 50), loss, optim.SGD(table.parameters(), 1e10))
+    with pytest.raises(OutsizeError, match=f'at step 40: "weight" holds {sign}'):
+        train.fit(table, *parts, epochs=1, folder=folder)
+    assert not (tmp_path / "run/snapshots").exists()
+
+
 def rmse(output, target):
     return 0.0
 

@@ -1,6 +1,5 @@
 """One step of the optimizers, the same for any number of workers."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -125,14 +124,6 @@ class Learner:
         for schedule in self.schedules:
             if isinstance(schedule, ReduceLROnPlateau):
                 schedule.step(loss)
-
-    def spoilt_weight(self) -> str | None:
-        """The name of a parameter that holds NaN, which a finite loss can leave behind."""
-        for name, parameter in self.model.named_parameters():
-            plain = type(parameter) is nn.Parameter and parameter.is_floating_point()
-            if plain and parameter.numel() and math.isnan(parameter.detach().max()):
-                return name
-        return None
 
     @cached_property
     def _parameters(self) -> list[Tensor]:

@@ -15,7 +15,9 @@ from outsize.cluster import collectives
 from outsize.errors import OutsizeError
 from outsize.feed import Feed
 from outsize.modes import evaluating
+from outsize.tables.segments.shared_folder import together
 from outsize.train.archive import Archive, Standing
+from outsize.train.divergence import WeightCheck
 from outsize.train.learner import Learner, Share
 from outsize.train.pace import Pace
 from outsize.train.progress import Progress
@@ -59,6 +61,7 @@ class Loop:
             self.feed.close()
             self.feed.rewind()  # Someone may have taken a batch to look at it.
         self.learner.forget_gradients()
+        self._weights = WeightCheck(self.learner.model)
         if not self.learner.model.training:  # Else the layers that are in eval mode stay so.
             self.learner.model.train()
         shares = self._shares()
@@ -136,9 +139,9 @@ class Loop:
         self._overdue = False
 
     def _check_weights(self) -> None:
-        spoilt = collectives.gather_objects(self.learner.spoilt_weight(), what="checking weights")
-        for name in filter(None, spoilt):
-            self._diverged(self._at.step, f'"{name}" holds NaN')
+        faults = together(self._weights.fault, subject="the model", what="checking weights")
+        for fault in filter(None, faults):
+            self._diverged(self._at.step, fault)
 
     def _validate_if_due(self) -> None:
         at, validation = self._at, self.validation
