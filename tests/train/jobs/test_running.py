@@ -1,5 +1,6 @@
 """Job files, run in this process. What takes signals or workers is in tests/cli."""
 
+import gc
 import json
 import re
 import sys
@@ -42,6 +43,15 @@ def forward(model, batch):
 class Numbers(nn.Linear):
     def forward(self, numeric):
         return super().forward(numeric)[:, 0]
+
+class OnDisk(nn.Module):
+    def __init__(self):
+        from outsize.tables import Embedding
+        super().__init__()
+        self.table, self.layer = Embedding(None, 4, path="table", memory="1MiB"), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.layer(self.table((x[:, 0] * 9).long()))
 
 def pixels():
     return nn.Sequential(nn.Flatten(), nn.BatchNorm1d(3072), nn.Linear(3072, 100))
@@ -176,6 +186,16 @@ def test_a_model_of_ones_own_on_record_files_is_saved_with_their_encoding(run, t
     (tmp_path / "part-0.csv").write_text((tmp_path / "part-0.csv").read_text().replace("4", "6"))
     with pytest.raises(ArgumentError, match=r"data\.fingerprint was"):
         run(job, resume=True)
+
+
+def test_a_new_run_does_not_pair_an_old_table_on_disk_with_new_dense_weights(run, tmp_path):
+    job = JOB.replace("py:make", "py:OnDisk")
+    run(job)
+    gc.collect()
+    with pytest.raises(ArgumentError, match="was trained with other weights than this model has"):
+        run(job)
+    gc.collect()
+    assert run(job.replace("bundle", 'weights = "out/runs/1", bundle')).report.steps == 4
 
 
 def test_caffes_lmdb_trains(run, real_data):
