@@ -224,17 +224,11 @@ class TableOptimizer(torch.optim.Optimizer):
                     self._row_state.provide(needs(state, held, rows_of(weight)))
         return found
 
-    def _slots_of(self, weight: Tensor) -> tuple[Slot, ...]:
-        return self._rule(self._group_of(weight)).slots
-
-    def _state_of(self, weight: Tensor) -> dict[str, Tensor]:
+    def _state_of(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         """A table's slots as the next step would find them, in the order of `rows_of(weight)`."""
-        rule = self._rule(group := self._group_of(weight))
+        rule = self._rule(group)
         [change] = self._changes([_Table(weight, group, rule, [], self.state[weight], 0)])
         return {slot.name: held for slot, held in zip(rule.slots, change.state, strict=True)}
-
-    def _group_of(self, weight: Tensor) -> Group:
-        return next(g for g in self.param_groups if any(p is weight for p in g["params"]))
 
     def _dense_state(
         self, params: list[Tensor], name: str, make: Callable[[Tensor], Tensor]

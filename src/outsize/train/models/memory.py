@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from outsize.kernels.jobs import ABSENT
-from outsize.optim.base import TableOptimizer
+from outsize.optim.base import Group, TableOptimizer
 from outsize.tables import Embedding
 from outsize.tables.disk.store import disk_store
 from outsize.tables.handle import Handle
@@ -62,6 +62,7 @@ class _Trained(NamedTuple):
     weight: Tensor
     kind: str
     column: int
+    group: Group
 
 
 class Memory(Categories):
@@ -131,15 +132,15 @@ class Memory(Categories):
 def row_layout(model: RecordModel, optimizers: Sequence[Optimizer]) -> RowLayout:
     slots = {
         (kind, slot.name, weight.shape[1] if slot.per_element else 1)
-        for optimizer, weight, kind, _ in _trained_tables(model, optimizers)
-        for slot in optimizer._slots_of(weight)
+        for optimizer, weight, kind, _, group in _trained_tables(model, optimizers)
+        for slot in optimizer._rule(group).slots
     }
     return tuple(sorted(slots))
 
 
 def _trained_tables(model: RecordModel, optimizers: Sequence[Optimizer]) -> Iterator[_Trained]:
     owners = {
-        id(weight): optimizer
+        id(weight): (optimizer, group)
         for optimizer in optimizers
         if isinstance(optimizer, TableOptimizer)
         for group in optimizer.param_groups
@@ -147,8 +148,8 @@ def _trained_tables(model: RecordModel, optimizers: Sequence[Optimizer]) -> Iter
     }
     for kind, tables in (("biases", model.biases), ("factors", model.factors)):
         for column, name in enumerate(model.columns):
-            if optimizer := owners.get(id(weight := tables[name].weight)):
-                yield _Trained(optimizer, weight, kind, column)
+            if owner := owners.get(id(weight := tables[name].weight)):
+                yield _Trained(owner[0], weight, kind, column, owner[1])
 
 
 def _is_own(model: RecordModel, categorical: Tensor) -> Tensor:
@@ -158,11 +159,11 @@ def _is_own(model: RecordModel, categorical: Tensor) -> Tensor:
 
 def _state_of(table: _Trained, keys: Tensor) -> Iterator[tuple[Tensor, Tensor, str, Tensor]]:
     """For each slot: which keys have a row, their places, its name, and the tensor to index."""
-    table.optimizer._state_of(table.weight)  # On disk this may move rows, so it comes first.
+    table.optimizer._state_of(table.weight, table.group)  # First, as on disk it may move rows.
     request = Request(Settings(table.kind), table.weight, keys, inserts=False)
     resolve([request])
     found = request.row_tensor() != ABSENT
-    for slot, state in table.optimizer._state_of(table.weight).items():
+    for slot, state in table.optimizer._state_of(table.weight, table.group).items():
         yield found, request.row_tensor()[found], slot, state
 
 
