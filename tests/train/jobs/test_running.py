@@ -3,6 +3,7 @@
 import gc
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -98,6 +99,13 @@ def test_the_job_in_the_docs_learns_from_images_and_is_saved_once(run, tmp_path,
     assert run(job, resume=True) == outcome
     assert "had finished already" in capsys.readouterr().err
     assert list(numbered_folders(outcome.version.parent)) == [1]  # all that a server looks at
+
+    # Without the first class, "red" must not take its number.
+    shutil.rmtree(tmp_path / "images/train/green")
+    later = job.replace("[model]", '[model]\nweights = "models/colours"').replace("= 12", "= 1")
+    again = bundles.load(run(later).version)
+    assert again.metadata["classes"] == ["green", "red"]
+    assert again(green_and_red)[1].argmax() == 1
 
 
 def test_groups_l1_decay_a_schedule_and_starting_weights_act_as_in_torchs_loop(run, tmp_path):

@@ -123,6 +123,8 @@ def find_origin(job: Job, *, resume: bool) -> tuple[Job, Origin | None]:
         path = Run(run).origin()
         if path and not path.exists():
             raise ArgumentError(f"{run} went on from {path}, and cannot be resumed without it.")
+    if job.data.source == "images" and job.model.weights and job.model.strict:
+        return _with_saved_classes(job, job.model.weights), None
     if path is None or job.data.source != "records":
         return job, None
     origin = _read(path.absolute())
@@ -140,17 +142,31 @@ def find_origin(job: Job, *, resume: bool) -> tuple[Job, Origin | None]:
         return job, None
 
 
+def _with_saved_classes(job: Job, path: Path) -> Job:
+    """A class that today's folder lacks must not shift the numbers of the others."""
+    version = _version(path)
+    saved = read_manifest(version).metadata.get("classes") if version else None
+    today = {each.name for each in job.data.path[0].glob("[!.]*") if each.is_dir()}
+    if not saved or "classes" in job.data.args or not today <= set(saved) or sorted(today) == saved:
+        return job
+    data = job.data.model_copy(update={"args": job.data.args | {"classes": saved}})
+    return job.model_copy(update={"data": data})
+
+
+def _version(path: Path) -> Path | None:
+    """The one that a model's folder, a version's or a finished run's stands for."""
+    if path.is_dir() and any(map(is_bundle, [path, *numbered_folders(path).values()])):
+        return find_versions(path)[-1]
+    return Run(path).version() if path.is_dir() else None
+
+
 def _read(path: Path) -> Origin | None:
-    if not path.is_dir():
-        return None
-    version = Run(path).version()
-    if version or any(map(is_bundle, [path, *numbered_folders(path).values()])):
-        path = version or find_versions(path)[-1]
-        manifest = read_manifest(path)
+    if version := _version(path):
+        manifest = read_manifest(version)
         if manifest.encoding is None:
             return None
-        return Origin(path, Encoding.from_json(manifest.encoding), _learnt(path, manifest))
-    values = snapshots.load(path, random_state=False)
+        return Origin(version, Encoding.from_json(manifest.encoding), _learnt(version, manifest))
+    values = snapshots.load(path, random_state=False) if path.is_dir() else None
     if values is None or "encoding" not in values:
         return None
     learnt = None

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import Subset
 
 from outsize import cluster
 from outsize.errors import ArgumentError
-from outsize.feed import Feed
+from outsize.feed import Feed, ImageFolder
 from outsize.train.jobs.arguments import check_arguments
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.losses import make_loss
@@ -62,7 +63,9 @@ def train_own(training: Training) -> Trained:
     if training.records is not None and forward is forward_batch:
         encoding = training.records.encoding
         return Trained(model, report, partial(blank_example, encoding, training.device), encoding)
-    return Trained(model, report, partial(_arguments, model, forward, batch), None)
+    samples = data.train.dataset if isinstance(data.train, Subset) else data.train
+    facts = {"classes": samples.classes} if isinstance(samples, ImageFolder) else {}
+    return Trained(model, report, partial(_arguments, model, forward, batch), None, facts)
 
 
 def _seed(seed: int) -> None:
