@@ -39,7 +39,7 @@ def commands(page, gpu=False):
 def write_ratings():
     rows = [(user, item, (user + item) % 5) for user in range(20) for item in range(104250, 104260)]
     lines = "".join(f"{user},{item},{rating}\n" for user, item, rating in rows)
-    for name in ("ratings.csv", "test.csv"):
+    for name in ("ratings.csv", "test.csv", "today.csv"):
         Path(name).write_text(f"user,item,rating\n{lines}")
 
 

@@ -100,6 +100,12 @@ def test_a_built_in_model_on_gpus_is_that_of_the_cpu(built_in, gpu, monkeypatch)
     assert built_in(gpu="all").report.metrics["log_loss"] == pytest.approx(expected, 1e-3)
 
 
+def test_a_built_in_model_trains_on_alike_with_a_gpu(built_in, gpu):
+    start = built_in(gpu="0").version
+    found, expected = (built_in(weights=start, **flags).report for flags in ({"gpu": "0"}, {}))
+    assert found.metrics["log_loss"] == pytest.approx(expected.metrics["log_loss"], 1e-3)
+
+
 def test_under_torchrun_each_worker_takes_the_gpu_of_its_local_rank(own, gpu, gpu_count, tmp_path):
     expected, count = own().report.metrics, min(gpu_count, 2)
     (tmp_path / "devices").unlink()

@@ -31,7 +31,7 @@ _MARKS = {
 }
 # A decoder's error does not know its line. So it leaves this, which no valid text decodes to.
 _UNDECODABLE = "\udfff"
-codecs.register_error("outsize.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("outsize.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 def codec_of(start: bytes, encoding: str | None = None) -> str:

@@ -100,7 +100,8 @@ class Training:
         **beside: Any,
     ) -> Report:
         """`beside` goes into the snapshots, for a later run that goes on from one of them."""
-        job, start, origin = self.job, self.start, self.origin and self.origin.path
+        job, start = self.job, self.start
+        origin = self.origin.path if self.origin else None
         if self.records is not None:
             beside["encoding"] = self.records.encoding.to_json()
         schedules = make_schedules(job.schedule, learner.optimizers, pace.length)

@@ -95,9 +95,9 @@ class Memory(Categories):
                     rows[at[found], table.column, self._places[table.kind, slot]] = held
             self.table.put(_keys(categorical, 0)[own.flatten()], rows[own])
         self._buffers.clear()
-        for prefix, _, state in _dense_states(model, optimizers):
-            if all(map(torch.is_tensor, state.values())):
-                for name, value in state.items():
+        for prefix, _, dense in _dense_states(model, optimizers):
+            if all(map(torch.is_tensor, dense.values())):
+                for name, value in dense.items():
                     self.register_buffer(prefix + name, value.detach().to("cpu", copy=True))
         return max((int(t.optimizer.state[t.weight].get("step", 0)) for t in tables), default=0)
 
@@ -122,10 +122,10 @@ class Memory(Categories):
             optimizer.state[weight]["step"] = steps
             if store := disk_store(weight):
                 store.step = steps
-        for prefix, weight, state in _dense_states(model, optimizers):
+        for prefix, weight, dense in _dense_states(model, optimizers):
             for name, value in self.named_buffers(recurse=False):
                 if (key := name.removeprefix(prefix)) != name:
-                    state[key] = value.to("cpu" if key == "step" else weight.device, copy=True)
+                    dense[key] = value.to("cpu" if key == "step" else weight.device, copy=True)
         self._buffers.clear()
 
 

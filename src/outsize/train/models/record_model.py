@@ -1,6 +1,7 @@
 """What the built-in models share: tables at one end and a prediction at the other."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -51,7 +52,8 @@ class RecordModel(nn.Module):
     def admit(self, compressed: Moments) -> None:
         """Let in the numeric features that never varied before. No prediction changes by it."""
         opened = self.scaling.open(compressed)
-        for weight in (self.slopes, *self.interaction.dense_weights()):
+        interaction: Any = self.interaction
+        for weight in (self.slopes, *interaction.dense_weights()):
             weight[..., opened] = 0
 
     def forward(
