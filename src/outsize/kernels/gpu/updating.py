@@ -13,7 +13,9 @@ from outsize.kernels.gpu.rows import STORED, tile_columns
 from outsize.kernels.gpu.rules import NUMBERS, apply_rule
 from outsize.kernels.gpu.summing import CHUNK, sum_carries
 
-_PER_WARP = 512  # elements of a tile
+# Elements of a tile for each warp.
+_SUMMED_PER_WARP = 512
+_UPDATED_PER_WARP = 512
 
 
 def update(steps: Sequence[Step]) -> None:
@@ -58,9 +60,10 @@ def _apply(steps: Sequence[Step], entries: Entries, spans: Sequence[Span]) -> No
                 addresses += (address_to_read(gradient.values), 4 * gradient.values.stride(0))
         wide = tile_columns(width)
         shape = (width, alignment(width, addresses), wide)
-        warps = parts(CHUNK * wide, _PER_WARP)
         carries = torch.empty(chunks, width, dtype=torch.float32, device=device)
         batch = Batch(device, work, floats=NUMBERS)
+        warps = parts(CHUNK * wide, _SUMMED_PER_WARP)
         batch.run(sum_carries, *entries, *in_order, carries, *shape, warps=warps)
         scratch = (entries.keys, *in_order, carries)
+        warps = parts(CHUNK * wide, _UPDATED_PER_WARP)
         batch.run(apply_rule, *scratch, rule, STORED[dtype], *shape, warps=warps)
