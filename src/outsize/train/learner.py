@@ -1,10 +1,10 @@
 """One step of the optimizers, the same for any number of workers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +58,10 @@ class Learner:
             return self._pass(shares, epoch)[0]
         random_state = generators.capture()
         found, own = self._pass(shares, epoch, watch=True)
-        seen = [*chain(*collectives.gather_objects(own, what="weighting the losses"))]
+        reports = collectives.gather_objects((found, own), what="weighting the losses")
+        if any(math.isnan(loss) for loss, _ in reports):
+            return math.nan
+        seen = [share for _, of_worker in reports for share in of_worker]
         whole = totals(seen)
         if all(share.is_lone for share in seen):
             factor = sum(share.total for share in shares) / (whole[0].weight or 1)

@@ -105,7 +105,7 @@ class Means(TorchFunctionMode):
         losses = func(*args, **{**options, "reduction": "none"})
         weight = _weight(func, args[0], args[1], options, losses)
         # Torch's mean of nothing is NaN, where this share must add nothing.
-        result = losses.sum(dtype=weight.dtype) / weight.where(weight != 0, 1)
+        result = losses.to(weight.dtype).sum() / weight.where(weight != 0, 1)
         if (place := len(self._results)) < len(self._whole):
             value, total = self._whole[place]
             result = value + (result - result.detach()) * (weight / (total or 1) / self._part)
@@ -122,10 +122,10 @@ def _weight(func: object, output: Tensor, target: Tensor, options: Any, losses: 
     weights, dtype = options.get("weight"), torch.promote_types(losses.dtype, torch.float32)
     total: Tensor = losses.new_full((), losses.numel(), dtype=dtype)
     if func in (functional.mse_loss, functional.l1_loss) and weights is not None:
-        total = weights.sum(dtype=dtype)
+        total = weights.to(dtype).sum()
     elif func in _OF_CLASSES and target.shape != output.shape:  # Else it holds probabilities.
         counted = target != options.get("ignore_index", -100)
         if weights is not None:
             counted = weights[target.long().where(counted, 0)] * counted
-        total = counted.sum(dtype=dtype)
+        total = counted.to(dtype).sum()
     return total.detach()
