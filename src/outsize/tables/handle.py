@@ -79,12 +79,12 @@ class Handle(Tensor):
         )
 
     @functools.cached_property
-    def shape(self) -> Any:
+    def shape(self) -> Any:  # type: ignore[override]
         size = super().size()
         return _Unbounded(size) if self.store.length is None else size
 
     # Initialisers that cannot work ask for these first, and would then skip the table or spoil it.
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         if self.store.length is None and dim in (0, -2):
             raise UnsupportedError(
                 "a keyed table has no fixed number of rows, which xavier_* and kaiming_* ask for. "

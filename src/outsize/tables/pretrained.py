@@ -74,7 +74,7 @@ class AlsoEntry:
 def entry(weight: Any, name: str) -> Tensor | None:
     """That of a keyed table's `state_dict`, if there is one."""
     is_there = is_keyed(weight) and not is_paged(weight)
-    return handle_state.save(weight, "")[name] if is_there else None
+    return handle_state.save(weight, "").get(name) if is_there else None
 
 
 def is_entry(handle: Handle, name: str, value: object) -> bool:
