@@ -5,6 +5,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
 
 from outsize import cluster, optim, train, volumes
@@ -54,6 +55,9 @@ def test_clipping_takes_the_norm_over_all_workers_and_a_tied_weight_once(order):
         for model in (whole, part):
             model(x).square().sum().backward()
         norm = nn.utils.clip_grad_norm_(whole.parameters(), 0.1, order)
+        if cluster.rank() < 2:  # The third has no share.
+            with pytest.raises(UnsupportedError, match=r"Call cluster\.clip_grad_norm_"):
+                clip_grad_norm_(part.parameters(), 0.1, order)
         assert_close(cluster.clip_grad_norm_(part, 0.1, order), norm)
         for name, parameter in part.named_parameters():
             assert_close(parameter.grad, whole.get_parameter(name).grad)
@@ -61,6 +65,29 @@ def test_clipping_takes_the_norm_over_all_workers_and_a_tied_weight_once(order):
             train.parallel(part)
 
     cluster.run(work, workers=3)
+
+
+def test_an_overflow_on_one_worker_makes_every_scaler_skip_the_step():
+    def train(model):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(2, 3)).square().mean()).backward()
+            if step == 0 and isinstance(model[0].weight, nn.Parameter):
+                model[0].weight.grad[0, 0] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+        return scaler.get_scale()
+
+    def work():
+        torch.manual_seed(0)
+        whole = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
+        part = cluster.split(copy.deepcopy(whole), {"0": 0, "1": 1})
+        assert train(part) == train(whole) == 2**15
+        for name, parameter in part.named_parameters():
+            assert_close(parameter, whole.get_parameter(name))
+
+    cluster.run(work)
 
 
 def test_training_a_tangled_model_equals_one_process():

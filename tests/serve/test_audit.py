@@ -100,6 +100,25 @@ def test_rows_that_affect_each_other_are_no_longer_joined(batching, rounds, capl
     assert 'output "y"' in line
 
 
+def test_an_output_that_nobody_had_asked_for_gets_first_checks_of_its_own():
+    outputs = Port("same", "", None), Port("centred", "", None)
+    interface = Interface("", {"s": Signature((Port("x", "", None, raw=True),), outputs)})
+    queue = Scheduler(interface, Batching(), Limits(), ModelMetrics())
+
+    async def run(signature, inputs, outputs):
+        return {name: inputs["x"] if name == "same" else centred(inputs["x"]) for name in outputs}
+
+    async def main():
+        worker = asyncio.create_task(queue.work(run, lambda: True))
+        for wanted in ["same"] * (FIRST_BATCHES + 1) + ["centred"]:
+            calls = (queue.predict("s", {"x": x}, [wanted]) for x in draw(2, 2)[0])
+            answers = await asyncio.gather(*calls)
+        worker.cancel()
+        return [answer["centred"].tolist() for answer in answers]
+
+    assert asyncio.run(asyncio.wait_for(main(), 60)) == [[[0, 0]]] * 2
+
+
 def test_a_sample_finds_what_the_first_batches_did_not_show():
     def model(x):
         return centred(x) if x.min() < 0 else x

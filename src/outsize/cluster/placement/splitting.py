@@ -14,6 +14,7 @@ from outsize.cluster.placement import inputs, nests
 from outsize.cluster.placement.chain import Chain
 from outsize.cluster.placement.layout import Layout, lay_out
 from outsize.cluster.placement.lockstep import Lockstep, stand_in
+from outsize.cluster.placement.shares import guard_share
 from outsize.errors import ArgumentError, ClusterError, UnsupportedError
 
 M = TypeVar("M", bound=nn.Module)
@@ -37,6 +38,7 @@ def split(model: M, placement: Mapping[str, int], *, output: int | None = None) 
     if size() > 1:
         _check(layout, (sorted(workers.items()), output))
         setattr(model, _MARK, _Split(model, layout, output))
+        guard_share(model)
     return model
 
 

@@ -4,7 +4,7 @@ A setting only says that it does not. No clock or process.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -47,22 +47,23 @@ class Check:
 class Audit:
     def __init__(self, pads: bool) -> None:
         self.joins, self.pads = True, pads
-        self._passed: Counter[Kind] = Counter()
+        # By output, since a request may ask for only some.
+        self._passed: Counter[tuple[Kind, str]] = Counter()
         self._trusted = 0
         # For each axis of an output, the inputs' axes whose length it has always had, and None
         # if padding has never changed it.
         self._follows: dict[_Axis, set[_Axis | None]] = {}
 
-    def kind(self, joined: Arrays, is_padded: bool) -> Kind:
+    def kind(self, joined: Arrays, outputs: Iterable[str], is_padded: bool) -> Kind:
         if is_padded:
             return Kind.PADDED
-        if self._passed[Kind.MIXED] >= FIRST_BATCHES:
+        if self._has_passed(Kind.MIXED, outputs):
             return Kind.MIXED
         return Kind.COPIES if all((a == a[:1]).all() for a in joined.values()) else Kind.MIXED
 
-    def due(self, kind: Kind, requests: int) -> Sequence[int]:
+    def due(self, kind: Kind, outputs: Iterable[str], requests: int) -> Sequence[int]:
         """Which of a batch's requests are to run alone: all at first, and later seldom one."""
-        if self._passed[kind] < FIRST_BATCHES:
+        if not self._has_passed(kind, outputs):
             return range(requests)
         self._trusted += 1
         turn, rest = divmod(self._trusted, SAMPLE_EVERY)
@@ -97,7 +98,7 @@ class Audit:
                 return name
         check.left -= 1
         if not check.left:
-            self._passed[check.kind] += 1
+            self._passed.update((check.kind, name) for name in answer)
         return None
 
     def forbid(self, kind: Kind) -> bool:
@@ -105,6 +106,9 @@ class Audit:
         before = self.joins, self.pads
         self.joins, self.pads = self.joins and kind is Kind.PADDED, False
         return before != (self.joins, self.pads)
+
+    def _has_passed(self, kind: Kind, outputs: Iterable[str]) -> bool:
+        return all(self._passed[kind, name] >= FIRST_BATCHES for name in outputs)
 
     def _lengths(
         self, axis: _Axis, size: int, joined: Arrays, request: Arrays

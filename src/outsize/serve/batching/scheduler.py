@@ -175,7 +175,7 @@ class Scheduler:
             ):
                 return await self._submit(name, inputs, outputs, 0)
         whole, audit = join(answers), self._audits[name]
-        if audit.due(Kind.SPLIT, 1):
+        if audit.due(Kind.SPLIT, outputs, 1):
             # The whole request may not fit the model, so only the rows around a cut run again.
             span = step // 2, step + 1 - step // 2
             part, answer = cut(inputs, span)[1], cut(whole, span)[1]
@@ -258,8 +258,8 @@ class Scheduler:
     ) -> None:
         """Answer a batch's requests, but for those that are to be checked: they run again alone."""
         audit = self._audits[batch[0].signature]
-        kind = audit.kind(inputs, is_padded)
-        due, doubted = audit.due(kind, len(batch)), []
+        kind = audit.kind(inputs, outputs, is_padded)
+        due, doubted = audit.due(kind, outputs, len(batch)), []
         for index, (job, answer) in enumerate(zip(batch, answers, strict=True)):
             trimmed = audit.trim(inputs, job.inputs, answer) if is_padded else answer
             if trimmed is None or (due and index in due):
