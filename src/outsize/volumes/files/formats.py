@@ -15,7 +15,7 @@ from outsize.volumes.files.writing import VolumeWriter
 
 _BY_SUFFIX = {".npy": npy, ".nii": nifti, ".nii.gz": nifti, ".tif": tiff, ".tiff": tiff}
 _BY_SUFFIX |= {".btf": tiff, ".tf8": tiff, ".zarr": zarr}
-_KNOWN = ".npy, .nii, .nii.gz, .tif, .zarr or a folder of TIFF slices"
+READ = ".npy, .nii, .nii.gz, .tif, .zarr or a folder of TIFF slices"
 
 
 def open_volume(path: str | os.PathLike[str], *, scratch: Path, axes: int = 3) -> VolumeFile:
@@ -26,7 +26,7 @@ def open_volume(path: str | os.PathLike[str], *, scratch: Path, axes: int = 3) -
     with decoding(path):
         module = (zarr if zarr.is_store(path) else slices) if path.is_dir() else _by_name(path)
         if module is None or not (path.is_dir() or path.is_file()):
-            raise DataError(f"{path} is not a kind of volume that can be read: {_KNOWN}.")
+            raise DataError(f"{path} is not a kind of volume that can be read: {READ}.")
         volume: VolumeFile = module.open_file(path, axes, scratch)
     return volume
 
@@ -47,7 +47,7 @@ def create_volume(
     if module is None and (is_folder or path.is_dir() or not path.suffix):
         module = slices
     if module is None:
-        raise ArgumentError(f"{path} does not name a kind of volume that can be written: {_KNOWN}.")
+        raise ArgumentError(f"{path} does not name a kind of volume that can be written: {READ}.")
     path = path.resolve()  # Write through a link, and not over it.
     if like is not None and like.path.resolve().is_relative_to(path):
         raise ArgumentError(f"writing {path} would replace the input. Choose another name.")
@@ -58,6 +58,27 @@ def create_volume(
     return VolumeWriter(
         path, shape, module.recipe(path, tuple(shape), dtype, like), scratch, shared
     )
+
+
+def split_name(path: Path) -> tuple[str, str]:
+    """A scan's name, and the suffix that tells its format."""
+    suffix = max((end for end in ("", *_BY_SUFFIX) if path.name.lower().endswith(end)), key=len)
+    return path.name[: len(path.name) - len(suffix)], suffix
+
+
+def is_one_scan(folder: Path, axes: int) -> bool:
+    if zarr.is_store(folder):
+        return True
+    found = scans_in(folder, axes)
+    if not found or any(_by_name(path) is not tiff for path in found):
+        return False
+    with decoding(found[0]), tiff.opened(found[0]) as file:
+        return len(file.pages) == 1
+
+
+def scans_in(folder: Path, axes: int) -> list[Path]:
+    visible = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    return [p for p in visible if (is_one_scan(p, axes) if p.is_dir() else _by_name(p))]
 
 
 def _by_name(path: Path) -> ModuleType | None:

@@ -25,6 +25,7 @@ class VolumeFile:
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path, self.layout = path, layout
+        self.paths = [path]
         self.shape, self.order, self.dtype = layout.shape, layout.order, layout.dtype
 
     def __enter__(self) -> Self:

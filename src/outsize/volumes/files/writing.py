@@ -42,6 +42,8 @@ class VolumeWriter:
         self, path: Path, shape: Sequence[int], recipe: Recipe, scratch: Path, shared: bool
     ) -> None:
         self.path, self.shape, self.dtype = path, tuple(shape), recipe.dtype
+        self.result: Any = path
+        """What the caller gets back."""
         self.order = recipe.order or tuple(range(len(shape)))
         self._recipe, self._scratch, self._shared = recipe, scratch, shared
         self._leads = not shared or rank() == 0

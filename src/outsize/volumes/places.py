@@ -1,0 +1,168 @@
+"""Where a model's inputs come from and its results go: tensors, arrays, files and folders."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from outsize.devices.choice import checked
+from outsize.errors import ArgumentError, DataError
+from outsize.storage.paths import at_home
+from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, formats, open_volume
+from outsize.volumes.files.views import Stacked
+from outsize.volumes.programs import Exported
+from outsize.volumes.scratch import choose_folder, existing
+
+Place = Tensor | str | os.PathLike[str]
+Source = Place | Sequence[Place]
+"""One input of a model. A list of scans is the channels of that input."""
+Volume = Tensor | VolumeFile
+
+_MODALITY = re.compile(r"(.+)_([0-9]{4})")
+
+
+def spatial_axes(model: nn.Module) -> int:
+    """A file does not say which of its axes are spatial, so go by what the model takes."""
+    for module in model.modules():
+        if isinstance(module, Exported):
+            return 2 if module.examples[0].ndim == 4 else 3
+    ranks = {parameter.ndim for parameter in model.parameters()}
+    flat = any(type(module).__name__.endswith("2d") for module in model.modules())
+    return 2 if 5 not in ranks and (4 in ranks or flat) else 3
+
+
+def scratch_folder(given: str | os.PathLike[str] | None, outs: Sequence[Any]) -> Path:
+    paths = [at_home(one) for one in outs if isinstance(one, str | os.PathLike)]
+    return choose_folder(given, [*map(existing, paths)])
+
+
+@contextlib.contextmanager
+def open_sources(source: Any, *, axes: int, scratch: Path) -> Iterator[list[Volume]]:
+    """One volume of N, C and `axes` spatial axes for each input. Only headers are read.
+
+    `source` is one input or a list of inputs. A list inside that list is the channels of one input.
+    Tensors are passed on as they are.
+    """
+    with contextlib.ExitStack() as stack:
+
+        def opened(one: Any) -> Any:
+            if isinstance(one, tuple | list):
+                parts = [*map(opened, one)]
+                if not parts or not all(isinstance(part, VolumeFile) for part in parts):
+                    raise ArgumentError("the channels of an input must be one or more files.")
+                return Stacked(parts) if len(parts) > 1 else parts[0]
+            if isinstance(_checked(one, "source"), str | os.PathLike):
+                return stack.enter_context(open_volume(one, scratch=scratch, axes=axes))
+            return one
+
+        yield [*map(opened, _listed(source))]
+
+
+def listed_outs(out: Any) -> list[Any]:
+    """A place or None for each result. No `out` gives no list."""
+    if isinstance(out, str) and re.fullmatch(r"[\d.]+ ?[KMGT]i?B?", out):
+        raise ArgumentError(f'the third argument is the output. Write memory="{out}".')
+    return [] if out is None else [_checked(one, "out") for one in _listed(out)]
+
+
+def create_result(
+    place: Any,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    sources: Sequence[Volume],
+    *,
+    voxel_map: ArrayLike | None = None,
+    scratch: Path,
+    shared: bool = False,
+) -> VolumeWriter:
+    """A writer for a result of N, C and the spatial axes, which lies where the first scan does.
+
+    `voxel_map` is the affine matrix from the result's voxel indices to that scan's. Without it,
+    both cover the same space. Nothing touches the disk before the writer is entered.
+    """
+    like = next((one for one in sources if isinstance(one, VolumeFile)), None)
+    return create_volume(place, shape, dtype, like=like, scratch=scratch, shared=shared)
+
+
+def check_apart(results: Sequence[Tensor | VolumeWriter], sources: Sequence[Volume]) -> None:
+    """Refuse results that would replace an input or each other."""
+    outs = [one.path for one in results if isinstance(one, VolumeWriter)]
+    inputs = [p.resolve() for one in sources if isinstance(one, VolumeFile) for p in one.paths]
+    for at, out in enumerate(outs):
+        if any(other.is_relative_to(out) for other in (*inputs, *outs[:at], *outs[at + 1 :])):
+            raise ArgumentError(
+                f"writing {out} would replace an input or another result. Choose another name."
+            )
+
+
+def check_fits(
+    out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, sources: Sequence[Volume]
+) -> None:
+    """Refuse a tensor that cannot be filled with this result."""
+    if (out.shape, out.dtype) != (shape, dtype):
+        raise ArgumentError(
+            f"out must be {dtype} {list(shape)}, not {out.dtype} {list(out.shape)}."
+        )
+    checked(out.device)
+    memory = [
+        source.untyped_storage().data_ptr() for source in sources if isinstance(source, Tensor)
+    ]
+    if out.numel() and out.untyped_storage().data_ptr() in memory:
+        raise ArgumentError("out shares memory with the input, which later tiles still read.")
+
+
+def is_scan(path: str | os.PathLike[str], axes: int = 3) -> bool:
+    """Whether a path is one scan (a file, Zarr, DICOM series or slices), not a folder of scans.
+
+    What does not exist counts as one scan, so that opening it says so.
+    """
+    path = at_home(path)
+    return not path.is_dir() or formats.is_one_scan(path, axes)
+
+
+def list_scans(folder: str | os.PathLike[str], axes: int = 3) -> dict[str, list[Path]]:
+    """The scans of a folder by name, without their suffixes, each as the paths of its channels.
+
+    `case_0000` and `case_0001` are the channels of `case`, as in nnU-Net. `[paths]` is a `source`.
+    """
+    folder = at_home(folder)
+    named: dict[str, Path] = {}
+    for path in formats.scans_in(folder, axes):
+        if (first := named.setdefault(formats.split_name(path)[0], path)) != path:
+            raise DataError(f"{first} and {path.name} would give results of one name. Move one.")
+    if not named:
+        raise DataError(f"{folder} holds no scans. These can be read: {formats.READ}.")
+    cases: dict[str, list[str]] = {}
+    for name in sorted(named):
+        cases.setdefault(found[1] if (found := _MODALITY.fullmatch(name)) else name, []).append(
+            name
+        )
+    # Otherwise the numbers count scans, as in scan_0001, scan_0002.
+    if all(names[0] == f"{case}_0000" for case, names in cases.items()):
+        for case, names in cases.items():
+            for number, name in enumerate(names):
+                if name != f"{case}_{number:04}":
+                    raise DataError(f"{folder} has {name}, but not {case}_{number:04}.")
+        return {case: [named[name] for name in names] for case, names in cases.items()}
+    return {name: [named[name]] for name in sorted(named)}
+
+
+def result_suffix(scan: Path, axes: int = 3) -> str:
+    """The scan's own suffix, or that of a like format if its own cannot be written."""
+    return formats.split_name(scan)[1] or ".tif"
+
+
+def _listed(given: Any) -> list[Any]:
+    return [*given] if isinstance(given, tuple | list) else [given]
+
+
+def _checked(place: Any, name: str) -> Any:
+    if not isinstance(place, Tensor | str | os.PathLike | None):
+        raise ArgumentError(f"{name} must be a tensor or a path, not {type(place).__name__}.")
+    return place
