@@ -18,6 +18,7 @@ from torch import Tensor
 
 from outsize.devices.choice import HOST
 from outsize.volumes.buffers import Buffers
+from outsize.volumes.grids import Link, Ruler, stretch
 from outsize.volumes.regions import Region, lengths
 
 Indices = npt.NDArray[np.int64]
@@ -107,6 +108,8 @@ class Operator:
     """Whether the result may share memory with an input."""
     wraps = False
     """Whether a footprint past one end of an axis means the voxels at the other end."""
+    is_global = False
+    """Whether its windows are a share of the volume, and so grow with it."""
     # Estimates for the planner: nanoseconds of one core, and bytes.
     time_per_voxel = 0.0
     time_per_call = 40_000.0
@@ -116,6 +119,14 @@ class Operator:
     def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
         """For spans of the result along one axis, the spans of input `at` that they depend on."""
         return start, stop
+
+    def input_axis(self, axis: int) -> int:
+        """The spatial axis of the inputs that becomes `axis` of the result."""
+        return axis
+
+    def link(self, at: int, axis: int) -> Link:
+        """Where the result's voxels lie in input `at`, along one axis of the result."""
+        return Link()
 
     def padded(self, x: list[Indices], result: list[Indices]) -> tuple[list[Indices], ...]:
         """The lengths that `workspace` is for, given those of the first input and the result."""
@@ -255,3 +266,49 @@ class Graph:
             if value in needed:
                 needed.update(value.inputs, value.wholes)
         return [value for value in self.values if value in needed]
+
+    @property
+    def is_global(self) -> bool:
+        """Whether the model takes statistics over its whole input, so that patches would differ."""
+        return any(
+            isinstance(value.op, Reduction)
+            or (isinstance(value.op, Operator) and value.op.is_global)
+            for value in self.live()
+        )
+
+    def voxel_map(self, value: Value) -> npt.NDArray[np.float64]:
+        """The affine matrix from the voxel indices of a volume to those of the first input.
+
+        Another input, or a volume made from statistics alone, is taken to cover the first input.
+        """
+        known: dict[Value, list[Ruler | None]] = {}
+        for one in self.values[: value.index + 1]:
+            if one.volume:
+                known[one] = [self._ruler(one, axis, known) for axis in range(self.axes)]
+        matrix = np.zeros((self.axes + 1, self.axes + 1))
+        matrix[-1, -1] = 1
+        free = [axis for axis in range(self.axes) if all(r.axis != axis for r in known[value] if r)]
+        for axis, found in enumerate(known[value]):
+            ruler = found or self._covering(free.pop(0), value.spatial[axis])
+            matrix[ruler.axis, [axis, -1]] = ruler.scale, ruler.shift
+        if np.linalg.matrix_rank(matrix) <= self.axes:  # It joins inputs that were turned apart.
+            return np.eye(self.axes + 1)
+        return matrix
+
+    def _covering(self, axis: int, size: int) -> Ruler:
+        first = self.values[0].spatial[axis]
+        return Ruler(axis, first).follow(stretch(first / size), size)
+
+    def _ruler(
+        self, value: Value, axis: int, known: dict[Value, list[Ruler | None]]
+    ) -> Ruler | None:
+        """From the input that is surest of its place, as a U-Net's skip connection is."""
+        size, op = value.spatial[axis], value.op
+        if not isinstance(op, Operator):
+            return self._covering(axis, size)
+        found = []
+        for at, source in enumerate(value.inputs):
+            ruler, link = source.volume and known[source][op.input_axis(axis)], op.link(at, axis)
+            if ruler and (ruler.size > 1 or size == 1 or link != Link()):  # Or it is broadcast.
+                found.append(ruler.follow(link, size))
+        return min(found, key=lambda ruler: ruler.coarsest, default=None)

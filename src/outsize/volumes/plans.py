@@ -24,6 +24,8 @@ class Plan:
     disk: int
     """The most that it holds in the scratch folder."""
     scratch: Path
+    is_global: bool
+    """Whether the model takes statistics over its whole input, so that patches would differ."""
     _rows: Sequence[Sequence[str]] = field(repr=False)
 
     def __str__(self) -> str:
@@ -61,4 +63,4 @@ def describe(
             (str(number), *sizes, str(choice.tiles), "gradients" if backward else result, operators)
         )
     tiles = sum(one.choice.tiles for one in schedule.passes)
-    return Plan(len(rows), tiles, memory, device_memory, disk, scratch, rows)
+    return Plan(len(rows), tiles, memory, device_memory, disk, scratch, graph.is_global, rows)

@@ -112,4 +112,6 @@ def adaptive_pool(call: Call) -> Result:
         op = AveragePooling("avg_pool", windows)
         op.shares = [torch.full((new,), new / old, dtype=torch.float64) for old, new in sizes]
         value = _add(call, op, spatial)
+    if value.volume:
+        value.operator.is_global = True
     return [value, None] if largest else value

@@ -11,6 +11,7 @@ from torch import Tensor
 from outsize.errors import ArgumentError
 from outsize.volumes.buffers import is_channels_last
 from outsize.volumes.graph import Gradients, Indices, Operator, Tile, Value
+from outsize.volumes.grids import Link, stretch
 from outsize.volumes.operators.calls import Call, Result, rule
 from outsize.volumes.operators.local import local, named_dims
 from outsize.volumes.operators.shapes import pad_constant
@@ -24,12 +25,15 @@ class Taps(NamedTuple):
 
     first: Indices
     second: Indices
+    link: Link
     weight: Tensor | None = None
     """Of `second`."""
 
 
-def _from(positions: Indices) -> Taps:
-    return Taps(positions, positions)
+def _from(positions: Indices, link: Link | None = None) -> Taps:
+    """`link` is needed unless the positions are evenly spaced."""
+    step = int(positions[1] - positions[0]) if len(positions) > 1 else 1
+    return Taps(positions, positions, link or Link(step, int(positions[:1].sum())))
 
 
 class Sampling(Operator):
@@ -47,13 +51,16 @@ class Sampling(Operator):
         return x, [*map(np.maximum, x, result)]
 
     def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
-        first, second, _ = self._taps[axis]
+        first, second, *_ = self._taps[axis]
         edges = np.stack([start, stop], axis=1).ravel()
         lowest = np.minimum.reduceat(np.append(first, 0), edges)[::2]
         return lowest, np.maximum.reduceat(np.append(second, 0), edges)[::2] + 1
 
+    def link(self, at: int, axis: int) -> Link:
+        return self._taps[axis].link
+
     def _local_taps(self, tile: Tile, axis: int, like: Tensor, dim: int) -> list[_Tap]:
-        first, second, weight = self._taps[axis]
+        first, second, _, weight = self._taps[axis]
         span, origin = slice(*tile.region[axis]), tile.regions[0][axis][0]
         if weight is None:
             return [(first[span] - origin, None)]
@@ -157,7 +164,7 @@ def pad(call: Call) -> Result:
             positions = positions.clip(0, size - 1)
         elif min(before, after) < 0 < max(before, after):
             call.refuse("both crops and wraps one axis")
-        taps.append(_from(positions))
+        taps.append(_from(positions, Link(1, -before)))
     return _sample(call, taps, wraps=mode == "circular")
 
 
@@ -197,17 +204,22 @@ def _nearest(call: Call, axis: int, sizes: Sequence[int], scale: float | None) -
     dtype = torch.float64 if call.x.dtype == torch.float64 else torch.float32
     ramp = torch.arange(old, dtype=dtype).view(1, 1, old, *[1] * len(others))
     moved = getattr(torch.ops.aten, call.name).default(ramp, [new, *others], scale)
-    return _from(moved.view(new, math.prod(others))[:, 0].long().numpy())
+    positions = moved.view(new, math.prod(others))[:, 0].long().numpy()
+    steps = np.unique(np.diff(positions))
+    is_even = len(steps) == 1 and steps[0] > 0
+    return _from(positions, None if is_even else stretch(1 / scale if scale else old / new))
 
 
 def _linear(old: int, new: int, scale: float | None, corners: bool, real: Any) -> Taps:
     if old == new:
         return _from(np.arange(old))
+    link = stretch(1 / scale if scale else old / new)
     if corners:
+        link = Link((old - 1) / (new - 1)) if min(old, new) > 1 else link
         source = real(old - 1) / real(max(new - 1, 1)) * np.arange(new, dtype=real)
     else:
         step = real(1 / scale) if scale else real(old) / real(new)
         source = (float(step) * (np.arange(new) + 0.5) - 0.5).astype(real).clip(min=0)
     first = source.astype(np.int64).clip(max=old - 1)
     weight = torch.from_numpy((source - first).clip(0, 1))
-    return Taps(first, (first + 1).clip(max=old - 1), weight)
+    return Taps(first, (first + 1).clip(max=old - 1), link, weight)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from outsize.volumes.graph import Gradients, Indices, Operator, Tile, Value
+from outsize.volumes.grids import Link
 from outsize.volumes.operators.calls import Call, Result, rule, whole
 from outsize.volumes.operators.local import add_local, named_dims
 from outsize.volumes.regions import Region, crop, overlap
@@ -42,6 +43,9 @@ class Mosaic(Operator):
 
     def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
         return start - self._offsets[at][axis], stop - self._offsets[at][axis]
+
+    def link(self, at: int, axis: int) -> Link:
+        return Link(1, -self._offsets[at][axis])
 
     def _placed(self, tile: Tile) -> list[Region]:
         return [

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.volumes.graph import Indices, Operator, Tile
+from outsize.volumes.grids import Link
 from outsize.volumes.regions import Region, Span, crop, lengths, overlap
 
 
@@ -62,6 +63,15 @@ class Sliding(Operator):
             return first, (stop - 1 + window.before) // window.stride + 1
         first = start * window.stride - window.before
         return first, first + (stop - start - 1) * window.stride + window.extent
+
+    def link(self, at: int, axis: int) -> Link:
+        if at:
+            return Link()
+        window = self.windows[axis]
+        reach = (window.extent - 1) / 2
+        if self.transposed:
+            return Link(*(n / window.stride for n in (1, window.before - reach, reach)))
+        return Link(window.stride, reach - window.before, reach)
 
     def padded(self, x: list[Indices], result: list[Indices]) -> tuple[list[Indices], ...]:
         coarse = zip(self.windows, x if self.transposed else result, strict=True)
