@@ -27,7 +27,12 @@ from outsize.train.loop import Loop
 from outsize.train.metrics import metrics_for
 from outsize.train.models.anchors import Anchors
 from outsize.train.models.memory import Categories, Memory, row_layout
-from outsize.train.models.recipe import choose_batch_size, make_loss, make_optimizers
+from outsize.train.models.recipe import (
+    choose_batch_size,
+    decay_to_start,
+    make_loss,
+    make_optimizers,
+)
 from outsize.train.models.record_model import RecordModel
 from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead, compress
 from outsize.train.models.storage import TableStorage
@@ -92,6 +97,8 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
         today = [data.train, *held_out]
         anchors = _go_on(origin, learnt, model, memory, optimizers, storage, today, progress)
         model.admit(numbers)
+        if not job.optimizer:
+            decay_to_start(model, optimizers[-1], pace.epoch_steps)
         pace = replace(pace, validates_at_start=True)
     counters = [memory, *([anchors.categories] if anchors else [])]
     _count(data.train, counters, progress)

@@ -88,7 +88,7 @@ def make_optimizers(model: RecordModel, steps: int, share: float) -> list[torch.
     ]
     if weights := list(model.interaction.parameters()):
         # Decoupled, since an L2 term drives idle weights down to subnormal floats, which are slow.
-        # A saved model has paid it already, and its earlier rows are not here to pull back.
+        # A model that trains on decays towards its start instead: see `decay_to_start`.
         decay = _ADAM_DECAY / (_ADAM_RATE * steps) if share == 1 else 0
         groups = [
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
@@ -96,3 +96,14 @@ def make_optimizers(model: RecordModel, steps: int, share: float) -> list[torch.
         ]
         optimizers.append(torch.optim.AdamW(groups, _ADAM_RATE * share))
     return optimizers
+
+
+def decay_to_start(model: RecordModel, optimizer: torch.optim.Optimizer, steps: int) -> None:
+    """Decay to zero would forget the earlier rows, and without any the perceptrons overfit."""
+    pairs = [(weight, weight.detach().clone()) for weight in model.interaction.parameters()]
+
+    def decay(*_: object) -> None:
+        for weight, start in pairs:
+            weight.detach().lerp_(start, _ADAM_DECAY / steps)
+
+    optimizer.register_step_post_hook(decay)
