@@ -9,16 +9,10 @@ import math
 import numpy as np
 import numpy.typing as npt
 
+from outsize.storage.splitmix import GAMMA, mix
+
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_GAMMA = 0x9E3779B97F4A7C15
 _CHUNK = 1 << 13  # places worked out at a time, so that small batches share NumPy's overhead
-
-
-def _mix(state: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
 
 
 def draws(key: tuple[int, ...], start: int, stop: int) -> npt.NDArray[np.uint64]:
@@ -28,14 +22,14 @@ def draws(key: tuple[int, ...], start: int, stop: int) -> npt.NDArray[np.uint64]
 
 def draws_at(key: tuple[int, ...], places: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     """NumPy's generators do not promise the same numbers from one release to the next."""
-    return _mix(_origin(key) + (places + np.uint64(1)) * np.uint64(_GAMMA))
+    return mix(_origin(key) + (places + np.uint64(1)) * np.uint64(GAMMA))
 
 
 @functools.lru_cache(maxsize=16)
 def _origin(key: tuple[int, ...]) -> npt.NDArray[np.uint64]:
     state = np.zeros(1, np.uint64)
     for part in key:
-        state = _mix(state + np.uint64((part + _GAMMA) % 2**64))
+        state = mix(state + np.uint64((part + GAMMA) % 2**64))
     return state
 
 
@@ -102,6 +96,6 @@ def _feistel(
     left = places // size
     right = places - left * size
     for salt in rounds:
-        left += (_mix(right + salt) >> half) * size >> half
+        left += (mix(right + salt) >> half) * size >> half
         left, right = right, np.minimum(left, left - size)  # the remainder, as unsigned wraps round
     return left * size + right

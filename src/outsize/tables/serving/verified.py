@@ -18,6 +18,7 @@ from outsize.storage.checksums import (
     block_digest,
     mismatch,
 )
+from outsize.storage.splitmix import GAMMA, mix
 from outsize.tables.segments.records import Ids
 
 Verifier = Callable[[Ids], None]
@@ -65,10 +66,7 @@ class Blocks:
 
 def probed_slots(keys: Tensor, slots: int) -> Ids:
     """The first and last slot of an index that the search for each key can reach."""
-    x = keys.numpy().astype(np.uint64).reshape(-1, 1) + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ x >> np.uint64(shift)) * np.uint64(factor)
-    homes = (x ^ x >> np.uint64(31)).view(np.int64)
+    homes = mix(keys.numpy().astype(np.uint64).reshape(-1, 1) + np.uint64(GAMMA)).view(np.int64)
     found: Ids = (homes + np.array([0, _LONGEST_PROBE])) & (slots - 1)
     # The header pushes the last slots into a block of their own, which a search may pass through.
     return np.append(found, slots - 1)
