@@ -13,6 +13,7 @@ import os
 import sys
 import threading
 from pathlib import Path
+from sys import exit as leave
 
 import torch
 
@@ -63,6 +64,8 @@ ENDS = {
     "exits with 0": lambda: sys.exit(0),
     "catches its exit": catches_its_exit,
     "exits with a message": lambda: sys.exit("diverged"),
+    "exits by the builtin": lambda: exit(1),
+    "exits by an imported name": lambda: leave(1),
     "raises": lambda: raises(KeyError("as intended")),
 }
 PLACES = {

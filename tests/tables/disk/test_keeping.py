@@ -47,8 +47,9 @@ def test_a_clean_end_saves_and_a_failure_does_not(tmp_path):
     command = [sys.executable, Path(__file__).with_name("endings.py"), tmp_path]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert ended.returncode == 0, ended.stderr
+    clean = ("returns", "exits with 0", "catches its exit")
     for end, found in json.loads(ended.stdout).items():
-        assert found == dict.fromkeys(found, 1 if end in ("exits with a message", "raises") else 2)
+        assert found == dict.fromkeys(found, 2 if end in clean else 1), end
 
 
 def test_the_last_flush_outlasts_any_number_of_unasked_saves(tmp_path):

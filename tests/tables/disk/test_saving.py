@@ -7,11 +7,12 @@ import io
 import json
 import os
 import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, in_kernel_invocation_manager
 
 from outsize import optim
 from outsize.errors import ArgumentError, StorageError, UnsupportedError
@@ -221,10 +222,11 @@ def test_a_load_that_fails_leaves_the_table_its_own_seed(tmp_path, monkeypatch):
     assert torch.equal(train(build(tmp_path / "table"), []), expected)
 
 
-def test_a_table_that_is_dropped_while_torch_traces_is_flushed(tmp_path):
+@pytest.mark.parametrize("within", [lambda _: nullcontext(), in_kernel_invocation_manager])
+def test_a_table_that_is_dropped_while_torch_traces_is_flushed(within, tmp_path):
     parts = build(tmp_path)
     expected = train(parts, range(2))
-    with FakeTensorMode(), torch.device("meta"):
+    with FakeTensorMode() as mode, torch.device("meta"), within(mode):
         del parts
         gc.collect()
     assert torch.equal(train(build(tmp_path), []), expected)

@@ -6,6 +6,7 @@ for, from the moment that a process first opens an on-disk table. What goes unse
 """
 
 import atexit
+import builtins
 import functools
 import multiprocessing
 import multiprocessing.util
@@ -68,22 +69,33 @@ class _Witness:
         _has_failed |= is_main and sys._getframe().f_back is None
 
 
-@functools.cache
-def _wrap_hooks() -> None:
-    exit_, report = sys.exit, threading.excepthook
-
-    @functools.wraps(exit_)
-    def watched_exit(status: Any = None, /) -> NoReturn:
+def _watched_exit(exit_: Callable[..., NoReturn]) -> Callable[..., NoReturn]:
+    @functools.wraps(exit_, updated=())
+    def watched(*args: Any, **kwargs: Any) -> NoReturn:
         try:
-            exit_(status)
+            exit_(*args, **kwargs)
         except SystemExit as error:
             if _is_failure(error):
                 vars(error)["_witness"] = _Witness()
             raise
+
+    return watched
+
+
+@functools.cache
+def _wrap_hooks() -> None:
+    report = threading.excepthook
 
     def watched_report(failure: threading.ExceptHookArgs) -> None:
         if failure.thread is not None and _is_failure(failure.exc_value):
             _failed_threads.add(failure.thread)
         report(failure)
 
-    sys.exit, threading.excepthook = watched_exit, watched_report
+    threading.excepthook = watched_report
+    # A script that began with `from sys import exit` holds the function itself.
+    script = vars(sys.modules.get("__main__", sys))
+    places = [(script, name) for name, value in list(script.items()) if value is sys.exit]
+    places += [(vars(sys), "exit"), (vars(builtins), "exit"), (vars(builtins), "quit")]
+    for names, name in places:
+        if name in names:
+            names[name] = _watched_exit(names[name])

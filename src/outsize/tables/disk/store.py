@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -325,8 +326,7 @@ class DiskStore(Store):
         """
         if not self._is_open or os.getpid() != self._process:
             return
-        # The garbage collector may call this while torch traces something else.
-        with _disable_current_modes(), torch._C.DisableTorchFunction(), _logging_loss():
+        with _on_real_tensors(), _logging_loss():
             unsaved, is_sound = None, False
             try:
                 if is_clean and not ending.has_failed(self._writer) and self.unit.is_sound:
@@ -361,6 +361,19 @@ class DiskStore(Store):
 
 def _kind(state: Layout) -> str:
     return state[0].name if state else ""
+
+
+@contextlib.contextmanager
+def _on_real_tensors() -> Iterator[None]:
+    """The garbage collector may run while torch traces something else, even in a meta kernel."""
+    c: Any = torch._C
+    usual = c.DispatchKeySet(c.DispatchKey.BackendSelect).add(c.DispatchKey.ADInplaceOrView)
+    with (
+        _disable_current_modes(),
+        c.DisableTorchFunction(),
+        c._ForceDispatchKeyGuard(usual, c._dispatch_tls_local_exclude_set()),
+    ):
+        yield
 
 
 @contextlib.contextmanager
