@@ -34,6 +34,21 @@ CASES = {
         output, torch.full_like(output, 1 / 3), WEIGHTS
     ),
     "masked": masked,
+    "scaled": lambda output, target: 2 * functional.cross_entropy(output, target),
+    "margin": lambda output, target: functional.multi_margin_loss(
+        output.mT[target >= 0], target[target >= 0], weight=WEIGHTS
+    ),
+    "gaussian": lambda output, target: functional.gaussian_nll_loss(
+        output[:, 0][target > 0], target[target > 0].float(), 2.0
+    ),
+    "ranking": lambda output, target: functional.margin_ranking_loss(
+        output[:, 0][target > 0], output[:, 1][target > 0], target[target > 0].sign(), 1.0
+    ),
+    "batchmean": lambda output, target: functional.kl_div(
+        output.mT[target >= 0].log_softmax(1),
+        torch.eye(3)[target[target >= 0]],
+        reduction="batchmean",
+    ),
     "compound": lambda output, target: (
         functional.cross_entropy(output, target, WEIGHTS)
         + masked(output, target).sqrt()
@@ -77,8 +92,7 @@ def assert_as_torch(case, found):
         CASES[case](model(IDS, TARGETS), TARGETS).backward()
         optimizer.step()
     assert_close(found[:2], (model.layer.weight, table.weight), msg=lambda text: f"{case}: {text}")
-    if case != "compound":
-        assert found[2] == pytest.approx(CASES[case](model(IDS, TARGETS), TARGETS).item()), case
+    assert found[2] == pytest.approx(CASES[case](model(IDS, TARGETS), TARGETS).item()), case
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -101,3 +115,17 @@ def test_a_compiled_model_that_takes_its_own_loss_stays_one_graph():
     parts = (compiled, Feed(data, 3), CASES["in the model"], optim.SGD(model.parameters(), 0.5))
     result = train.fit(*parts, steps=2, accumulate=3, valid=Feed(data, 3), quiet=True)
     assert_as_torch("in the model", (model.layer.weight, table.weight, result.metrics["loss"]))
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+def test_a_step_that_runs_twice_counts_once_in_a_batch_norm():
+    def loss(output, target):
+        return 2 * functional.cross_entropy(output, target, size_average=True)
+
+    model, inputs = nn.BatchNorm1d(3), IDS.float()
+    feed = Feed(TensorDataset(inputs, TARGETS[:, 0]), 3)
+    train.fit(model, feed, loss, optim.SGD(model.parameters(), 0.5), steps=1, accumulate=3)
+    twin = nn.BatchNorm1d(3)
+    loss(torch.cat([twin(batch) for batch in inputs.split(3)]), TARGETS[:, 0]).backward()
+    assert_close(dict(model.named_buffers()), dict(twin.named_buffers()))
+    assert_close(model.weight, twin.weight - 0.5 * twin.weight.grad)

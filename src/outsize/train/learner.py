@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from outsize import cluster
@@ -67,12 +68,13 @@ class Learner:
             factor = sum(share.total for share in shares) / (whole[0].weight or 1)
             self._scale_gradients(factor)
             return found * factor
-        if are_even(seen) and not any(share.is_lone for share in seen):
+        if are_even(seen):
             return found
         # Each term needs a factor of its own, which is known only now.
         self.forget_gradients()
         generators.restore(random_state, but=())
-        return self._pass(shares, epoch, watch=True, whole=whole)[0]
+        with _keeping_statistics(self.model):  # Norms have counted these samples already.
+            return self._pass(shares, epoch, watch=True, whole=whole)[0]
 
     def _pass(
         self, shares: Sequence[Share], epoch: int, watch: bool = False, whole: Sequence[Term] = ()
@@ -132,6 +134,15 @@ class Learner:
     def _parameters(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return [parameter for group in groups for parameter in group["params"]]
+
+
+@contextmanager
+def _keeping_statistics(model: nn.Module) -> Iterator[None]:
+    norms = (module for module in model.modules() if isinstance(module, _NormBase))
+    kept = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
+    yield
+    for buffer, before in kept:
+        buffer.copy_(before)
 
 
 def _memory_of(gradient: Tensor) -> object:

@@ -20,8 +20,13 @@ _OF_ELEMENTS = (
     *(functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss),
     *(functional.binary_cross_entropy, functional.binary_cross_entropy_with_logits),
     *(functional.poisson_nll_loss, functional.soft_margin_loss, functional.kl_div),
+    *(functional.gaussian_nll_loss, functional.hinge_embedding_loss, functional.multi_margin_loss),
+    *(functional.multilabel_margin_loss, functional.multilabel_soft_margin_loss),
+    *(functional.margin_ranking_loss, functional.cosine_embedding_loss),
+    *(functional.triplet_margin_loss, functional.triplet_margin_with_distance_loss),
 )
 _WATCHED = frozenset((*_OF_CLASSES, *_OF_ELEMENTS))
+_LEGACY = ("size_average", "reduce")  # If either is given, torch ignores `reduction`.
 
 
 class Term(NamedTuple):
@@ -50,9 +55,9 @@ def totals(shares: Sequence[Seen]) -> list[Term]:
 
 
 def are_even(shares: Sequence[Seen]) -> bool:
-    """Whether weighting the shares by their samples weights every term rightly."""
+    """Whether the shares are weighted by their samples, and that weights every term rightly."""
     samples, whole = sum(share.samples for share in shares), totals(shares)
-    return all(
+    return not any(share.is_lone for share in shares) and all(
         math.isclose(term.weight * samples, total.weight * share.samples, rel_tol=1e-6)
         for share in shares
         for term, total in zip(share.terms, whole, strict=False)
@@ -102,7 +107,8 @@ class Means(TorchFunctionMode):
 
     def _mean(self, func: Callable[..., Tensor], args: Sequence[Any], options: Any) -> Tensor:
         """It reads no tensor's value, so that `torch.compile` can trace it."""
-        losses = func(*args, **{**options, "reduction": "none"})
+        unreduced = {name: value for name, value in options.items() if name not in _LEGACY}
+        losses = func(*args, **{**unreduced, "reduction": "none"})
         weight = _weight(func, args[0], args[1], options, losses)
         # Torch's mean of nothing is NaN, where this share must add nothing.
         result = losses.to(weight.dtype).sum() / weight.where(weight != 0, 1)
@@ -113,9 +119,29 @@ class Means(TorchFunctionMode):
         return result
 
 
+class Weighing:
+    """What each batch of a validation counts for, so that the loss is that of all at once."""
+
+    def __init__(self, means: Means) -> None:
+        self._means = means
+        self.restart()
+
+    def restart(self, whole: Sequence[Term] = ()) -> None:
+        """Begin a pass. Given the `whole` terms, every mean in it has that value."""
+        self._whole = whole
+        self.seen: list[Seen] = []
+
+    def begin_batch(self) -> None:
+        self._means.begin(watch=True, whole=self._whole)
+
+    def weight(self, loss: object, samples: int) -> float:
+        self.seen.append(seen := self._means.seen(loss, samples))
+        return seen.terms[0].weight if seen.is_lone and not self._whole else samples
+
+
 def _is_mean(options: dict[str, Any]) -> bool:
-    is_legacy = options.get("size_average") is not None or options.get("reduce") is not None
-    return options.get("reduction", "mean") == "mean" and not is_legacy
+    legacy = [options[name] for name in _LEGACY if options.get(name) is not None]
+    return all(legacy) if legacy else options.get("reduction", "mean") in ("mean", "batchmean")
 
 
 def _weight(func: object, output: Tensor, target: Tensor, options: Any, losses: Tensor) -> Tensor:
@@ -123,6 +149,8 @@ def _weight(func: object, output: Tensor, target: Tensor, options: Any, losses: 
     total: Tensor = losses.new_full((), losses.numel(), dtype=dtype)
     if func in (functional.mse_loss, functional.l1_loss) and weights is not None:
         total = weights.to(dtype).sum()
+    elif options.get("reduction") == "batchmean" and output.ndim:
+        total = losses.new_full((), len(output), dtype=dtype)
     elif func in _OF_CLASSES and target.shape != output.shape:  # Else it holds probabilities.
         counted = target != options.get("ignore_index", -100)
         if weights is not None:

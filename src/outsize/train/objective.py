@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from outsize.errors import ArgumentError
 from outsize.feed import Feed
 from outsize.train.learner import Learner
-from outsize.train.means import Means
+from outsize.train.means import Means, Weighing
 from outsize.train.metrics import METRICS, Mean, Metric
 from outsize.train.stopping import out_of_patience
 from outsize.train.suggestions import unknown
@@ -64,20 +64,22 @@ class Objective:
     ) -> Validation:
         if not len(feed):
             raise ArgumentError("there is no batch to validate on.")
-        self._new_metrics()  # A wrong name is better found now than after an epoch.
+        weighing = Weighing(self._means)
+        self._new_metrics(weighing)  # A wrong name is better found now than after an epoch.
 
         def outcome(batch: Any) -> tuple[Any, Any]:
-            self._means.begin(watch=True)
+            weighing.begin_batch()
             return self._outcome(batch)
 
         return Validation(
             feed,
             outcome,
-            self._new_metrics,
+            partial(self._new_metrics, weighing),
             every=every,
             batches=batches,
             should_stop=partial(out_of_patience, patience=patience),
             keep_best=keep_best,
+            weighing=weighing,
         )
 
     @property
@@ -89,10 +91,6 @@ class Objective:
         with self._means.in_loss():
             return self.loss(output, target)
 
-    def _weight(self, loss: object, count: int) -> float:
-        seen = self._means.seen(loss, count)
-        return seen.terms[0].weight if seen.is_lone else count
-
     def _outcome(self, batch: Any) -> tuple[Any, Any]:
         with self._means.in_forward():
             outcome = self.forward(self.model, batch)
@@ -102,10 +100,10 @@ class Objective:
             )
         return outcome
 
-    def _new_metrics(self) -> list[Metric]:
+    def _new_metrics(self, weighing: Weighing) -> list[Metric]:
         wanted = [self.metrics] if isinstance(self.metrics, str) else self.metrics
         names = {"loss", *(metric for metric in wanted if isinstance(metric, str))}
-        made: list[Metric] = [Mean("loss", self._loss, self._summed, self._weight)]
+        made: list[Metric] = [Mean("loss", self._loss, self._summed, weighing.weight)]
         for metric in wanted:
             if callable(metric):
                 name = getattr(metric, "__name__", type(metric).__name__)

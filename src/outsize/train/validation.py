@@ -11,6 +11,7 @@ import torch
 from outsize.cluster import collectives
 from outsize.feed import Feed
 from outsize.train.learner import explaining_empty
+from outsize.train.means import Weighing, are_even, totals
 from outsize.train.metrics import Metric
 from outsize.train.placing import Autocast
 from outsize.train.snapshots import generators
@@ -26,6 +27,7 @@ class Validation:
     batches: int | None = None  # at most
     should_stop: Callable[[Sequence[float]], bool] = lambda losses: False
     keep_best: bool = False
+    weighing: Weighing | None = None  # which `forward` and the loss's metric report to
 
     def measure(
         self, runs_empty: bool, between: Callable[[float], None], autocast: Autocast = nullcontext
@@ -34,6 +36,21 @@ class Validation:
 
         `between` gets the fraction done before each batch, and may raise.
         """
+        if self.weighing is None:
+            return self._pass(runs_empty, between, autocast)
+        self.weighing.restart()
+        found = self._pass(runs_empty, between, autocast)
+        reports = collectives.gather_objects(self.weighing.seen, what="weighting the validation")
+        seen = [batch for of_worker in reports for batch in of_worker]
+        if all(batch.is_lone for batch in seen) or are_even(seen):
+            return found
+        # Each term needs a weight of its own, which is known only now.
+        self.weighing.restart(totals(seen))
+        return found | {self.loss: self._pass(runs_empty, between, autocast)[self.loss]}
+
+    def _pass(
+        self, runs_empty: bool, between: Callable[[float], None], autocast: Autocast
+    ) -> dict[str, float]:
         metrics = self.metrics()
         length = min(len(self.feed), self.batches or len(self.feed))
         self.feed.rewind(0)
