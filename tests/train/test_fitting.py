@@ -1,5 +1,7 @@
 import copy
+import errno
 import json
+import os
 import random
 import signal
 from itertools import count
@@ -15,7 +17,7 @@ from torch.testing import assert_close
 from torch.utils.data import TensorDataset
 
 from outsize import optim, train
-from outsize.errors import ArgumentError, OutsizeError
+from outsize.errors import ArgumentError, OutsizeError, StorageError
 from outsize.feed import Feed, ImageFolder
 from outsize.tables import Embedding
 
@@ -323,3 +325,26 @@ def test_senseless_arguments_are_refused(options, message):
     usual = {"feed": Feed(samples(4), 2), "loss": functional.cross_entropy, "epochs": 1}
     with pytest.raises(ArgumentError, match=message):
         train.fit(model, optimizer=optim.SGD(model.parameters()), **{**usual, **options})
+
+
+def test_a_mount_that_cannot_rename_a_folder_is_refused_before_a_step(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    def loss(*_):
+        pytest.fail("training began")
+
+    model = nn.Linear(4, 3)
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(StorageError, match="cannot rename a folder"):
+        train.fit(model, Feed(samples(8), 4), loss, optimizer, epochs=1, folder=tmp_path)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_pretrained_row_that_is_not_finite_is_found_though_unused(on_disk, tmp_path):
+    rows = torch.ones(9, 3).index_fill(0, torch.tensor([8]), torch.nan)
+    table = Embedding.from_pretrained(rows, freeze=False, path=tmp_path if on_disk else None)
+    feed = Feed(TensorDataset(torch.arange(3), torch.arange(3)), 3)
+    with pytest.raises(OutsizeError, match='"weight" holds NaN'):
+        train.fit(table, feed, nn.CrossEntropyLoss(), optim.SGD(table.parameters()), steps=1)

@@ -16,7 +16,7 @@ from typing import Any
 from outsize import cluster
 from outsize.errors import ArgumentError, StorageError
 from outsize.feed import Feed
-from outsize.storage.commits import numbered_folders
+from outsize.storage.commits import draft_folder, numbered_folders
 from outsize.tables.segments.shared_folder import on_first, require_visible, together
 from outsize.train import snapshots
 from outsize.train.differences import differences, schedule_settings
@@ -97,7 +97,13 @@ def open_archive(
     folder = keeping.folder
     with ExitStack() as stack:
         step = {"subject": str(folder), "what": "opening the run's folder"}
-        on_first(lambda: stack.enter_context(locked(folder)), **step)
+
+        def take() -> None:
+            stack.enter_context(locked(folder))
+            with draft_folder(folder):
+                pass  # It raises now if the mount could not commit a snapshot.
+
+        on_first(take, **step)
         together(lambda: require_visible(folder / LOCK, folder), **step)
         archive = _FolderArchive(keeping, learner, feed)
         if on_first(lambda: has_snapshots(folder), **step):

@@ -13,13 +13,11 @@ from outsize.tables.segments.records import fields
 
 
 class WeightCheck:
-    """Each worker checks the rows that it holds. On disk, those written since the last check."""
+    """Each worker checks the rows that it holds. A row on disk is read once until it changes."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._checked: dict[DiskStore, set[str]] = {}
-        for store in filter(None, map(disk_store, model.parameters())):
-            self._new_segments(store)
 
     def fault(self) -> str | None:
         for name, weight in self._model.named_parameters():
