@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from outsize import volumes
-from outsize.errors import ArgumentError, UnsupportedError
+from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -121,7 +121,134 @@ MODELS = {
         lambda x, a, b: (a(x), b(x))[0], nn.Conv3d(4, 1, 1), nn.Conv3d(4, 1, 1)
     ),
 }
-CASES = LAYERS | MODELS | {name: lambda f=f: Lambda(f) for name, f in FUNCTIONS.items()}
+
+
+def last(x):
+    return x.permute(0, 2, 3, 4, 1)
+
+
+def channels_last(x, norm, widen, narrow):
+    y = F.gelu(widen(norm(last(x))))
+    response = torch.norm(y, p=2, dim=(1, 2, 3), keepdim=True)
+    y = y * (response / response.mean(-1, keepdim=True)) + RAMP[:6]
+    y += F.normalize(y.clone(), dim=-1).softmax(-1)
+    return x + narrow(y).movedim(-1, 1)
+
+
+def moved_and_cut(x):
+    y = F.pad(last(x), (1, 0, 2, 1, 0, 3))[:, 1:, ::2].flip(3)
+    y = torch.cat([*y.split([2, 3], -1)[::-1], y.amax(-1, True), y[..., :1].float().double()], -1)
+    return torch.stack(y.unbind(-1), 1), y[..., 0], y.sum(-1), y.mean((1, 2, 3))
+
+
+def tokens(x, norm, linear):
+    y = x.flatten(2).transpose(1, 2)
+    y = y + linear(norm(y)) * y.mean(1, keepdim=True)
+    return y.transpose(1, 2).reshape(x.shape)
+
+
+def shuffled(x):
+    cells = x.view(2, 1, 2, 1, 2, 9, 10, 11).permute(0, 1, 5, 2, 6, 3, 7, 4)
+    y = cells.reshape(2, 1, 18, 10, 22)[:, :, :, :, 1:]
+    return y, y.view(2, 6, 3, 5, 2, 21).permute(0, 2, 4, 1, 3, 5).flatten(1, 2)
+
+
+def labels(x):
+    return x.detach().roll(1, 0).argmax(1)
+
+
+def looked_up(x, table):
+    keys = labels(x)
+    rows = table(keys) + table.weight[keys] + F.one_hot(keys, 4)
+    listed = table.weight.index_select(0, keys.flatten()).view(rows.shape)
+    levels = RAMP[torch.bucketize(x.detach(), RAMP[:10])] + RAMP.take(keys[:, None])
+    return (rows * listed).movedim(-1, 1) * x + levels, x.gather(1, keys[:, None]), x[:, [2, 0]]
+
+
+def attention(x, down, norm, attend, up):
+    y = down(x)
+    rows = norm(y.flatten(2)).mT
+    rows = attend(rows, rows, rows)[0] + F.scaled_dot_product_attention(*[rows[:, None]] * 3)[:, 0]
+    return up(rows.mT.reshape(y.shape))[..., :9, :10, :11] + x
+
+
+FUNCTIONS |= {
+    "permute": lambda x: F.avg_pool3d(x.permute(0, 1, 4, 2, 3)[..., 1:], (1, 2, 3), 1).mT,
+    "permute both ways": lambda x: (y := x[..., :9, :9].sin()) * y.transpose(2, 4) + y.mT,
+    "rotate": lambda x: sum(
+        x.rot90(k, (2, 4)).tanh()[..., 1:].rot90(-k, (2, 4))[:, :, :8, :, :8] for k in range(4)
+    ),
+    "roll": lambda x: x.sin().roll((3, -12), (2, 4)).repeat_interleave(2, 3),
+    "split spatially": lambda x: (*x.chunk(3, 3), torch.stack([x, -x], -1).flatten(-2)),
+    "moved and cut": moved_and_cut,
+    "shuffle": shuffled,
+    "pixel shuffle": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x.transpose(1, 2), 2)[..., 1:], 1),
+    "flattened": lambda x: (
+        x.view(2, 4, -1).mean(-1),
+        x.reshape(2, 2, -1).var(2),
+        (x.view(-1) * x.sin().view(-1)).sum(),
+        *torch.std_mean(last(x).flatten(0, 3), 0),
+    ),
+    "projected": lambda x: (
+        x * x.mean(2, True) + x.amax((1, 3, 4), True) + x.max(4, True).values,
+        x.sum(-1).std(-1).mean(-1),
+        x[:, :, 3],
+    ),
+    "norms over positions": lambda x: (
+        x / torch.norm(x, 2, (2, 3, 4), True) + F.layer_norm(x, x.shape[1:]),
+        F.rms_norm(x, [11], RAMP) * torch.linalg.vector_norm(x, 3) * x.norm(torch.inf),
+        (x * 0).norm(),
+    ),
+    "uneven bins": lambda x: (
+        F.interpolate(F.adaptive_avg_pool3d(x, (2, 3, 6)), (9, 10, 11), mode="trilinear"),
+        F.adaptive_avg_pool3d(x, (7, 13, 8)),
+        F.adaptive_max_pool3d(x.round() + x - x.detach(), (4, 3, 15)),
+    ),
+    "elementwise losses": lambda x: (
+        F.mse_loss(x, x.flip(0)) + F.l1_loss(x, x.flip(1), reduction="sum"),
+        F.smooth_l1_loss(x, x.flip(2)) + F.huber_loss(x, x.flip(3), delta=0.5),
+        F.binary_cross_entropy(x.sigmoid(), x.flip(0).sigmoid(), RAMP),
+        F.binary_cross_entropy_with_logits(x, x.cos().abs(), pos_weight=RAMP, reduction="none"),
+        F.kl_div(x.log_softmax(1), x.flip(0).softmax(1), reduction="batchmean"),
+        F.poisson_nll_loss(x, x.abs()) + F.soft_margin_loss(x, x.detach().sign()),
+        F.cosine_similarity(x, x.flip(2)).mean(),
+    ),
+    "class losses": lambda x: (
+        F.cross_entropy(x, labels(x)),
+        F.cross_entropy(x, labels(x), RAMP[1:5].to(x), ignore_index=2, label_smoothing=0.1),
+        F.cross_entropy(x, x.flip(0).softmax(1), RAMP[1:5].to(x)),
+        F.nll_loss(x, labels(x), reduction="sum") + F.cross_entropy(x, labels(x), reduction="none"),
+    ),
+}
+MODELS |= {
+    "channels last": lambda: Lambda(
+        channels_last, nn.LayerNorm(4), nn.Linear(4, 6), nn.Linear(6, 4)
+    ),
+    "tokens": lambda: Lambda(tokens, nn.RMSNorm(4), nn.Linear(4, 4)),
+    "lookup tables": lambda: Lambda(looked_up, nn.Embedding(4, 4, padding_idx=1)),
+    "attention": lambda: Lambda(
+        attention,
+        nn.Conv3d(4, 4, 3, 3, 1),
+        nn.GroupNorm(2, 4),
+        nn.MultiheadAttention(4, 2, batch_first=True),
+        nn.ConvTranspose3d(4, 4, 3, 3),
+    ),
+}
+GRID = torch.linspace(-1, 1, 2 * 8**3 * 3, dtype=torch.float64).view(2, 8, 8, 8, 3).mul(99).sin()
+ON_WHOLES = {
+    "softmax": lambda x: x.softmax(-1) + x,
+    "cumsum": lambda x: x.cumsum(2).tanh(),
+    "argmax": lambda x: x * x.argmax(),
+    "do not come last": last,
+    "linear": lambda x: F.linear(x, x.new_ones(5, x.shape[-1])),
+    "fft_fftn": lambda x: torch.fft.ifftn(torch.fft.fftn(x) ** 2).real / 1000,
+    "grid_sampler": lambda x: F.grid_sample(x, GRID.to(x), align_corners=True),
+    "indices": lambda x: F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2, 2, 0, x.shape),
+    "einsum": lambda x: torch.einsum("ncdhw,nkdhw->nck", x, x.sin()),
+}
+CASES = (
+    LAYERS | MODELS | {name: lambda f=f: Lambda(f) for name, f in (FUNCTIONS | ON_WHOLES).items()}
+)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -199,20 +326,7 @@ def through_a_view(x):
 
 
 REFUSED = {
-    "softmax": lambda x: x.softmax(-1),
-    "cumsum": lambda x: x.cumsum(2),
-    "argmax": lambda x: x.argmax(),
-    "mean": lambda x: x.mean(2),
-    "roll": lambda x: x.roll(1, 2),
-    "permute": lambda x: x.permute(0, 2, 3, 4, 1),
-    "flatten": lambda x: x.flatten(2),
-    "select": lambda x: x[:, :, 0],
-    "linear": lambda x: F.linear(x, torch.ones(6, 6)),
-    "layer_norm": lambda x: F.layer_norm(x, [6]),
-    "fft_fftn": torch.fft.fftn,
-    "grid_sampler": lambda x: F.grid_sample(x, torch.zeros(1, 2, 2, 2, 3), align_corners=True),
-    "adaptive_avg_pool3d": lambda x: F.adaptive_avg_pool3d(x, 4),
-    "indices": lambda x: F.max_pool3d(x, 2, return_indices=True),
+    "as_strided": lambda x: x.as_strided([4], [1]),
     "rand_like": torch.rand_like,
     "is_nonzero": lambda x: x if x.sum() > 0 else -x,
     "autograd.Function": Reverse.apply,
@@ -228,9 +342,30 @@ def test_other_operators_are_refused_by_name_before_any_work(name):
         volumes.Tiled(model, progress=pytest.fail)(torch.randn(1, 2, 6, 6, 6))
 
 
+def huge():
+    return torch.ones(()).expand(2, 4, 512, 512, 512)
+
+
+@pytest.mark.parametrize("name", ON_WHOLES)
+def test_an_operator_on_a_whole_tensor_that_does_not_fit_is_named_before_any_work(name):
+    with pytest.raises(OutOfMemoryError, match=f"{name}.*at least.*--patch"):
+        volumes.apply(Lambda(ON_WHOLES[name]), huge(), progress=pytest.fail)
+
+
+@pytest.mark.parametrize("name", ["moved and cut", "flattened", "class losses", *[*MODELS][-4:-1]])
+def test_moved_axes_and_losses_need_no_whole_tensor(name):
+    x = torch.ones(2, 4, 9, 10, 11, dtype=torch.float64)
+    assert "whole" not in str(volumes.Tiled(CASES[name]().double()).plan(x))
+
+
 def test_errors_name_the_layer():
-    model = nn.Sequential(nn.Conv3d(1, 2, 3), nn.Sequential(nn.Conv3d(2, 2, 3), nn.Flatten()))
-    with pytest.raises(UnsupportedError, match=r'layer "1.1" \(Flatten\): flatten cannot'):
+    inner = nn.Sequential(nn.Conv3d(2, 2, 3), Lambda(torch.rand_like))
+    model = nn.Sequential(nn.Conv3d(1, 2, 3), inner)
+    with pytest.raises(OutOfMemoryError, match=r'layer "1" \(Softmax\): softmax cannot be tiled'):
+        volumes.apply(nn.Sequential(nn.Tanh(), nn.Softmax(2)), huge())
+    with pytest.raises(
+        UnsupportedError, match=r'layer "1.1" \(Lambda\): rand_like cannot.*--patch'
+    ):
         volumes.apply(model, torch.ones(1, 1, 6, 6, 6))
     with pytest.raises(ArgumentError, match=r'layer "1.0" \(Conv3d\): the input is too small'):
         volumes.apply(model, torch.ones(1, 1, 6, 4, 6))

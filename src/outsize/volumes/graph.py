@@ -1,15 +1,18 @@
 """A model as a list of values, each made by one operator from earlier ones.
 
 A *volume* is too big to hold, and is computed by region. Every other value is *whole*: a weight,
-a statistic of a volume, or something computed from those alone. Whole values are computed
-on the host, whichever device has the tiles.
+a statistic of a volume, a volume that was *gathered* for an operator that cannot be tiled, or
+something computed from those alone. Whole values are computed on the host, whichever device has
+the tiles.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -20,6 +23,7 @@ from outsize.devices.choice import HOST
 from outsize.volumes.buffers import Buffers
 from outsize.volumes.grids import Link, Ruler, stretch
 from outsize.volumes.regions import Region, lengths
+from outsize.volumes.trials import loading_bytes, measure
 
 Indices = npt.NDArray[np.int64]
 Gradients = list[Tensor | None]
@@ -34,11 +38,13 @@ class Value:
     volume: bool
     requires_grad: bool
     channels_last: bool = False
-    op: Operator | Reduction | Function | None = None
+    op: Operator | Reduction | Function | View | None = None
     """None for the model's inputs and weights."""
     inputs: tuple[Value, ...] = ()
     """What `op` reads by region."""
     wholes: tuple[Value, ...] = ()
+    origin: Value | None = None
+    """For a whole value that may be large, the volume that was gathered to make it."""
 
     @property
     def leading(self) -> tuple[int, ...]:
@@ -110,6 +116,8 @@ class Operator:
     """Whether a footprint past one end of an axis means the voxels at the other end."""
     is_global = False
     """Whether its windows are a share of the volume, and so grow with it."""
+    covers: Value | None = None
+    """A volume that lies where the result does, if the inputs cannot tell."""
     # Estimates for the planner: nanoseconds of one core, and bytes.
     time_per_voxel = 0.0
     time_per_call = 40_000.0
@@ -166,11 +174,30 @@ class Reduction:
 
 
 @dataclass
+class Gathering(Reduction):
+    """Puts all tiles together. The passes do so themselves, with no `partial` or `pull`."""
+
+    cause: str
+    name = "whole"
+
+
+@dataclass
+class View:
+    """Its input with axes moved or merged. It is never computed: see `operators.layouts`."""
+
+    dims: Sequence[Sequence[int]]
+
+
+@dataclass
 class Function:
     """Computes a whole value from whole values."""
 
     name: str
     run: Callable[..., Tensor]
+    workspace: int = 0
+    """Bytes beside its operands and its result."""
+    views: bool = False
+    """Whether the result may keep its first operand's memory in use."""
 
 
 def pull_through(
@@ -210,10 +237,14 @@ class Graph:
     """Changes to the model's buffers, each made from a value once the run is over."""
     calls: list[str] = field(default_factory=list)
     """What was traced. Graphs with equal calls can share a plan."""
+    layers: dict[int, str] = field(default_factory=dict)
+    """The name of each of the model's modules, by its id."""
+    loaded: int = 0
+    """Bytes of code that tracing had to import."""
 
     def add(
         self,
-        op: Operator | Reduction | Function | None,
+        op: Operator | Reduction | Function | View | None,
         shape: Sequence[int],
         dtype: torch.dtype,
         inputs: Sequence[Value] = (),
@@ -227,13 +258,15 @@ class Graph:
             dtype=dtype,
             axes=self.axes,
             volume=isinstance(op, Operator),
-            requires_grad=learns and dtype.is_floating_point,
+            requires_grad=learns and (dtype.is_floating_point or dtype.is_complex),
             op=op,
             inputs=tuple(inputs),
             wholes=tuple(wholes),
         )
         if value.volume and len(shape) == self.axes + 2 and shape[1] > 1:
             value.channels_last = any(source.channels_last for source in inputs)
+        if isinstance(op, Function):
+            value.origin = next((source.origin for source in wholes if source.origin), None)
         self.values.append(value)
         return value
 
@@ -246,10 +279,28 @@ class Graph:
         self.constants[value], self.versions[value] = tensor, version_of(tensor)
         return value
 
-    def compute(self, name: str, function: Callable[..., Tensor], *wholes: Value) -> Value:
+    def compute(
+        self, name: str, function: Callable[..., Tensor], *wholes: Value, views: bool = False
+    ) -> Value:
         """Add a function of whole values, whose shape is found by trying it."""
-        trial = function(*(self.stand_in(value) for value in wholes))
-        return self.add(Function(name, function), trial.shape, trial.dtype, wholes=wholes)
+        trial, workspace = self.attempt(function, wholes)
+        op = Function(name, function, workspace, views)
+        return self.add(op, trial.shape, trial.dtype, wholes=wholes)
+
+    def attempt(self, function: Callable[..., Any], wholes: Sequence[Value]) -> tuple[Any, int]:
+        """What a function of whole values returns for stand-ins, and its workspace."""
+        if not any(value.origin for value in wholes):
+            return function(*map(self.stand_in, wholes)), 0
+        self.loaded += loading_bytes()
+        blanks = [torch.empty(value.shape, dtype=value.dtype, device="meta") for value in wholes]
+        return measure(function, blanks)
+
+    def locate(self, frames: Iterable[FrameType]) -> str:
+        """The first layer that is running in `frames`, as the start of a message."""
+        for layer in (frame.f_locals.get("self") for frame in frames):
+            if name := self.layers.get(id(layer)):
+                return f'layer "{name}" ({type(layer).__name__}): '
+        return ""
 
     def stand_in(self, value: Value, by_region: bool = False) -> Tensor:
         """Something to try an operator on: one voxel of a volume, or all of a whole value."""
@@ -306,6 +357,8 @@ class Graph:
         size, op = value.spatial[axis], value.op
         if not isinstance(op, Operator):
             return self._covering(axis, size)
+        if op.covers and (covered := known[op.covers][axis]):
+            return covered.follow(stretch(covered.size / size), size)
         found = []
         for at, source in enumerate(value.inputs):
             ruler, link = source.volume and known[source][op.input_axis(axis)], op.link(at, axis)

@@ -18,10 +18,12 @@ from outsize.volumes import direct, placement, sharing
 from outsize.volumes.buffers import is_channels_last, resident_bytes
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES
-from outsize.volumes.graph import Graph, Value
+from outsize.volumes.graph import Gathering, Graph, Value
 from outsize.volumes.planning.costs import CALL_LIMIT, TOO_LARGE, order_of
 from outsize.volumes.planning.schedules import Limits, Schedule, make_schedule
+from outsize.volumes.planning.wholes import gathered_bytes
 from outsize.volumes.plans import Plan, describe
+from outsize.volumes.refusals import PATCHES
 from outsize.volumes.regions import even_seams
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.running.halos import ROUND_BYTES
@@ -42,16 +44,23 @@ def threads_within(memory: int) -> int:
 
 
 def overhead(graph: Graph, sharded: bool) -> int:
-    """What a run adds whatever its tiles: code that is loaded or generated, and small values."""
+    """What a run adds whatever its tiles: code that is loaded or generated, and whole values."""
     code = (16 << 20) + (1 << 20) * graph.threads
-    wholes = [value for value in graph.live() if not value.volume]
+    wholes = [value for value in graph.live() if not value.volume and not value.origin]
     copied = {value for value, tensor in graph.constants.items() if not tensor.is_cpu}
     small = sum(v.nbytes * ((v.op is not None or v in copied) + v.requires_grad) for v in wholes)
     if is_gpu(graph.device):  # A piece in transit, its sum with a spill, and a float64 gradient.
         code += 3 * PINNED_BYTES + 4 * max((v.nbytes for v in wholes if v.requires_grad), default=0)
     else:
         code += direct.working_bytes(graph.threads)
-    return code + small + WORKING_BYTES + 4 * ROUND_BYTES * sharded
+    return (
+        code
+        + graph.loaded
+        + small
+        + gathered_bytes(graph)
+        + WORKING_BYTES
+        + 4 * ROUND_BYTES * sharded
+    )
 
 
 def gpu_overhead(graph: Graph) -> int:
@@ -140,7 +149,22 @@ class Job:
             origin = f", a share of what is free on {self.graph.device}" * (device_memory is None)
             _check_budget("GPU memory", self.device_memory, granted, origin)
         if self.memory > memory:
+            self._check_gathered(memory)
             _check_budget("memory", self._with_more_threads(), memory)
+
+    def _check_gathered(self, memory: int) -> None:
+        """Name the operator, if whole tensors are a large part of what does not fit."""
+        live = self.graph.live()
+        causes = {v.inputs[0]: v.op.cause for v in live if isinstance(v.op, Gathering)}
+        if causes and 4 * gathered_bytes(self.graph) > self.memory - memory:
+            largest = max((v for v in live if v.origin), key=lambda value: value.nbytes)
+            assert largest.origin is not None
+            raise OutOfMemoryError(
+                f"{causes.get(largest.origin) or next(iter(causes.values()))} It runs on whole "
+                f"tensors of up to {format_size(largest.nbytes)}, so this model needs memory of "
+                f"at least {math.ceil(self._with_more_threads() / 2**20)} MiB on this volume, but "
+                f"was granted {format_size(memory)}. {PATCHES}"
+            )
 
     def _with_more_threads(self) -> int:
         """The least budget that also holds the threads which it would itself allow."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from outsize.units import format_size
-from outsize.volumes.graph import Graph, Reduction
+from outsize.volumes.graph import Gathering, Graph, Reduction
 from outsize.volumes.planning.chains import Chain
 from outsize.volumes.planning.schedules import Schedule
 
@@ -47,13 +47,15 @@ def describe(
     graph: Graph, schedule: Schedule, memory: int, device_memory: int, disk: int, scratch: Path
 ) -> Plan:
     stored = {graph.values[index] for index in schedule.stored}
-    reduced = {value.inputs[0] for value in graph.live() if isinstance(value.op, Reduction)}
+    found = [value for value in graph.live() if isinstance(value.op, Reduction)]
+    reduced = {value.inputs[0] for value in found if not isinstance(value.op, Gathering)}
+    gathered = {value.inputs[0] for value in found if isinstance(value.op, Gathering)}
     rows = []
     for number, (index, backward, choice) in enumerate(schedule.passes, 1):
         root = graph.values[index]
         place = "disk" if ("value", index) in schedule.spilled else "memory"
         place = "GPU" if ("value", index) in schedule.on_gpu else place
-        ends = {"statistics": reduced, place: stored, "output": graph.outputs}
+        ends = {"statistics": reduced, "whole": gathered, place: stored, "output": graph.outputs}
         result = ", ".join(name for name, values in ends.items() if root in values)
         names = [step.operator.name for step in Chain.ending_at(root, stored).steps]
         runs = [(name, len([*group])) for name, group in itertools.groupby(names)]

@@ -10,6 +10,7 @@ from outsize.volumes.graph import Graph, version_of
 from outsize.volumes.operators.calls import READS_VALUES, Call
 
 CUSTOM_BACKWARD = "is inside an autograd.Function, whose own backward would be left out"
+PATCHES = "Any network runs on patches, with patch= in apply or --patch."
 _READING = {"item", "is_nonzero", "nonzero_numpy", "tolist", "numpy", "__array__"}
 _READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -35,7 +36,7 @@ def check_call(call: Call, func: Any, in_place: bool) -> None:
     if _reads_values(call, func):
         call.refuse(READS_VALUES)
     if func.namespace != "aten" or (call.schema.is_mutable and not in_place):
-        call.refuse()
+        call.refuse("has no rule")
     if (device := call.named.get("device")) and device.type != call.graph.home.type:
         call.refuse(f"moves a tensor to {device}; choose where tiles run with device= or --gpu")
     if in_place and call.x.requires_grad and not torch.is_grad_enabled():
@@ -62,7 +63,7 @@ def check_layers(graph: Graph, model: nn.Module) -> None:
         if isinstance(layer, getattr(torch.jit, "ScriptModule", ())):  # Torch is removing it.
             raise UnsupportedError(
                 f"{where} is TorchScript, which cannot be tiled. Load its state_dict into the "
-                "module that it was made from."
+                f"module that it was made from. {PATCHES}"
             )
         if graph.learns and (layer._backward_hooks or layer._backward_pre_hooks):
             raise UnsupportedError(

@@ -14,13 +14,16 @@ import torch.fx.experimental.symbolic_shapes  # Torch would load these 40 MiB du
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from outsize.devices.choice import checked
+from outsize.devices.choice import HOST, checked
 from outsize.errors import ArgumentError, OutsizeError, UnsupportedError
 from outsize.volumes import refusals
-from outsize.volumes.graph import Graph, Value
-from outsize.volumes.operators.calls import ALSO_WHOLE, RULES, Call, Result, whole
+from outsize.volumes.graph import Graph, Value, View
+from outsize.volumes.operators.calls import Call, Result
+from outsize.volumes.operators.choice import apply_rule
+from outsize.volumes.operators.composites import COMPOSITES, DECOMPOSED
 from outsize.volumes.operators.convolution import fuse_sums
-from outsize.volumes.operators.local import pointwise
+from outsize.volumes.operators.layouts import layout
+from outsize.volumes.operators.wholes import gathered, scattered
 
 _AUGMENTED = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
 
@@ -43,6 +46,20 @@ class Symbol(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"<traced tensor {list(self.shape)}>"
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A model that kept one can still be saved or copied. The copy has no data either."""
+        return _kept, (tuple(self.shape), self.dtype)
+
+    def __deepcopy__(self, memo: Any) -> "Symbol":
+        if self.graph.outputs or isinstance(self.value, str):
+            return _kept(tuple(self.shape), self.dtype)
+        return Symbol(self.graph, self.value, self.value)
+
+    @property
+    def spatial_dims(self) -> list[int]:
+        base, dims = layout(_value(self.graph, self))
+        return [at for at, group in enumerate(dims) if base.volume and max(group) >= -base.axes]
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.to and not isinstance(args[0], Symbol):  # As in `weight.to(x)`.
@@ -64,10 +81,22 @@ class Symbol(Tensor):
             return args[0].shape[args[1]]
         if name == "_assert_tensor_metadata":
             return None
+        if name == "result_type":
+            return func(
+                *pytree.tree_map_only(
+                    Symbol, lambda s: torch.empty([0] * s.ndim, dtype=s.dtype), args
+                )
+            )
         if name in ("new_zeros", "new_ones", "new_full"):
             like = torch.empty(0, dtype=args[0].dtype, device=args[0].graph.home)
             return func(like, *args[1:], **kwargs or {})
         return _record(func, args, kwargs or {})
+
+
+def _kept(shape: tuple[int, ...], dtype: torch.dtype) -> Symbol:
+    graph = Graph(0, int, HOST, HOST)
+    graph.outputs.append(value := graph.add(None, shape, dtype))
+    return Symbol(graph, value, value)
 
 
 def _with_weights_traced(args: Any, kwargs: Any) -> Any:
@@ -116,6 +145,10 @@ def _value(graph: Graph, tensor: Tensor) -> Value:
 def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Symbol))
     graph, name, schema = first.graph, func.overloadpacket.__name__, func._schema
+    if (
+        parts := _in_parts(func, Call(graph, name, schema, tuple(args), kwargs))
+    ) is not NotImplemented:
+        return parts
     plain = name if name.endswith("__") else name.removesuffix("_")
     plain = _AUGMENTED.get(name, plain)
     in_place = plain != name
@@ -125,7 +158,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if in_place and (first is not args[0] or is_weight):
         call.refuse("writes into a tensor that does not come from the input; do not work in place")
     refusals.check_call(call, func, in_place)
-    result = _apply_rule(call, func)
+    result = apply_rule(call, func)
     graph.calls.append(repr((name, pytree.tree_map(_label, values))))
     made = [result] if isinstance(result, Value) else result
     if any(value is not None and min(value.shape, default=1) < 1 for value in made):
@@ -135,7 +168,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if in_place:
         return _overwrite(call, first, result)
     assert made[0] is not None
-    unknown = f"the indices or statistics that {name} returns"
+    unknown = f"the statistics that {name} returns"
     symbols = [Symbol(graph, value or unknown, value or made[0]) for value in made]
     if schema.returns[0].alias_info and name != "to":
         first.aliases.extend(symbols)
@@ -146,31 +179,24 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return tuple(symbols) if len(schema.returns) > 1 else symbols
 
 
+def _in_parts(func: Any, call: Call) -> Any:
+    """Trace the operators that a call on volumes consists of, if that is how it is tiled."""
+    leaves = pytree.tree_leaves((call.args, call.kwargs))
+    known = call.name in DECOMPOSED or call.name in COMPOSITES
+    if not known or func.namespace != "aten" or call.schema.is_mutable:
+        return NotImplemented
+    if not any(isinstance(leaf, Symbol) and leaf.spatial_dims for leaf in leaves):
+        return NotImplemented
+    if call.name in DECOMPOSED:
+        return func.decompose(*call.args, **call.kwargs)
+    return COMPOSITES[call.name](call)
+
+
 def _label(argument: Any) -> Any:
     """The same on every worker, whichever GPU it has."""
     if isinstance(argument, torch.device):
         return "device"
     return argument.index if isinstance(argument, Value) else argument
-
-
-def _apply_rule(call: Call, func: Any) -> Result:
-    if call.name in ALSO_WHOLE:
-        return RULES[call.name](call)
-    if torch.Tag.nondeterministic_seeded in func.tags:
-        call.refuse("draws random numbers")
-    if not hasattr(torch.ops.aten, call.name):
-        call.refuse()
-    if not any(value.volume for value in call.values):
-        return whole(call)
-    if call.name in RULES:
-        return RULES[call.name](call)
-    return pointwise(call) if _is_pointwise(call.name) else call.refuse()
-
-
-@functools.cache
-def _is_pointwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name)
-    return any(torch.Tag.pointwise in getattr(packet, form).tags for form in packet.overloads())
 
 
 def _overwrite(call: Call, symbol: Symbol, result: Result) -> Symbol:
@@ -191,13 +217,25 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
     Returns a function that gives the model's result, from one thing for each of `graph.outputs`.
     """
     refusals.check_layers(graph, model)
+    graph.layers = {id(module): name for name, module in model.named_modules()}
     args, kwargs = pytree.tree_map_only(Value, lambda v: Symbol(graph, v, v), (args, kwargs))
     try:
         with torch.autocast(graph.home.type, enabled=False):
             leaves, structure = pytree.tree_flatten(model(*args, **kwargs))
     except OutsizeError as error:
-        raise type(error)(f"{_locate(model, error)}{error}") from error
-    found = {at: _value(graph, leaf) for at, leaf in enumerate(leaves) if isinstance(leaf, Symbol)}
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        advice = f" {refusals.PATCHES}" * (isinstance(error, UnsupportedError) and not graph.learns)
+        raise type(error)(f"{graph.locate(reversed(frames))}{error}{advice}") from error
+
+    @functools.cache
+    def returned(value: Value) -> Value:
+        if isinstance(value.op, View):
+            cause = f"a result of shape {list(value.shape)} cannot be tiled: its spatial axes "
+            return gathered(graph, value, cause + "do not come last.")
+        return scattered(graph, value, resized=True)
+
+    symbols = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Symbol)}
+    found = {at: returned(_value(graph, symbol)) for at, symbol in symbols.items()}
     if not found:
         raise ArgumentError(
             "the model must return tensors that depend on its input, alone or in tuples, lists "
@@ -213,13 +251,3 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
         return pytree.tree_unflatten(filled, structure)
 
     return assemble
-
-
-def _locate(model: nn.Module, error: Exception) -> str:
-    """The innermost layer that was running."""
-    names = {id(module): name for name, module in model.named_modules()}
-    layers = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    for layer in reversed(layers):
-        if names.get(id(layer)):
-            return f'layer "{names[id(layer)]}" ({type(layer).__name__}): '
-    return ""

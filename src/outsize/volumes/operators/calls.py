@@ -1,7 +1,7 @@
 """A call to one of torch's operators, and the table of rules that turn calls into values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.volumes.graph import Graph, Value
+from outsize.volumes.graph import Function, Graph, Value
 
 READS_VALUES = "makes the model's course depend on the values in the volume"
 PADDING = (
     "Pad or crop the input to a size that the model takes, often a multiple of 16. F.pad in the "
     "model's forward does so without a copy of the volume."
 )
+
+
+class MixingError(UnsupportedError):
+    """A call cannot run on tiles, but can on whole tensors."""
 
 
 @dataclass
@@ -47,6 +51,21 @@ class Call:
     def x(self) -> Value:
         return self.values[0]
 
+    def type_of(self, name: str) -> Any:
+        return next(argument.type for argument in self.schema.arguments if argument.name == name)
+
+    def replaced(self, /, **changes: Any) -> "Call":
+        args = [changes.pop(name, arg) for name, arg in zip(self.named, self.args, strict=False)]
+        return replace(self, args=tuple(args), kwargs=self.kwargs | changes)
+
+    def mapped(self, change: Callable[[Value], Value]) -> "Call":
+        args, kwargs = pytree.tree_map_only(Value, change, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def run(self) -> Any:
+        """Make the call, if its arguments are still tensors."""
+        return getattr(torch.ops.aten, self.name)(*self.args, **self.kwargs)
+
     def per_axis(self, name: str, default: Sequence[int] = ()) -> tuple[int, ...]:
         given = self.named.get(name) or default
         given = (given,) if isinstance(given, int) else tuple(given)
@@ -65,7 +84,9 @@ class Call:
 
     def expect_layer(self, axes: int) -> None:
         """Insist on a volume of N, C and `axes` more, with nothing but weights beside it."""
-        if axes != self.graph.axes or len(self.x.shape) != axes + 2:
+        if axes != self.graph.axes and len(self.x.shape) == axes + 2:
+            self.mixes("takes other axes for the spatial ones")
+        if len(self.x.shape) != axes + 2:
             raise ArgumentError(
                 f"{self.name} takes a tensor with axes N, C and {axes} more, but got "
                 f"{list(self.x.shape)} from an input with {self.graph.axes} spatial axes."
@@ -73,15 +94,18 @@ class Call:
                 * (axes > self.graph.axes)
             )
         if any(value.volume for value in self.values[1:]):
-            self.refuse("has a volume for its weights")
+            self.mixes("has a volume for its weights")
 
-    def mismatch(self, shapes: Sequence[Sequence[int]]) -> ArgumentError:
+    def mismatch(self, shapes: Sequence[Sequence[int]], advice: str = PADDING) -> ArgumentError:
         return ArgumentError(
             f"{self.name} got sizes that do not match, as it would on the whole volume: "
-            f"{' and '.join(str(list(shape)) for shape in shapes)}. {PADDING}"
+            f"{' and '.join(str(list(shape)) for shape in shapes)}. {advice}"
         )
 
-    def refuse(self, reason: str = "mixes positions, or has no rule") -> NoReturn:
+    def mixes(self, reason: str = "mixes positions, or has no rule") -> NoReturn:
+        raise MixingError(f"{self.name} cannot be tiled: it {reason}.")
+
+    def refuse(self, reason: str) -> NoReturn:
         raise UnsupportedError(f"{self.name} cannot be tiled exactly: it {reason}.")
 
 
@@ -99,15 +123,26 @@ Rule = Callable[[Call], Result]
 RULES: dict[str, Rule] = {}
 ALSO_WHOLE: set[str] = set()
 """The rules that take whole values too. Other calls without a volume simply run."""
+ALSO_VIEWS: set[str] = set()
+"""The rules that take views too. Other calls are translated for them."""
 
 
-def rule(names: str, *, also_whole: bool = False) -> Callable[[Rule], Rule]:
+def rule(
+    names: str, *, also_whole: bool = False, also_views: bool = False
+) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
         ALSO_WHOLE.update(names.split() if also_whole else ())
+        ALSO_VIEWS.update(names.split() if also_views else ())
         return function
 
     return register
+
+
+def each_of(result: Result, change: Callable[[Value], Value]) -> Result:
+    if isinstance(result, Value):
+        return change(result)
+    return [value and change(value) for value in result]
 
 
 def each_result(
@@ -131,9 +166,16 @@ def whole(call: Call) -> Result:
         def function(x: Tensor, *others: Tensor) -> Any:
             return operator(x.contiguous(), *others)
 
-    trial = function(*map(call.graph.stand_in, call.values))
+    try:
+        trial, workspace = call.graph.attempt(function, call.values)
+    except NotImplementedError:
+        call.refuse("does not tell the size of its result ahead")
     if not isinstance(trial, Tensor | tuple | list):
         call.refuse(READS_VALUES)
-    return each_result(
-        function, trial, lambda part, _: call.graph.compute(call.name, part, *call.values)
-    )
+    views = call.schema.returns[0].alias_info is not None
+
+    def add(part: Callable[..., Tensor], result: Tensor) -> Value:
+        op = Function(call.name, part, workspace, views)
+        return call.graph.add(op, result.shape, result.dtype, wholes=call.values)
+
+    return each_result(function, trial, add)

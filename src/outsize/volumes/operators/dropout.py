@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST
 from outsize.volumes.graph import Gradients, Operator, Tile, Value
 from outsize.volumes.operators.calls import Call, Result, rule
 from outsize.volumes.operators.local import Local
@@ -60,14 +61,21 @@ def dropout(call: Call) -> Result:
         return x
     if "alpha" in call.name:
         call.refuse("has no rule for training")
-    generator = torch.Generator().manual_seed(graph.draw_seed())
+    seed = graph.draw_seed()
     if call.name == "dropout" and x.volume:
-        return graph.add(Dropout(x, rate, generator), x.shape, x.dtype, [x])
+        return graph.add(
+            Dropout(x, rate, torch.Generator().manual_seed(seed)), x.shape, x.dtype, [x]
+        )
     if x.volume:
         call.expect_layer(graph.axes)
     shape = x.shape if call.name == "dropout" else (*x.shape[:2], *[1] * (len(x.shape) - 2))
-    mask = (torch.rand(shape, generator=generator) >= rate).to(x.dtype) * _gain(rate)
+
+    def draw(device: torch.device) -> Tensor:
+        noise = torch.rand(shape, generator=torch.Generator().manual_seed(seed), device=device)
+        return noise.ge(rate).to(x.dtype) * _gain(rate)
+
     if x.volume:
+        mask = draw(HOST)
         op = Local("dropout", lambda t: t * along_rows(mask, t), views=False)
         return graph.add(op, x.shape, x.dtype, [x])
-    return graph.compute("dropout", lambda t: t * mask, x)
+    return graph.compute("dropout", lambda t: t * draw(t.device), x)

@@ -16,6 +16,11 @@ UNTAGGED = """
     ones_like full_like __and__ __or__ __xor__
 """
 """Pointwise operators that some version of torch does not tag so."""
+ELEMENTWISE_LOSSES = """
+    mse_loss l1_loss smooth_l1_loss huber_loss soft_margin_loss kl_div poisson_nll_loss
+    binary_cross_entropy binary_cross_entropy_with_logits hinge_embedding_loss margin_ranking_loss
+"""
+"""Pointwise too, once their mean or sum has been made a call of its own."""
 
 
 class Local(Operator):
@@ -56,7 +61,7 @@ def local(call: Call, *, views: bool = True, broadcasts: bool = False) -> Result
     order = [*inputs, *wholes]
     inputs = [_with_every_axis(graph, value) for value in inputs]
     if not broadcasts and len({value.spatial for value in inputs}) > 1:
-        call.refuse(f"joins volumes of sizes {[list(value.spatial) for value in inputs]}")
+        call.mixes(f"joins volumes of sizes {[list(value.spatial) for value in inputs]}")
     spatial = _broadcast(call, [value.spatial for value in inputs])
     function = call.function(order)
     voxels = [graph.stand_in(value, by_region=True) for value in inputs]
@@ -64,11 +69,12 @@ def local(call: Call, *, views: bool = True, broadcasts: bool = False) -> Result
 
     def add(part: Callable[..., Tensor], result: Tensor) -> Value:
         if result.shape[-graph.axes :] != (1,) * graph.axes:
-            call.refuse()
+            call.mixes()
         op = Local(call.name, part, views or any(result is voxel for voxel in voxels))
         shape = (*result.shape[: -graph.axes], *spatial)
         value = graph.add(op, shape, result.dtype, inputs, wholes)
-        op.workspace = (inputs[0].voxel_bytes, value.voxel_bytes)
+        copies = 4 if call.name in ELEMENTWISE_LOSSES.split() else 1
+        op.workspace = (inputs[0].voxel_bytes, copies * value.voxel_bytes)
         same = inputs[0] is call.args[0] and (call.x.shape, call.x.dtype) == (shape, result.dtype)
         if broadcasts and same and call.name in _IN_PLACE:
             op.in_place = call.function(order, "_")
@@ -91,7 +97,7 @@ def _broadcast(call: Call, shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]
     return tuple(map(max, zip(*shapes, strict=True)))
 
 
-@rule(UNTAGGED)
+@rule(UNTAGGED + ELEMENTWISE_LOSSES)
 def pointwise(call: Call) -> Result:
     if call.name == "prelu":
         return _prelu(call)
@@ -119,7 +125,7 @@ def add(call: Call) -> Result:
 
 @rule("to")
 def cast(call: Call) -> Result:
-    trial = call.function(call.values)(*(call.graph.stand_in(v, v.volume) for v in call.values))
+    trial = call.function(call.values)(*(torch.empty(0, dtype=v.dtype) for v in call.values))
     if trial.dtype == call.x.dtype and not call["copy"]:
         return call.x
     return add_local(call.graph, "to", lambda x: x.to(trial.dtype), call.x)
@@ -161,13 +167,12 @@ def named_dims(call: Call, rank: int) -> list[int]:
 
 @rule("""
     softmax _softmax log_softmax _log_softmax argmax argmin prod cumsum cumprod logsumexp any all
-    norm linalg_vector_norm linalg_norm glu select split split_with_sizes chunk unbind index_select
-    squeeze transpose sort topk unsqueeze stack
+    norm linalg_vector_norm glu select split split_with_sizes chunk unbind sort topk median gather
+    scatter scatter_add take_along_dim
 """)
 def along_channels(call: Call) -> Result:
-    rank = len(call.x.shape) + (call.name in ("unsqueeze", "stack"))
-    if call.name == "index_select" and call["index"].volume:
-        call.refuse()
-    if named_dims(call, rank)[-1] >= rank - call.graph.axes:
-        call.refuse("works along a spatial axis, and only batch and channels are supported")
-    return local(call, broadcasts=call.name == "stack")
+    if named_dims(call, len(call.x.shape))[-1] >= len(call.x.leading):
+        call.mixes("works along a spatial axis")
+    if len({value.spatial for value in call.values}) > 1:
+        call.mixes("joins tensors of different sizes")
+    return local(call, broadcasts=len(call.values) > 1)

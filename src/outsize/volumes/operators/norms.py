@@ -63,9 +63,14 @@ def _normalize(call: Call, statistics: _Statistics, *sources: Value) -> Result:
     return [value, *[None] * (len(call.schema.returns) - 1)] if "native" in call.name else value
 
 
+def _expect_channels(call: Call) -> None:
+    if len(call.x.leading) != 2:
+        call.mixes("takes other axes for the batch and the channels")
+
+
 def _moments(call: Call) -> Value:
     if call.x.volume:
-        call.expect_layer(call.graph.axes)
+        _expect_channels(call)
         return moments_of(call.graph, call.x)
 
     def moments(x: Tensor) -> Tensor:
@@ -98,7 +103,7 @@ def batch_or_instance_norm(call: Call) -> Result:
     if not call.named.get("training", call.named.get("use_input_stats")):
         if not x.volume:
             return whole(call)
-        call.expect_layer(graph.axes)
+        _expect_channels(call)
         shape = (-1, *[1] * graph.axes)
         return _normalize(
             call, lambda m, v: (m.double().view(shape), v.double().view(shape)), *running

@@ -13,6 +13,7 @@ from outsize.volumes.buffers import is_channels_last
 from outsize.volumes.graph import Gradients, Indices, Operator, Tile, Value
 from outsize.volumes.grids import Link, stretch
 from outsize.volumes.operators.calls import Call, Result, rule
+from outsize.volumes.operators.layouts import layout, look_up
 from outsize.volumes.operators.local import local, named_dims
 from outsize.volumes.operators.shapes import pad_constant
 from outsize.volumes.regions import lengths
@@ -121,27 +122,57 @@ def _sample(call: Call, taps: Sequence[Taps], wraps: bool = False) -> Value:
     return call.graph.add(op, (*x.leading, *(len(tap.first) for tap in taps)), x.dtype, [x])
 
 
-@rule("slice narrow flip")
-def crop_or_flip(call: Call) -> Result:
-    x = call.x
+@rule("slice narrow flip roll repeat_interleave")
+def along_one_axis(call: Call) -> Result:
+    """Each of the axes that the call names is rearranged by itself."""
+    x, names = call.x, call.named.keys() & {"dim", "dims"}
+    if len(call.values) > 1 or not any(call[name] not in (None, []) for name in names):
+        call.mixes()
     axes = [dim - len(x.leading) for dim in named_dims(call, len(x.shape))]
     if axes[-1] < 0:
         return local(call)
     if axes[0] < 0:
-        call.refuse("flips channels and positions in one call")
-    positions = [np.arange(size) for size in x.spatial]
+        call.mixes("moves channels and positions in one call")
+    taps = [_from(np.arange(size)) for size in x.spatial]
     for axis in axes:
-        if call.name == "flip":
-            kept = slice(None, None, -1)
-        elif call.name == "slice":
-            kept = slice(call["start"], call["end"], call["step"])
-        else:
-            start = call["start"] % x.spatial[axis]
-            if start + call["length"] > x.spatial[axis]:
-                raise call.mismatch([[start + call["length"]], x.spatial])
-            kept = slice(start, start + call["length"])
-        positions[axis] = positions[axis][kept]
-    return _sample(call, [*map(_from, positions)])
+        taps[axis] = _rearranged(call, axis, x.spatial[axis])
+    return _sample(call, taps, wraps=call.name == "roll")
+
+
+def _rearranged(call: Call, axis: int, size: int) -> Taps:
+    positions = np.arange(size)
+    if call.name == "flip":
+        return _from(positions[::-1])
+    if call.name == "slice":
+        return _from(positions[call["start"] : call["end"] : call["step"]])
+    if call.name == "repeat_interleave":
+        return _from(positions.repeat(call["repeats"]), stretch(1 / max(call["repeats"], 1)))
+    if call.name == "roll":
+        rank, moves = len(call.x.shape), zip(call["shifts"], call["dims"], strict=True)
+        shift = sum(by for by, dim in moves if dim % rank == len(call.x.leading) + axis)
+        return _from(positions - ((shift + size // 2) % size - size // 2))
+    start = call["start"] % size
+    if start + call["length"] > size:
+        raise call.mismatch([[start + call["length"]], call.x.spatial])
+    return _from(positions[start : start + call["length"]])
+
+
+@rule("index index_select", also_views=True)
+def index(call: Call) -> Result:
+    x, *keys = call.values
+    before = call["dim"] % len(x.shape) if call.name == "index_select" else None
+    if x.volume and not any(layout(key)[0].volume for key in keys):
+        if before is None:  # A mask takes up an axis for each of its own.
+            masks = [key for key in keys if key.dtype in (torch.bool, torch.uint8)]
+            before = len(call["indices"]) - 1 + sum(len(mask.shape) - 1 for mask in masks)
+        if before < len(x.leading):
+            return local(call)
+    elif len(keys) == 1 and layout(keys[0])[0].volume and before == 0:
+        schema = torch.ops.aten.index.Tensor._schema
+        return look_up(Call(call.graph, "index", schema, (x, keys), {}), keys[0])
+    elif layout(keys[0])[0].volume and call.named.get("indices") == keys[:1]:
+        return look_up(call, keys[0])
+    return call.mixes("picks along a spatial axis")
 
 
 @rule("pad constant_pad_nd reflection_pad2d reflection_pad3d replication_pad2d replication_pad3d")
@@ -151,7 +182,7 @@ def pad(call: Call) -> Result:
     if mode == "constant":
         return pad_constant(call, amounts, call["value"] or 0)
     if len(amounts) > 2 * call.graph.axes:
-        call.refuse(f"pads channels in {mode} mode")
+        call.mixes(f"pads channels in {mode} mode")
     amounts = [*amounts, *[0] * (2 * call.graph.axes - len(amounts))]
     taps = []
     for size, before, after in zip(call.x.spatial, amounts[-2::-2], amounts[::-2], strict=True):
@@ -163,7 +194,7 @@ def pad(call: Call) -> Result:
         elif mode == "replicate":
             positions = positions.clip(0, size - 1)
         elif min(before, after) < 0 < max(before, after):
-            call.refuse("both crops and wraps one axis")
+            call.mixes("both crops and wraps one axis")
         taps.append(_from(positions, Link(1, -before)))
     return _sample(call, taps, wraps=mode == "circular")
 

@@ -1,4 +1,4 @@
-"""Operators that rearrange: concatenation, constant padding, reshaping and broadcasting."""
+"""Operators that rearrange: concatenation, constant padding and broadcasting."""
 
 import itertools
 import math
@@ -74,6 +74,8 @@ class Mosaic(Operator):
 def concatenate(call: Call) -> Result:
     graph, parts, rank = call.graph, call.values, len(call.x.shape)
     (dim,) = named_dims(call, rank)
+    if any(part.shape == (0,) for part in parts):
+        call.mixes("joins an empty tensor")
     if len({(*part.shape[:dim], *part.shape[dim + 1 :]) for part in parts}) > 1:
         raise call.mismatch([part.shape for part in parts])
     dtype = torch.cat([torch.empty(1, dtype=part.dtype) for part in parts]).dtype
@@ -98,17 +100,6 @@ def pad_constant(call: Call, amounts: Sequence[int], fill: float) -> Value:
     return graph.add(Mosaic("pad", [before], fill), (*x.leading, *spatial), x.dtype, [x])
 
 
-@rule("view reshape _unsafe_view flatten unflatten")
-def reshape(call: Call) -> Result:
-    x, axes = call.x, call.graph.axes
-    shape = tuple(call.function([x])(torch.empty(x.shape, dtype=x.dtype, device="meta")).shape)
-    if shape == x.shape and "dtype" not in call.named:
-        return x
-    if shape[-axes:] != x.spatial or "dtype" in call.named:
-        call.refuse(f"turns {list(x.shape)} into {list(shape)}, which moves the spatial axes")
-    return add_local(call.graph, "view", lambda t: t.reshape(shape[:-axes] + t.shape[-axes:]), x)
-
-
 class Broadcast(Operator):
     name, views = "expand", True
 
@@ -121,6 +112,8 @@ def expand(call: Call) -> Result:
     x, axes = call.x, call.graph.axes
     size = call["other"].shape if call.name == "expand_as" else call["size"]
     shape = torch.empty(x.shape, device="meta").expand(size).shape
+    if shape == x.shape:
+        return x
     if not x.volume and (len(shape) < axes + 2 or math.prod(shape[-axes:]) == 1):
         return call.graph.compute("expand", lambda t: t.expand(shape), x)
     if len(x.shape) < axes:
@@ -135,7 +128,7 @@ def repeat(call: Call) -> Result:
     if not x.volume and (len(x.shape) < axes + 2 or math.prod(times) == 1):
         return whole(call)
     if any(count > 1 and size > 1 for count, size in zip(times, x.spatial, strict=True)):
-        call.refuse("repeats along a spatial axis")
+        call.mixes("repeats along a spatial axis")
     x = add_local(call.graph, "repeat", lambda t: t.repeat(*repeats[:-axes], *[1] * axes), x)
     spatial = [count * size for count, size in zip(times, x.spatial, strict=True)]
     return call.graph.add(Broadcast(), (*x.leading, *spatial), x.dtype, [x])

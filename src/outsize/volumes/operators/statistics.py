@@ -1,14 +1,17 @@
 """Sums, moments and extremes over all positions of a volume. Tiles are merged in float64."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outsize.volumes.buffers import Buffers, is_channels_last
-from outsize.volumes.graph import Graph, Reduction, Value
-from outsize.volumes.operators.calls import Call, Result, rule
+from outsize.volumes.graph import Graph, Indices, Operator, Reduction, Tile, Value
+from outsize.volumes.grids import Link, stretch
+from outsize.volumes.operators.calls import Call, Result, each_of, each_result, rule
+from outsize.volumes.operators.layouts import dropped
 from outsize.volumes.operators.local import local, named_dims, pointwise
 from outsize.volumes.regions import Region
 
@@ -134,7 +137,7 @@ def _extreme(graph: Graph, x: Value, dims: Sequence[int], sign: int, shared: boo
     return graph.add(Extreme(x, dims, sign, shared), (3, *shape), torch.float64, [x])
 
 
-def _total(graph: Graph, x: Value) -> Value:
+def total_of(graph: Graph, x: Value) -> Value:
     return graph.add(Total(), (*x.leading, *[1] * graph.axes), torch.float64, [x])
 
 
@@ -143,7 +146,41 @@ def pool_globally(graph: Graph, x: Value, largest: bool) -> Value:
         extreme = _extreme(graph, x, range(len(x.leading), len(x.shape)), 1, shared=False)
         return graph.compute("max", lambda found: found[0].to(x.dtype), extreme)
     count = math.prod(x.spatial)
-    return graph.compute("mean", lambda total: (total / count).to(x.dtype), _total(graph, x))
+    return graph.compute("mean", lambda total: (total / count).to(x.dtype), total_of(graph, x))
+
+
+class Projection(Operator):
+    """Reduces along some of the spatial axes, which each tile spans from end to end."""
+
+    def __init__(self, name: str, function: Callable[..., Tensor], sizes: dict[int, int]) -> None:
+        self.name, self._function, self._sizes = name, function, sizes
+
+    def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
+        if axis in self._sizes:
+            return np.zeros_like(start), np.full_like(stop, self._sizes[axis])
+        return start, stop
+
+    def link(self, at: int, axis: int) -> Link:
+        return stretch(self._sizes.get(axis, 1))
+
+    def run(self, tile: Tile) -> Tensor:
+        return self._function(tile.inputs[0])
+
+
+def _project(call: Call, dims: Sequence[int]) -> Result:
+    graph, x, first = call.graph, call.x, len(call.x.leading)
+    sizes = {dim - first: x.shape[dim] for dim in dims if dim >= first}
+    function = call.replaced(keepdim=True).function([x])
+
+    def add(part: Callable[..., Tensor], trial: Tensor) -> Value:
+        op = Projection(call.name, part, sizes)
+        op.is_global, op.workspace = True, (2 * x.voxel_bytes, 16 * math.prod(x.leading))
+        shape = [1 if dim in dims else size for dim, size in enumerate(x.shape)]
+        return graph.add(op, shape, trial.dtype, [x])
+
+    trial = function(torch.ones(*x.leading, *[2] * graph.axes, dtype=x.dtype))
+    result = each_result(function, trial, add)
+    return result if call["keepdim"] else each_of(result, lambda v: dropped(call, v, dims))
 
 
 @rule("sum mean var std amax amin max min")
@@ -156,7 +193,7 @@ def reduce(call: Call) -> Result:
     if across == dims:
         return local(call)
     if len(dims) - len(across) < graph.axes or (name in ("max", "min") and "dim" in call.named):
-        call.refuse("works along some spatial axes but not all")
+        return _project(call, dims)
     trial = call.function([x])(torch.ones(*x.leading, *[2] * graph.axes, dtype=x.dtype))
     count = math.prod(x.shape[dim] for dim in dims)
     correction = call.named.get("unbiased", call.named.get("correction"))
@@ -174,7 +211,7 @@ def reduce(call: Call) -> Result:
         return found.reshape(trial.shape).to(trial.dtype)
 
     if name in ("sum", "mean"):
-        return graph.compute(name, finish, _total(graph, x))
+        return graph.compute(name, finish, total_of(graph, x))
     if name in ("var", "std"):
         return graph.compute(name, finish, moments_of(graph, x))
     return graph.compute(name, finish, _extreme(graph, x, dims, 1 if "max" in name else -1, True))

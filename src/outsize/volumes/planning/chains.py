@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from outsize.volumes.graph import Indices, Operator, Value
 from outsize.volumes.regions import Span, slabs, unwrap
 
 Spans = tuple[Indices, Indices]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,19 @@ class Chain:
         firsts = ((step, step.inputs[0]) for step in self.steps)
         return {step for step, x in firsts if x not in shared and self.last_use[x] is step}
 
+    @cached_property
+    def turns(self) -> dict[Value, tuple[int, ...]]:
+        """For each of the root's spatial axes, the axis of a value that it comes from."""
+        turns = {self.root: tuple(range(self.root.axes))}
+        for step in reversed(self.steps):
+            turned = tuple(map(step.operator.input_axis, turns[step]))
+            turns |= dict.fromkeys(step.inputs, turned)
+        return turns
+
+    def own_order(self, value: Value, items: Sequence[T]) -> list[T]:
+        """One item for each of the root's axes, in the order of the value's axes."""
+        return [items[self.turns[value].index(axis)] for axis in range(len(items))]
+
     def footprints(
         self, axis: int, tiles: Spans
     ) -> tuple[dict[Value, Spans], dict[Value, list[Spans]]]:
@@ -64,9 +79,9 @@ class Chain:
         for step in reversed(self.steps):
             needs[step] = []
             for at, source in enumerate(step.inputs):
-                start, stop = step.operator.footprint(at, axis, *held[step])
+                start, stop = step.operator.footprint(at, self.turns[step][axis], *held[step])
                 if not step.operator.wraps:
-                    size = source.spatial[axis]
+                    size = source.spatial[self.turns[source][axis]]
                     start = np.minimum(np.maximum(start, 0), size - 1)
                     stop = np.maximum(np.minimum(stop, size), start + 1)
                 needs[step].append((start, stop))
@@ -88,6 +103,8 @@ class Chain:
         values = [value for value in self.reads if value in spread]
         for value, (at, reader) in itertools.product(values, enumerate(readers)):
             size, (start, stop) = value.spatial[0], (int(ends[at]) for ends in held[value])
+            if self.turns[value][0]:  # The reader's slab crosses all of this value's.
+                start, stop = 0, size
             for _, (first, last) in unwrap(
                 (start, stop) if stop - start < size else (0, size), size
             ):

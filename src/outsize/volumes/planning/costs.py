@@ -105,8 +105,10 @@ class Costs:
 
     def _padded(self, step: Value) -> list[Grid]:
         """The voxels of a step's first input and of its result, as torch's operator sees them."""
-        lengths = step.operator.padded(self._longest[step.inputs[0]], self._longest[step])
-        return [*map(_outer, lengths)]
+        chain, both = self._chain, (step.inputs[0], step)
+        lengths = step.operator.padded(*(chain.own_order(v, self._longest[v]) for v in both))
+        pairs = zip(both, lengths, strict=True)
+        return [_outer([own[axis] for axis in chain.turns[value]]) for value, own in pairs]
 
     def _largest_operand(self) -> Grid:
         voxels = [*self._voxels.items()]
@@ -179,10 +181,11 @@ class Costs:
         """How many unbroken stretches of a file the tiles of a value take."""
         runs, broken = np.ones_like(self._counts), np.zeros(self._counts.shape, dtype=bool)
         sums, counts = np.ix_(*self._sums[value]), np.ix_(*(axis.counts for axis in self._axes))
-        for axis in reversed(order):
-            if axis < 0:
+        for own in reversed(order):
+            if own < 0:
                 runs *= np.where(broken, math.prod(value.leading), 1)
             else:
+                axis = self._chain.turns[value].index(own)
                 runs *= np.where(broken, sums[axis], counts[axis])
                 broken |= counts[axis] > 1
         return runs

@@ -96,7 +96,9 @@ class _Planner:
             for value in self.live
             if isinstance(value.op, Reduction) and value.op.needs_same_bits and value.requires_grad
         }
-        self.forced = (wrapped | compared).intersection(self.computed)
+        self.forced = (wrapped | compared | _read_both_ways(self.computed)).intersection(
+            self.computed
+        )
         self.spread = {v for v in self.live if v.volume and (v.op or v not in self.files)}
         self.learns = any(value.requires_grad for value in graph.outputs)
         self._known: dict[Chain, tuple[Chain, dict[bool, Choice], int]] = {}
@@ -217,6 +219,23 @@ class _Planner:
             gpu_memory=peak if self.on_gpu else 0,
             disk=max(disk),
         )
+
+
+def _read_both_ways(computed: list[Value]) -> set[Value]:
+    """The inputs of permutations that something else bypasses, as in `x + x.transpose(2, 3)`.
+
+    A pass holds one region of each volume, so it must not reach one by both ways.
+    """
+    found = set()
+    for turn in computed:
+        if any(turn.operator.input_axis(axis) != axis for axis in range(turn.axes)):
+            before = {turn}
+            for value in reversed(computed):
+                before.update(value.inputs if value in before else ())
+            sources = before - {turn}
+            if any(not sources.isdisjoint(v.inputs) for v in computed if v not in before):
+                found.add(turn.inputs[0])
+    return found
 
 
 def _claim(free: list[int], item: _Item) -> bool:

@@ -17,7 +17,7 @@ from outsize.volumes.planning.chains import Chain
 from outsize.volumes.planning.schedules import Pass
 from outsize.volumes.running import halos
 from outsize.volumes.running.forward import Run
-from outsize.volumes.running.stores import Slab, Store
+from outsize.volumes.running.stores import Store
 
 
 class Backward:
@@ -53,6 +53,8 @@ class Backward:
             if value not in self._reached:
                 continue
             if isinstance(value.op, Function):
+                if value.origin:
+                    run.buffers.host.make_room(2 * (value.nbytes + value.op.workspace))
                 wanted = [source.requires_grad for source in value.wholes]
                 grads = pull_through(value.op.run, run.operands(value), self._take(value), wanted)
                 for source, grad in zip(value.wholes, grads, strict=True):
@@ -83,10 +85,13 @@ class Backward:
         reductions = [
             (v, op, self._take(v)) for v, op in run.reductions[root] if v in self._reached
         ]
+        gathered = [self._take(v).contiguous() for v in run.gathered[root] if v in self._reached]
+        seeds += [Store.of_all(root, grad) for grad in gathered]
         if not seeds and not reductions:
             return
         if run.sharded:
-            collectives.all_reduce([grad for *_, grad in reductions], what="summing statistics")
+            shares = [*gathered, *(grad for *_, grad in reductions)]
+            collectives.all_reduce(shares, what="summing statistics")
         pulls = [(op, run.wholes[v].to(run.device), g.to(run.device)) for v, op, g in reductions]
         wholes = [v for v in (*chain.reads, *chain.wholes) if v.requires_grad and not v.volume]
         sums = {v: torch.zeros(v.shape, dtype=torch.float64, device=run.device) for v in wholes}
@@ -96,7 +101,7 @@ class Backward:
         found = [halo for halo in run.halos(chain) if halo.value.requires_grad]
         stores = run.widened(self._stores, found, ("gradient halo", root.index))
         for value in sums.keys() & chain.reads:
-            stores[value] = Store(value, Slab((0, value.spatial[0]), sums[value]))
+            stores[value] = Store.of_all(value, sums[value])
         for visit in run.visits(one, chain):
             visit.recompute()
             grads = [seed.read(visit.region, buffers) for seed in seeds]

@@ -16,10 +16,11 @@ from outsize.modes import on_threads
 from outsize.volumes.buffers import Buffers, allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import RawArray
-from outsize.volumes.graph import Function, Graph, Reduction, Value
+from outsize.volumes.graph import Function, Gathering, Graph, Reduction, Value
 from outsize.volumes.placement import device_of
 from outsize.volumes.planning.chains import Chain, Halo
 from outsize.volumes.planning.schedules import Pass, Place, Schedule
+from outsize.volumes.planning.wholes import last_uses
 from outsize.volumes.regions import Span, slabs, tile_count, whole
 from outsize.volumes.running import halos
 from outsize.volumes.running.staging import Staging
@@ -51,8 +52,11 @@ class Run:
         self.stored = {graph.values[index] for index in schedule.stored}
         self._spread = self.stored | {v for v, data in inputs.items() if isinstance(data, Tensor)}
         self.reductions: dict[Value, list[tuple[Value, Reduction]]] = {v: [] for v in self.live}
+        self.gathered: dict[Value, list[Value]] = {value: [] for value in self.live}
         for value in self.live:
-            if isinstance(value.op, Reduction):
+            if isinstance(value.op, Gathering):
+                self.gathered[value.inputs[0]].append(value)
+            elif isinstance(value.op, Reduction):
                 self.reductions[value.inputs[0]].append((value, value.op))
 
     def span(self, value: Value) -> Span:
@@ -63,7 +67,7 @@ class Run:
         """A tensor holds this worker's slab, and a file the whole volume."""
         if isinstance(data, Tensor):
             return Store(value, Slab(self.span(value), data.detach()))
-        return Store(value, Slab((0, value.spatial[0]), data))
+        return Store.of_all(value, data)
 
     def shape(self, value: Value) -> tuple[int, ...]:
         """Of this worker's slab, or of a whole value."""
@@ -130,7 +134,7 @@ class Run:
         halos.move(found, stores, self.buffers.host)
         for value in chain.reads:
             if not value.volume:
-                stores[value] = Store(value, Slab((0, value.spatial[0]), self.wholes[value]))
+                stores[value] = Store.of_all(value, self.wholes[value])
         make_room = functools.partial(self.buffers.make_room, one.choice.memory * 2 // 3)
         region = (self.span(chain.root), *whole(chain.root.spatial[1:]))
         peers = [other for other in self.schedule.passes if other.backward == one.backward]
@@ -165,9 +169,14 @@ class Run:
         passes = self.passes(backward=False)
         last = {v: root for root, (_, chain) in passes.items() for v in (root, *chain.reads)}
         kept = {v for root, (_, chain) in self.passes(True).items() for v in (root, *chain.reads)}
+        ends = last_uses(self.graph)
         for value in self.live:
             if isinstance(value.op, Function):
+                if value.origin:
+                    self.buffers.host.make_room(value.nbytes + value.op.workspace)
                 self.wholes[value] = value.op.run(*self.operands(value))
+                for source in {source for source in value.wholes if ends.get(source) is value}:
+                    del self.wholes[source]
             elif value in passes:
                 self._pass(*passes[value], outputs)
                 for done in self.stored - kept:
@@ -181,6 +190,10 @@ class Run:
         if root in self.stored:
             self.stores[root] = Store(root, self.new_slab(root, ("value", root.index)))
             sinks.insert(0, self.stores[root])
+        if gathered := self.gathered[root]:
+            self.buffers.host.make_room(root.nbytes)
+            self.wholes |= dict.fromkeys(gathered, allocate(root.shape, root.dtype, HOST))
+            sinks.append(Store.of_all(root, self.wholes[gathered[0]]))
         found: dict[Value, list[Tensor]] = {value: [] for value, _ in self.reductions[root]}
         for visit in self.visits(one, chain):
             target = sinks[0].view(visit.region, self.device) if sinks else None
@@ -191,6 +204,9 @@ class Run:
                 partial = op.partial(tile, visit.region, self.buffers)
                 found[value] = [functools.reduce(op.merge, found[value], partial)]
             del tile
+        if gathered and self.sharded:  # Other slabs are zeros, so the sum of bytes is exact.
+            every_byte = self.wholes[gathered[0]].view(-1).view(torch.uint8)
+            collectives.all_reduce([every_byte], what="gathering a volume")
         for value, op in self.reductions[root]:
             shares = [[part.to(HOST) for part in found[value]]]
             if self.sharded:

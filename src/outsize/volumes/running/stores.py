@@ -39,6 +39,11 @@ class Store:
         self.value, self.slabs = value, slabs
         self._regions = [(slab.span, *whole(value.spatial[1:])) for slab in slabs]
 
+    @classmethod
+    def of_all(cls, value: Value, data: Any) -> "Store":
+        """`data` holds the whole volume, on whichever worker."""
+        return cls(value, Slab((0, value.spatial[0]), data))
+
     def view(self, region: Region, device: torch.device) -> Tensor | None:
         """On a GPU, not of a tensor so large that the view's offsets could overflow 32 bits."""
         for (_, data), holds in zip(self.slabs, self._regions, strict=True):

@@ -33,17 +33,20 @@ class Sweep:
         for at in itertools.product(*(range(len(spans)) for spans in cuts)):
             yield Visit(
                 self,
-                {value: _pick(spans, at) for value, spans in held.items()},
-                {step: [_pick(spans, at) for spans in each] for step, each in needs.items()},
+                {value: self._pick(value, spans, at) for value, spans in held.items()},
+                {
+                    step: [self._pick(step.inputs[0], spans, at) for spans in each]
+                    for step, each in needs.items()
+                },
             )
+
+    def _pick(self, value: Value, spans: Sequence[Sequence[Span]], at: Sequence[int]) -> Region:
+        picked = [axis[index] for axis, index in zip(spans, at, strict=True)]
+        return tuple(self.chain.own_order(value, picked))
 
 
 def _listed(spans: Spans) -> list[Span]:
     return list(zip(spans[0].tolist(), spans[1].tolist(), strict=True))
-
-
-def _pick(spans: Sequence[Sequence[Span]], at: Sequence[int]) -> Region:
-    return tuple(axis[index] for axis, index in zip(spans, at, strict=True))
 
 
 @dataclass
