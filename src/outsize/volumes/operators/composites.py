@@ -127,7 +127,7 @@ def cosine_similarity(call: Call) -> Any:
         # As in torch, the gradient does not see the lower bound.
         return x / (length + (length.clamp_min(call["eps"]) - length).detach())
 
-    first, second = map(unit, torch.broadcast_tensors(call["x1"], call["x2"]))  # type: ignore[no-untyped-call]
+    first, second = map(unit, torch.broadcast_tensors(call["x1"], call["x2"]))
     return (first * second).sum(call["dim"])
 
 
