@@ -272,3 +272,11 @@ def test_parts_may_be_named_after_python_keywords(tmp_path):
 
     model, batch = Model().eval(), torch.rand(5, 3)
     assert_close(bundles.load(bundles.save(model, (batch[:1],), tmp_path))(batch), model(batch))
+
+
+def test_a_model_of_very_many_tensors_answers_alike(tmp_path, monkeypatch):
+    monkeypatch.setattr("outsize.bundles.program._MANY_TENSORS", 0)
+    model = nn.Sequential(nn.Embedding(5, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4))
+    model[3].weight = model[2].weight
+    model(ids := torch.arange(5))
+    assert_close(round_trip(model, (ids,), tmp_path)(ids), model.eval()(ids))

@@ -23,6 +23,7 @@ from outsize.devices.transfers import link
 from outsize.errors import ArgumentError
 
 _ID_DTYPES = ("int32", "int64")
+_MANY_TENSORS = 1000
 
 
 class Program:
@@ -46,7 +47,7 @@ class Program:
                 for name in argument_names(exported)
             ]
         )
-        _escape_keywords(exported)
+        _rename_tensors(exported)
         module = exported.module()
         guard_lookups(module, on_gpu=is_gpu(device))
         redirect(module, device)
@@ -101,11 +102,17 @@ class Program:
         return f"The model takes {', '.join(f'{spec.name}: {spec}' for spec in self.inputs)}."
 
 
-def _escape_keywords(exported: ExportedProgram) -> None:
-    """Torch generates `self.tables.class.weight`, but uses `getattr` if a name has a space."""
+def _rename_tensors(exported: ExportedProgram) -> None:
+    """Torch generates `self.tables.class.weight`, but uses `getattr` if a name has a space.
+
+    It also searches all of a module's children for each tensor, so many get names without one.
+    """
+    names = [*exported.state_dict, *exported.constants]
+    flat = {name: f"tensor {n}" for n, name in enumerate(names) if len(names) > _MANY_TENSORS}
 
     def escaped(path: str) -> str:
-        return ".".join(f"{part} " if keyword.iskeyword(part) else part for part in path.split("."))
+        parts = (f"{part} " if keyword.iskeyword(part) else part for part in path.split("."))
+        return flat.get(path) or ".".join(parts)
 
     for holder in (exported.state_dict, exported.constants):
         for name in list(holder):
