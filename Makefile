@@ -5,13 +5,13 @@ GPU_PYTHON ?= 3.12
 GPU_PACKAGES ?= annotated-types cffi cryptography hpack httptools monai nibabel orjson \
 	prometheus-client pycparser pydantic pydantic-core trustme typing-extensions typing-inspection
 
-.PHONY: demo test test-more test-big test-gpu gpu-wheels lint bench schema
+.PHONY: demo test test-more test-big test-lowest test-gpu gpu-wheels lint bench schema
 
 demo: .venv/installed
 	$(BIN)/outsize demo
 
 # Two test processes share the cores, where OpenMP's spinning threads would starve each other.
-test test-more: export OMP_WAIT_POLICY := passive
+test test-more test-lowest: export OMP_WAIT_POLICY := passive
 
 # Tests start hundreds of processes, each of which would otherwise compile the source if it is told
 # not to write bytecode.
@@ -25,6 +25,9 @@ test-more: .venv/installed
 
 test-big: .venv/installed
 	$(BIN)/pytest -m big
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 # It needs no network, and leaves PYTHON's packages alone: a GPU machine's torch suits its driver.
 # The benchmarks run even if a test fails.
@@ -72,6 +75,15 @@ schema: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps tensorflow-serving-api
+	touch $@
+
+# Each dependency at the lower bound that the package states, and the tools at any version that fits.
+.venv-lowest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear .venv-lowest
+	sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' \
+		> .venv-lowest/bounds.txt
+	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt --editable '.[dev]'
+	.venv-lowest/bin/pip install --quiet --no-deps 'tensorflow-serving-api==2.19.*'
 	touch $@
 
 # The peers get an environment of their own. TorchRec asks for FBGEMM's CUDA build, hence --no-deps.
