@@ -1,8 +1,10 @@
-"""Run a model over a volume, from a tensor or a file to a tensor or a file."""
+"""Run a model over a volume, whole or by patches, from a tensor or a file to a tensor or a file."""
 
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,26 +15,35 @@ from outsize.devices.choice import Device
 from outsize.errors import ArgumentError
 from outsize.modes import evaluating
 from outsize.units import parse_size
-from outsize.volumes import places
+from outsize.volumes import places, processing
 from outsize.volumes.files import VolumeWriter
 from outsize.volumes.graph import Value
 from outsize.volumes.jobs import Job
+from outsize.volumes.jobs import _volumes as volumes_among
+from outsize.volumes.patches import Patching, PatchJob, Size
 from outsize.volumes.placement import parse_budget
 from outsize.volumes.places import Place, Source
 from outsize.volumes.plans import Plan
+from outsize.volumes.predictors import Onnx
 from outsize.volumes.programs import Exported
 from outsize.volumes.running.forward import Progress
 from outsize.volumes.sharing import among_workers
 
 Folder = str | os.PathLike[str] | None
+Model = nn.Module | ExportedProgram | Any  # The last is an onnxruntime.InferenceSession.
 
 
 def apply(
-    model: nn.Module | ExportedProgram,
+    model: Model,
     source: Source | Sequence[Source],
     out: Place | Sequence[Place | None] | None = None,
     memory: int | str = "2GiB",
     *,
+    patch: Size | None = None,
+    overlap: float = 0.25,
+    mirror: bool | Sequence[int] = False,
+    normalize: bool = False,
+    argmax: bool = False,
     device: Device | None = None,
     device_memory: int | str | None = None,
     scratch: Folder = None,
@@ -46,29 +57,32 @@ def apply(
     to the resident size, apart from results in tensors. `progress` is called with the fraction
     done. With `sharded`, every worker calls this, with the same files or with its own slab.
 
+    With `patch`, the model sees patches of that size, which share the fraction `overlap` of each
+    side, and its results are blended. `mirror` averages each over the flips of all spatial axes,
+    or of those listed. `normalize` first gives each channel of the whole volume a mean of 0 and a
+    standard deviation of 1. `argmax` gives labels in place of scores.
+
     Tiles run on `device`, by default the GPU that has the model or the input, if any.
     `device_memory` bounds what they take there. New tensors lie where the input does.
     """
-    sharded = sharded and among_workers()
-    grant = memory, device, device_memory, scratch
-    with _prepared(model, source, out, *grant, sharded, 1) as (job, given):
-        run = job.start(progress)
-        with contextlib.ExitStack() as stack:
-            for value, place in given.items():
-                if isinstance(place, Tensor):
-                    places.check_fits(place, run.shape(value), value.dtype, [*job.sources.values()])
-                else:
-                    stack.enter_context(place)
-            results = run.forward(given)
-    return job.assemble([one.result if isinstance(one, VolumeWriter) else one for one in results])
+    way = _Way(patch, overlap, mirror, normalize, argmax)
+    grant = _Grant(parse_size(memory), device, parse_budget(device_memory), scratch)
+    with _prepared(model, source, out, way, grant, sharded and among_workers(), None) as call:
+        results = call.run(progress)
+    return call.assemble([one.result if isinstance(one, VolumeWriter) else one for one in results])
 
 
 def plan(
-    model: nn.Module | ExportedProgram,
+    model: Model,
     source: Source | Sequence[Source],
     out: Place | Sequence[Place | None] | None = None,
     memory: int | str = "2GiB",
     *,
+    patch: Size | None = None,
+    overlap: float = 0.25,
+    mirror: bool | Sequence[int] = False,
+    normalize: bool = False,
+    argmax: bool = False,
     device: Device | None = None,
     device_memory: int | str | None = None,
     scratch: Folder = None,
@@ -77,56 +91,173 @@ def plan(
     """What `apply` would do with these arguments, alone or in even slabs on `workers`."""
     if workers < 1:
         raise ArgumentError(f"workers must be at least 1, not {workers}.")
-    grant = memory, device, device_memory, scratch
+    way = _Way(patch, overlap, mirror, normalize, argmax)
+    grant = _Grant(parse_size(memory), device, parse_budget(device_memory), scratch)
     with (
         torch.random.fork_rng([]),
-        _prepared(model, source, out, *grant, False, workers) as (job, _),
+        _prepared(model, source, out, way, grant, False, workers) as call,
     ):
-        return job.plan()
+        return call.job.plan()
+
+
+@dataclass(frozen=True)
+class _Way:
+    patch: Size | None
+    overlap: float
+    mirror: bool | Sequence[int]
+    normalize: bool
+    argmax: bool
+
+
+@dataclass(frozen=True)
+class _Grant:
+    memory: int
+    device: Device | None
+    device_memory: int | None
+    scratch: Folder
 
 
 @contextlib.contextmanager
 def _prepared(
-    model: Any,
-    source: Any,
-    out: Any,
-    memory: int | str,
-    device: Device | None,
-    device_memory: int | str | None,
-    scratch: Folder,
-    sharded: bool,
-    workers: int,
-) -> Iterator[tuple[Job, dict[Value, Tensor | VolumeWriter]]]:
-    budget, outs = parse_size(memory), places.listed_outs(out)
-    module = Exported(model) if isinstance(model, ExportedProgram) else model
-    if not isinstance(module, nn.Module):
-        raise ArgumentError(
-            f"model must be an nn.Module or an ExportedProgram, not {type(model).__name__}. "
-            "Make or load the network first, and put any function around it in a module's forward."
-        )
-    folder = places.scratch_folder(scratch, outs)
-    with (
-        places.open_sources(source, axes=places.spatial_axes(module), scratch=folder) as sources,
-        torch.no_grad(),
-        evaluating(module),
-    ):
-        job = Job(module, sources, {}, device, sharded=sharded, workers=workers)
-        if outs and len(outs) != len(job.graph.outputs):
-            raise ArgumentError(
-                f"the model gives {len(job.graph.outputs)} results, but out has places for "
-                f"{len(outs)}."
+    model: Any, source: Any, out: Any, way: _Way, grant: _Grant, sharded: bool, planned: int | None
+) -> Iterator["_Whole | _ByPatches"]:
+    """`planned` is the number of workers, if the call is not to run."""
+    module, outs = as_module(model), places.listed_outs(out)
+    folder = places.scratch_folder(grant.scratch, outs)
+    if way.patch is None and way.mirror:
+        raise ArgumentError("mirror averages each patch over its flips, so it goes with patch.")
+    axes = len(way.patch) if isinstance(way.patch, Sequence) else spatial_axes(module)
+    if axes not in (2, 3):
+        raise ArgumentError(f"patch must be one length in voxels, or 2 or 3, not {way.patch!r}.")
+    with contextlib.ExitStack() as stack:
+        sources = stack.enter_context(places.open_sources(source, axes=axes, scratch=folder))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(evaluating(module))
+        volumes = volumes_among(sources)
+        rank = len(next(iter(volumes.values())).shape)
+        scalings = {
+            at: processing.Scaling(*torch.ones(2, *volume.shape[:2], *[1] * (rank - 2)))
+            if planned
+            else processing.measure_scaling(volume, sharded=sharded)
+            for at, volume in volumes.items()
+            if way.normalize
+        }
+        results = _Results(outs, sources, folder, sharded)
+        if way.patch is None:
+            with processing.hooked(module, scalings, way.argmax, rank):
+                job = Job(module, sources, {}, grant.device, sharded=sharded, workers=planned or 1)
+            yield _Whole(job, results, grant)
+        else:
+            patching = Patching.checked(way.patch, way.overlap, way.mirror, rank - 2)
+            patches = PatchJob(
+                *(module, sources, patching, grant.device),
+                scalings=scalings,
+                argmax=way.argmax,
+                sharded=sharded,
+                workers=planned or 1,
             )
-        given: dict[Value, Tensor | VolumeWriter] = {}
-        for value, place in zip(job.graph.outputs, outs, strict=False):
-            if isinstance(place, Tensor):
-                given[value] = place
-            elif place is not None:
-                given[value] = places.create_result(
-                    place, _file_shape(value), value.dtype, sources, scratch=folder, shared=sharded
-                )
-        places.check_apart([*given.values()], sources)
-        job.prepare(budget, parse_budget(device_memory), folder, given)
-        yield job, given
+            patches.study(grant.memory, grant.device_memory, folder, runs=not planned)
+            yield _ByPatches(patches, results)
+
+
+def as_module(model: Any) -> nn.Module:
+    if isinstance(model, ExportedProgram):
+        return Exported(model)
+    if type(model).__name__ == "InferenceSession":
+        return Onnx(model)
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(
+            "model must be an nn.Module, an ExportedProgram or an ONNX Runtime session, not "
+            f"{type(model).__name__}. Make or load the network first, and put any function around "
+            "it in a module's forward."
+        )
+    return model
+
+
+def spatial_axes(module: nn.Module) -> int:
+    if isinstance(module, Onnx):
+        return 2 if len(module.inputs[0].shape) == 4 else 3
+    return places.spatial_axes(module)
+
+
+@dataclass(frozen=True)
+class _Results:
+    """The places that the caller has for a model's results."""
+
+    outs: Sequence[Any]
+    sources: Sequence[Any]
+    scratch: Path
+    sharded: bool
+
+    def wanted(self, count: int) -> dict[int, Any]:
+        if self.outs and len(self.outs) != count:
+            raise ArgumentError(
+                f"the model gives {count} results, but out has places for {len(self.outs)}."
+            )
+        return {at: place for at, place in enumerate(self.outs) if place is not None}
+
+    def writer(
+        self, place: Any, shape: Sequence[int], dtype: torch.dtype, voxel_map: Any = None
+    ) -> VolumeWriter:
+        return places.create_result(
+            *(place, shape, dtype, self.sources),
+            voxel_map=voxel_map,
+            scratch=self.scratch,
+            shared=self.sharded,
+        )
+
+    def open(
+        self,
+        stack: contextlib.ExitStack,
+        place: Tensor | VolumeWriter,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+    ) -> None:
+        if isinstance(place, Tensor):
+            places.check_fits(place, shape, dtype, self.sources)
+        else:
+            stack.enter_context(place)
+
+
+class _Whole:
+    def __init__(self, job: Job, results: _Results, grant: _Grant) -> None:
+        self.job, self.assemble, self._results = job, job.assemble, results
+        self._given: dict[Value, Tensor | VolumeWriter] = {}
+        for at, place in results.wanted(len(job.graph.outputs)).items():
+            value = job.graph.outputs[at]
+            if not isinstance(place, Tensor):
+                shape = _file_shape(value)
+                place = results.writer(place, shape, value.dtype, job.graph.voxel_map(value))
+            self._given[value] = place
+        places.check_apart([*self._given.values()], results.sources)
+        job.prepare(grant.memory, grant.device_memory, results.scratch, self._given)
+
+    def run(self, progress: Progress | None) -> list[Any]:
+        run = self.job.start(progress)
+        with contextlib.ExitStack() as stack:
+            for value, place in self._given.items():
+                self._results.open(stack, place, run.shape(value), value.dtype)
+            return run.forward(self._given)
+
+
+class _ByPatches:
+    def __init__(self, job: PatchJob, results: _Results) -> None:
+        self.job, self.assemble, self._results = job, job.assemble, results
+        self._given: dict[int, Tensor | VolumeWriter] = {}
+        for at, place in results.wanted(len(job.blends)).items():
+            if not isinstance(place, Tensor):
+                place = results.writer(place, job.blends[at].shape, job.blends[at].dtype)
+            self._given[at] = place
+        places.check_apart([*self._given.values()], results.sources)
+        job.prepare(self._given)
+
+    def run(self, progress: Progress | None) -> list[Any]:
+        self.job.check_room(self._given)
+        with contextlib.ExitStack() as stack:
+            for at, place in self._given.items():
+                blend = self.job.blends[at]
+                self._results.open(stack, place, blend.slab_shape, blend.dtype)
+            return self.job.run(self._given, progress)
 
 
 def _file_shape(value: Value) -> tuple[int, ...]:

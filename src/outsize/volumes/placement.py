@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from outsize.devices import state
 from outsize.devices.choice import HOST, Device, checked, is_gpu
 from outsize.errors import OutOfMemoryError
+from outsize.storage.memory import available_bytes
 from outsize.units import format_size, parse_size
 
 
@@ -45,4 +46,13 @@ def require(device: torch.device, needed: int, results: int) -> None:
         raise OutOfMemoryError(
             f"the run needs {format_size(needed)} on {device}{beside}, but {format_size(free)} is "
             "free there. Grant less GPU memory, or keep the input and the results on the host."
+        )
+
+
+def require_host(needed: int, results: int) -> None:
+    if (free := available_bytes()) is not None and needed + results > free:
+        raise OutOfMemoryError(
+            f"the run needs {format_size(needed)} of memory and its results "
+            f"{format_size(results)}, but {format_size(max(free, 0))} is available. Grant "
+            "less memory, or write the result to a file."
         )

@@ -1,0 +1,129 @@
+"""The steps around a network that need the whole scan: normalising it, and labels from scores."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from outsize.cluster import collectives
+from outsize.errors import ArgumentError, DataError
+from outsize.volumes.files import VolumeFile
+from outsize.volumes.regions import Region, blocks, lengths, whole
+
+_BLOCK_VALUES = 1 << 19
+_MAIN_NAMES = ("out", "logits", "pred")  # as torchvision, Hugging Face and MONAI call it
+
+
+class Scaling(NamedTuple):
+    """For each sample and channel. The shapes are N, C and a 1 for each spatial axis."""
+
+    mean: Tensor
+    deviation: Tensor
+
+
+def spatial_order(volume: Any) -> list[int]:
+    """The spatial axes, from the slowest in a file to the fastest."""
+    return [axis - 2 for axis in getattr(volume, "order", range(len(volume.shape))) if axis > 1]
+
+
+def blocks_in_order(region: Region, voxels: int, order: Sequence[int]) -> Iterator[Region]:
+    turned = tuple(region[axis] for axis in order)
+    for block in blocks(turned, voxels) if min(lengths(region)) else ():
+        yield tuple(block[order.index(axis)] for axis in range(len(order)))
+
+
+def slices(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(*span) for span in region)
+
+
+def measure_scaling(volume: Tensor | VolumeFile, *, sharded: bool = False) -> Scaling:
+    """Read the volume once. With `sharded`, a tensor is this worker's slab."""
+    samples, channels, *spatial = volume.shape
+    parts, voxels = [], _BLOCK_VALUES // (samples * channels)
+    for region in blocks_in_order(whole(spatial), voxels, spatial_order(volume)):
+        where = (slice(0, samples), slice(0, channels), *slices(region))
+        block = torch.empty(samples, channels, *lengths(region), dtype=torch.float64, device="cpu")
+        if isinstance(volume, Tensor):
+            block.copy_(volume[where])
+        else:
+            volume.read(where, block)
+        values = block.flatten(2)
+        mean = values.mean(2)
+        squares = values.sub_(mean[..., None]).square_().sum(2)
+        parts = [_merged([*parts, (values.shape[2], mean, squares)])]
+    if sharded and isinstance(volume, Tensor):
+        parts = [p for own in collectives.gather_objects(parts, what="normalising") for p in own]
+    count, mean, squares = _merged(parts)
+    if not squares.isfinite().all():
+        name = volume.path if isinstance(volume, VolumeFile) else "the input"
+        raise DataError(f"{name} holds values that are not finite, so it cannot be normalised.")
+    deviation = (squares / count).sqrt()
+    shape = (samples, channels, *[1] * len(spatial))
+    return Scaling(mean.view(shape), deviation.where(deviation > 0, 1).view(shape))
+
+
+def _merged(parts: Sequence[tuple[int, Tensor, Tensor]]) -> tuple[int, Tensor, Tensor]:
+    """Each part is a count, a mean, and the sum of squared differences from that mean."""
+    count = sum(size for size, _, _ in parts)
+    mean = torch.stack([size / count * own for size, own, _ in parts]).sum(0)
+    spreads = [squares + size * (own - mean) ** 2 for size, own, squares in parts]
+    return count, mean, torch.stack(spreads).sum(0)
+
+
+def main_scores(result: Any, rank: int) -> Tensor:
+    """Of a network's results, the one that is named as the main one, or else the first largest.
+
+    The others are deep supervision's heads, auxiliary outputs or features.
+    """
+    if isinstance(result, Mapping):
+        result = next((result[name] for name in _MAIN_NAMES if name in result), dict(result))
+    found = [one for one in pytree.tree_leaves(result) if isinstance(one, Tensor)]
+    scores = [one for one in found if one.ndim == rank and one.is_floating_point()]
+    if not scores:
+        given = ", ".join(f"{one.dtype} {list(one.shape)}" for one in found) or "no tensor"
+        raise ArgumentError(
+            f"argmax needs a volume of scores, with a channel for each class, but got {given}."
+        )
+    return max(scores, key=lambda one: math.prod(one.shape[2:]))
+
+
+def label_dtype(channels: int) -> torch.dtype:
+    return torch.uint8 if channels <= 256 else torch.int32
+
+
+def threshold(scores: Tensor) -> Tensor:
+    """One channel holds probabilities if all of it lies from 0 to 1, and logits otherwise."""
+    every = tuple(range(scores.ndim))
+    inside = (scores.amin(every, keepdim=True) >= 0) & (scores.amax(every, keepdim=True) <= 1)
+    return inside * 0.5
+
+
+@contextlib.contextmanager
+def hooked(
+    model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool, rank: int
+) -> Iterator[None]:
+    """Make the steps a part of the model, by hooks: a wrapper would rename its layers in errors."""
+
+    def scaled(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(
+            (x - scalings[at].mean.to(x)) / scalings[at].deviation.to(x) if at in scalings else x
+            for at, x in enumerate(inputs)
+        )
+
+    def labelled(_model: nn.Module, _inputs: object, result: Any) -> Tensor:
+        scores = main_scores(result, rank)
+        if (channels := scores.shape[1]) == 1:
+            return (scores > threshold(scores)).to(torch.uint8)
+        return scores.argmax(1, keepdim=True).to(label_dtype(channels))
+
+    with contextlib.ExitStack() as stack:
+        if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks, and is not tiled.
+            if scalings:
+                stack.enter_context(model.register_forward_pre_hook(scaled))
+            if argmax:
+                stack.enter_context(model.register_forward_hook(labelled))
+        yield
