@@ -151,7 +151,8 @@ class Blend:
         """With `scratch`, the sums lie in a file there."""
         self._place, self._order, self._done = place, order, self._own[order[0]][0]
         shape = self._ring_shape(self._own, order[0])
-        axes = (order[0] + 1, 0, *(axis + 1 for axis in order[1:]))
+        first, *rest = (axis + 1 for axis in order)
+        axes = (first, *rest, 0) if scratch else (first, 0, *rest)  # A file wants long runs.
         self._ring: Tensor | RawArray
         with contextlib.ExitStack() as stack:
             if scratch and min(shape):
@@ -287,7 +288,8 @@ class PatchJob:
         self._writers = [place for place in places.values() if isinstance(place, VolumeWriter)]
         if self._writers:
             self._order = spatial_order(self._writers[0])
-        files = [*self._writers, *(v for v in self._volumes.values() if isinstance(v, VolumeFile))]
+        files: list[VolumeFile | VolumeWriter] = [*self._writers]
+        files += [volume for volume in self._volumes.values() if isinstance(volume, VolumeFile)]
         flips = len(self.patching.flips()) > 1
         fixed = _BLOCK_BYTES + WORKING_BYTES + sum(file.working_bytes for file in files)
         fixed += sum(self._inputs[at].nbytes for at in self._volumes) * (3 + 2 * flips)

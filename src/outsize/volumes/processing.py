@@ -43,7 +43,8 @@ def slices(region: Region) -> tuple[slice, ...]:
 def measure_scaling(volume: Tensor | VolumeFile, *, sharded: bool = False) -> Scaling:
     """Read the volume once. With `sharded`, a tensor is this worker's slab."""
     samples, channels, *spatial = volume.shape
-    parts, voxels = [], _BLOCK_VALUES // (samples * channels)
+    parts: list[tuple[int, Tensor, Tensor]] = []
+    voxels = _BLOCK_VALUES // (samples * channels)
     for region in blocks_in_order(whole(spatial), voxels, spatial_order(volume)):
         where = (slice(0, samples), slice(0, channels), *slices(region))
         block = torch.empty(samples, channels, *lengths(region), dtype=torch.float64, device="cpu")
