@@ -105,7 +105,7 @@ X = torch.ones(1, 1, 4, 4, 4)
     [
         ({"source": torch.ones(4, 4, 4)}, "N, C, D, H, W"),
         ({"source": torch.ones(0, 1, 4, 4, 4)}, "must not be empty"),
-        ({"source": np.ones(4)}, "tensor or a path, not ndarray"),
+        ({"source": 4}, "a tensor, an array or a path, not int"),
         ({"out": torch.ones(1, 1, 4, 4)}, r"out must be torch.float32 \[1, 1, 4, 4, 4\]"),
         ({"out": "2GiB"}, 'Write memory="2GiB"'),
         ({"device": "gpu"}, "'gpu' is not a device"),

@@ -1,11 +1,15 @@
+import dask.array
+import h5py
 import numpy as np
 import pytest
 import tifffile
 import torch
+import zarr
+from PIL import Image
 from torch import nn
 
 from outsize import volumes
-from outsize.errors import ArgumentError, DataError
+from outsize.errors import ArgumentError, DataError, UnsupportedError
 from outsize.volumes import places
 
 
@@ -25,7 +29,7 @@ def test_a_list_inside_the_list_is_the_channels_of_one_input(tmp_path):
     np.save(tmp_path / "b.npy", x[0, 1:].numpy())
     source = [[tmp_path / "a.npy", tmp_path / "b.npy"]]
     torch.testing.assert_close(volumes.apply(model, source), model(x))
-    with pytest.raises(ArgumentError, match="would replace an input"):
+    with pytest.raises(ArgumentError, match="would replace the input"):
         volumes.apply(model, source, tmp_path / "b.npy")
     np.save(tmp_path / "b.npy", x[0, 1:, 1:].numpy())
     with pytest.raises(DataError, match=r"b\.npy has shape .* cannot be channels of one input"):
@@ -60,3 +64,73 @@ def test_a_folder_of_slices_is_one_scan_and_a_folder_of_stacks_is_not(tmp_path):
     assert places.is_scan(slices)
     assert not places.is_scan(tmp_path)
     assert [*names_in(tmp_path)] == ["s0", "s1", "slices"]
+
+
+def test_a_2d_network_takes_images_one_by_one_but_numbered_tiffs_as_a_stack(tmp_path):
+    for index in range(9):
+        Image.new("L", (6, 7)).save(tmp_path / f"frame_{index:04}.png")
+    assert places.is_scan(tmp_path)
+    assert not places.is_scan(tmp_path, axes=2)
+    assert len(names_in(tmp_path, axes=2)) == 9
+    for index in range(3):
+        tifffile.imwrite(tmp_path / f"z{index}.tif", np.zeros((6, 7), "u1"))
+    assert places.is_scan(tmp_path, axes=2)
+    tifffile.imwrite(tmp_path / "z3.tif", np.zeros((7, 7), "u1"))
+    assert not places.is_scan(tmp_path, axes=2)
+
+
+def test_any_array_that_can_be_sliced_is_read_or_filled(tmp_path):
+    model, values = nn.Conv3d(2, 1, 3), np.random.default_rng(0).integers(99, size=(2, 7, 8, 9))
+    expected = model(torch.from_numpy(values)[None].float()).detach()
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        sources = [
+            values.astype(">i2"),
+            np.flip(np.flip(values).copy()),
+            file.create_dataset("in", data=values, chunks=(1, 3, 3, 4)),
+            zarr.create_array({}, data=values, chunks=(2, 4, 4, 4)),
+            dask.array.from_array(values - 1, chunks=3) + 1,
+            [[*values]],
+        ]
+        for source in sources:
+            torch.testing.assert_close(volumes.apply(model, source), expected)
+        for out in (
+            np.empty((1, 1, 5, 6, 7)),
+            file.create_dataset("out", (5, 6, 7), "f4"),
+            zarr.create_array(tmp_path / "out.zarr", shape=(5, 6, 7), dtype="f4", chunks=(2, 2, 2)),
+        ):
+            assert volumes.apply(model, file["in"], out) is out
+            np.testing.assert_allclose(out[:].squeeze(), expected[0, 0], rtol=1e-4, atol=1e-4)
+        with pytest.raises(ArgumentError, match="out shares memory with an input"):
+            volumes.apply(nn.Tanh(), file["out"], file["out"])
+    with pytest.raises(ArgumentError, match="would replace the input"):
+        volumes.apply(nn.Tanh(), out, tmp_path / "out.zarr")
+
+
+def test_an_array_that_cannot_take_the_result_is_refused():
+    class Labels(nn.Module):
+        def forward(self, x):
+            return x.long()
+
+    values = np.full((3, 4, 5), 300, "f4")
+    for out, message in [
+        (np.empty((3, 4, 6), "f4"), r"must hold float32 in the shape \(3, 4, 5\)"),
+        (np.empty((3, 4, 5), "i4"), "must hold float32"),
+        (dask.array.zeros((3, 4, 5)), "the dask array, which cannot be written"),
+        (values[::-1], "shares memory"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            volumes.apply(nn.Tanh(), values, out)
+    with pytest.raises(UnsupportedError, match="holds 8-bit integers from 0 to 255"):
+        volumes.apply(Labels(), values, np.empty((3, 4, 5), "u1"))
+
+
+def test_a_2d_network_takes_a_plain_arrays_third_axis_as_slices_unless_it_fits(tmp_path):
+    class Mean(nn.Module):
+        def forward(self, x):
+            return x.mean(1, keepdim=True)
+
+    model, x = nn.Conv2d(1, 2, 3), torch.randn(5, 6, 7)
+    out = np.load(volumes.apply(model, x.numpy(), tmp_path / "a.npy"))
+    torch.testing.assert_close(torch.from_numpy(out), model(x[:, None]).transpose(0, 1))
+    mixing = nn.Sequential(Mean(), model)
+    torch.testing.assert_close(volumes.apply(mixing, x.numpy()), mixing(x[None]))

@@ -130,7 +130,8 @@ def _prepared(
     if axes not in (2, 3):
         raise ArgumentError(f"patch must be one length in voxels, or 2 or 3, not {way.patch!r}.")
     with contextlib.ExitStack() as stack:
-        sources = stack.enter_context(places.open_sources(source, axes=axes, scratch=folder))
+        opening = places.open_sources(source, axes=axes, scratch=folder, model=module)
+        sources = stack.enter_context(opening)
         stack.enter_context(torch.no_grad())
         stack.enter_context(evaluating(module))
         volumes = volumes_among(sources)

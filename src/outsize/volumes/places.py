@@ -5,26 +5,42 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from outsize.devices.choice import checked
 from outsize.errors import ArgumentError, DataError
+from outsize.modes import evaluating
 from outsize.storage.paths import at_home
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, formats, open_volume
-from outsize.volumes.files.views import Stacked
+from outsize.volumes.files.arrays import ArrayFile, is_array
+from outsize.volumes.files.views import Stacked, best_known, on_one_grid
 from outsize.volumes.programs import Exported
 from outsize.volumes.scratch import choose_folder, existing
 
-Place = Tensor | str | os.PathLike[str]
+
+class Array(Protocol):
+    """Whatever can be sliced, as the arrays of NumPy, h5py, zarr and dask can."""
+
+    @property
+    def shape(self) -> Any: ...
+    @property
+    def dtype(self) -> Any: ...
+    def __getitem__(self, where: Any, /) -> Any: ...
+
+
+Place = Tensor | Array | str | os.PathLike[str]
 Source = Place | Sequence[Place]
 """One input of a model. A list of scans is the channels of that input."""
 Volume = Tensor | VolumeFile
 
 _MODALITY = re.compile(r"(.+)_([0-9]{4})")
+_MOST_MODALITIES = 8  # in a folder of one case, which could as well be numbered scans
 
 
 def spatial_axes(model: nn.Module) -> int:
@@ -43,25 +59,52 @@ def scratch_folder(given: str | os.PathLike[str] | None, outs: Sequence[Any]) ->
 
 
 @contextlib.contextmanager
-def open_sources(source: Any, *, axes: int, scratch: Path) -> Iterator[list[Volume]]:
+def open_sources(
+    source: Any, *, axes: int, scratch: Path, model: nn.Module | None = None
+) -> Iterator[list[Volume]]:
     """One volume of N, C and `axes` spatial axes for each input. Only headers are read.
 
     `source` is one input or a list of inputs. A list inside that list is the channels of one input.
-    Tensors are passed on as they are.
+    Scans are turned onto one grid, and tensors are passed on as they are. A 2-D `model` decides
+    whether the third axis of a plain array is channels or slices.
     """
     with contextlib.ExitStack() as stack:
+        volumes = _opened(stack, source, axes, scratch, sliced=False)
+        if axes == 2 and model and volumes and isinstance(first := volumes[0], VolumeFile):
+            weight = next((one for one in model.parameters() if one.ndim == 4), None)
+            if weight is not None and weight.shape[1] != first.shape[1]:
+                sliced = _opened(stack, source, axes, scratch, sliced=True)
+                if sliced[0].shape[1] == weight.shape[1] and not _takes(model, volumes, weight):
+                    volumes = sliced
+        yield volumes
 
-        def opened(one: Any) -> Any:
-            if isinstance(one, tuple | list):
-                parts = [*map(opened, one)]
-                if not parts or not all(isinstance(part, VolumeFile) for part in parts):
-                    raise ArgumentError("the channels of an input must be one or more files.")
-                return Stacked(parts) if len(parts) > 1 else parts[0]
-            if isinstance(_checked(one, "source"), str | os.PathLike):
-                return stack.enter_context(open_volume(one, scratch=scratch, axes=axes))
-            return one
 
-        yield [*map(opened, _listed(source))]
+def _opened(
+    stack: contextlib.ExitStack, source: Any, axes: int, scratch: Path, sliced: bool
+) -> list[Any]:
+    inputs = [_listed(one) for one in _listed(source)]
+    for parts in inputs:
+        has_others = any(isinstance(_checked(part, "source"), Tensor | None) for part in parts)
+        if not parts or (has_others and len(parts) > 1):
+            raise ArgumentError("the channels of an input must be files or arrays.")
+    given = [part for parts in inputs for part in parts if not isinstance(part, Tensor | None)]
+    opened = (open_volume(one, scratch=scratch, axes=axes, sliced=sliced) for one in given)
+    scans = iter(on_one_grid([*map(stack.enter_context, opened)]))
+    found: list[list[Any]] = [
+        [part if isinstance(part, Tensor | None) else next(scans) for part in parts]
+        for parts in inputs
+    ]
+    return [Stacked(parts) if len(parts) > 1 else parts[0] for parts in found]
+
+
+def _takes(model: nn.Module, volumes: Sequence[Any], weight: Tensor) -> bool:
+    """A model may pick or mix channels before its first layer, so try it without data."""
+    with torch.no_grad(), evaluating(model), FakeTensorMode(allow_non_fake_inputs=True):
+        try:
+            model(*(weight.new_empty(v.shape) if v is not None else v for v in volumes))
+        except Exception:
+            return False
+    return True
 
 
 def listed_outs(out: Any) -> list[Any]:
@@ -86,19 +129,48 @@ def create_result(
     `voxel_map` is the affine matrix from the result's voxel indices to that scan's. Without it,
     both cover the same space. Nothing touches the disk before the writer is entered.
     """
-    like = next((one for one in sources if isinstance(one, VolumeFile)), None)
-    return create_volume(place, shape, dtype, like=like, scratch=scratch, shared=shared)
+    scans = [one for one in sources if isinstance(one, VolumeFile)]
+    like = best_known(scans) if scans else None
+    first = next((one for one in sources if one is not None), None)
+    if like and first is not None and tuple(first.shape[2:]) != like.shape[2:]:
+        voxel_map = None  # It leads to a tensor of another size.
+    return create_volume(
+        place, shape, dtype, like=like, voxel_map=voxel_map, scratch=scratch, shared=shared
+    )
 
 
 def check_apart(results: Sequence[Tensor | VolumeWriter], sources: Sequence[Volume]) -> None:
     """Refuse results that would replace an input or each other."""
-    outs = [one.path for one in results if isinstance(one, VolumeWriter)]
+    writers = [one for one in results if isinstance(one, VolumeWriter)]
+    outs = [path.resolve() for one in writers for path in one.paths]
     inputs = [p.resolve() for one in sources if isinstance(one, VolumeFile) for p in one.paths]
     for at, out in enumerate(outs):
         if any(other.is_relative_to(out) for other in (*inputs, *outs[:at], *outs[at + 1 :])):
             raise ArgumentError(
                 f"writing {out} would replace an input or another result. Choose another name."
             )
+    filled = [one.result for one in writers if is_array(one.result)]
+    read = [array for one in sources for array in _arrays(one)]
+    for at, array in enumerate(filled):
+        if any(_overlap(array, other) for other in (*read, *filled[:at])):
+            raise ArgumentError("out shares memory with an input or another result.")
+
+
+def _arrays(source: Any) -> Iterator[Any]:
+    if isinstance(source, Tensor) and source.is_cpu and source.dtype != torch.bfloat16:
+        yield source.detach().numpy()
+    elif isinstance(source, ArrayFile):
+        yield source.array
+    for part in getattr(source, "parts", ()):
+        yield from _arrays(part)
+
+
+def _overlap(array: Any, other: Any) -> bool:
+    if isinstance(array, np.ndarray) and isinstance(other, np.ndarray):
+        return bool(np.may_share_memory(array, other))
+    # A Zarr array is known by its place in a store, and an HDF5 dataset by its identifier.
+    names = (name for name in ("store_path", "id") if hasattr(array, name) and hasattr(other, name))
+    return array is other or any(getattr(array, name) == getattr(other, name) for name in names)
 
 
 def check_fits(
@@ -134,7 +206,8 @@ def list_scans(folder: str | os.PathLike[str], axes: int = 3) -> dict[str, list[
     folder = at_home(folder)
     named: dict[str, Path] = {}
     for path in formats.scans_in(folder, axes):
-        if (first := named.setdefault(formats.split_name(path)[0], path)) != path:
+        name = "_".join([*path.relative_to(folder).parts[:-1], formats.split_name(path)[0]])
+        if (first := named.setdefault(name, path)) != path:
             raise DataError(f"{first} and {path.name} would give results of one name. Move one.")
     if not named:
         raise DataError(f"{folder} holds no scans. These can be read: {formats.READ}.")
@@ -144,7 +217,8 @@ def list_scans(folder: str | os.PathLike[str], axes: int = 3) -> dict[str, list[
             name
         )
     # Otherwise the numbers count scans, as in scan_0001, scan_0002.
-    if all(names[0] == f"{case}_0000" for case, names in cases.items()):
+    is_counted = len(cases) == 1 and len(named) > _MOST_MODALITIES
+    if not is_counted and all(names[0] == f"{case}_0000" for case, names in cases.items()):
         for case, names in cases.items():
             for number, name in enumerate(names):
                 if name != f"{case}_{number:04}":
@@ -155,7 +229,7 @@ def list_scans(folder: str | os.PathLike[str], axes: int = 3) -> dict[str, list[
 
 def result_suffix(scan: Path, axes: int = 3) -> str:
     """The scan's own suffix, or that of a like format if its own cannot be written."""
-    return formats.split_name(scan)[1] or ".tif"
+    return formats.result_suffix(scan)
 
 
 def _listed(given: Any) -> list[Any]:
@@ -163,6 +237,8 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _checked(place: Any, name: str) -> Any:
-    if not isinstance(place, Tensor | str | os.PathLike | None):
-        raise ArgumentError(f"{name} must be a tensor or a path, not {type(place).__name__}.")
+    if not (isinstance(place, Tensor | str | os.PathLike | None) or is_array(place)):
+        raise ArgumentError(
+            f"{name} must be a tensor, an array or a path, not {type(place).__name__}."
+        )
     return place

@@ -128,15 +128,14 @@ def test_nifti_scaling_is_honoured_and_geometry_kept(tmp_path, kind):
 
     with open_volume(source, scratch=tmp_path) as like:
         write(tmp_path / "same.nii", tensor := torch.randn(1, 1, 5, 6, 7), like)
-        with pytest.warns(UserWarning, match=r"voxels \[1.0, 2.0, 0.5\] times as long"):
-            write(tmp_path / "other.nii", torch.randn(1, 1, 4, 3, 14), like)
+        write(tmp_path / "other.nii", torch.randn(1, 1, 4, 3, 14), like)
     same, other = nibabel.load(tmp_path / "same.nii"), nibabel.load(tmp_path / "other.nii")
     np.testing.assert_array_equal(same.get_fdata(), tensor[0, 0].numpy())
     np.testing.assert_array_equal(same.affine, AFFINE)
     assert same.header.get_zooms() == (2, 1.5, 0.5)
     assert (same.header["qform_code"], same.header.get_xyzt_units()[0]) == (1, "mm")
     np.testing.assert_allclose(other.affine @ [1.5, 1, 6.5, 1], AFFINE @ [2, 2.5, 3, 1])
-    assert other.header.get_zooms() == (2, 3, 0.25)
+    assert other.header.get_zooms() == (2.5, 3, 0.25)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +143,7 @@ def test_nifti_scaling_is_honoured_and_geometry_kept(tmp_path, kind):
     [
         {"compression": "lzw", "predictor": True, "rowsperstrip": 7},
         {"compression": "zlib", "tile": (16, 16), "byteorder": ">"},
-        {"imagej": True, "byteorder": ">", "truncate": True},
+        {"imagej": True, "byteorder": ">", "truncate": True, "metadata": {"axes": "ZYX"}},
         {"ome": True, "metadata": {"axes": "ZYX"}},
         {"metadata": None, "compression": "packbits"},
         {"volumetric": True, "tile": (2, 16, 16)},
@@ -197,8 +196,8 @@ def test_real_files(real_data, tmp_path):
     ("name", "options"),
     [
         *((name, {}) for name in NAMES),
-        ("a.tif", {"imagej": True}),
-        ("a.tif", {"imagej": True, "truncate": True}),
+        ("a.tif", {"imagej": True, "metadata": {"axes": "ZYX"}}),
+        ("a.tif", {"imagej": True, "truncate": True, "metadata": {"axes": "ZYX"}}),
         ("a.tif", {"compression": "zlib", "metadata": None}),
     ],
 )
@@ -282,8 +281,8 @@ def test_what_cannot_be_done_is_refused_by_name(tmp_path, monkeypatch):
         read(tmp_path / "a.npy")
     with pytest.raises(DataError, match="complex64, but a volume holds real numbers"):
         read(save(tmp_path / "a.npy", numbers((2, 2, 2), "c8")))
-    with pytest.raises(ArgumentError, match=r"a\.mha does not name a kind of volume"):
-        write(tmp_path / "a.mha", torch.zeros(1, 1, 3, 3, 3))
+    with pytest.raises(ArgumentError, match=r"a\.vtk does not name a kind of volume"):
+        write(tmp_path / "a.vtk", torch.zeros(1, 1, 3, 3, 3))
     with pytest.raises(UnsupportedError, match="holds 32-bit integers"):
         write(tmp_path / "a.nii", torch.full((1, 1, 3, 3, 3), 2**31))
     monkeypatch.setitem(sys.modules, "nibabel", None)

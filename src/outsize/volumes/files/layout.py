@@ -11,14 +11,36 @@ import torch
 from outsize.errors import DataError
 
 BATCH, CHANNELS = 0, 1
-_VIEWABLE = {torch.bool: torch.uint8, torch.float16: torch.float32, torch.int64: torch.int32}
+VIEWABLE = (
+    torch.uint8, torch.int8, torch.int16, torch.uint16, torch.int32, torch.uint32,
+    torch.float32, torch.float64,
+)  # fmt: skip
+"""Few viewers take booleans, half floats or 64-bit integers."""
+_WORDS = {"t": "time", "c": "channels", "?": "unlabelled"}
+
+
+class Request(NamedTuple):
+    """How a file is to be opened."""
+
+    axes: int
+    """How many spatial axes the model takes."""
+    scratch: Path
+    sliced: bool = False
+    """Whether a 2-D model takes an unlabelled third axis as slices, and not as channels."""
 
 
 class Layout(NamedTuple):
     shape: tuple[int, ...]  # N, C, then the spatial axes
-    order: tuple[int, ...]  # those axes, from the slowest in the file to the fastest
+    axes: str  # a letter for each of those
+    roles: tuple[int | None, ...]  # which of those each axis of the file is, from the slowest
     dtype: torch.dtype
     swapped: bool  # whether the bytes of a number are in another order than this machine's
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The tensor's axes, from the slowest in the file to the fastest."""
+        stored = [role for role in self.roles if role is not None]
+        return (*(axis for axis in range(len(self.shape)) if axis not in stored), *stored)
 
     @property
     def nbytes(self) -> int:
@@ -26,63 +48,71 @@ class Layout(NamedTuple):
 
 
 def layout_of(
-    path: Path, sizes: Sequence[int], roles: Sequence[int], dtype: np.dtype[Any], axes: int
+    path: Path,
+    sizes: Sequence[int],
+    labels: str,
+    dtype: np.dtype[Any],
+    request: Request,
+    order: str = "zyx",
 ) -> Layout:
-    """`sizes` are the file's axes, slowest first, and `roles` the tensor's axis for each."""
+    """`sizes` are the file's axes, slowest first, and `labels` has one of "tczyx?" for each.
+
+    The model gets the spatial axes in `order`.
+    """
     if dtype.kind not in "biuf" or dtype.itemsize > 8:
         raise DataError(f"{path} holds values of type {dtype}, but a volume holds real numbers.")
-    if 0 in sizes:
+    if min(sizes, default=1) < 1:
         raise DataError(f"{path} is empty: its shape is {tuple(sizes)}.")
-    size_of = dict(zip(roles, sizes, strict=True))
-    return Layout(
-        tuple(int(size_of.get(axis, 1)) for axis in range(axes + 2)),
-        (*(axis for axis in range(axes + 2) if axis not in roles), *roles),
-        getattr(torch, dtype.name),
-        not dtype.isnative,
+    letters = by_position(labels, request)
+    # Of two axes with one letter, as channels and colour samples are, the longer counts.
+    place = {letters[at]: at for at in sorted(range(len(sizes)), key=sizes.__getitem__)}
+    size = {letter: int(sizes[at]) for letter, at in place.items()}
+    if request.axes == 3:
+        axes = "tc" + order
+    else:
+        axes = ("zc" if "z" in size and size.get("t", 1) == 1 else "tc") + order.replace("z", "")
+    role_at = {place[letter]: role for role, letter in enumerate(axes) if letter in place}
+    shape = tuple(size.get(letter, 1) for letter in axes)
+    if math.prod(shape) != math.prod(map(int, sizes)) or not set(axes[2:]) <= set(size):
+        raise _wrong_axes(path, sizes, labels, request.axes)
+    roles = tuple(map(role_at.get, range(len(sizes))))
+    return Layout(shape, axes, roles, getattr(torch, dtype.name), not dtype.isnative)
+
+
+def by_position(labels: str, request: Request) -> str:
+    """Unlabelled axes are the last ones of the tensor that no label claims."""
+    wanted = "xyzct" if request.axes == 3 or request.sliced else "xyct"
+    free = (letter for letter in wanted if letter not in labels)
+    return "".join(next(free, "?") if label == "?" else label for label in labels[::-1])[::-1]
+
+
+def _wrong_axes(path: Path, sizes: Sequence[int], labels: str, axes: int) -> DataError:
+    text = (
+        f"{path} has shape {tuple(map(int, sizes))}, but the model takes {axes} spatial axes, with "
+        "or without one for channels and one for the batch."
     )
+    if labels.strip("?"):
+        text += f" The file's axes are {', '.join(_WORDS.get(label, label) for label in labels)}."
+    if axes == 3 and "z" not in labels and labels[:1] in ("c", "t"):
+        text += " If the first is really depth, save the file with that axis labelled Z."
+    return DataError(text)
 
 
-def labelled_layout(
-    path: Path, sizes: Sequence[int], labels: str, dtype: np.dtype[Any], axes: int
-) -> Layout:
-    """Channels and colour samples are C, time is N, and unknown axes go by their place."""
-    plain = plain_roles(path, sizes, axes)
-    known = {"C": CHANNELS, "S": CHANNELS, "T": BATCH, "Z": 2 if axes == 3 else BATCH}
-    roles = [(known | {"Y": axes, "X": axes + 1}).get(label) for label in labels]
-    free = [role for role in range(axes + 2) if role not in roles]
-    filled = [free.pop() if role is None else role for role in reversed(roles)][::-1]
-    if len(sizes) == axes:
-        return layout_of(path, sizes, plain, dtype, axes)
-    if 2 not in filled and "T" in labels:  # A film, for a model that looks along time.
-        filled[labels.index("T")] = 2
-    if len(set(filled)) < len(filled) or 2 not in filled:
-        raise wrong_axes(path, sizes, axes)
-    return layout_of(path, sizes, filled, dtype, axes)
-
-
-def plain_roles(path: Path, sizes: Sequence[int], axes: int) -> range:
-    """Unlabelled axes are the tensor's last ones."""
-    if not axes <= len(sizes) <= axes + 2:
-        raise wrong_axes(path, sizes, axes)
-    return range(axes + 2 - len(sizes), axes + 2)
-
-
-def wrong_axes(path: Path, sizes: Sequence[int], axes: int) -> DataError:
-    return DataError(
-        f"{path} has shape {tuple(sizes)}, but the model takes {axes} spatial axes, with or "
-        "without one for channels and one for the batch."
-    )
-
-
-def plain_shape(shape: Sequence[int]) -> tuple[int, ...]:
-    """Leave out a batch of one, and then a single channel."""
-    return tuple(shape[0 if shape[BATCH] > 1 else 1 if shape[CHANNELS] > 1 else 2 :])
-
-
-def viewable(dtype: torch.dtype) -> torch.dtype:
-    """Few readers of NIfTI or TIFF take booleans, half floats or 64-bit integers."""
-    return _VIEWABLE.get(dtype, dtype)
+def storable(dtype: torch.dtype, kinds: Sequence[torch.dtype] = VIEWABLE) -> torch.dtype:
+    """The first of `kinds` that holds every value of `dtype`, or else the widest of its sort."""
+    if dtype in kinds:
+        return dtype
+    alike = [kind for kind in kinds if kind.is_floating_point == dtype.is_floating_point]
+    holding = (kind for kind in alike if np.can_cast(numpy_dtype(dtype), numpy_dtype(kind)))
+    return next(holding, max(alike, key=lambda kind: kind.itemsize))
 
 
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return np.dtype(str(dtype).removeprefix("torch."))
+
+
+def as_tensor(values: Any) -> torch.Tensor:
+    """Torch takes no array that is read-only, byte-swapped or has negative strides."""
+    array = np.asarray(values)
+    array = np.require(array, array.dtype.newbyteorder("="), ["W", "A"])
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)

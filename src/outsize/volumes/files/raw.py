@@ -82,7 +82,7 @@ class RawArray:
         try:
             with writing(f"{format_size(size)} to {self.label}"):
                 self.file.truncate(max(size, os.fstat(self.file.fileno()).st_size))
-                if size and hasattr(os, "posix_fallocate"):
+                if size:
                     _allocate(self.file.fileno(), size)
         except StorageError:
             self.close()
@@ -116,6 +116,18 @@ class RawArray:
                     held = _shaped(buffer, piece).copy_(held)
                 for offset, run in self._runs(piece, held):
                     self.write_bytes(offset, run)
+
+    def chunks(self) -> Iterator[memoryview]:
+        """All the bytes in the file's order. Each piece is valid until the next."""
+        buffer = memoryview(bytearray(PIECE_BYTES))
+        for offset in range(0, self.nbytes, PIECE_BYTES):
+            self.read_bytes(offset, chunk := buffer[: self.nbytes - offset])
+            yield chunk
+
+    def part(self, index: int, shape: Sequence[int]) -> "RawArray":
+        """One of the arrays of `shape` that follow each other in the file, such as a slice."""
+        offset = self.offset + index * math.prod(shape) * self.dtype.itemsize
+        return RawArray(self.file, shape, self.dtype, offset=offset, label=self.label)
 
     def read_bytes(self, offset: int, into: memoryview) -> None:
         while into:

@@ -1,18 +1,26 @@
 """An input file, whatever its format."""
 
+import bz2
 import contextlib
+import gzip
 import importlib
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, BinaryIO, Literal, Self
 
 from torch import Tensor
 
 from outsize.errors import DataError, OutsizeError, UnsupportedError
 from outsize.volumes.files.layout import Layout
-from outsize.volumes.files.raw import WORKING_BYTES, RawArray
+from outsize.volumes.files.raw import PIECE_BYTES, WORKING_BYTES, RawArray, writing
+from outsize.volumes.geometry import Geometry
+
+Codec = Literal["gzip", "bzip2", "zlib"]
+_PACKAGES = {"nrrd": "pynrrd", "PIL": "pillow"}
 
 
 class VolumeFile:
@@ -20,13 +28,21 @@ class VolumeFile:
 
     scratch_bytes = 0
     working_bytes = WORKING_BYTES
-    geometry: Any = None
-    """Where the voxels lie, in a form that only the writer of the same format knows."""
+    header: Any = None
+    """What only a writer of the same format has a use for."""
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path, self.layout = path, layout
-        self.paths = [path]
         self.shape, self.order, self.dtype = layout.shape, layout.order, layout.dtype
+        self.geometry = Geometry(layout.axes, named=False)
+        self.paths = [path]
+        """All that it is read from, none of which a result may replace."""
+
+    def locate(self, geometry: Geometry, header: Any = None, note: Any = None) -> Self:
+        """Take the geometry that the format's own fields give, and a result's note if any."""
+        self.geometry = replace(geometry, axes=self.layout.axes).completed(note, self.shape)
+        self.header = header
+        return self
 
     def __enter__(self) -> Self:
         return self
@@ -48,9 +64,10 @@ class PlainFile(VolumeFile):
     def __init__(self, path: Path, layout: Layout, offset: int) -> None:
         super().__init__(path, layout)
         check_length(path, path.stat().st_size, offset + layout.nbytes)
-        shape, order, dtype, swapped = layout
         file = path.open("rb", buffering=0)
-        self._array = RawArray(file, shape, dtype, order=order, offset=offset, swapped=swapped)
+        self._array = RawArray(
+            file, self.shape, self.dtype, order=self.order, offset=offset, swapped=layout.swapped
+        )
 
     def read(self, region: Sequence[slice], out: Tensor) -> None:
         self._array.read(region, out)
@@ -81,15 +98,56 @@ class PackedFile(VolumeFile):
             self._array.close()
 
     def _unpacked(self) -> RawArray:
-        shape, order, dtype, swapped = self.layout
         with contextlib.ExitStack() as on_failure:
-            array = RawArray.scratch(self._scratch, shape, dtype, order=order)
+            array = RawArray.scratch(self._scratch, self.shape, self.dtype, order=self.order)
             on_failure.enter_context(array)
             with decoding(self.path):
                 self._unpack(array)
             on_failure.pop_all()
-        array.swapped = swapped
+        array.swapped = self.layout.swapped
         return array
+
+
+def open_values(
+    path: Path, layout: Layout, scratch: Path, codec: Codec | None, start: int = 0, skip: int = 0
+) -> VolumeFile:
+    """The values follow `skip` bytes of a stream, which begins at `start` in the file."""
+    if codec is None:
+        return PlainFile(path, layout, start + skip)
+
+    def unpack(array: RawArray) -> None:
+        with path.open("rb") as file:
+            file.seek(start)
+            done = -skip
+            for chunk in _inflated(file, codec):  # to the end, where the checksum is
+                wanted = memoryview(chunk)[max(-done, 0) : max(array.nbytes - done, 0)]
+                with writing(array.label):
+                    array.write_bytes(max(done, 0), wanted)
+                done += len(chunk)
+        check_length(path, skip + done, skip + array.nbytes)
+
+    path.stat()
+    return PackedFile(path, layout, scratch, unpack)
+
+
+def _inflated(file: BinaryIO, codec: Codec) -> Iterator[bytes]:
+    if codec != "zlib":
+        with gzip.open(file) if codec == "gzip" else bz2.open(file) as stream:
+            yield from iter(lambda: stream.read(PIECE_BYTES), b"")
+        return
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with either kind of header
+    while not inflater.eof:
+        packed = inflater.unconsumed_tail or file.read(1 << 18)
+        chunk = inflater.decompress(packed, PIECE_BYTES)
+        if not (packed or chunk or inflater.eof):
+            raise EOFError("the compressed values end early")
+        yield chunk
+
+
+def codec_of(path: Path) -> Codec | None:
+    """By its first bytes, since a browser may unpack a file and leave its name."""
+    with path.open("rb") as file:
+        return "gzip" if file.read(3) == b"\x1f\x8b\x08" else None
 
 
 def check_length(path: Path, found: int, needed: int) -> None:
@@ -107,7 +165,9 @@ def decoding(path: Path) -> Iterator[None]:
     except (OutsizeError, MemoryError):
         raise
     except (FileNotFoundError, PermissionError) as error:
-        raise DataError(f"{path} cannot be read: {error.strerror or error}.") from error
+        is_other = error.filename and Path(error.filename) != path
+        culprit = f"{path}: {error.filename}" if is_other else path
+        raise DataError(f"{culprit} cannot be read: {error.strerror or error}.") from error
     except Exception as error:
         reason = str(error).rstrip(".") or type(error).__name__
         if "imagecodecs" in reason:  # tifffile imports it only for a file that is compressed.
@@ -119,7 +179,8 @@ def library(name: str, path: Path) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError as error:
+        package = _PACKAGES.get(top := name.partition(".")[0], top)
         raise UnsupportedError(
-            f'{path} needs {name}. Run pip install {name}, or install Outsize with its "volumes" '
-            "extra."
+            f"{path} needs {package}. Run pip install {package}, or install Outsize with its "
+            '"volumes" extra.'
         ) from error

@@ -20,6 +20,10 @@ def box_of(region: Sequence[slice], shape: Sequence[int]) -> Box:
     return box
 
 
+def region_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(axis.start, axis.stop) for axis in box)
+
+
 def within(box: Box, outer: Box) -> tuple[slice, ...]:
     """The part of `box` that lies in `outer`, counted from the corner of `outer`."""
     return tuple(
@@ -51,6 +55,24 @@ def pieces(box: Box, most: int) -> Iterator[Box]:
         outer = [range(index, index + 1) for index in corner]
         for first in range(0, sizes[cut], step):
             yield (*outer, box[cut][first : first + step], *box[cut + 1 :])
+
+
+def pieces_in_order(box: Box, order: Sequence[int], most: int) -> Iterator[Box]:
+    """Like `pieces`, for a file whose axes are in `order`, from the slowest."""
+    for piece in pieces(tuple(box[axis] for axis in order), most):
+        yield tuple(piece[order.index(axis)] for axis in range(len(box)))
+
+
+def blocks(box: Box, sides: Sequence[int]) -> Iterator[Box]:
+    """Cut a box along the lines of a grid."""
+    cuts = [
+        [
+            range(max(start, axis.start), min(start + side, axis.stop))
+            for start in range(axis.start - axis.start % side, axis.stop, side)
+        ]
+        for axis, side in zip(box, sides, strict=True)
+    ]
+    return itertools.product(*cuts)
 
 
 def run_length(box: Box, shape: Sequence[int]) -> int:

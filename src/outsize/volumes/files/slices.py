@@ -1,59 +1,81 @@
-"""A folder with one TIFF file for each slice, in the order of the numbers in their names."""
+"""A folder with one TIFF, PNG or JPEG file for each slice, in the order of their numbers."""
 
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from outsize.errors import ArgumentError, DataError
-from outsize.volumes.files import runs, tiff
-from outsize.volumes.files.layout import labelled_layout, numpy_dtype, viewable
+from outsize.errors import DataError
+from outsize.volumes.files import pictures, tiff
+from outsize.volumes.files.layout import Request, layout_of, numpy_dtype, storable
+from outsize.volumes.files.pictures import Plane
 from outsize.volumes.files.raw import RawArray
 from outsize.volumes.files.reading import PackedFile, VolumeFile, decoding, library
-from outsize.volumes.files.writing import Recipe
+from outsize.volumes.files.writing import Recipe, Result
+from outsize.volumes.geometry import Geometry
 
+TIFFS, _PICTURES = (".tif", ".tiff"), (".png", ".jpg", ".jpeg")
 _NUMBER = re.compile(r"([0-9]+)")
 _SOFTWARE = "Outsize"
 _STRIP_BYTES = 1 << 20
 
 
-def open_file(path: Path, axes: int, scratch: Path) -> VolumeFile:
-    files = _slices(path)
-    with decoding(files[0]), tiff.opened(files[0]) as file:
-        first = file.pages.first
-        kind = first.shape, first.dtype
-        sizes, labels = (len(files), *first.shape), "Z" + first.axes
-        layout = labelled_layout(path, sizes, labels, first.dtype, axes)
-        spacing, working_bytes = tiff.spacing_of(file), tiff.unpacking_bytes(first)
+def open_file(path: Path, request: Request) -> VolumeFile:
+    files = in_order(path)
+    first = plane_of(files[0])
+    sizes, labels = (len(files), *first.shape), "z" + first.labels
+    layout = layout_of(path, sizes, labels, first.dtype, request)
 
     def unpack(array: RawArray) -> None:
         for index, name in enumerate(files):
-            with decoding(name), tiff.opened(name) as file:
-                page, *others = file.pages
-                if not all(other.is_reduced for other in others):
-                    raise DataError(f"{name} has {len(file.pages)} pages, but a slice has one.")
-                if (page.shape, page.dtype) != kind:
-                    raise DataError(
-                        f"{name} has shape {page.shape} and type {page.dtype}, but "
-                        f"{files[0].name} has {kind[0]} and {kind[1]}."
-                    )
-                tiff.unpack_page(name, page, array, index)
+            plane = plane_of(name)
+            if plane[:3] != first[:3]:
+                raise DataError(
+                    f"{name} has shape {plane.shape} and type {plane.dtype}, but "
+                    f"{files[0].name} has {first.shape} and {first.dtype}."
+                )
+            with decoding(name):
+                if name.suffix.lower() in _PICTURES:
+                    pictures.unpack(name, array, index)
+                else:
+                    with tiff.opened(name) as file:
+                        tiff.unpack_page(name, file.pages.first, array, index)
 
-    volume = PackedFile(path, layout, scratch, unpack)
-    volume.geometry = spacing
-    volume.working_bytes += working_bytes
-    return volume
+    volume = PackedFile(path, layout, request.scratch, unpack)
+    volume.working_bytes += first.working_bytes
+    volume.paths = files
+    if files[0].suffix.lower() in _PICTURES:
+        return volume.locate(Geometry())
+    with decoding(files[0]), tiff.opened(files[0]) as file:
+        return volume.locate(tiff.geometry_of(file), note=tiff.note_of(file))
 
 
-def _slices(folder: Path) -> list[Path]:
-    visible = (file for file in folder.iterdir() if not file.name.startswith("."))
-    parts = _split([file for file in visible if file.suffix.lower() in (".tif", ".tiff")])
+def plane_of(path: Path) -> Plane:
+    with decoding(path):
+        if path.suffix.lower() in _PICTURES:
+            return pictures.plane_of(path)
+        with tiff.opened(path) as file:
+            page, *others = file.pages
+            if not all(other.is_reduced for other in others):
+                raise DataError(f"{path} has {len(file.pages)} pages, but a slice has one.")
+            labels = tiff.letters_of(page.axes)
+            return Plane(page.shape, labels, page.dtype, tiff.unpacking_bytes(page))
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Those of one kind. Beside TIFF slices, a PNG or JPEG is a preview."""
+    visible = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+    tiffs, others = (
+        [f for f in visible if f.suffix.lower() in ends] for ends in (TIFFS, _PICTURES)
+    )
+    return tiffs or others
+
+
+def in_order(folder: Path) -> list[Path]:
+    parts = _split(files_in(folder))
     files = sorted(parts, key=parts.__getitem__)
-    if not files:
-        raise DataError(f"{folder} holds neither TIFF slices nor a Zarr array.")
     # A gap, a second channel or a stray file would silently shift every slice after it.
     steps = [_step(parts[before], parts[after]) for before, after in itertools.pairwise(files)]
     usual = min(filter(None, steps), default=None)
@@ -104,29 +126,28 @@ def is_result(folder: Path) -> bool:
         return bool(file.pages.first.software == _SOFTWARE)
 
 
-def recipe(
-    path: Path, shape: tuple[int, ...], dtype: torch.dtype, like: VolumeFile | None
-) -> Recipe:
-    tifffile, dtype = library("tifffile", path), viewable(dtype)
-    if len(shape) == 5 and shape[0] > 1:
-        raise ArgumentError(f"a folder of slices holds one volume, not a batch of {shape[0]}.")
-    channels, (height, width) = shape[1], shape[-2:]
-    along = 2 if len(shape) == 5 else 0
-    rows = max(_STRIP_BYTES // (width * dtype.itemsize), 1)
+def recipe(result: Result) -> Recipe:
+    result = result.in_order("zyx")
+    tifffile, dtype = library("tifffile", result.path), storable(result.dtype)
+    if "z" not in result.geometry.axes:  # Any batch of images is the slices.
+        geometry = replace(result.geometry, axes="z" + result.geometry.axes[1:])
+        result = replace(result, geometry=geometry)
+    result.check_single()
+    depth, channels, height, width = (result.sizes[letter] for letter in "zcyx")
+    row_bytes = width * dtype.itemsize
+    rows = max(_STRIP_BYTES // row_bytes, 1)
 
     def strips(array: RawArray, index: int) -> Iterator[bytes]:
-        box = [range(index, index + 1) if at == along else range(n) for at, n in enumerate(shape)]
-        for channel in range(channels):
-            box[1] = range(channel, channel + 1)
-            for piece in runs.pieces(tuple(box), rows * width):
-                strip = torch.empty([len(axis) for axis in piece], dtype=dtype, device="cpu")
-                array.read([slice(axis.start, axis.stop) for axis in piece], strip)
-                yield strip.numpy().tobytes()
+        for plane in range(index * channels, (index + 1) * channels):
+            for top in range(0, height, rows):
+                strip = memoryview(bytearray(min(rows, height - top) * row_bytes))
+                array.read_bytes((plane * height + top) * row_bytes, strip)
+                yield strip.tobytes()
 
     def pack(array: RawArray, draft: Path) -> None:
         draft.mkdir()
-        digits = max(len(str(shape[along])), 4)
-        for index in range(shape[along]):
+        digits, tags = max(len(str(depth)), 4), tiff.tags_for(result)
+        for index in range(depth):
             tifffile.imwrite(
                 draft / f"slice_{index:0{digits}}.tif",
                 strips(array, index),
@@ -135,10 +156,10 @@ def recipe(
                 photometric="minisblack",
                 planarconfig="separate" if channels > 1 else None,
                 rowsperstrip=rows,
-                bigtiff=channels * height * width * dtype.itemsize > 2**31,
+                bigtiff=channels * height * row_bytes > 2**31,
                 software=_SOFTWARE,
                 metadata=None,
-                **tiff.spacing_for(shape, like).tags,
+                **tags,
             )
 
-    return Recipe(dtype, pack=pack, is_folder=True)
+    return Recipe(dtype, result.order("tzcyx"), pack=pack, is_folder=True)
