@@ -35,6 +35,40 @@ print(json.dumps({
     "files": added(lambda: volumes.apply(model, folder / "in.npy", folder / "out.npy", memory)),
 }))
 """
+ATTENDING = (
+    SCRIPT[: SCRIPT.index("folder, size")]
+    + """
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.linear = nn.Conv3d(1, 24, 3, padding=1), nn.Linear(24, 48)
+        self.down, self.last = nn.Conv3d(48, 16, 6, 6), nn.Conv3d(16, 1, 1)
+        self.attention = nn.MultiheadAttention(16, 1, batch_first=True)
+
+    def forward(self, x):
+        y = self.linear(self.first(x).permute(0, 4, 3, 2, 1)).movedim(-1, 1)
+        low = self.down(y * nn.functional.adaptive_avg_pool3d(y, 5).mean())
+        rows = low.flatten(2).mT
+        rows = self.attention(rows, rows, rows)[0]
+        rows = self.attention(rows, rows, rows, need_weights=False)[0]
+        return self.last(nn.functional.interpolate(rows.mT.view(low.shape), scale_factor=6))
+
+model, x = Network(), torch.randn(1, 1, 84, 84, 84)
+
+def beyond_the_least(call):
+    try:
+        call(1 << 20)
+    except MemoryError as error:
+        memory = int(str(error).split("at least ")[1].split()[0]) + 32 << 20
+    return added(lambda: call(memory)) - x.nbytes - memory
+
+print(json.dumps({
+    "first": added(lambda: volumes.apply(model, x, memory="360MiB")) - x.nbytes - (360 << 20),
+    "apply": beyond_the_least(lambda memory: volumes.apply(model, x, memory=memory)),
+    "training": beyond_the_least(lambda memory: volumes.Tiled(model, memory)(x).sum().backward()),
+}))
+"""
+)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -48,3 +82,13 @@ def test_the_resident_size_stays_within_the_budget(size, memory, tmp_path):
     assert child.returncode == 0, child.stderr
     added = json.loads(child.stdout)
     assert max(added.values()) <= memory, added
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_budget_holds_with_moved_axes_and_attention_on_whole_tensors():
+    child = subprocess.run(
+        [sys.executable, "-c", ATTENDING], capture_output=True, text=True, timeout=900
+    )
+    assert child.returncode == 0, child.stderr
+    beyond = json.loads(child.stdout)
+    assert max(beyond.values()) <= 0, beyond

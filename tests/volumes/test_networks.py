@@ -1,6 +1,8 @@
 """Whole networks: random ones, and MONAI's as they come."""
 
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
-from outsize import volumes
+from outsize import bundles, volumes
 from outsize.errors import ArgumentError
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -133,3 +135,44 @@ def test_a_monai_network_exported_with_free_sizes(nets):
     torch.testing.assert_close(volumes.apply(program, x), model(x), atol=1e-4, rtol=0)
     with pytest.raises(ArgumentError, match=r"exported for|do not match"):
         volumes.apply(program, torch.randn(1, 1, 20, 13, 28))
+
+
+FAMILIES = runpy.run_path(Path(__file__).with_name("families.py"))["FAMILIES"]
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "MedNeXt"])
+def test_networks_that_people_have_forward_and_backward(name, request, check):
+    if name == "MedNeXt":
+        blocks = {"blocks_down": (1,), "blocks_bottleneck": 1, "blocks_up": (1,)}
+        make = request.getfixturevalue("nets").MedNeXt
+        model = make(3, 2, 1, 2, kernel_size=3, global_resp_norm=True, **blocks)
+        shape = (1, 1, 12, 14, 16)
+    else:
+        model, shape = FAMILIES[name][0](), FAMILIES[name][1]
+    for parameter in model.parameters():  # Many start at zero, which would hide their branches.
+        nn.init.normal_(parameter, 0, 0.3)
+    model, x = model.double(), torch.randn(shape, dtype=torch.float64)
+    plan = check(model, x, tiles=3)
+    assert plan.tiles >= 2 * plan.passes
+    assert ("whole" in str(plan)) == (name == "diffusion U-Net")
+    torch.testing.assert_close(volumes.apply(model, x, memory=plan.memory), model.eval()(x))
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.network = nn.Sequential(nn.Conv3d(1, 2, 3, 2, 1), nn.ConvTranspose3d(2, 2, 2, 2))
+
+    def forward(self, x):
+        d, h, w = x.shape[2:]
+        return self.network(F.pad(x, (0, -w % 4, 0, -h % 4, 0, -d % 4)))[..., :d, :h, :w]
+
+
+@pytest.mark.parametrize("size", [8, 9])
+def test_a_padding_model_takes_any_size_whether_or_not_its_example_was_padded(size, tmp_path):
+    model, example = Padded().eval(), (torch.randn(1, 1, size, size, size),)
+    free = [dict.fromkeys((2, 3, 4), torch.export.Dim.AUTO)]
+    program = torch.export.export(model, example, dynamic_shapes=free)
+    bundle = bundles.load(bundles.save(model, example, tmp_path, dynamic_shapes=free))
+    for x in (torch.randn(1, 1, 13, 7, 10), torch.randn(1, 1, 12, 16, 8)):
+        torch.testing.assert_close([volumes.apply(program, x), bundle(x)], [model(x)] * 2)

@@ -165,6 +165,16 @@ def looked_up(x, table):
     return (rows * listed).movedim(-1, 1) * x + levels, x.gather(1, keys[:, None]), x[:, [2, 0]]
 
 
+def assigned(x):
+    y = x.sin()
+    y[:, 1] = x[:, 0] * 2
+    y[:, 2:, :, 3:-2] *= 3
+    y[..., -1] = 0.5
+    y[:, :1].neg_()
+    y[y < -0.5] = -0.5
+    return y
+
+
 def attention(x, down, norm, attend, up):
     y = down(x)
     rows = norm(y.flatten(2)).mT
@@ -182,6 +192,11 @@ FUNCTIONS |= {
     "split spatially": lambda x: (*x.chunk(3, 3), torch.stack([x, -x], -1).flatten(-2)),
     "moved and cut": moved_and_cut,
     "shuffle": shuffled,
+    "assigned": assigned,
+    "pooled by one window": lambda x: (
+        F.linear(F.avg_pool3d(x, x.shape[2:]).flatten(1), RAMP[:4]),
+        F.max_pool3d(x, x.shape[2:]) * x,
+    ),
     "pixel shuffle": lambda x: F.pixel_unshuffle(F.pixel_shuffle(x.transpose(1, 2), 2)[..., 1:], 1),
     "flattened": lambda x: (
         x.view(2, 4, -1).mean(-1),
@@ -321,7 +336,7 @@ class Reverse(torch.autograd.Function):
 
 def through_a_view(x):
     y = x * 2
-    y[:, :1].relu_()
+    y.view(-1).relu_()
     return y
 
 
@@ -352,7 +367,18 @@ def test_an_operator_on_a_whole_tensor_that_does_not_fit_is_named_before_any_wor
         volumes.apply(Lambda(ON_WHOLES[name]), huge(), progress=pytest.fail)
 
 
-@pytest.mark.parametrize("name", ["moved and cut", "flattened", "class losses", *[*MODELS][-4:-1]])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "assigned",
+        "moved and cut",
+        "flattened",
+        "class losses",
+        "channels last",
+        "tokens",
+        "lookup tables",
+    ],
+)
 def test_moved_axes_and_losses_need_no_whole_tensor(name):
     x = torch.ones(2, 4, 9, 10, 11, dtype=torch.float64)
     assert "whole" not in str(volumes.Tiled(CASES[name]().double()).plan(x))

@@ -61,6 +61,42 @@ def work(folder):
     return found
 
 
+class Moving(nn.Module):
+    """Its axes turn across the slabs, and one operator needs a whole tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.linear = nn.Conv3d(1, 4, 3, padding=1), nn.Linear(4, 4)
+
+    def forward(self, x, labels):
+        y = self.conv(x.transpose(2, 4)).permute(0, 4, 3, 2, 1)
+        y = self.linear(y).tanh().movedim(-1, 1)
+        y = y + y.softmax(2) + y.mean(2, True) + y.roll(2, 2)
+        y = y * F.interpolate(F.adaptive_avg_pool3d(y, 3), y.shape[2:])
+        cells = y.view(1, 2, 2, *y.shape[2:]).transpose(2, 3).flatten(2, 3)
+        return cells, F.cross_entropy(y, labels.long(), ignore_index=3)
+
+
+def moving(span=slice(None), wrap=lambda model: model, workers=1):
+    x = make()[1][:, :, span].requires_grad_()
+    model, labels = Moving().double(), torch.randint(4, (1, 23, 12, 13), dtype=torch.uint8)
+    cells, loss = wrap(model)(x, labels[:, span])
+    (cells.square().sum() + loss / workers).backward()
+    return cells.detach(), x.grad, loss.detach(), [p.grad for p in model.parameters()]
+
+
+def work_moving():
+    jobs.overhead = lambda graph, sharded: 0
+    span = slice(*SEAMS[cluster.rank() :][:2])
+    return moving(span, lambda model: volumes.Tiled(model, "500KiB", sharded=True), 3)
+
+
+def test_moved_axes_whole_tensors_and_labels_on_three_workers():
+    cells, grads, *others = zip(*cluster.run(work_moving, workers=3), strict=True)
+    for theirs in zip(*others, strict=True):
+        torch.testing.assert_close((torch.cat(cells, 2), torch.cat(grads, 2), *theirs), moving())
+
+
 def test_slabs_on_three_workers(tmp_path):
     model, x = make()
     np.save(tmp_path / "in.npy", x[0, 0].numpy())

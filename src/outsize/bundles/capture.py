@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import re
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -116,7 +117,7 @@ def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
 
     try:
         program = trace()
-        if closing_offsets(example.leaves) and _rules_out_one(program):
+        if (closing_offsets(example.leaves) and _rules_out_one(program)) or _fixes_crop(program):
             # Torch assumes that no size is 1. It lets a plain batch of 1 through all the same,
             # but not the 2 offsets of one closed bag. Without the assumption, though, attention
             # and recurrent layers rule out a batch of 1, so this is not the first choice.
@@ -136,6 +137,15 @@ def explain(error: Exception) -> str:
 def _rules_out_one(program: ExportedProgram) -> bool:
     # Torch has no public list of guards. Should this one go, the rehearsal still finds the fault.
     return any(guard.endswith("!= 1") for guard in getattr(program, "_guards_code", ()))
+
+
+def _fixes_crop(program: ExportedProgram) -> bool:
+    """Whether it takes only sizes that are padded, or only those that are not, as its example.
+
+    Torch asks if a crop of a padded tensor is contiguous, unless it may assume nothing of sizes.
+    """
+    guards = getattr(program, "_guards_code", ())
+    return any(re.match(r"\(*max\(1, .*%.* [=!]= .*size\(\)", guard) for guard in guards)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -28,6 +28,7 @@ from outsize.volumes.predictors import Onnx
 from outsize.volumes.programs import Exported
 from outsize.volumes.running.forward import Progress
 from outsize.volumes.sharing import among_workers
+from outsize.volumes.stacks import StackJob, choose_job
 
 Folder = str | os.PathLike[str] | None
 Model = nn.Module | ExportedProgram | Any  # The last is an onnxruntime.InferenceSession.
@@ -145,8 +146,10 @@ def _prepared(
         }
         results = _Results(outs, sources, folder, sharded)
         if way.patch is None:
-            with processing.hooked(module, scalings, way.argmax, rank):
-                job = Job(module, sources, {}, grant.device, sharded=sharded, workers=planned or 1)
+            with processing.hooked(module, scalings, way.argmax):
+                job = choose_job(
+                    module, sources, grant.device, sharded=sharded, workers=planned or 1
+                )
             yield _Whole(job, results, grant)
         else:
             patching = Patching.checked(way.patch, way.overlap, way.mirror, rank - 2)
@@ -221,7 +224,7 @@ class _Results:
 
 
 class _Whole:
-    def __init__(self, job: Job, results: _Results, grant: _Grant) -> None:
+    def __init__(self, job: Job | StackJob, results: _Results, grant: _Grant) -> None:
         self.job, self.assemble, self._results = job, job.assemble, results
         self._given: dict[Value, Tensor | VolumeWriter] = {}
         for at, place in results.wanted(len(job.graph.outputs)).items():

@@ -239,6 +239,8 @@ class Graph:
     """What was traced. Graphs with equal calls can share a plan."""
     layers: dict[int, str] = field(default_factory=dict)
     """The name of each of the model's modules, by its id."""
+    crosses_batch: bool = False
+    """Whether a call may have moved values from one sample to another."""
     loaded: int = 0
     """Bytes of code that tracing had to import."""
 
@@ -278,6 +280,13 @@ class Graph:
         value.requires_grad = self.learns and tensor.requires_grad
         self.constants[value], self.versions[value] = tensor, version_of(tensor)
         return value
+
+    def detach_from(self, tensors: Sequence[Tensor]) -> None:
+        """Copy the constants that share memory with `tensors`, which are about to change."""
+        memory = {tensor.untyped_storage().data_ptr() for tensor in tensors}
+        for value, tensor in self.constants.items() if memory else ():
+            if tensor.untyped_storage().data_ptr() in memory:
+                self.constants[value] = tensor.clone()
 
     def compute(
         self, name: str, function: Callable[..., Tensor], *wholes: Value, views: bool = False

@@ -1,5 +1,6 @@
 """One call of a model: trace it, plan it, and refuse it if it cannot finish."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from outsize.volumes.buffers import is_channels_last, resident_bytes
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES
 from outsize.volumes.graph import Gathering, Graph, Value
+from outsize.volumes.operators.local import add_local
 from outsize.volumes.planning.costs import CALL_LIMIT, TOO_LARGE, order_of
 from outsize.volumes.planning.schedules import Limits, Schedule, make_schedule
 from outsize.volumes.planning.wholes import gathered_bytes
@@ -29,6 +31,7 @@ from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.running.halos import ROUND_BYTES
 from outsize.volumes.running.staging import PINNED_BYTES
 from outsize.volumes.scratch import existing, require_disk
+from outsize.volumes.state import undoing
 from outsize.volumes.tracing import trace
 
 _SCHEDULES: dict[str, Schedule] = {}
@@ -78,13 +81,19 @@ class Job:
         *,
         sharded: bool,
         workers: int = 1,
+        among_peers: bool = False,
+        may_change: bool = False,
     ) -> None:
         """Files and the tensors of the highest rank among the arguments are the volumes.
 
         With `workers`, they are whole, and the job is only planned as if it were in even slabs.
+        With `among_peers`, other workers run the same model on volumes of their own. Unless it
+        `may_change`, whatever tracing does to the model is undone.
         """
         self._resident = resident_bytes()
         leaves, structure = pytree.tree_flatten((args, kwargs))
+        labels = _labels(leaves) if sharded else set()
+        leaves = [leaf[:, None] if at in labels else leaf for at, leaf in enumerate(leaves)]
         sources = _volumes(leaves)
         shapes = [tuple(source.shape) for source in sources.values()]
         self.seams = even_seams(shapes[0][2], workers)
@@ -92,7 +101,7 @@ class Job:
             self.seams, shapes = sharing.join_slabs([*sources.values()])
         if min(map(min, shapes)) < 1:
             raise ArgumentError(f"a volume must not be empty, but has the shape {[*shapes[0]]}.")
-        self._model, self._sharded = model, sharded
+        self._model, self._sharded = model, sharded or among_peers
         seed = sharing.shared_seed if sharded else sharing.seed
         devices = placement.choose(model, sources.values(), device)
         self.graph = Graph(len(shapes[0]) - 2, seed, *devices)
@@ -100,7 +109,12 @@ class Job:
         for (at, source), shape in zip(sources.items(), shapes, strict=True):
             leaves[at] = value = self._add_input(source, shape)
             self.sources[value] = source
-        self.assemble = trace(self.graph, model, *pytree.tree_unflatten(leaves, structure))
+            if at in labels:
+                leaves[at] = add_local(self.graph, "view", lambda t: t[:, 0], value)
+        with contextlib.nullcontext() if may_change else undoing(model) as state:
+            self.assemble = trace(self.graph, model, *pytree.tree_unflatten(leaves, structure))
+            if state:
+                self.graph.detach_from([buffer for buffer, _ in state.changed()])
 
     def _add_input(self, source: Tensor | VolumeFile, shape: Sequence[int]) -> Value:
         if isinstance(source, Tensor):
@@ -119,12 +133,13 @@ class Job:
         device_memory: int | None,
         scratch: Path,
         places: Mapping[Value, Tensor | VolumeWriter],
+        repeats: int = 1,
     ) -> None:
-        """`places` are those that the caller has for outputs."""
+        """`places` are those that the caller has for outputs. Others are made `repeats` times."""
         writers = {v: place for v, place in places.items() if isinstance(place, VolumeWriter)}
         self._scratch, self._writers = scratch, writers
         self.graph.threads = threads_within(memory)
-        fresh = sum(value.nbytes for value in self.graph.outputs if value not in places)
+        fresh = repeats * sum(value.nbytes for value in self.graph.outputs if value not in places)
         self._results = Counter({placement.device_of(self.sources.values()): fresh})
         for value, source in self.sources.items():
             if value.requires_grad and is_gpu(device := placement.device_of([source])):
@@ -231,6 +246,15 @@ def _check_budget(kind: str, needed: int, granted: int, origin: str = "") -> Non
             f"but was granted {format_size(granted)}{origin}. It runs much faster with more than "
             "the least."
         )
+
+
+def _labels(leaves: Sequence[Any]) -> set[int]:
+    """The tensors with the first volume's shape less its channels, which come in slabs too."""
+    first = next(iter(_volumes(leaves).values()))
+    shape = (first.shape[0], *first.shape[2:]) if isinstance(first, Tensor) else None
+    return {
+        at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.shape == shape
+    }
 
 
 def _volumes(leaves: Sequence[Any]) -> dict[int, Tensor | VolumeFile]:

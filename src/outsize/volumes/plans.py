@@ -27,6 +27,7 @@ class Plan:
     is_global: bool
     """Whether the model takes statistics over its whole input, so that patches would differ."""
     _rows: Sequence[Sequence[str]] = field(repr=False)
+    _slices: int = field(default=0, repr=False)
 
     def __str__(self) -> str:
         rows = [("Pass", "Volume", "Tile", "Tiles", "Result", "Operators"), *self._rows]
@@ -34,6 +35,7 @@ class Plan:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         disk = f"{format_size(self.disk)} of disk in {self.scratch}" if self.disk else "no disk"
         counts = f"{_counted(self.passes, 'pass', 'es')}, {_counted(self.tiles, 'tile', 's')}"
+        counts += f" in {_counted(self._slices, 'slice', 's')}" * (self._slices > 0)
         memory = f"{format_size(self.memory)} of memory"
         memory += f", {format_size(self.device_memory)} on the GPU" * (self.device_memory > 0)
         return "\n".join([*lines, f"{counts}, {memory}, {disk}."])

@@ -104,19 +104,19 @@ def threshold(scores: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def hooked(
-    model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool, rank: int
-) -> Iterator[None]:
+def hooked(model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool) -> Iterator[None]:
     """Make the steps a part of the model, by hooks: a wrapper would rename its layers in errors."""
 
     def scaled(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        return tuple(
-            (x - scalings[at].mean.to(x)) / scalings[at].deviation.to(x) if at in scalings else x
-            for at, x in enumerate(inputs)
-        )
+        found = [*inputs]
+        for at, scaling in scalings.items():
+            x = inputs[at]  # It may be one slice of the volume.
+            mean, deviation = (part.view(part.shape[: x.ndim]).to(x) for part in scaling)
+            found[at] = (x - mean) / deviation
+        return tuple(found)
 
-    def labelled(_model: nn.Module, _inputs: object, result: Any) -> Tensor:
-        scores = main_scores(result, rank)
+    def labelled(_model: nn.Module, inputs: tuple[Any, ...], result: Any) -> Tensor:
+        scores = main_scores(result, max(getattr(x, "ndim", 0) for x in inputs))
         if (channels := scores.shape[1]) == 1:
             return (scores > threshold(scores)).to(torch.uint8)
         return scores.argmax(1, keepdim=True).to(label_dtype(channels))

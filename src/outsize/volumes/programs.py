@@ -1,5 +1,7 @@
 """An exported program as a module that takes only the sizes that it was exported for."""
 
+import copy
+import re
 import warnings
 from typing import Any
 
@@ -14,6 +16,8 @@ from outsize.volumes.operators.calls import PADDING
 _ADVICE = (
     "Export it with free sizes, as in dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
 )
+_ON_STRIDES = re.compile(r"\(*max\(1, .*%.* [=!]= .*size\(\)")
+"""A guard that says whether a crop of a padded tensor is contiguous, which no tile depends on."""
 
 
 class Exported(nn.Module):
@@ -23,6 +27,9 @@ class Exported(nn.Module):
         nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
         self.examples = [node.meta.get("val") for node in nodes if node.name in names]
         self._ranges, self._structure = program.range_constraints, program.call_spec.in_spec
+        program = copy.copy(program)
+        guards = getattr(program, "_guards_code", ())
+        program._guards_code = [guard for guard in guards if not _ON_STRIDES.match(guard)]
         # Not a submodule, since its mode was fixed when it was exported.
         self._module = [program.module()]
         self.weights = nn.ParameterList(self._module[0].parameters())

@@ -50,6 +50,11 @@ def join_slabs(
     return seams, shapes
 
 
+def join_parts(tensors: Sequence[Tensor], what: str) -> None:
+    """Complete tensors that are zero wherever another worker has filled its own, bit for bit."""
+    collectives.all_reduce([tensor.view(-1).view(torch.uint8) for tensor in tensors], what=what)
+
+
 def least(nbytes: int) -> int:
     return min(collectives.gather_objects(nbytes, what="comparing the free memory of GPUs"))
 

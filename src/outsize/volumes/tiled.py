@@ -1,14 +1,11 @@
 """A module that runs another one tile by tile, forwards and backwards."""
 
-import contextlib
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import Device, checked
@@ -22,9 +19,8 @@ from outsize.volumes.running.backward import Backward
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.scratch import choose_folder
 from outsize.volumes.sharing import among_workers
+from outsize.volumes.state import undoing
 from outsize.volumes.tracing import Symbol
-
-_SMALL_BUFFER = 1 << 16  # elements
 
 
 class Tiled(nn.Module):
@@ -61,7 +57,7 @@ class Tiled(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(leaf, Symbol) for leaf in pytree.tree_leaves((args, kwargs))):
             return self.model(*args, **kwargs)  # Part of a larger model that is being tiled.
-        with _undoing(self.model) as keep:
+        with undoing(self.model) as state:
             job = self._job(args, kwargs)
             run = job.start(self._progress)
             tensors = job.sources | job.graph.constants
@@ -70,17 +66,17 @@ class Tiled(nn.Module):
             with torch.no_grad():
                 for value, update in job.graph.updates:
                     update(run.wholes[value])
-            keep()
+            state.keep()
         return job.assemble(results)
 
     def plan(self, *args: Any, **kwargs: Any) -> Plan:
         """What a call with these arguments would do, with its backward if gradients are on."""
-        with _undoing(self.model), torch.random.fork_rng([]):
+        with undoing(self.model), torch.random.fork_rng([]):
             return self._job(args, kwargs).plan()
 
     def _job(self, args: Any, kwargs: Any) -> Job:
         sharded = self._sharded and among_workers()
-        job = Job(self.model, args, kwargs, self._device, sharded=sharded)
+        job = Job(self.model, args, kwargs, self._device, sharded=sharded, may_change=True)
         job.prepare(self._memory, self._device_memory, choose_folder(self._scratch), {})
         return job
 
@@ -91,22 +87,6 @@ class Tiled(nn.Module):
             [f"device_memory={format_size(self._device_memory)!r}"] if self._device_memory else []
         )
         return ", ".join(shown + ["sharded=True"] * self._sharded)
-
-
-@contextlib.contextmanager
-def _undoing(model: nn.Module) -> Iterator[Any]:
-    """Tracing moves small buffers, such as batch norm's counter and spectral norm's vectors.
-
-    They go back unless the yielded function is called.
-    """
-    small = (b for b in model.buffers() if not is_lazy(b) and b.numel() <= _SMALL_BUFFER)
-    kept = [(buffer, buffer.clone()) for buffer in small]
-    try:
-        yield kept.clear
-    finally:
-        for buffer, before in kept:
-            if not torch.equal(buffer, before):  # A copy would spoil a backward that is to come.
-                buffer.copy_(before)
 
 
 class _Passes(torch.autograd.Function):

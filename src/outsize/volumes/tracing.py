@@ -7,7 +7,7 @@ the model computes from its weights alone runs as usual, under autograd.
 import functools
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.fx.experimental.symbolic_shapes  # Torch would load these 40 MiB during a first run.
@@ -23,6 +23,7 @@ from outsize.volumes.operators.choice import apply_rule
 from outsize.volumes.operators.composites import COMPOSITES, DECOMPOSED
 from outsize.volumes.operators.convolution import fuse_sums
 from outsize.volumes.operators.layouts import layout
+from outsize.volumes.operators.local import named_dims
 from outsize.volumes.operators.wholes import gathered, scattered
 
 _AUGMENTED = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
@@ -34,6 +35,9 @@ class Symbol(Tensor):
     """Or why the tensor cannot be used."""
     aliases: list["Symbol"]
     """The tensors that would share its memory, itself included."""
+    cut: "_Cut | None" = None
+    """Where it lies in the tensor that it was sliced from."""
+    is_expanded = False
 
     @staticmethod
     def __new__(cls: type[Self], graph: Graph, value: Value | str, like: Value) -> Self:
@@ -93,6 +97,22 @@ class Symbol(Tensor):
         return _record(func, args, kwargs or {})
 
 
+class _Cut(NamedTuple):
+    parent: Symbol
+    dim: int
+    span: range
+
+
+def _cut(call: Call, parent: Symbol) -> _Cut | None:
+    if call.name not in ("slice", "select"):
+        return None
+    dim = call["dim"] % parent.ndim
+    every = range(parent.shape[dim])
+    if call.name == "select":
+        return _Cut(parent, dim, every[call["index"] :][:1])
+    return _Cut(parent, dim, every[call["start"] : call["end"]]) if call["step"] == 1 else None
+
+
 def _kept(shape: tuple[int, ...], dtype: torch.dtype) -> Symbol:
     graph = Graph(0, int, HOST, HOST)
     graph.outputs.append(value := graph.add(None, shape, dtype))
@@ -148,6 +168,8 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if (
         parts := _in_parts(func, Call(graph, name, schema, tuple(args), kwargs))
     ) is not NotImplemented:
+        if name == "select":
+            parts.cut = _cut(Call(graph, name, schema, tuple(args), kwargs), first)
         return parts
     plain = name if name.endswith("__") else name.removesuffix("_")
     plain = _AUGMENTED.get(name, plain)
@@ -159,6 +181,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         call.refuse("writes into a tensor that does not come from the input; do not work in place")
     refusals.check_call(call, func, in_place)
     result = apply_rule(call, func)
+    graph.crosses_batch |= _crosses_batch(call)
     graph.calls.append(repr((name, pytree.tree_map(_label, values))))
     made = [result] if isinstance(result, Value) else result
     if any(value is not None and min(value.shape, default=1) < 1 for value in made):
@@ -173,7 +196,8 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if schema.returns[0].alias_info and name != "to":
         first.aliases.extend(symbols)
         for symbol in symbols:
-            symbol.aliases = first.aliases
+            symbol.aliases, symbol.cut = first.aliases, _cut(call, first)
+            symbol.is_expanded = name.startswith("expand")
     if isinstance(result, Value):
         return symbols[0]
     return tuple(symbols) if len(schema.returns) > 1 else symbols
@@ -192,6 +216,21 @@ def _in_parts(func: Any, call: Call) -> Any:
     return COMPOSITES[call.name](call)
 
 
+def _crosses_batch(call: Call) -> bool:
+    if call.name == "einsum" or ("batch_norm" in call.name and call.named.get("training")):
+        return True
+    if call.name in ("index", "index_put"):
+        return call["indices"][0] is not None and call.x not in call.graph.constants
+    if call.name in ("pad", "constant_pad_nd"):
+        return len(call.args[1]) == 2 * len(call.x.shape)
+    if call.name in ("unsqueeze", "squeeze", "unflatten") or not call.x.shape:
+        return False
+    if call.name == "permute":
+        return bool(call["dims"][0] % len(call.x.shape))
+    names_dims = not call.named.keys().isdisjoint(("dim", "dims", "dim0"))
+    return names_dims and 0 in named_dims(call, len(call.x.shape) + (call.name == "stack"))
+
+
 def _label(argument: Any) -> Any:
     """The same on every worker, whichever GPU it has."""
     if isinstance(argument, torch.device):
@@ -205,9 +244,22 @@ def _overwrite(call: Call, symbol: Symbol, result: Result) -> Symbol:
         call.x.dtype,
     ):
         call.refuse("changes a shape or dtype in place")
+    changed, part = [(symbol, result)], symbol
+    while part.cut and isinstance(old := part.cut.parent.value, Value):  # As in `x[:, 0] = y`.
+        if any(alias.is_expanded for alias in symbol.aliases):
+            break
+        (part, dim, span), graph = part.cut, call.graph
+        before, new = Symbol(graph, old, old), Symbol(graph, result, result)
+        pieces = [new if new.ndim == part.ndim else new.unsqueeze(dim)]
+        if span.start:
+            pieces.insert(0, before.narrow(dim, 0, span.start))
+        if rest := part.shape[dim] - span.stop:
+            pieces.append(before.narrow(dim, span.stop, rest))
+        changed.append((part, result := _value(graph, torch.cat(pieces, dim))))
     for alias in symbol.aliases:
         alias.value = f"a tensor that {call.name}_ changed through a view"
-    symbol.value = result
+    for alias, value in changed:
+        alias.value = value
     return symbol
 
 

@@ -73,7 +73,7 @@ class Call:
 
     def function(self, order: Sequence[Value], suffix: str = "") -> Callable[..., Any]:
         """The call as a function of one tensor for each value in `order`."""
-        operator = getattr(torch.ops.aten, self.name + suffix)
+        operator = _copied if self.name == "copy" else getattr(torch.ops.aten, self.name + suffix)
 
         def function(*tensors: Tensor) -> Any:
             given = dict(zip(order, tensors, strict=True))
@@ -107,6 +107,11 @@ class Call:
 
     def refuse(self, reason: str) -> NoReturn:
         raise UnsupportedError(f"{self.name} cannot be tiled exactly: it {reason}.")
+
+
+def _copied(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """Torch's own `copy` has no gradient."""
+    return target.clone().copy_(source)
 
 
 def _filled(argument: Any, given: dict[Value, Tensor]) -> Any:

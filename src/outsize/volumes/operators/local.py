@@ -13,7 +13,7 @@ UNTAGGED = """
     prelu _prelu_kernel leaky_relu relu6 elu selu celu gelu silu mish hardswish hardsigmoid hardtanh
     softplus softshrink hardshrink threshold log_sigmoid where masked_fill clip square rsub negative
     multiply divide true_divide subtract floor_divide absolute _to_copy clone zeros_like
-    ones_like full_like __and__ __or__ __xor__
+    ones_like full_like copy fill zero __and__ __or__ __xor__
 """
 """Pointwise operators that some version of torch does not tag so."""
 ELEMENTWISE_LOSSES = """
@@ -121,6 +121,17 @@ def add(call: Call) -> Result:
     if len(call.values) == 2 and len(kinds) == 1 and call["alpha"] == 1:
         return call.graph.add(Sum(), call.x.shape, call.x.dtype, call.values)
     return pointwise(call)
+
+
+@rule("index_put")
+def fill_where(call: Call) -> Result:
+    """As in `x[x < 0] = 0`."""
+    x, (mask, *others), fill = call.x, call["indices"], call["values"]
+    is_mask = mask is not None and (mask.dtype, mask.shape) == (torch.bool, x.shape)
+    if others or not is_mask or fill.shape or call["accumulate"]:
+        call.mixes("assigns at indices")
+    schema = torch.ops.aten.where.self._schema
+    return pointwise(Call(call.graph, "where", schema, (mask, fill, x), {}))
 
 
 @rule("to")

@@ -174,16 +174,28 @@ def _windows(call: Call) -> tuple[list[Window], list[int]]:
     return windows, [window.count(size, window.before, call["ceil_mode"]) for window, size in sizes]
 
 
+def _spans_all(x: Value, windows: Sequence[Window]) -> bool:
+    """Whether the window is the volume. A small one may be so by chance, deep in a U-Net."""
+    sizes = zip(windows, x.spatial, strict=True)
+    covers = all((one.kernel, one.extent, one.before) == (size, size, 0) for one, size in sizes)
+    return covers and x.volume and x.dtype.is_floating_point and max(x.spatial) > 4
+
+
 @rule("max_pool2d max_pool3d max_pool2d_with_indices max_pool3d_with_indices")
 def max_pool(call: Call) -> Result:
     windows, spatial = _windows(call)
-    value = _add(call, MaxPooling("max_pool", windows), spatial)
+    if _spans_all(call.x, windows):
+        value = pool_globally(call.graph, call.x, largest=True)
+    else:
+        value = _add(call, MaxPooling("max_pool", windows), spatial)
     return [value, _indices(call, value)] if call.name.endswith("indices") else value
 
 
 @rule("avg_pool2d avg_pool3d")
 def average_pool(call: Call) -> Result:
     windows, spatial = _windows(call)
+    if _spans_all(call.x, windows) and not call["divisor_override"]:
+        return pool_globally(call.graph, call.x, largest=False)
     op, shares = AveragePooling("avg_pool", windows), []
     for window, size, count in zip(windows, call.x.spatial, spatial, strict=True):
         starts = torch.arange(count, dtype=torch.float64) * window.stride - window.before

@@ -39,7 +39,7 @@ def gathered(graph: Graph, value: Value, cause: str) -> Value:
         return value
     frames = (frame for frame, _ in traceback.walk_stack(None))
     result = graph.add(Gathering(graph.locate(frames) + cause), value.shape, value.dtype, [value])
-    result.origin = value
+    result.origin = value if math.prod(value.spatial) > 1 else None  # Or it is a statistic.
     return result
 
 

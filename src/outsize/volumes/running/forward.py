@@ -13,6 +13,7 @@ from torch import Tensor
 from outsize.cluster import collectives, rank
 from outsize.devices.choice import HOST, is_gpu
 from outsize.modes import on_threads
+from outsize.volumes import sharing
 from outsize.volumes.buffers import Buffers, allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import RawArray
@@ -44,7 +45,7 @@ class Run:
         self.graph, self.schedule, self.live = graph, schedule, graph.live()
         self._seams, self._scratch, self._progress = seams, scratch, progress
         self.sharded = len(seams) > 2
-        self.stores = {value: self.store(value, data) for value, data in inputs.items()}
+        self.read_from(inputs)
         self.inputs, self.device, host = inputs, graph.device, Buffers(memory)
         self.buffers = Staging(self.device, host) if is_gpu(self.device) else host
         self._spills: weakref.WeakSet[RawArray] = weakref.WeakSet()
@@ -58,6 +59,9 @@ class Run:
                 self.gathered[value.inputs[0]].append(value)
             elif isinstance(value.op, Reduction):
                 self.reductions[value.inputs[0]].append((value, value.op))
+
+    def read_from(self, inputs: Mapping[Value, Tensor | VolumeFile]) -> None:
+        self.stores = {value: self.store(value, data) for value, data in inputs.items()}
 
     def span(self, value: Value) -> Span:
         """This worker's slab."""
@@ -158,11 +162,15 @@ class Run:
         device = device_of(self.inputs.values())
         results = {**given, **{v: allocate(self.shape(v), v.dtype, device) for v in fresh}}
         with self.working():
-            self._forward({v: self.store(v, data) for v, data in results.items() if v.volume})
+            self.fill(results)
+        return [results[value] for value in self.graph.outputs]
+
+    def fill(self, results: Mapping[Value, Tensor | VolumeWriter]) -> None:
+        """Compute every output into its place, while `working`."""
+        self._forward({v: self.store(v, data) for v, data in results.items() if v.volume})
         for value, result in results.items():
             if isinstance(result, Tensor) and not value.volume:
                 result.copy_(self.wholes[value])
-        return [results[value] for value in self.graph.outputs]
 
     def _forward(self, outputs: Mapping[Value, Store]) -> None:
         """Stored volumes remain only if a backward pass reads them."""
@@ -204,9 +212,8 @@ class Run:
                 partial = op.partial(tile, visit.region, self.buffers)
                 found[value] = [functools.reduce(op.merge, found[value], partial)]
             del tile
-        if gathered and self.sharded:  # Other slabs are zeros, so the sum of bytes is exact.
-            every_byte = self.wholes[gathered[0]].view(-1).view(torch.uint8)
-            collectives.all_reduce([every_byte], what="gathering a volume")
+        if gathered and self.sharded:
+            sharing.join_parts([self.wholes[gathered[0]]], "gathering a volume")
         for value, op in self.reductions[root]:
             shares = [[part.to(HOST) for part in found[value]]]
             if self.sharded:
