@@ -63,6 +63,7 @@ bench: .venv/installed .venv-bench/installed
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.feed
 	$(BIN)/python -m benchmarks.feed.growth
+	$(BIN)/python -m benchmarks.feed.days
 	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.serving
 
