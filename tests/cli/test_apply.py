@@ -1,11 +1,14 @@
 import runpy
 import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
 import tifffile
 import torch
+from monai.inferers import sliding_window_inference
+from PIL import Image
 from torch.export import Dim
 
 from outsize import bundles
@@ -47,7 +50,8 @@ def outsize(monkeypatch, capfd):
     return call
 
 
-FACTORY = ("my network.py:make", "--weights=weights.pt", '--args={"width": 6}')
+NETWORK_ONLY = ("my network.py:make", "--weights=weights.pt", '--args={"width": 6}')
+FACTORY = (*NETWORK_ONLY, "--patch=whole")
 
 
 def test_every_kind_of_model_gives_torchs_result(case, outsize, monkeypatch):
@@ -58,13 +62,14 @@ def test_every_kind_of_model_gives_torchs_result(case, outsize, monkeypatch):
     bundles.save(model, (volume,), "bundle")
     monkeypatch.setattr(applying, "_LINE_SECONDS", 0)
     for index, named in enumerate([["free.pt2"], ["bundle"], ["bundle/1"], FACTORY]):
-        code, _, shown = outsize(*named, "in.nii.gz", out := f"out{index}.nii.gz")
+        code, _, shown = outsize(*named, "in.nii.gz", out := f"out{index}.nii.gz", "--patch=whole")
         assert code == 0
         assert "100% after" in shown
         np.testing.assert_allclose(nibabel.load(out).get_fdata(), expected, atol=1e-5)
         np.testing.assert_array_equal(nibabel.load(out).affine, AFFINE)
 
-    assert outsize("free.pt2", "in.nii.gz", "labels.tif", "--argmax", "--workers=2")[0] == 0
+    flags = "--argmax", "--workers=2", "--patch=whole"
+    assert outsize("free.pt2", "in.nii.gz", "labels.tif", *flags)[0] == 0
     labels = expected.argmax(-1).astype("u1")
     np.testing.assert_array_equal(tifffile.imread("labels.tif"), labels, strict=True)
 
@@ -99,6 +104,13 @@ def test_mistakes_get_one_line(case, outsize, tmp_path):
         "GPU 99 does not exist": (*FACTORY, *files, "--gpu=99"),
         "~x.npy does not exist": (FACTORY[0], "~x.npy", "out.npy"),
         "cannot be written in /proc": (*FACTORY, "in.nii.gz", "/proc/out.npy"),
+        "--patch whole if it learnt on whole scans": (*NETWORK_ONLY, *files),
+        'like 96,96,64 or whole, not "big"': (*NETWORK_ONLY, *files, "--patch=big"),
+        "patch must be one length": (*NETWORK_ONLY, *files, "--patch=0"),
+        "--overlap is a fraction": (*FACTORY, *files, "--overlap=25"),
+        "needs --patch SIZE": (*FACTORY, *files, "--mirror=all"),
+        "a preview is a PNG file": (*FACTORY, *files, "--preview=out.jpg"),
+        "would replace or join": (*FACTORY, "in.nii.gz", "out.png", "--preview=out.png"),
         "at least": (*FACTORY, *files, "--memory=1MiB"),
     }
     for cause, arguments in mistakes.items():
@@ -107,3 +119,108 @@ def test_mistakes_get_one_line(case, outsize, tmp_path):
         assert cause in message
         assert "model.strict" not in message
     assert not [*tmp_path.glob("out*"), *tmp_path.glob(".*")]
+
+
+@torch.no_grad()
+def by_patches(model, volume, patch=8):
+    scores = sliding_window_inference(volume, patch, 1, model, 0.25, "gaussian")
+    return scores[0].permute(1, 2, 3, 0).numpy()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_kind_of_model_runs_by_patches(case, outsize):
+    model, volume, _ = case
+    example = (torch.zeros(1, 1, 8, 8, 8),)
+    torch.jit.script(model).save("script.pt")
+    torch.onnx.export(model, example, "model.onnx", dynamo=False)
+    torch.export.save(torch.export.export(model, example), "fixed.pt2")
+    expected = by_patches(model, volume)
+    for named in (["script.pt"], ["model.onnx"], ["fixed.pt2"], NETWORK_ONLY):
+        code, _, message = outsize(*named, "in.nii.gz", "out.nii")
+        assert (code, "--patch" in message) == (1, True)
+        assert outsize(*named, "in.nii.gz", "out.nii", "--patch", "8x8x8")[0] == 0
+        np.testing.assert_allclose(nibabel.load("out.nii").get_fdata(), expected, atol=1e-5)
+
+
+def test_a_bundle_runs_as_it_was_trained(case, outsize):
+    model, volume, _ = case
+    record = {"volumes": {"patch": [8, 8, 8], "normalize": True}}
+    bundles.save(model, (torch.zeros(1, 1, 8, 8, 8),), "bundle", metadata=record)
+    normal = (volume - volume.mean()) / volume.std(correction=0)
+    for flags, seen in (([], normal), (["--no-normalize"], volume)):
+        assert outsize("bundle", "in.nii.gz", "out.nii", *flags)[0] == 0
+        found = nibabel.load("out.nii").get_fdata()
+        np.testing.assert_allclose(found, by_patches(model, seen), atol=1e-5)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_folder_of_scans_goes_on_past_those_that_fail(case, outsize, tmp_path, workers):
+    (tmp_path / "sum.py").write_text(SUM)
+    (scans := tmp_path / "scans").mkdir()
+    (results := tmp_path / "results").mkdir()
+    for number, name in enumerate(["a", "b", "c [red]"]):
+        for channel in range(2):
+            values = np.full((4, 5, 6 + number), 10 * number + channel + 1, "i2")
+            nibabel.save(nibabel.Nifti1Image(values, AFFINE), scans / f"{name}_000{channel}.nii")
+    (scans / "a_0001.nii").write_bytes((scans / "a_0001.nii").read_bytes()[:-9])
+    (results / "a.nii").write_bytes(b"an earlier result")
+    code, _, shown = outsize(
+        "sum.py:Sum", "scans", "results", "--preview=views", f"--workers={workers}"
+    )
+    assert code == 1
+    assert "Wrote 2 of 3 results" in shown
+    assert "1 of 3 scans failed:\n  a: " in shown
+    assert "a_0001.nii is truncated" in shown
+    assert (results / "a.nii").read_bytes() == b"an earlier result"
+    for name, depth, value in (("b", 7, 11 + 1200), ("c [red]", 8, 21 + 2200)):
+        found = nibabel.load(results / f"{name}.nii").get_fdata()
+        np.testing.assert_array_equal(found, np.full((4, 5, depth), value))
+        assert (tmp_path / "views" / f"{name}.png").is_file()
+    assert (tmp_path / "loads").read_text() == "x" * workers
+    for out, cause in (("scans/out", "lies among the scans"), ("out.nii", "must be a folder too")):
+        assert cause in outsize("sum.py:Sum", "scans", out)[2]
+
+
+SUM = """
+from torch import nn
+
+class Sum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        with open("loads", "a") as file:
+            file.write("x")
+
+    def forward(self, x):
+        return x[:, :1] + 100 * x[:, 1:]
+"""
+
+BRIGHT = """
+import torch
+
+class Bright(torch.nn.Module):
+    def forward(self, x):
+        return torch.cat([x * 0 + 150, x], 1)
+"""
+
+
+@pytest.mark.parametrize("out", ["out.nii.gz", "out.npy", "out.tif", "out.nrrd"])
+@pytest.mark.parametrize("stored", ["RAS", "PSL"])
+def test_a_preview_shows_labels_where_a_radiologist_expects_them(case, outsize, stored, out):
+    """The spot lies at the patient's right, front and top."""
+    values = np.indices((40, 20, 10)).sum(0).astype("i2")
+    values[30:34, 15:17, 8:9] = 200
+    image = nibabel.Nifti1Image(values, np.diag([1.0, 2, 4, 1]))
+    turn = nibabel.orientations.ornt_transform(
+        *map(nibabel.orientations.axcodes2ornt, ("RAS", stored))
+    )
+    nibabel.save(image.as_reoriented(turn), "spot.nii")
+    Path("bright.py").write_text(BRIGHT)
+    code, _, shown = outsize("bright.py:Bright", "spot.nii", out, "--argmax", "--preview=new/p.png")
+    assert code == 0, shown
+    pixels = np.asarray(Image.open("new/p.png")).astype(int)
+    assert pixels.shape == (512, 3 * 512 + 2 * 8, 3)
+    for number, expected in enumerate([(0.2, 0.2), (0.15, 0.2), (0.15, 0.2)]):
+        panel = pixels[:, 520 * number :][:, :512]
+        is_red = panel[..., 0] > panel[..., 1] + 50
+        np.testing.assert_allclose(np.argwhere(is_red).mean(0) / 512, expected, atol=0.01)
+        assert panel[is_red][:, 1].min() > 150  # The bright spot lies beneath.

@@ -1,35 +1,94 @@
-"""One run of `outsize apply`, on its workers and with its progress shown."""
+"""One run of `outsize apply`: one scan or a folder of them, on its workers, with progress shown."""
 
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import nn
 
 from outsize import cluster, volumes
+from outsize.cli import failures
 from outsize.cli.networks import Network
 from outsize.cli.signals import unwinding_on_sigterm
 from outsize.devices.choice import HOST, gpus
-from outsize.errors import ArgumentError
+from outsize.errors import ArgumentError, DataError
+from outsize.storage.paths import at_home
 from outsize.train.display import Display
+from outsize.volumes import places, preview
+from outsize.volumes.applying import spatial_axes
+from outsize.volumes.files.formats import split_name
+from outsize.volumes.predictors import Onnx
 
 _LINE_SECONDS = 10
+_ANY_MEMORY = 1 << 50
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     network: Network
     source: str
     out: str  # not a Path, which would lose the final slash that asks for a folder
+    patch: tuple[int, ...] | int | Literal["whole"] | None
+    overlap: float
+    mirror: tuple[int, ...] | bool
+    normalize: bool | None
+    argmax: bool
+    preview: Path | None
     memory: int
     scratch: Path | None
     workers: int | None
     gpu: str | None
     gpu_memory: int | None
+
+
+class _Case(NamedTuple):
+    source: Any
+    out: str | Path
+    preview: Path | None
+    name: str | None = None
+    """Of a scan in a folder of scans."""
+
+
+class _Setup(NamedTuple):
+    model: nn.Module
+    cases: list[_Case]
+    axes: int
+    options: dict[str, Any]
+    """Keywords for `volumes.apply` and `volumes.plan`."""
+
+
+def describe(task: Task) -> str:
+    devices = _devices(task)
+    model, cases, _, options = _set_up(task)
+    workers = len(devices) if len(cases) == 1 else 1
+    plans = (
+        volumes.plan(model, case.source, case.out, device=devices[0], workers=workers, **options)
+        for case in cases
+    )
+    headings = (f"{case.name}\n" if case.name else "" for case in cases)
+    return "\n\n".join(f"{heading}{plan}" for heading, plan in zip(headings, plans, strict=True))
+
+
+def run(task: Task) -> None:
+    workers = len(_devices(task))
+    cluster.join()  # Under torchrun, the workers are there already.
+    if workers > 1 and cluster.size() == 1:
+        shares = cluster.run(_work, task, workers=workers, gpus=task.gpu)
+    else:
+        cluster.join(gpus=task.gpu)
+        shares = [_work(task)]
+    outcomes = {name: failure for share in shares for name, failure in share.items()}
+    failed = [f"  {name}: {failure}" for name, failure in sorted(outcomes.items()) if failure]
+    if done := len(outcomes) - len(failed):
+        print(f"Wrote {done:,} of {len(outcomes):,} results to {task.out}", file=sys.stderr)
+    if failed:
+        raise DataError("\n".join([f"{len(failed):,} of {len(outcomes):,} scans failed:", *failed]))
 
 
 def _devices(task: Task) -> list[torch.device]:
@@ -45,58 +104,142 @@ def _devices(task: Task) -> list[torch.device]:
     return found
 
 
-def describe(task: Task) -> volumes.Plan:
-    devices = _devices(task)
-    return volumes.plan(
-        task.network.load(),
-        task.source,
-        task.out,
-        task.memory,
-        device=devices[0],
-        device_memory=task.gpu_memory,
-        scratch=task.scratch,
-        workers=len(devices),
-    )
+def _set_up(task: Task) -> _Setup:
+    model, training = task.network.load(task.memory)
+    if isinstance(model, Onnx) and task.gpu is not None:
+        raise ArgumentError("outsize apply runs ONNX models on the CPU. Leave --gpu out.")
+    patch = training.patch if task.patch is None else task.patch
+    axes = len(patch) if isinstance(patch, tuple) else spatial_axes(model)
+    cases = _cases(task, axes)
+    if patch is None:
+        _check_whole(model, cases, task.scratch)
+    if task.mirror and patch in (None, "whole"):
+        raise ArgumentError(
+            "--mirror averages each patch over its flips, so it needs --patch SIZE."
+        )
+    options = {
+        "memory": task.memory,
+        "patch": None if patch == "whole" else patch,
+        "overlap": task.overlap,
+        "mirror": task.mirror,
+        "normalize": training.normalize if task.normalize is None else task.normalize,
+        "argmax": task.argmax,
+        "device_memory": task.gpu_memory,
+        "scratch": task.scratch,
+    }
+    return _Setup(model, cases, axes, options)
 
 
-def run(task: Task) -> None:
-    workers = len(_devices(task))
-    cluster.join()  # Under torchrun, the workers are there already.
-    if workers > 1 and cluster.size() == 1:
-        cluster.run(_work, task, workers=workers, gpus=task.gpu)
-    else:
-        cluster.join(gpus=task.gpu)
-        _work(task)
+def _cases(task: Task, axes: int) -> list[_Case]:
+    pictures = task.preview and at_home(task.preview)
+    if places.is_scan(task.source, axes):
+        if pictures:
+            preview.check(pictures, at_home(task.source), at_home(task.out))
+        return [_Case(task.source, task.out, pictures)]
+    source, out = at_home(task.source), at_home(task.out)
+    scans = places.list_scans(source, axes)
+    for folder in filter(None, (out, pictures)):
+        if folder.is_file() or (split_name(folder)[1] and not folder.is_dir()):
+            raise ArgumentError(
+                f"{source} is a folder of {len(scans):,} scans, so {folder} must be a folder too."
+            )
+        if folder.resolve().is_relative_to(source.resolve()):
+            raise ArgumentError(f"{folder} lies among the scans. Choose a folder outside {source}.")
+    cases = [
+        _Case(
+            [paths],
+            f"{out / name}{places.result_suffix(paths[0], axes)}",
+            pictures and pictures / f"{name}.png",
+            name,
+        )
+        for name, paths in scans.items()
+    ]
+    for case in cases:
+        if case.preview:
+            preview.check(case.preview, source, Path(case.out))
+    return cases
 
 
-def _work(task: Task) -> None:
+def _check_whole(model: nn.Module, cases: Sequence[_Case], scratch: Path | None) -> None:
+    """A network that learnt on patches would give wrong results on a whole scan, without a sign."""
+    if isinstance(model, Onnx | torch.jit.ScriptModule):
+        raise ArgumentError(
+            "TorchScript and ONNX models run by patches. Give --patch SIZE, with the size that "
+            "the network learnt on."
+        )
+    errors = []
+    for case in cases:
+        try:
+            plan = volumes.plan(model, case.source, None, _ANY_MEMORY, scratch=scratch)
+        except Exception as error:  # Another scan may do.
+            errors.append(error)
+            continue
+        if plan.is_global:
+            raise ArgumentError(
+                "this network takes statistics over its whole input, as instance norm does, so it "
+                "must see what it saw in training. Give --patch SIZE, as in --patch 96,96,96, if "
+                "it learnt on patches, or --patch whole if it learnt on whole scans."
+            )
+        return
+    raise errors[0]
+
+
+def _work(task: Task) -> dict[str, str | None]:
+    """Return, for each of this worker's scans in a folder, why it failed."""
+    outcomes: dict[str, str | None] = {}
     with Display() as display, warnings.catch_warnings(), unwinding_on_sigterm():
         warnings.showwarning = lambda message, *_: display.note(f"warning: {message}")
-        volumes.apply(
-            task.network.load(),
-            task.source,
-            task.out,
-            task.memory,
-            device=cluster.device(),
-            device_memory=task.gpu_memory,
-            scratch=task.scratch,
-            sharded=True,
-            progress=_reporter(display),
-        )
+        setup = _set_up(task)
+        # Workers share the scans of a folder out, and share the work on a single scan.
+        together = setup.cases[0].name is None
+        mine = setup.cases if together else setup.cases[cluster.rank() :: cluster.size()]
+        reporter = _Reporter(display, len(mine))
+        for case in mine:
+            reporter.begin()
+            if case.name is None:
+                _apply(setup, case, reporter, together=True)
+                continue
+            try:
+                _apply(setup, case, reporter, together=False)
+                outcomes[case.name] = None
+            except Exception as error:
+                outcomes[case.name] = failures.describe(error)[0].removeprefix("error: ")
+                display.note(f"{case.name} failed")
         if task.network.is_factory and not task.network.weights:
             display.note(f"Without --weights, {task.network.name} was used as it comes.")
-        display.note(f"Wrote {task.out}")
+    return outcomes
 
 
-def _reporter(display: Display) -> Callable[[float], None]:
+def _apply(setup: _Setup, case: _Case, reporter: "_Reporter", *, together: bool) -> None:
+    device, options = cluster.device(), setup.options
+    volumes.apply(
+        *(setup.model, case.source, case.out),
+        device=device,
+        sharded=together,
+        progress=reporter.report,
+        **options,
+    )
+    reporter.display.note(f"Wrote {case.out}")
+    if case.preview and not (together and cluster.rank()):
+        preview.draw(
+            case.source, case.out, case.preview, setup.model, setup.axes, options["scratch"]
+        )
+        reporter.display.note(f"Wrote {case.preview}")
+
+
+class _Reporter:
     """A bar on a terminal. Elsewhere a line now and then, so that a log shows signs of life."""
-    started = shown = time.monotonic()
 
-    def report(fraction: float) -> None:
-        nonlocal shown
-        display.advance("applying", fraction)
-        if not sys.stderr.isatty() and (now := time.monotonic()) - shown >= _LINE_SECONDS:
-            shown = now
-            display.note(f"{fraction:.0%} after {timedelta(seconds=round(now - started))}")
+    def __init__(self, display: Display, scans: int) -> None:
+        self.display, self._scans, self._done = display, scans, -1
+        self._started = self._shown = time.monotonic()
 
-    return report
+    def begin(self) -> None:
+        self._done += 1
+
+    def report(self, of_scan: float) -> None:
+        fraction = (self._done + of_scan) / self._scans
+        self.display.advance("applying", fraction)
+        if not sys.stderr.isatty() and (now := time.monotonic()) - self._shown >= _LINE_SECONDS:
+            self._shown, passed = now, timedelta(seconds=round(now - self._started))
+            self.display.note(f"{fraction:.0%} after {passed}")

@@ -2,20 +2,25 @@
 
 import inspect
 import json
+import os
+import warnings
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.export import ExportedProgram
+from torch import nn
 
 from outsize import bundles
 from outsize.bundles.archives import load_archive
-from outsize.errors import ArgumentError
+from outsize.errors import ArgumentError, BundleError
 from outsize.storage.paths import at_home
 from outsize.train.jobs.references import resolve
 from outsize.train.jobs.weights import load_weights
+from outsize.volumes.jobs import threads_within
+from outsize.volumes.predictors import Onnx
+from outsize.volumes.processing import Training
 from outsize.volumes.programs import Exported
 
 
@@ -24,19 +29,31 @@ class Network:
     name: str
     weights: Path | None
     arguments: str | None
-    argmax: bool
 
     @property
     def is_factory(self) -> bool:
         return ":" in self.name and not at_home(self.name).exists()
 
-    def load(self) -> nn.Module:
-        model = self._made() if self.is_factory else Exported(self._saved())
-        if self.argmax:  # A wrapper would change the layers' names in errors.
-            model.register_forward_hook(_labels)
-        return model
+    def load(self, memory: int) -> tuple[nn.Module, Training]:
+        """The model, and what it records of its training."""
+        if self.is_factory:
+            return self._made(), Training()
+        path = self._path()
+        if path.suffix == ".onnx":
+            return _onnx(path, threads_within(memory)), Training()
+        if _is_script(path):
+            return _script(path), Training()
+        if path.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".py", ".ts"):
+            raise ArgumentError(
+                f"{path} is not an exported model. Name a function that makes the network, as "
+                "file.py:name or package.module:name, and give its weights with --weights."
+            )
+        if path.is_file():
+            return Exported(load_archive(path)[0].exported), Training()
+        bundle = bundles.load(path)
+        return Exported(bundle.program.exported), Training.recorded(bundle.metadata, bundle.path)
 
-    def _saved(self) -> ExportedProgram:
+    def _path(self) -> Path:
         path = at_home(self.name)
         if not path.exists():
             module, _, name = self.name.rpartition(".")
@@ -45,14 +62,8 @@ class Network:
             raise ArgumentError(f"{path} does not exist.{advice}")
         if self.weights or self.arguments:
             raise ArgumentError(f"{path} is a saved model. --weights and --args go with a factory.")
-        if path.suffix in (".pt", ".pth", ".ckpt", ".safetensors", ".py", ".ts", ".onnx"):
-            raise ArgumentError(
-                f"{path} is not an exported model. Name a function that makes the network, as "
-                "file.py:name or package.module:name, and give its weights with --weights."
-            )
-        path = path / "model.pt2" if (path / "model.pt2").is_file() else path
-        program = load_archive(path)[0] if path.is_file() else bundles.load(path).program
-        return program.exported
+        inside = (path / name for name in ("model.pt2", "model.onnx", "model.ts"))
+        return next(filter(Path.is_file, inside), path)
 
     def _made(self) -> nn.Module:
         factory, arguments = resolve(self.name, "the model"), self._keywords()
@@ -85,8 +96,35 @@ class Network:
         return keywords
 
 
-def _labels(_model: nn.Module, _inputs: object, scores: object) -> Tensor:
-    if not isinstance(scores, Tensor) or scores.ndim < 2 or scores.shape[1] < 2:
-        raise ArgumentError("--argmax needs one result with two or more channels.")
-    labels = scores.argmax(1, keepdim=True)
-    return labels.to(torch.uint8 if scores.shape[1] <= 256 else torch.int32)
+def _onnx(path: Path, threads: int) -> nn.Module:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        import onnxruntime as runtime
+    except ImportError:
+        raise BundleError(
+            f'{path} needs onnxruntime. Install it, or Outsize with its "onnx" extra.'
+        ) from None
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        return Onnx(runtime.InferenceSession(path, options, ["CPUExecutionProvider"]))
+    except Exception as error:  # Its errors share no base class.
+        raise BundleError(f"ONNX Runtime cannot load {path}: {error}") from None
+
+
+def _is_script(path: Path) -> bool:
+    if not (path.is_file() and zipfile.is_zipfile(path)):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _script(path: Path) -> nn.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Torch has deprecated the format.
+            model: nn.Module = torch.jit.load(path, "cpu")  # type: ignore[no-untyped-call]
+    except RuntimeError as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise BundleError(f"torch cannot load the TorchScript in {path}: {cause}") from None
+    return model

@@ -3,19 +3,40 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
+from pydantic import BaseModel, PositiveInt, ValidationError
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from outsize.cluster import collectives
-from outsize.errors import ArgumentError, DataError
+from outsize.errors import ArgumentError, BundleError, DataError
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.regions import Region, blocks, lengths, whole
 
 _BLOCK_VALUES = 1 << 19
 _MAIN_NAMES = ("out", "logits", "pred")  # as torchvision, Hugging Face and MONAI call it
+
+
+class Training(BaseModel, frozen=True, extra="forbid"):
+    """What a network saw when it learnt. A bundle's metadata holds this under "volumes"."""
+
+    patch: tuple[PositiveInt, ...] | PositiveInt | Literal["whole"] | None = None
+    normalize: bool = False
+
+    @classmethod
+    def recorded(cls, metadata: Mapping[str, Any], bundle: Path) -> Self:
+        if not isinstance(record := metadata.get("volumes"), Mapping):
+            return cls()
+        try:
+            return cls.model_validate(record)
+        except ValidationError:
+            raise BundleError(
+                f'the metadata of {bundle} has "volumes": {record}, which should be like '
+                '{"patch": [96, 96, 96], "normalize": true}.'
+            ) from None
 
 
 class Scaling(NamedTuple):
