@@ -123,7 +123,7 @@ def _is_script(path: Path) -> bool:
 def _script(path: Path) -> nn.Module:
     try:
         with warnings.catch_warnings(action="ignore"):  # Torch has deprecated the format.
-            model: nn.Module = torch.jit.load(path, "cpu")  # type: ignore[no-untyped-call]
+            model: nn.Module = torch.jit.load(path, "cpu")
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         raise BundleError(f"torch cannot load the TorchScript in {path}: {cause}") from None

@@ -84,7 +84,7 @@ def _image(scan: VolumeFile, result: VolumeFile, picture: Path) -> Any:
             scale, shift = to_scan[XYZ.index(other), [at, 3]]
             found[other] = np.rint(picks[axis] * scale + shift).clip(0, scan_sizes[other] - 1)
         values = _sample(scan, scan.geometry.axes, {a: v.astype(int) for a, v in found.items()})
-        return values[0].transpose([XYZ.index(other) for other in theirs])
+        return np.transpose(values[0], [XYZ.index(other) for other in theirs])
 
     centre, panels = _centre(result, grid), []
     views = [view for view in _VIEWS if all(sizes[letters[at]] > 1 for at in view)] or _VIEWS[:1]
