@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from benchmarks.volumes import layers, networks
+from benchmarks.volumes import commands, layers, networks
 from benchmarks.volumes.rows import HEADER
 
 THREADS = 2
@@ -16,6 +16,7 @@ CASES = {
     for case in (
         *(layers.kernel, layers.layers),
         *(networks.forward, networks.training, networks.unet, networks.scaling),
+        commands.segmenting,
     )
 }
 
@@ -42,7 +43,7 @@ def main() -> None:
     print(HEADER, flush=True)
     for case in options.cases or CASES:
         command = [sys.executable, "-W", "ignore", "-m", "benchmarks.volumes", "--here", case]
-        subprocess.run(command, env=environment, check=True, timeout=1200)
+        subprocess.run(command, env=environment, check=True, timeout=3600)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import random
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -68,6 +69,16 @@ def write_scan():
     torch.export.save(program, "model.pt2")
 
 
+def write_scans():
+    write_scan()
+    Path("scans").mkdir()
+    for name in ("a", "b"):
+        shutil.copy("scan.nii.gz", f"scans/{name}.nii.gz")
+    Path("unet.py").write_text("import torch\ndef make(): return torch.nn.Conv3d(1, 2, 1)")
+    weights = torch.nn.ModuleDict({"net": torch.nn.Conv3d(1, 2, 1)}).state_dict()
+    torch.save({"epoch": 3, "state_dict": weights}, "unet.ckpt")
+
+
 def train_ratings():
     write_ratings()
     job = 'out = "models/ratings"\nepochs = 1\ndata = { path = "ratings.csv", label = "rating" }'
@@ -93,6 +104,7 @@ FILES = {
     "ratings.csv": write_ratings,
     "train.tsv": write_clicks,
     "job.toml": write_job,
+    "unet.py": write_scans,
     "scan.nii.gz": write_scan,
     "=models/ratings": train_ratings,
     "models.config": write_config,

@@ -12,6 +12,7 @@ import nibabel
 import numpy as np
 import onnxruntime
 import pytest
+import tifffile
 import torch
 from monai.inferers import sliding_window_inference
 from monai.networks import nets
@@ -150,6 +151,19 @@ def test_files_are_normalised_as_a_whole_and_labelled_after_blending(
     np.testing.assert_array_equal(found, expected.numpy().astype("u1"), strict=True)
 
 
+@pytest.mark.parametrize("patch", [None, 8])
+def test_a_flat_network_sees_slices_that_were_normalised_together(patch, tmp_path):
+    model, x = network(2)[::3], torch.randn(1, 1, 3, 12, 9) + torch.arange(3.0)[:, None, None]
+    planes = ((x - x.mean()) / x.std(correction=0))[0].transpose(0, 1)
+    expected = monai(model, planes, patch or (12, 9)).transpose(0, 1)[None]
+    close(volumes.apply(model, x, patch=patch, normalize=True), expected)
+    tifffile.imwrite(tmp_path / "in.tif", x[0, 0].numpy(), imagej=True, metadata={"axes": "ZYX"})
+    options = {"patch": patch, "normalize": True, "argmax": True}
+    out = volumes.apply(model, tmp_path / "in.tif", tmp_path / "out.tif", **options)
+    np.testing.assert_array_equal(tifffile.imread(out), expected[0].argmax(0))
+    assert_close(volumes.apply(model, x, **options), expected.argmax(1, True).byte())
+
+
 def test_a_whole_volume_is_normalised_by_channel():
     model, x = nn.Conv3d(2, 2, 3, padding=1), torch.randn(2, 2, 9, 8, 7) * 3 + 1e3
     x[1, 0] = 7
@@ -230,7 +244,7 @@ def test_what_cannot_be_blended_is_refused(tmp_path):
 def test_too_small_a_budget_names_one_that_does():
     model, x = network(), torch.randn(1, 1, 12, 8, 8)
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(OutOfMemoryError, match="granted 8.0 MiB") as refusal:
+    with pytest.raises(OutOfMemoryError, match=r"granted 8\.0 MiB") as refusal:
         volumes.apply(model, x, memory="8MiB", patch=8)
     enough = re.search(r"at least (\d+ MiB)", str(refusal.value))[1]
     close(volumes.apply(model, x, memory=enough, patch=8), monai(model, x, 8))

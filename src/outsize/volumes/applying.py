@@ -24,7 +24,7 @@ from outsize.volumes.patches import Patching, PatchJob, Size
 from outsize.volumes.placement import parse_budget
 from outsize.volumes.places import Place, Source
 from outsize.volumes.plans import Plan
-from outsize.volumes.predictors import Onnx
+from outsize.volumes.predictors import Onnx, OnSlice
 from outsize.volumes.programs import Exported
 from outsize.volumes.running.forward import Progress
 from outsize.volumes.sharing import among_workers
@@ -138,7 +138,7 @@ def _prepared(
         volumes = volumes_among(sources)
         rank = len(next(iter(volumes.values())).shape)
         scalings = {
-            at: processing.Scaling(*torch.ones(2, *volume.shape[:2], *[1] * (rank - 2)))
+            at: processing.any_scaling(volume)
             if planned
             else processing.measure_scaling(volume, sharded=sharded)
             for at, volume in volumes.items()
@@ -152,7 +152,10 @@ def _prepared(
                 )
             yield _Whole(job, results, grant)
         else:
-            patching = Patching.checked(way.patch, way.overlap, way.mirror, rank - 2)
+            # A model without layers says nothing of its axes, and goes by a tensor's.
+            patching = Patching.checked(way.patch, way.overlap, way.mirror, min(axes, rank - 2))
+            if axes < rank - 2:
+                module, patching = OnSlice(module), patching.over_slices()
             patches = PatchJob(
                 *(module, sources, patching, grant.device),
                 scalings=scalings,

@@ -63,6 +63,9 @@ class Patching:
             raise ArgumentError(f"mirror names spatial axes from 0 to {axes - 1}, not {mirror}.")
         return cls(tuple(map(int, size)), overlap, tuple(flipped))
 
+    def over_slices(self) -> "Patching":
+        return Patching((1, *self.size), self.overlap, tuple(axis + 1 for axis in self.mirror))
+
     def starts(self, axis: int, length: int) -> list[int]:
         """The last patch ends with the volume. One that is longer has the volume at its middle."""
         side = self.size[axis]
@@ -377,7 +380,7 @@ class PatchJob:
                 leading = slice(sample, sample + 1), slice(0, tile.shape[1])
                 volume.read((*leading, *slices(inside)), part)
             if worker == self.rank and (scaling := self._scalings.get(at)):
-                part.sub_(scaling.mean[sample].to(part)).div_(scaling.deviation[sample].to(part))
+                part.copy_(scaling.applied(part, sample))
 
     def _fetch(self, slab: Tensor, region: Region, worker: int, into: Tensor) -> None:
         seams = self.seams if self._sharded else (0, self.spatial[0])

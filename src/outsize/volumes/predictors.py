@@ -51,6 +51,20 @@ class Onnx(nn.Module):
         return results if len(results) > 1 else results[0]
 
 
+class OnSlice(nn.Module):
+    """A 2-D model, for patches that are one slice deep."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any) -> Any:
+        flat = (x[:, :, 0] if isinstance(x, Tensor) and x.ndim == 5 else x for x in inputs)
+        return pytree.tree_map_only(
+            Tensor, lambda y: y[:, :, None] if y.ndim == 4 else y, self.model(*flat)
+        )
+
+
 class Needs(NamedTuple):
     memory: int
     device_memory: int = 0

@@ -40,10 +40,15 @@ class Training(BaseModel, frozen=True, extra="forbid"):
 
 
 class Scaling(NamedTuple):
-    """For each sample and channel. The shapes are N, C and a 1 for each spatial axis."""
+    """For each sample and channel. Samples that are the slices of one scan share a single row."""
 
     mean: Tensor
     deviation: Tensor
+
+    def applied(self, x: Tensor, sample: int | None = None) -> Tensor:
+        rows = slice(None) if sample is None or len(self.mean) == 1 else [sample]
+        mean, deviation = (one[rows][(..., *[None] * (x.ndim - 2))].to(x) for one in self)
+        return (x - mean) / deviation
 
 
 def spatial_order(volume: Any) -> list[int]:
@@ -80,12 +85,24 @@ def measure_scaling(volume: Tensor | VolumeFile, *, sharded: bool = False) -> Sc
     if sharded and isinstance(volume, Tensor):
         parts = [p for own in collectives.gather_objects(parts, what="normalising") for p in own]
     count, mean, squares = _merged(parts)
+    if _is_sliced(volume):
+        count, mean, squares = _merged(
+            [(count, mean[[at]], squares[[at]]) for at in range(samples)]
+        )
     if not squares.isfinite().all():
         name = volume.path if isinstance(volume, VolumeFile) else "the input"
         raise DataError(f"{name} holds values that are not finite, so it cannot be normalised.")
     deviation = (squares / count).sqrt()
-    shape = (samples, channels, *[1] * len(spatial))
-    return Scaling(mean.view(shape), deviation.where(deviation > 0, 1).view(shape))
+    return Scaling(mean, deviation.where(deviation > 0, 1))
+
+
+def any_scaling(volume: Tensor | VolumeFile) -> Scaling:
+    """Enough for a plan, which reads no voxels."""
+    return Scaling(*torch.ones(2, 1 if _is_sliced(volume) else volume.shape[0], volume.shape[1]))
+
+
+def _is_sliced(volume: Tensor | VolumeFile) -> bool:
+    return isinstance(volume, VolumeFile) and volume.layout.axes[0] == "z"
 
 
 def _merged(parts: Sequence[tuple[int, Tensor, Tensor]]) -> tuple[int, Tensor, Tensor]:
@@ -129,12 +146,9 @@ def hooked(model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool) -> I
     """Make the steps a part of the model, by hooks: a wrapper would rename its layers in errors."""
 
     def scaled(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        found = [*inputs]
-        for at, scaling in scalings.items():
-            x = inputs[at]  # It may be one slice of the volume.
-            mean, deviation = (part.view(part.shape[: x.ndim]).to(x) for part in scaling)
-            found[at] = (x - mean) / deviation
-        return tuple(found)
+        return tuple(
+            scalings[at].applied(x) if at in scalings else x for at, x in enumerate(inputs)
+        )
 
     def labelled(_model: nn.Module, inputs: tuple[Any, ...], result: Any) -> Tensor:
         scores = main_scores(result, max(getattr(x, "ndim", 0) for x in inputs))

@@ -1,0 +1,127 @@
+"""`outsize apply` by patches against a script around MONAI's inferer, from start to exit."""
+
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import nibabel
+import numpy as np
+import torch
+
+from benchmarks.volumes.rows import Row
+from outsize.units import format_size
+
+SCAN = (197, 233, 189)  # a head in voxels of 1 mm
+PATCH, MEMORY, ROUNDS = 96, 512 << 20, 3
+
+NETWORKS = """
+import sys
+sys.modules["tensorflow"] = None  # MONAI would load it, for its logs.
+from monai.networks import nets
+
+def UNet():
+    return nets.UNet(3, 1, 14, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
+
+def SwinUNETR():
+    return nets.SwinUNETR(1, 14, feature_size=24)
+"""
+
+PEER = """
+import sys
+import networks, nibabel, numpy, torch
+from monai.inferers import SlidingWindowInferer
+
+name, patch, batch, layout, source, out = sys.argv[1:]
+model = getattr(networks, name)().eval()
+model.load_state_dict(torch.load(f"{name}.pt"))
+model.to(memory_format=getattr(torch, layout))
+image = nibabel.load(source)
+x = torch.from_numpy(image.get_fdata(dtype="f4")).contiguous()[None, None]
+with torch.inference_mode():
+    x = (x - x.mean()) / x.std(correction=0)
+    scores = SlidingWindowInferer((int(patch),) * 3, int(batch), 0.25, "gaussian")(x, model)
+    labels = scores[0].max(0).indices.byte()
+nibabel.save(nibabel.Nifti1Image(labels.numpy(), image.affine), out)
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak: int
+
+
+def run(arguments: list[object], folder: Path) -> Cost:
+    command, start = [sys.executable, "-W", "ignore", *map(str, arguments)], time.perf_counter()
+    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
+        assert process.stderr
+        said = process.stderr.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{command} failed:\n{said}")
+    return Cost(time.perf_counter() - start, usage.ru_maxrss << 10)
+
+
+def write_scan(path: Path, shape: tuple[int, ...]) -> None:
+    """Smooth, so that it and its labels compress as real ones do."""
+    coarse = torch.rand(1, 1, 12, 12, 12) * 255
+    values = torch.nn.functional.interpolate(coarse, shape, mode="trilinear")[0, 0]
+    nibabel.save(nibabel.Nifti1Image(values.short().numpy(), np.eye(4)), path)
+
+
+def ours(name: str, source: str, memory: int) -> list[object]:
+    return [
+        *("-m", "outsize", "apply", f"networks.py:{name}", source, "ours.nii.gz"),
+        *(f"--weights={name}.pt", f"--patch={PATCH}", f"--memory={memory}"),
+        *("--normalize", "--argmax"),
+    ]
+
+
+def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Iterator[Row]:
+    run(
+        ["-c", f"import networks, torch; torch.save(networks.{name}().state_dict(), '{name}.pt')"],
+        folder,
+    )
+    write_scan(folder / "scan.nii.gz", shape)
+    peers = [
+        ["peer.py", name, PATCH, batch, layout, "scan.nii.gz", "peer.nii.gz"]
+        for batch, layout in itertools.product((1, 4), ("contiguous_format", "channels_last_3d"))
+    ]
+    peer = min(peers, key=lambda arguments: run(arguments, folder).seconds)
+    commands = ours(name, "scan.nii.gz", memory), peer
+    run(commands[0], folder)  # Kernels compile once on a machine.
+    turns = [[run(command, folder) for command in commands] for _ in range(ROUNDS)]
+    here, there = (
+        Cost(*map(statistics.median, zip(*costs, strict=True)))
+        for costs in zip(*turns, strict=True)
+    )
+    found, expected = (
+        nibabel.load(folder / f"{who}.nii.gz").dataobj[...] for who in ("ours", "peer")
+    )
+    if (differing := np.mean(found != expected)) > 1e-4:
+        sys.exit(f"{differing:.2%} of the labels differ from MONAI's.")
+    cells = [f"{cost.seconds:.1f} s, {format_size(cost.peak)}" for cost in (here, there)]
+    case = f"{name}, {'×'.join(map(str, shape))}, in {format_size(memory)}"
+    yield Row(case, cells[0], f"MONAI {cells[1]}", there.seconds / here.seconds, 1)
+
+
+def segmenting() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "networks.py").write_text(NETWORKS)
+        (folder / "peer.py").write_text(PEER)
+        yield from compare("UNet", SCAN, MEMORY, folder)
+        yield from compare("SwinUNETR", (160, 160, 96), 4 * MEMORY, folder)
+        large = tuple(round(side * 10 ** (1 / 3)) for side in SCAN)
+        write_scan(folder / "large.nii.gz", large)
+        imports = "import networks, nibabel, outsize.cli.applying; networks.UNet()"
+        idle, cost = run(["-c", imports], folder), run(ours("UNet", "large.nii.gz", MEMORY), folder)
+        added = cost.peak - idle.peak
+        case = f"UNet, ten times the voxels: memory added in {cost.seconds:.0f} s"
+        yield Row(case, format_size(added), format_size(MEMORY), added / MEMORY, most=1)
