@@ -138,7 +138,7 @@ def channels_last(x, norm, widen, narrow):
 def moved_and_cut(x):
     y = F.pad(last(x), (1, 0, 2, 1, 0, 3))[:, 1:, ::2].flip(3)
     y = torch.cat([*y.split([2, 3], -1)[::-1], y.amax(-1, True), y[..., :1].float().double()], -1)
-    return torch.stack(y.unbind(-1), 1), y[..., 0], y.sum(-1), y.mean((1, 2, 3))
+    return torch.stack(y.unbind(-1), 1), y[..., 0], y.sum(-1), y.max(-1).values, y.mean((1, 2, 3))
 
 
 def tokens(x, norm, linear):
@@ -259,6 +259,7 @@ ON_WHOLES = {
     "fft_fftn": lambda x: torch.fft.ifftn(torch.fft.fftn(x) ** 2).real / 1000,
     "grid_sampler": lambda x: F.grid_sample(x, GRID.to(x), align_corners=True),
     "indices": lambda x: F.max_unpool3d(*F.max_pool3d(x, 2, return_indices=True), 2, 2, 0, x.shape),
+    "prelu cannot": lambda x: F.prelu(x.sum(1), x.new_ones(x.shape[2]).cumsum(0)),
     "einsum": lambda x: torch.einsum("ncdhw,nkdhw->nck", x, x.sin()),
 }
 CASES = (

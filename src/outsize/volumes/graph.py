@@ -198,6 +198,8 @@ class Function:
     """Bytes beside its operands and its result."""
     views: bool = False
     """Whether the result may keep its first operand's memory in use."""
+    is_free: bool = False
+    """Whether it surely takes no memory of its own."""
 
 
 def pull_through(
@@ -288,12 +290,10 @@ class Graph:
             if tensor.untyped_storage().data_ptr() in memory:
                 self.constants[value] = tensor.clone()
 
-    def compute(
-        self, name: str, function: Callable[..., Tensor], *wholes: Value, views: bool = False
-    ) -> Value:
+    def compute(self, name: str, function: Callable[..., Tensor], *wholes: Value) -> Value:
         """Add a function of whole values, whose shape is found by trying it."""
         trial, workspace = self.attempt(function, wholes)
-        op = Function(name, function, workspace, views)
+        op = Function(name, function, workspace)
         return self.add(op, trial.shape, trial.dtype, wholes=wholes)
 
     def attempt(self, function: Callable[..., Any], wholes: Sequence[Value]) -> tuple[Any, int]:

@@ -19,7 +19,7 @@ from outsize.volumes import direct, placement, sharing
 from outsize.volumes.buffers import is_channels_last, resident_bytes
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES
-from outsize.volumes.graph import Gathering, Graph, Value
+from outsize.volumes.graph import Function, Gathering, Graph, Value
 from outsize.volumes.operators.local import add_local
 from outsize.volumes.planning.costs import CALL_LIMIT, TOO_LARGE, order_of
 from outsize.volumes.planning.schedules import Limits, Schedule, make_schedule
@@ -51,7 +51,8 @@ def overhead(graph: Graph, sharded: bool) -> int:
     code = (16 << 20) + (1 << 20) * graph.threads
     wholes = [value for value in graph.live() if not value.volume and not value.origin]
     copied = {value for value, tensor in graph.constants.items() if not tensor.is_cpu}
-    small = sum(v.nbytes * ((v.op is not None or v in copied) + v.requires_grad) for v in wholes)
+    made = {v for v in wholes if v.op and not (isinstance(v.op, Function) and v.op.is_free)}
+    small = sum(v.nbytes * ((v in made or v in copied) + v.requires_grad) for v in wholes)
     if is_gpu(graph.device):  # A piece in transit, its sum with a spill, and a float64 gradient.
         code += 3 * PINNED_BYTES + 4 * max((v.nbytes for v in wholes if v.requires_grad), default=0)
     else:

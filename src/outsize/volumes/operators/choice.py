@@ -28,7 +28,7 @@ from outsize.volumes.operators.calls import (
     each_of,
     whole,
 )
-from outsize.volumes.operators.local import along_channels, pointwise
+from outsize.volumes.operators.local import add, along_channels, pointwise
 
 _LAYERS = (convolution.convolve, sampling.resize, pooling.max_pool, pooling.average_pool)
 """These return to tiles, whatever size a gathered volume has come to have."""
@@ -79,7 +79,8 @@ def _on_tiles(call: Call) -> Result:
         base, dims = layouts.layout(call.x)
         result = rule(call.replaced(self=base))
         return each_of(result, lambda value: layouts.arranged(call.graph, value, dims))
-    is_pointwise = _is_pointwise(call.name) or rule is pointwise or "other" in call.named
+    # `max` and `min` are pointwise between two tensors, and reduce otherwise.
+    is_pointwise = rule in (pointwise, add) or "other" in call.named
     if rule is shapes.expand:
         return layouts.expand_view(call, rule)
     if call.name in _UNARY or (is_pointwise and "prelu" not in call.name):

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from outsize.volumes.graph import Graph, Value, View
+from outsize.volumes.graph import Function, Graph, Value, View
 from outsize.volumes.operators.calls import Call, Result, Rule, each_of, rule
 from outsize.volumes.operators.local import Local, add_local, named_dims
 from outsize.volumes.operators.turns import shuffle, transpose, unshuffle
@@ -186,7 +186,8 @@ def _conformed(call: Call, value: Value, like: Value) -> Value:
         return own
     order = _flat(dims)
     shape, back = [sizes[dim] for dim in order], [order.index(dim) for dim in sorted(order)]
-    return call.graph.compute("view", lambda t: t.reshape(shape).permute(back), value, views=True)
+    op = Function("view", lambda t: t.view(shape).permute(back), views=True, is_free=True)
+    return call.graph.add(op, [shape[at] for at in back], value.dtype, wholes=[value])
 
 
 def _widest(call: Call) -> Value:

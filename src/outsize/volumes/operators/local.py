@@ -65,6 +65,8 @@ def local(call: Call, *, views: bool = True, broadcasts: bool = False) -> Result
     spatial = _broadcast(call, [value.spatial for value in inputs])
     function = call.function(order)
     voxels = [graph.stand_in(value, by_region=True) for value in inputs]
+    if "index" in call.named and call["index"] in inputs:  # 1 may be out of range.
+        voxels[inputs.index(call["index"])].zero_()
     trial = function(*voxels, *map(graph.stand_in, wholes))
 
     def add(part: Callable[..., Tensor], result: Tensor) -> Value:
@@ -105,6 +107,8 @@ def pointwise(call: Call) -> Result:
 
 
 def _prelu(call: Call) -> Result:
+    if len(call.x.leading) < 2 or call["weight"].volume:
+        call.mixes("takes a spatial axis for the channels")
     result = local(call, views=False)
     assert isinstance(result, Value)
     op = result.op
