@@ -81,7 +81,7 @@ schema: .venv/installed
 # Each dependency at the lower bound that the package states, and the tools at any version that fits.
 .venv-lowest/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear .venv-lowest
-	sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/' \
+	sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
 		> .venv-lowest/bounds.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt --editable '.[dev]'
 	.venv-lowest/bin/pip install --quiet --no-deps 'tensorflow-serving-api==2.19.*'

@@ -72,6 +72,8 @@ def test_a_2d_network_takes_images_one_by_one_but_numbered_tiffs_as_a_stack(tmp_
     assert places.is_scan(tmp_path)
     assert not places.is_scan(tmp_path, axes=2)
     assert len(names_in(tmp_path, axes=2)) == 9
+    assert places.result_suffix(tmp_path / "frame_0000.png", 2, labels=True) == ".png"
+    assert places.result_suffix(tmp_path / "a broken link.nii.gz") == ".nii.gz"
     for index in range(3):
         tifffile.imwrite(tmp_path / f"z{index}.tif", np.zeros((6, 7), "u1"))
     assert places.is_scan(tmp_path, axes=2)

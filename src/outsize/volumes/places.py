@@ -227,9 +227,9 @@ def list_scans(folder: str | os.PathLike[str], axes: int = 3) -> dict[str, list[
     return {name: [named[name]] for name in sorted(named)}
 
 
-def result_suffix(scan: Path, axes: int = 3) -> str:
-    """The scan's own suffix, or that of a like format if its own cannot be written."""
-    return formats.result_suffix(scan)
+def result_suffix(scan: Path, axes: int = 3, *, labels: bool = False) -> str:
+    """The scan's own suffix, or that of a like format if its own cannot hold the result."""
+    return formats.result_suffix(scan, labels and axes == 2)
 
 
 def _listed(given: Any) -> list[Any]:

@@ -83,6 +83,7 @@ def test_each_slice_of_a_tilted_gantry_lies_where_it_says(tmp_path, convert):
         *("MR_small_RLE", "MR_small_bigendian", "MR_small_implicit", "MR_small_jp2klossless"),
         *("MR_small_jpeg_ls_lossless", "JPGExtended", "SC_rgb_jpeg_gdcm", "SC_rgb_jpeg_dcmtk"),
         *("SC_rgb_jls_lossy_line", "image_dfl", "examples_palette", "SC_rgb_rle_2frame"),
+        *("J2K_pixelrep_mismatch", "GDCMJ2K_TextGBR", "693_J2KI"),
     ],
 )
 def test_transfer_syntaxes(scan, name):
@@ -142,6 +143,7 @@ def test_what_is_no_volume_is_refused(tmp_path, scan):
 def test_series_are_found_at_any_depth_and_radiographs_one_by_one(tmp_path):
     series(tmp_path / "a")
     series(tmp_path / "b/study/axial")
+    shutil.copy(SHIPPED / "reportsi.dcm", tmp_path)
     assert places.is_scan(tmp_path / "a")
     assert not places.is_scan(tmp_path)
     found = places.list_scans(tmp_path)

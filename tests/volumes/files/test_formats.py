@@ -302,11 +302,11 @@ def test_a_missing_codec_is_not_called_damage(tmp_path, monkeypatch):
 
 
 def test_workers_write_one_file_together(tmp_path):
-    tensor = torch.randn(1, 1, 6, 5, 7)
+    tensor, others = torch.randn(1, 1, 6, 5, 7), ["b.mhd", "b.nhdr", "b.h5", "b.mgz", "b.mrc"]
 
     def work():
         region = (*[slice(None)] * 2, slice(3 * cluster.rank(), 3 * cluster.rank() + 3))
-        for name in NAMES:
+        for name in NAMES + others:
             options = {"like": None, "scratch": tmp_path, "shared": True}
             with create_volume(tmp_path / name, tensor.shape, tensor.dtype, **options) as writer:
                 writer.write((*region, *[slice(None)] * 2), tensor[region])
@@ -315,4 +315,6 @@ def test_workers_write_one_file_together(tmp_path):
     cluster.run(work, workers=2)
     for name in NAMES:
         np.testing.assert_array_equal(load(tmp_path / name), tensor[0, 0].numpy())
-    assert len(list(tmp_path.iterdir())) == len(NAMES)
+    for name in others:
+        np.testing.assert_array_equal(read(tmp_path / name), tensor.numpy())
+    assert len(list(tmp_path.iterdir())) == len(NAMES + others) + 2  # and two files of values

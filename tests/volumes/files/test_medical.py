@@ -1,6 +1,7 @@
 """NRRD, MetaImage, Analyze and MGZ, against ITK, pynrrd and nibabel."""
 
 import itertools
+import tracemalloc
 from pathlib import Path
 
 import nibabel
@@ -11,6 +12,7 @@ import SimpleITK as sitk
 import torch
 
 from outsize.errors import ArgumentError, DataError, UnsupportedError
+from outsize.volumes.files import open_volume
 from outsize.volumes.geometry import RAS
 
 ITK = ["a.nii.gz", "a.nrrd", "a.nhdr", "a.mha", "a.mhd", "a.hdr", "a.img.gz"]
@@ -115,7 +117,6 @@ def test_the_files_that_nibabel_ships(convert, name):
         np.testing.assert_allclose(found.affine, image.affine, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*scipy")
 def test_analyze_stays_analyze_since_viewers_place_it_differently(tmp_path, scan, convert):
     image = nibabel.AnalyzeImage(VALUES, np.diag([-2, 3, 4, 1]))
     image.to_filename(source := tmp_path / "in.img")
@@ -183,3 +184,16 @@ def test_a_result_that_a_format_cannot_hold_is_refused(tmp_path, convert):
         convert(source, "a.mrc", dtype=torch.int64, change=lambda x: x * 100)
     with pytest.raises(ArgumentError, match=r"DICOM is not written\. Write \.nii\.gz"):
         convert(source, "a.dcm")
+
+
+@pytest.mark.parametrize("name", ["a.mha", "a.nrrd"])
+def test_a_compressed_scan_is_never_held_whole(tmp_path, name):
+    path = saved(sitk.Image(256, 256, 256, sitk.sitkInt16), tmp_path / name, compressed=True)
+    with open_volume(path, scratch=tmp_path) as volume:
+        tracemalloc.start()
+        try:
+            volume.read([slice(1)] * 5, torch.empty([1] * 5))
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 1.5 * volume.working_bytes < volume.layout.nbytes / 2

@@ -263,3 +263,17 @@ def test_nifti_keeps_its_order_of_axes_both_ways(tmp_path, convert, name):
     for found in (np.load(convert(path, "a.npy")), nibabel.load(convert(path, "a.nii")).dataobj):
         np.testing.assert_array_equal(found, VALUES)
     assert sitk.ReadImage(tmp_path / "a.nii").GetSpacing() == pytest.approx((1, 2, 3))
+
+
+def test_imods_bytes_are_unsigned(tmp_path, scan):
+    mrcfile.write(path := tmp_path / "a.rec", VALUES.view("i1"))
+    np.testing.assert_array_equal(scan(path)[0][0, 0], VALUES.view("i1"))
+    with path.open("r+b") as file:
+        file.seek(152)
+        file.write(b"IMOD")
+    np.testing.assert_array_equal(scan(path)[0][0, 0], VALUES)
+
+
+def test_a_spacing_in_a_form_of_ones_own_is_ignored(tmp_path, scan):
+    tifffile.imwrite(tmp_path / "a.tif", VALUES, metadata={"spacing": [1, 2, 3], "unit": 5})
+    assert not scan(tmp_path / "a.tif")[1].geometry.measured

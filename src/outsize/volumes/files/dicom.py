@@ -18,9 +18,9 @@ from outsize.volumes.geometry import XYZ, Geometry, Length, Matrix
 
 SUFFIXES = (".dcm", ".dicom", ".ima")
 _EVEN = 0.1  # of the step: how far a slice may lie from its place, as positions are rounded
-_CODECS = {  # by the end of a transfer syntax: those for which pydicom alone has no decoder
+_CODECS = {  # by the end of a transfer syntax: those that pydicom and Pillow cannot all decode
     "51": "jpeg8", "57": "jpeg", "70": "jpeg", "80": "jpegls", "81": "jpegls",
-    "201": "jpeg2k", "202": "jpeg2k", "203": "jpeg2k",
+    "90": "jpeg2k", "91": "jpeg2k", "201": "jpeg2k", "202": "jpeg2k", "203": "jpeg2k",
 }  # fmt: skip
 _COMPRESSED = "1.2.840.10008.1.2.4."
 
@@ -286,7 +286,10 @@ def _pixels(path: Path) -> Iterator[Any]:
     else:
         _add_decoder(pydicom, path, syntax)
     is_streamed &= syntax not in (None, uid.DeflatedExplicitVRLittleEndian)
-    for values in pydicom.pixels.iter_pixels(path if is_streamed else dataset):
+    plugin = "imagecodecs" if syntax and is_available(syntax) else ""
+    for values in pydicom.pixels.iter_pixels(
+        path if is_streamed else dataset, decoding_plugin=plugin
+    ):
         if dataset.get("PhotometricInterpretation") == "PALETTE COLOR":
             colours = pydicom.pixels.apply_color_lut(values, dataset)[..., :3]
             yield colours >> 8 * (colours.itemsize - 1)
@@ -313,11 +316,11 @@ def is_available(syntax: str) -> bool:
     return syntax.removeprefix(_COMPRESSED) in _CODECS
 
 
-def decode_frame(packed: bytes, runner: Any) -> bytes:
+def decode_frame(packed: bytes, runner: Any) -> bytearray:
     name = _CODECS[runner.transfer_syntax.removeprefix(_COMPRESSED)]
     options = {}
     if name in ("jpeg", "jpeg8") and runner.samples_per_pixel > 1:
         options = {"colorspace": "rgb", "outcolorspace": "rgb"}  # pydicom converts the colours.
     values = getattr(library("imagecodecs", Path()), f"{name}_decode")(packed, **options)
     runner.set_option("planar_configuration", 0)
-    return bytes(values.astype(f"<u{runner.bits_allocated // 8}").tobytes())
+    return bytearray(values.astype(f"<u{runner.bits_allocated // 8}").tobytes())

@@ -51,6 +51,9 @@ _UNWRITTEN = {
     ),
     **dict.fromkeys((".jpg", ".jpeg"), "JPEG would change the result's values. Write .png or .tif"),
 }
+_LIBRARY_BYTES = {nifti: 20 << 20, dicom: 16 << 20, hdf5: 20 << 20, zarr: 8 << 20}
+"""What a reader's library takes once it is loaded. A writer's allowance has room for its own."""
+_FEW = 4
 _BOTH = ".nii, .nii.gz, .nrrd, .mha, .mgz, .hdr, .tif, .zarr, .h5, .mrc, .npy, .png"
 READ = f"DICOM, {_BOTH}, .jpg or a folder of slices"
 
@@ -65,7 +68,9 @@ def open_volume(source: Any, *, scratch: Path, axes: int = 3, sliced: bool = Fal
         return arrays.open_array(source, request)
     path = at_home(source)
     with decoding(path):
-        volume: VolumeFile = _reader(path).open_file(path, request)
+        module = _reader(path)
+        volume: VolumeFile = module.open_file(path, request)
+    volume.working_bytes += _LIBRARY_BYTES.get(module, 0)
     return volume
 
 
@@ -82,6 +87,8 @@ def _reader(path: Path) -> ModuleType:
         if slices.files_in(path):
             return slices
         raise DataError(f"{path} holds no DICOM series, slices or Zarr array.")
+    if path.is_file() and not path.stat().st_size:
+        raise DataError(f"{path} is truncated: it is empty.")
     module = _by_name(path)
     if module is not tiff and dicom.is_dicom(path):  # A slide may be both.
         return dicom
@@ -121,8 +128,9 @@ def create_volume(
             place, Result(path, tuple(shape), dtype, geometry, header, change)
         )
     module = _writer(path, os.fspath(place).endswith(os.sep))
-    result = Result(path, tuple(shape), dtype, geometry, header, change)
-    path = path.resolve()  # Write through a link, and not over it.
+    named, path = path, path.resolve()  # Write through a link, and not over it.
+    named = path if split_name(path)[1] == split_name(named)[1] else named
+    result = Result(named, tuple(shape), dtype, geometry, header, change)
     writer = FileWriter(path, shape, module.recipe(result), scratch, shared)
     inputs = [one.resolve() for one in like.paths] if like else []
     for out in map(Path.resolve, writer.paths):
@@ -167,37 +175,48 @@ def split_name(path: Path) -> tuple[str, str]:
     return path.name[: len(path.name) - len(suffix)], suffix
 
 
-def result_suffix(scan: Path) -> str:
-    """That of the scan's own format, or of a like one that holds any result."""
-    module = _reader(scan)
+def result_suffix(scan: Path, labels: bool) -> str:
+    """That of the scan's own format, or of a like one that can hold the result."""
+    module = _by_name(scan)
+    with contextlib.suppress(DataError):  # Opening the scan reports it.
+        module = _reader(scan)
     if module is dicom:
         return ".nii.gz"
-    if module is zarr:
-        return split_name(scan)[1] or ".zarr"
-    return ".tif" if module in (slices, pictures) else split_name(scan)[1] or ".h5"
+    if module in (slices, pictures):
+        return ".png" if labels and module is pictures else ".tif"
+    return split_name(scan)[1] or (".h5" if module is hdf5 else ".zarr")
 
 
 def is_one_scan(folder: Path, axes: int) -> bool:
     """A 2-D network takes images one by one, unless they are numbered TIFF slices of one size."""
     if zarr.is_store(folder):
         return True
-    if len(found := [*dicom.files_in(folder)]) == 1:
-        return not any(_by_name(path) not in (None, dicom, pictures) for path in _visible(folder))
-    if found:
+    entries, found = _visible(folder), [*dicom.files_in(folder)]
+    if len(found) > 1:
         return dicom.holds_a_series(folder, axes)
-    files = slices.files_in(folder)
-    if not files or any(_by_name(path) not in (None, tiff, pictures) for path in _visible(folder)):
+    files = found or slices.files_in(folder)
+    others = (path for path in entries if path not in found)
+    if not files or any(_by_name(path) not in (None, tiff, pictures) for path in others):
         return False
-    shapes = []
-    for file in files if axes == 2 else files[:3]:
-        with contextlib.suppress(DataError):  # It is damaged, or a stack.
-            shapes.append(slices.plane_of(file).shape)
+    # A report or a few previews may lie beside the folders of scans.
+    if len(files) < _FEW and any(path.is_dir() and is_one_scan(path, axes) for path in entries):
+        return False
+    if found:
+        return dicom.is_image(found[0])
+    is_tiff = files[0].suffix.lower() in slices.TIFFS
     if axes == 3:
-        is_preview = files[0].suffix.lower() not in slices.TIFFS and len(files) == 1
-        return bool(shapes) and not is_preview
+        return bool(_shapes(files[:_FEW])) and (is_tiff or len(files) > 1)
     with contextlib.suppress(DataError):
-        return len(set(shapes)) == 1 and slices.in_order(folder)[0].suffix.lower() in slices.TIFFS
+        return is_tiff and len(_shapes(slices.in_order(folder))) == 1
     return False
+
+
+def _shapes(files: Sequence[Path]) -> set[tuple[int, ...]]:
+    shapes = set()
+    for file in files:
+        with contextlib.suppress(DataError):  # It is damaged, or a stack.
+            shapes.add(slices.plane_of(file).shape)
+    return shapes
 
 
 def scans_in(folder: Path, axes: int) -> Iterator[Path]:

@@ -65,10 +65,11 @@ def recipe(result: Result) -> Recipe:
     mrcfile, sizes, source = library("mrcfile", result.path), result.sizes, result.header
     result.check_single()
     dtype = storable(result.dtype, _DTYPES)
-    blank = mrcfile.mrcobject.MrcObject()
-    blank._create_default_attributes()
-    header = blank.header
-    header.label[0] = b"Outsize"  # The library's own has the time in it.
+    header = np.zeros((), mrcfile.dtypes.HEADER_DTYPE).view(np.recarray)
+    header.map, header.nversion = mrcfile.constants.MAP_ID, 20141
+    header.machst = mrcfile.utils.machine_stamp_from_byte_order("=")
+    header.cellb, header.mapc, header.mapr, header.maps = (90, 90, 90), 1, 2, 3
+    header.dmin, header.dmax, header.dmean, header.rms = 0, -1, -2, -1  # which means unknown
     header.mode = mrcfile.utils.mode_from_dtype(numpy_dtype(dtype))
     header.nx, header.ny, header.nz = sizes["x"], sizes["y"], sizes["z"] * sizes["c"]
     header.mx, header.my, header.mz = counts = [sizes[axis] for axis in XYZ]

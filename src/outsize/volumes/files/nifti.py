@@ -64,6 +64,8 @@ def _single_header(nibabel: Any, path: Path) -> Any:
 def _load(nibabel: Any, path: Path) -> Any:
     if ".img" in path.name.lower()[-7:] and not (header := _pair(path)[0]).exists():
         raise DataError(f"{path} cannot be read without its header, {header.name}.")
+    if path.suffix.lower() in (".hdr", ".img") and path.with_suffix(".mat").exists():
+        library("scipy", path)  # for SPM's affine
     return nibabel.load(path)
 
 

@@ -52,7 +52,7 @@ def _plane(path: Path, image: Any) -> Plane:
     stored = str(image.tile[0][3]) if image.format == "PNG" else image.mode
     is_grey = image.mode in _GREY or stored.startswith(("I;16", "LA"))
     if image.mode == "P":
-        is_grey = not np.ptp(np.frombuffer(image.palette.tobytes(), "u1").reshape(-1, 3), 1).any()
+        is_grey = not np.ptp(np.frombuffer(image.palette.palette, "u1").reshape(-1, 3), 1).any()
     shape = image.size if _orientation(image) > 4 else image.size[::-1]
     dtype = np.dtype("u2" if "16" in stored else "u1")
     # Pillow pads a colour to four bytes, and a progressive JPEG's coefficients take two each.

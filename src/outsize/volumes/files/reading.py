@@ -169,7 +169,7 @@ def decoding(path: Path) -> Iterator[None]:
         culprit = f"{path}: {error.filename}" if is_other else path
         raise DataError(f"{culprit} cannot be read: {error.strerror or error}.") from error
     except Exception as error:
-        reason = str(error).rstrip(".") or type(error).__name__
+        reason = str(error).rstrip(".?") or type(error).__name__
         if "imagecodecs" in reason:  # tifffile imports it only for a file that is compressed.
             library("imagecodecs", path)
         raise DataError(f"{path} is truncated or damaged: {reason}.") from error

@@ -150,7 +150,13 @@ def note_of(file: Any) -> Any:
 
 
 def _imagej_fields(file: Any) -> Any:
-    return file.imagej_metadata or (file.shaped_metadata or [{}])[0]
+    """tifffile's own description may hold anything, so only what is in ImageJ's form counts."""
+    fields = file.imagej_metadata or (file.shaped_metadata or [{}])[0]
+    return {
+        name: value
+        for name, value in fields.items()
+        if isinstance(value, str if name.endswith("unit") else int | float)
+    }
 
 
 def _pixels(file: Any) -> ElementTree.Element | None:
