@@ -1,13 +1,8 @@
-"""Start a model from given weights: a `state_dict`, safetensors, a snapshot or a bundle."""
+"""Start a model from given weights: a checkpoint file, a snapshot or a bundle."""
 
-import pickle
-import zipfile
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 import torch
 from torch import nn
 
@@ -20,12 +15,11 @@ from outsize.tables.handle import Handle, is_keyed
 from outsize.tables.placement import Placement
 from outsize.tables.serving.filed import weight_layout
 from outsize.train import snapshots
+from outsize.train.jobs.checkpoints import read_state
 from outsize.train.snapshots import filling
 from outsize.train.snapshots.manifest import SavedTable
 
 _KEYED_ENTRIES = ("keys", "seed", "initial")
-_OLD_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")  # begins a file from before torch 1.6
-_WRAPPERS = ("module.", "_orig_mod.")  # DistributedDataParallel's and torch.compile's
 
 
 def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = "") -> list[str]:
@@ -34,7 +28,7 @@ def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = ""
     `advice` ends the error if only some of the weights fit.
     """
     if path.is_file():
-        chosen, left = _choose(model, _read_file(path), path, strict, advice)
+        chosen, left = _choose(model, read_state(path, model), path, strict, advice)
         _set(model, chosen, path)
         return left
     if any(map(is_bundle, [path, *numbered_folders(path).values()])):
@@ -65,6 +59,7 @@ def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> 
             )
             if length is None:
                 state[name.removesuffix("weight") + "keys"] = torch.empty(table.rows, device="meta")
+    model = _within_wrappers(model, state)
     chosen, left = _choose(model, state, version, strict, advice)
     _set(model, {k: value for k, value in chosen.items() if not value.is_meta}, version)
     weights = dict(model.named_parameters(remove_duplicate=False))
@@ -74,34 +69,16 @@ def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> 
     return left
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        head = file.read(32)
-    is_safetensors = head[8:9] == b"{"
-    try:
-        if is_safetensors:
-            return safetensors.torch.load_file(path)
-        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (
-        *(pickle.UnpicklingError, safetensors.SafetensorError),
-        *(EOFError, LookupError, RuntimeError, ValueError, OSError),
-    ) as error:
-        if "not in the zipfile format" in str(error) and _OLD_MAGIC in head:
-            raise ArgumentError(
-                f"{path} has the format from before torch 1.6, which torch {torch.__version__} "
-                "cannot read safely. If you trust it, write it anew with "
-                "torch.save(torch.load(path, weights_only=False), new_path)."
-            ) from None
-        state = None
-    for usual in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(usual), Mapping):
-            state = state[usual]
-    if not isinstance(state, Mapping) or not any(map(torch.is_tensor, state.values())):
-        raise ArgumentError(
-            f"{path} is damaged, or is neither safetensors nor a state_dict of plain tensors. "
-            "Write it with torch.save(model.state_dict(), path)."
-        )
-    return dict(state)
+def _within_wrappers(model: nn.Module, state: dict[str, Any]) -> nn.Module:
+    """The network inside modules that add only a prefix to its names, as `Tiled` does."""
+    inner = model
+    while (names := inner.state_dict(keep_vars=True).keys()).isdisjoint(state):
+        holders = {name.partition(".")[0] for name in names}
+        children = dict(inner.named_children())
+        if len(holders) != 1 or (holder := holders.pop()) not in children:
+            return model
+        inner = children[holder]
+    return inner
 
 
 def _choose(
@@ -109,9 +86,6 @@ def _choose(
 ) -> tuple[dict[str, Any], list[str]]:
     """The entries of `state` that fit the model, and the names of those that it lacks."""
     own = model.state_dict(keep_vars=True)
-    for prefix in _WRAPPERS:
-        if all(name.startswith(prefix) and name not in own for name in state):
-            state = {name.removeprefix(prefix): value for name, value in state.items()}
     tables = {
         name: weight
         for name, weight in model.named_parameters(remove_duplicate=False)
@@ -127,6 +101,8 @@ def _choose(
             faults[name] = "is missing"
         elif name != prefix and prefix + "keys" in state and not (keyed or prefix + "keys" in own):
             faults[name] = "was saved with keys"
+        elif torch.is_tensor(ours) and not torch.is_tensor(theirs):
+            faults[name] = "is not a tensor"
         elif torch.is_tensor(ours) and theirs.shape[keyed:] != ours.shape[keyed:]:
             faults[name] = f"has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}"
         else:
