@@ -46,6 +46,15 @@ MOVING = {
     "corners": lambda x: F.interpolate(x, (9, 40, 50), mode="trilinear", align_corners=True),
     "every other": lambda x: F.interpolate(x, (8, 6, 11)),
     "zoom": lambda x: F.interpolate(x[..., 1:], SIZES, mode="trilinear"),
+    "permute": lambda x: x[..., 2:].permute(0, 1, 4, 2, 3)[..., 1:],
+    "rotate": lambda x: blur(x.rot90(1, (2, 4)), 3, 2),
+    "channels last": lambda x: x.movedim(1, -1)[:, 2:, ::2].transpose(1, 3).movedim(-1, 1),
+    "unshuffle": lambda x: x.unflatten(4, (11, 3)).unflatten(2, (8, 2)).mean((3, 6)),
+    "roll": lambda x: x.roll((2, -1), (2, 4)),
+    "projection": lambda x: x[..., 3:].mean(3, True),
+    "few bins": lambda x: F.adaptive_avg_pool3d(x[:, :, 2:], (7, 4, 11)),
+    "many bins": lambda x: F.adaptive_avg_pool3d(x, (8, 12, 11)),
+    "whole": lambda x: x[..., 5:].flatten(2).cumsum(0).cummax(0).values.view(1, 3, 16, 24, 28).mT,
     "gated": lambda x: x[:, :, :1, :1, :1].sign().exp().clamp(max=1) * x[..., 4:],
 }
 
@@ -76,6 +85,11 @@ STAYING = {
     "skip": lambda x: F.pad(spread(blur(x, 3, 2, 1), 2, 1), (0, 0, 1, 0, 1, 0)) + x,
     "even kernel": lambda x: blur(blur(x, 4, 1, "same"), 2, 1, "same"),
     "pad, then crop": padded,
+    "turned and back": lambda x: blur(x.permute(0, 1, 4, 3, 2), 3, 1, 1).permute(0, 1, 4, 3, 2),
+    "shuffled": lambda x: blur(x, 3, (1, 1, 3), 1).movedim(1, -1).flatten(-2)[:, None],
+    "attention": lambda x: F.interpolate(
+        blur(x, 3, 4, 1).flatten(2).softmax(2).view(1, 3, 4, 6, 9), SIZES
+    ),
     "statistics": lambda x: x.mean((2, 3, 4), True).expand_as(x),
 }
 
@@ -94,6 +108,8 @@ def test_a_network_that_returns_to_its_inputs_size_lies_on_its_grid(name):
         (nn.AdaptiveAvgPool3d(2), True),
         (Network(lambda x: x * x.mean((2, 3, 4), True)), True),
         (Network(lambda x: x - x.mean(1, True)), False),
+        (nn.Softmax(2), True),
+        (Network(lambda x: F.layer_norm(x.movedim(1, -1), [2]).movedim(-1, 1)), False),
         (nn.BatchNorm3d(2), False),
         (nn.MaxPool3d(2), False),
     ],

@@ -158,6 +158,15 @@ def test_networks_that_people_have_forward_and_backward(name, request, check):
     torch.testing.assert_close(volumes.apply(model, x, memory=plan.memory), model.eval()(x))
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["ConvNeXt", "PSPNet"])
+def test_networks_that_were_decomposed_into_core_operators(name):
+    model, x = FAMILIES[name][0]().eval(), torch.randn(FAMILIES[name][1])
+    program = torch.export.export(model, (x,)).run_decompositions()
+    torch.testing.assert_close(volumes.apply(program, x), model(x), atol=1e-4, rtol=0)
+    assert "whole" not in str(volumes.plan(program, x))
+
+
 class Padded(nn.Module):
     def __init__(self):
         super().__init__()

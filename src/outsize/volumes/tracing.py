@@ -184,7 +184,8 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     graph.crosses_batch |= _crosses_batch(call)
     graph.calls.append(repr((name, pytree.tree_map(_label, values))))
     made = [result] if isinstance(result, Value) else result
-    if any(value is not None and min(value.shape, default=1) < 1 for value in made):
+    checked_results = made[:1] if len(schema.returns) > 1 else made  # A norm's others may be empty.
+    if any(value is not None and min(value.shape, default=1) < 1 for value in checked_results):
         raise ArgumentError(f"the input is too small for the model: {name} leaves nothing of it.")
     if result is first.value:
         return _maybe_copy(first) if call.named.get("memory_format") is not None else first

@@ -7,6 +7,7 @@ views is translated into one on their bases. A view whose spatial axes come last
 A base's axes are counted from the end, so the spatial ones are those from `-axes` on.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -292,19 +293,29 @@ def _at_each_position(
     value = graph.add(op, shape, trial.dtype, [base], wholes)
     value.channels_last = len(value.leading) == 2 and kept == 1 and shape[1] > 1
     op.workspace = (2 * base.voxel_bytes + 16 * math.prod(shape[:kept]), value.voxel_bytes)
-    if call.name in ("linear", "matmul"):
-        op.time_per_voxel = math.prod(shape[:kept]) * math.prod(wholes[0].shape) / 50
+    if "norm" not in call.name and count:
+        op.time_per_voxel = math.prod(shape[:kept]) * max(math.prod(v.shape) for v in wholes) / 50
     shift = len(base.shape) - len(shape)
     rest = [[d + shift * (d < -axes) for d in group] for group in dims[: len(dims) - count]]
     return arranged(graph, value, [*rest, *([d] for d in range(kept - len(shape), -axes))])
 
 
-@rule("linear matmul layer_norm rms_norm native_layer_norm", also_views=True)
+def _by_rows(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+    return function(x.reshape(-1, x.shape[-1]), *others).view(*x.shape[:-1], -1)
+
+
+@rule("linear matmul mm addmm layer_norm rms_norm native_layer_norm", also_views=True)
 def over_last_channels(call: Call) -> Result:
-    x, *wholes = call.values
+    wholes = [*call.values]
+    x = wholes.pop(call.name == "addmm")
     if not layout(x)[0].volume or (call.name == "matmul" and len(wholes[0].shape) > 2):
         call.mixes()
-    count, function = len(call.named.get("normalized_shape", [0])), call.function(call.values)
+    bias = call["self"] if call.name == "addmm" else call.named.get("bias")
+    if call.name in ("addmm", "linear") and bias and len(bias.shape) > 1:
+        call.mixes("adds a bias that differs between positions")
+    count, function = len(call.named.get("normalized_shape", [0])), call.function([x, *wholes])
+    if call.name in ("mm", "addmm"):  # They take a matrix, which a tile is not.
+        function = functools.partial(_by_rows, function)
     if call.name == "native_layer_norm":
         value = _at_each_position(call, x, count, lambda *t: function(*t)[0], wholes)
         return [value, None, None]
