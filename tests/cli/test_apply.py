@@ -224,3 +224,19 @@ def test_a_preview_shows_labels_where_a_radiologist_expects_them(case, outsize, 
         is_red = panel[..., 0] > panel[..., 1] + 50
         np.testing.assert_allclose(np.argwhere(is_red).mean(0) / 512, expected, atol=0.01)
         assert panel[is_red][:, 1].min() > 150  # The bright spot lies beneath.
+
+
+def test_images_give_an_image_each_or_one_stack(case, outsize):
+    Path("bright.py").write_text(
+        BRIGHT + "make = lambda: torch.nn.Sequential(torch.nn.MaxPool2d(1), Bright())"
+    )
+    Path("images").mkdir()
+    planes = np.random.default_rng(0).integers(256, size=(3, 6, 7), dtype="u1")
+    for number, plane in enumerate(planes):
+        Image.fromarray(plane).save(f"images/z{number}.png")
+    assert outsize("bright.py:make", "images", "masks", "--argmax", "--preview=views")[0] == 0
+    found = [Image.open(f"masks/z{number}.png") for number in range(3)]
+    np.testing.assert_array_equal(found, planes > 150)
+    assert Image.open("views/z0.png").size == (512, 439)
+    assert outsize("bright.py:make", "images", "stack.tif", "--argmax", "--preview=p.png")[0] == 0
+    np.testing.assert_array_equal(tifffile.imread("stack.tif"), planes > 150)

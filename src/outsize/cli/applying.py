@@ -132,7 +132,9 @@ def _set_up(task: Task) -> _Setup:
 
 def _cases(task: Task, axes: int) -> list[_Case]:
     pictures = task.preview and at_home(task.preview)
-    if places.is_scan(task.source, axes):
+    # Images under a 2-D network are slices if their result is to be one file.
+    is_stack = split_name(Path(task.out))[1] and places.is_scan(task.source, 3)
+    if is_stack or places.is_scan(task.source, axes):
         if pictures:
             preview.check(pictures, at_home(task.source), at_home(task.out))
         return [_Case(task.source, task.out, pictures)]
@@ -148,7 +150,7 @@ def _cases(task: Task, axes: int) -> list[_Case]:
     cases = [
         _Case(
             [paths],
-            f"{out / name}{places.result_suffix(paths[0], axes)}",
+            f"{out / name}{places.result_suffix(paths[0], axes, labels=task.argmax)}",
             pictures and pictures / f"{name}.png",
             name,
         )
