@@ -385,6 +385,13 @@ def test_moved_axes_and_losses_need_no_whole_tensor(name):
     assert "whole" not in str(volumes.Tiled(CASES[name]().double()).plan(x))
 
 
+@pytest.mark.parametrize("name", ["softmax", "indices"])
+def test_a_patch_that_needs_whole_tensors_is_left_to_torch(name):
+    model, x = Lambda(ON_WHOLES[name]), torch.randn(1, 2, 8, 8, 12)
+    assert "tiled" not in str(volumes.plan(model, x, patch=8))
+    assert "tiled" in str(volumes.plan(nn.Tanh(), x, patch=8))
+
+
 def test_errors_name_the_layer():
     inner = nn.Sequential(nn.Conv3d(2, 2, 3), Lambda(torch.rand_like))
     model = nn.Sequential(nn.Conv3d(1, 2, 3), inner)

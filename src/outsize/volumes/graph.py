@@ -241,6 +241,8 @@ class Graph:
     """What was traced. Graphs with equal calls can share a plan."""
     layers: dict[int, str] = field(default_factory=dict)
     """The name of each of the model's modules, by its id."""
+    may_gather: bool = True
+    """Whether an operator that cannot be tiled runs on whole tensors, or is refused."""
     crosses_batch: bool = False
     """Whether a call may have moved values from one sample to another."""
     loaded: int = 0

@@ -84,6 +84,7 @@ class Job:
         workers: int = 1,
         among_peers: bool = False,
         may_change: bool = False,
+        may_gather: bool = True,
     ) -> None:
         """Files and the tensors of the highest rank among the arguments are the volumes.
 
@@ -105,7 +106,7 @@ class Job:
         self._model, self._sharded = model, sharded or among_peers
         seed = sharing.shared_seed if sharded else sharing.seed
         devices = placement.choose(model, sources.values(), device)
-        self.graph = Graph(len(shapes[0]) - 2, seed, *devices)
+        self.graph = Graph(len(shapes[0]) - 2, seed, *devices, may_gather=may_gather)
         self.sources: dict[Value, Tensor | VolumeFile] = {}
         for (at, source), shape in zip(sources.items(), shapes, strict=True):
             leaves[at] = value = self._add_input(source, shape)

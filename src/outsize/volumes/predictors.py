@@ -98,7 +98,8 @@ def choose_predictor(
     rank = max(one.ndim for one in inputs if isinstance(one, Tensor))
     network = _Main(model, rank) if argmax else model
     try:
-        job = Job(network, inputs, {}, device, sharded=False)
+        # Whole tensors would be computed on the host. Torch runs such a patch on the device.
+        job = Job(network, inputs, {}, device, sharded=False, may_gather=False)
     except Exception:  # Whatever is really wrong, the model itself says it below.
         job = None
     if job is None:

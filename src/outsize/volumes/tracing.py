@@ -192,7 +192,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if in_place:
         return _overwrite(call, first, result)
     assert made[0] is not None
-    unknown = f"the statistics that {name} returns"
+    unknown = f"the indices or statistics that {name} returns"
     symbols = [Symbol(graph, value or unknown, value or made[0]) for value in made]
     if schema.returns[0].alias_info and name != "to":
         first.aliases.extend(symbols)

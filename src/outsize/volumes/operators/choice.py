@@ -51,6 +51,8 @@ def apply_rule(call: Call, func: Any) -> Result:
         try:
             return _on_tiles(call)
         except MixingError as error:
+            if not graph.may_gather:
+                raise
             cause = str(error)
         call = call.mapped(functools.cache(lambda value: wholes.gathered(graph, value, cause)))
     return each_of(_on_wholes(call), lambda value: wholes.scattered(graph, value))

@@ -145,8 +145,10 @@ class BinMeans(Reduction):
         return total
 
 
-def _indices(call: Call, pooled: Value) -> Value:
+def _indices(call: Call, pooled: Value) -> Value | None:
     """They count positions in the whole volume, which is gathered if they are ever used."""
+    if not call.graph.may_gather:
+        return None
     x = gathered(call.graph, call.x, f"{call.name} cannot be tiled: its indices are used.")
     function = call.function([call.x])
     op = Function(call.name, lambda t: function(t)[1], x.nbytes + 5 * pooled.nbytes)
