@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from outsize import bundles, optim
 from outsize.bundles import manifest
-from outsize.bundles.inspection import inspect
+from outsize.bundles.manifest import inspect
 from outsize.errors import ArgumentError, BundleError, IdError
 from outsize.storage.checksums import DamagedError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection

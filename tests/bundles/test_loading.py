@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from outsize import bundles
 from outsize.bundles import manifest
-from outsize.bundles.inspection import inspect
+from outsize.bundles.manifest import inspect
 from outsize.errors import ArgumentError, BundleError
 from outsize.storage.documents import write_document
 

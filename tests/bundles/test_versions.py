@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import bundles
-from outsize.bundles.inspection import inspect
+from outsize.bundles.manifest import inspect
 from outsize.errors import IdError
 from outsize.tables import Embedding, EmbeddingBag
 from outsize.train.jobs.weights import load_weights

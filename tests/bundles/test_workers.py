@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import bundles, cluster, optim
-from outsize.bundles import patches, workers
+from outsize.bundles import table_files, workers
 from outsize.errors import ArgumentError, BundleError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
 from outsize.train.parallel import parallel
@@ -58,7 +58,7 @@ def train_and_save(base):
     step()
     with (
         mock.patch.object(workers, "_CHUNK_BYTES", 6 * WIDTH * 4),
-        mock.patch.object(patches, "WORTH_SHARING", 1),
+        mock.patch.object(table_files, "WORTH_SHARING", 1),
     ):
         bundles.save(model, (EVERY[:2],), base)
         for tables in (model.many, model.filed):

@@ -7,17 +7,16 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from outsize.bundles import patches
+from outsize.bundles import table_files
 from outsize.bundles.manifest import DiskTable, Version, segment_bytes
+from outsize.segments.chain import Chain, find_damage
+from outsize.segments.files import FOLDER, Segment, remove, share, write_segment
+from outsize.segments.reader import Reader
+from outsize.segments.records import CHUNK_BYTES, Batch, Layout, record_size
 from outsize.storage.checksums import DamagedError
-from outsize.tables.disk.manifest import SavedShare, Shape
-from outsize.tables.disk.store import DiskStore, disk_store
-from outsize.tables.segments.chain import Chain, find_damage
-from outsize.tables.segments.files import FOLDER, Segment, remove, share, write_segment
-from outsize.tables.segments.reading import Reader
-from outsize.tables.segments.records import CHUNK_BYTES, Batch, Layout, record_size
-from outsize.tables.serving.filed import FiledRows, weight_layout
-from outsize.tables.serving.sources import stand_in
+from outsize.tables.stores.disk.manifest import SavedShare, Shape
+from outsize.tables.stores.disk.store import DiskStore, disk_store
+from outsize.tables.stores.read_only import FiledRows, stand_in, weight_layout
 from outsize.tables.table import Table
 
 Scan = Callable[[], Iterator[Batch]]
@@ -86,8 +85,8 @@ def _share(
     scan: Scan, rows: int, source: Path, old: tuple[Segment, ...], folder: Path
 ) -> list[Segment] | None:
     """Link the earlier version's first segment, and write what differs from it, if that pays."""
-    base, most = old[0], patches.most_patched(rows)
-    if segment_bytes(base) < patches.WORTH_SHARING or not 0 <= rows - base.rows <= most:
+    base, most = old[0], table_files.most_patched(rows)
+    if segment_bytes(base) < table_files.WORTH_SHARING or not 0 <= rows - base.rows <= most:
         return None
     layout: Layout = base.layout
     patch: list[Segment] = []

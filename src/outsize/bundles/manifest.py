@@ -1,7 +1,9 @@
-"""`bundle.json`, which lists everything else in a version folder, and the checks against it."""
+"""`bundle.json`, which lists all else in a version folder, and the checks and reports from it."""
 
 import contextlib
 import itertools
+import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,19 +12,20 @@ from pydantic import BaseModel, ValidationError
 
 from outsize.bundles.signature import TensorSpec
 from outsize.errors import BundleError
+from outsize.segments import chain
+from outsize.segments.files import FOLDER, Segment
+from outsize.segments.reader import Reader
 from outsize.storage.checksums import Checksum, DamagedError, check_file
 from outsize.storage.commits import numbered_folders
 from outsize.storage.documents import read_document, write_document
-from outsize.tables.disk.manifest import Shape
+from outsize.storage.reports import Report
 from outsize.tables.rows import Initial
-from outsize.tables.segments import chain
-from outsize.tables.segments.files import FOLDER, Segment
-from outsize.tables.segments.reading import Reader
+from outsize.tables.stores.disk.manifest import Shape
+from outsize.units import format_size
 
 MANIFEST = "bundle.json"
 GRAPH = "graph.pt2"
 WEIGHTS = "weights.safetensors"
-
 _FORMAT = "outsize.bundle"
 _FORMAT_VERSION = 1
 # How many bytes of tables a load reads in order to verify them in full.
@@ -171,3 +174,46 @@ def _find_in_sample(folder: Path, segment: Segment) -> str | None:
     except DamagedError as error:
         return str(error)
     return None
+
+
+def inspect(path: Path) -> Iterator[Report]:
+    """A report on `path` if it is a version folder, else on each version in it, oldest first."""
+    for folder in find_versions(path):
+        try:
+            manifest = read_manifest(folder)
+        except BundleError as error:
+            yield Report.unreadable(folder, error)
+            continue
+        damage = list(find_damage(folder, manifest, every_byte=True))
+        sizes = [file.size for file in manifest.files.values()]
+        sizes += [size for segment in manifest.segments for size in segment.sizes().values()]
+        yield Report.verified(folder, _facts(manifest), sizes, damage)
+
+
+def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
+    writers = f"outsize {manifest.outsize_version}, torch {manifest.torch_version}"
+    yield "saved", f"{manifest.created} by {writers}"
+    encoding = manifest.encoding or {}
+    for kind in ("categorical", "numeric"):
+        if encoding.get(kind):
+            yield kind, ", ".join(encoding[kind])
+    if encoding.get("label"):
+        task = f" ({encoding['task']})" if encoding.get("task") else ""
+        yield "label", encoding["label"] + task
+    yield from (("inputs", f"{spec.name}: {spec}") for spec in manifest.inputs)
+    yield from (("outputs", f"{spec.name}: {spec}") for spec in manifest.outputs)
+    if manifest.independent_rows:
+        yield "rows", "independent"
+    for table in (tensor for tensor in manifest.tensors if tensor.is_table):
+        where = f"{format_size(manifest.files[table.file].size)} in {table.file}"
+        if patch := table.patch:
+            where += f", patched by {format_size(manifest.files[patch.rows].size)} in {patch.rows}"
+        yield "tables", f"{' = '.join(table.names)}: {table.dtype} {list(table.shape)}, {where}"
+    for filed in manifest.disk_tables:
+        size = format_size(sum(map(segment_bytes, filed.segments)))
+        where = f"{filed.rows:,} rows stored, {size} in segments/"
+        yield "tables", f"{' = '.join(filed.names)}: on disk, {filed.shape}, {where}"
+    if dense := sum(math.prod(tensor.shape) for tensor in manifest.tensors if not tensor.is_table):
+        yield "weights", f"{dense:,} outside the tables"
+    for key, value in manifest.metadata.items():
+        yield "metadata", f"{key}: {json.dumps(value, ensure_ascii=False)}"

@@ -9,8 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from outsize.bundles.guards import guard_lookups
-from outsize.bundles.placing import place_tensors, redirect
+from outsize.bundles.graph import guard_lookups, place_tensors, redirect
 from outsize.bundles.signature import (
     TensorSpec,
     argument_names,

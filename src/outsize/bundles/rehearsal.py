@@ -8,10 +8,9 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from outsize.bundles.capture import Example, explain
+from outsize.bundles.capture import Axes, Example, explain, resized
 from outsize.bundles.original import call_repeatably
 from outsize.bundles.program import Program
-from outsize.bundles.resizing import Axes, resized
 from outsize.errors import ArgumentError, BundleError
 
 # One row is what a server sees most. The last two are for sizes that are declared within bounds.

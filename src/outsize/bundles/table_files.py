@@ -1,24 +1,96 @@
-"""Give each table in memory a file: the last version's, with a patch if need be, or a new one."""
+"""Give each table in memory a file: the last version's, with a patch if need be, or a new one.
+
+A patch always refers to a whole file, never to another patch, so a lookup consults two at most.
+"""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.bundles import patches
 from outsize.bundles.manifest import Patch, Stored, Version
-from outsize.bundles.patches import Matrix
 from outsize.bundles.signature import dtype_name
+from outsize.segments.records import CHUNK_BYTES, Bytes, Ids, as_bytes
 from outsize.storage.checksums import Checksum, DamagedError, check_file
 from outsize.storage.commits import link_or_copy
-from outsize.storage.tensor_files import write_tensors
-from outsize.tables.keyed import build_index
-from outsize.tables.segments.records import Ids
+from outsize.storage.raw_files import opened, read_into
+from outsize.storage.tensor_files import tensor_offsets, write_pieces, write_tensors
+from outsize.tables.stores.memory import build_index
 
+WORTH_SHARING = 1 << 20  # bytes
 _MOST_PATCH_ROWS = 1 << 21  # Their index is built in memory, and takes 64 MiB.
+
+
+def most_patched(rows: int) -> int:
+    """With more changes than this, a table is written whole, for later versions to share."""
+    return rows // 4
+
+
+class Matrix(NamedTuple):
+    """Rows to go through in chunks. If they are in a `file`, its pages are kept unmapped."""
+
+    tensor: Tensor
+    file: Path | None = None
+
+    def chunks(self) -> Iterator[tuple[int, Bytes]]:
+        """The first row of each chunk, and its bytes."""
+        count, size = len(self.tensor), self.tensor[0].nbytes
+        step = max(CHUNK_BYTES // size, 1)
+        if self.file is None:
+            for start in range(0, count, step):
+                yield start, as_bytes(self.tensor[start : start + step])
+            return
+        [offset] = tensor_offsets(self.file).values()
+        with opened(self.file) as descriptor:
+            for start in range(0, count, step):
+                chunk = np.empty((min(step, count - start), size), np.uint8)
+                read_into(descriptor, chunk.data, offset + start * size)
+                yield start, chunk
+
+
+def changed_rows(new: Matrix, old: Matrix, most: int) -> Ids | None:
+    """The rows of `new` that differ from `old` or lie beyond it. None if more than `most` do."""
+    if not 0 <= (count := len(new.tensor) - len(old.tensor)) <= most:
+        return None
+    found = []
+    for (start, before), (_, after) in zip(old.chunks(), new.chunks(), strict=False):
+        word = f"u{np.gcd(before.shape[1], 8)}"
+        differs = before.view(word) != after[: len(before)].view(word)
+        if differs.any():
+            found.append(np.flatnonzero(differs.any(axis=1)) + start)
+            if (count := count + len(found[-1])) > most:
+                return None
+    return np.concatenate([*found, np.arange(len(old.tensor), len(new.tensor))])
+
+
+def with_moved_keys(changed: Ids, keys: Ids, index: Matrix, most: int) -> Ids | None:
+    """Add the rows that the old `index` gives to another key. None if it has a key too many."""
+    moved, count = [], 0
+    for _, chunk in index.chunks():
+        slots = chunk.view(np.int64)
+        slots = slots[slots[:, 1] > 0]  # a key, and its row plus one
+        moved.append(slots[keys.take(slots[:, 1] - 1, mode="clip") != slots[:, 0]])
+        if (count := count + len(moved[-1])) > most:
+            return None
+    old_keys, rows = np.concatenate(moved).T
+    changed = np.union1d(changed, rows - 1)
+    if len(changed) > most or (changed >= len(keys)).any():  # The index is not yet verified.
+        return None
+    return changed if np.isin(old_keys, keys[changed]).all() else None
+
+
+def write_patch(path: Path, name: str, matrix: Matrix, changed: Ids) -> Checksum:
+    def pieces() -> Iterator[Tensor]:
+        for start, chunk in matrix.chunks():
+            first, last = changed.searchsorted([start, start + len(chunk)])
+            yield torch.from_numpy(chunk[changed[first:last] - start])
+
+    like = matrix.tensor.new_empty(len(changed), matrix.tensor.shape[1], device="meta")
+    return write_pieces(path, name, like, pieces())
 
 
 class Named(NamedTuple):
@@ -54,7 +126,7 @@ class TableFiles:
         entries = [self._entry(part) for part in parts]
         is_written = entries[0].file in self.checksums
         matrix = Matrix(rows.tensor, self._folder / entries[0].file if is_written else None)
-        if self._earlier and rows.tensor.nbytes >= patches.WORTH_SHARING:
+        if self._earlier and rows.tensor.nbytes >= WORTH_SHARING:
             shared = self._share(self._earlier, entries, matrix, keys, may_patch=may_patch)
             if shared:
                 return shared
@@ -109,7 +181,7 @@ class TableFiles:
         stem = entry.file.removesuffix(".safetensors")
         patch = Patch(rows=f"{stem}-patch.safetensors", index=f"{stem}-patch-index.safetensors")
         path, name = self._folder / patch.rows, entry.names[0]
-        self.checksums[patch.rows] = patches.write_patch(path, name, matrix, changed)
+        self.checksums[patch.rows] = write_patch(path, name, matrix, changed)
         ids = torch.from_numpy(changed if keys is None else keys.numpy()[changed])
         index = {"index": build_index(ids, len(ids))}
         self.checksums[patch.index] = write_tensors(self._folder / patch.index, index)
@@ -151,13 +223,13 @@ def _compare(
     if keys is None and olds[0].shape != matrix.tensor.shape:
         return None
     rows, *index = (_old_matrix(earlier, old) for old in olds)
-    most = min(patches.most_patched(len(matrix.tensor)), _MOST_PATCH_ROWS) if may_patch else 0
+    most = min(most_patched(len(matrix.tensor)), _MOST_PATCH_ROWS) if may_patch else 0
     if keys is None and not may_patch and matrix.tensor.is_contiguous():  # A row may be huge.
         matrix, rows = (each._replace(tensor=each.tensor.view(-1, 1)) for each in (matrix, rows))
-    changed = patches.changed_rows(matrix, rows, most)
+    changed = changed_rows(matrix, rows, most)
     if changed is None or keys is None:
         return changed
-    return patches.with_moved_keys(changed, keys.numpy(), index[0], most)
+    return with_moved_keys(changed, keys.numpy(), index[0], most)
 
 
 def _old_matrix(earlier: Version, old: Stored) -> Matrix:

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from outsize.bundles.table_files import Written, table_file
+from outsize.cluster import members
 from outsize.cluster.collectives import exchange, gather_objects
 from outsize.cluster.membership import rank, size
+from outsize.cluster.shared_folder import together
 from outsize.errors import ArgumentError, BundleError, StorageError
 from outsize.storage.tensor_files import map_tensors, write_pieces
-from outsize.tables.disk.manifest import SavedShare
-from outsize.tables.disk.store import disk_store
+from outsize.tables.access import share_of
 from outsize.tables.export import whole_weight
-from outsize.tables.handle import is_spread
-from outsize.tables.segments.shared_folder import together
-from outsize.tables.sharding import members
-from outsize.tables.shares import share_of
+from outsize.tables.parameter import is_spread
+from outsize.tables.stores.disk.manifest import SavedShare
+from outsize.tables.stores.disk.store import disk_store
 from outsize.tables.table import Table
 
 _WHAT = "bundles.save()"

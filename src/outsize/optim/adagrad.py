@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad
 
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
-from outsize.optim.state import Slot
-from outsize.tables.updating import Numbers
+from outsize.tables.step.update import Numbers
+from outsize.tables.stores.state import Slot
 
 
 class Adagrad(TableOptimizer):

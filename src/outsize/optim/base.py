@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.optim.state import (
+from outsize.tables.parameter import Handle, claim, is_keyed, is_paged, is_table, rows_of
+from outsize.tables.step.gradient import RowGradient
+from outsize.tables.step.update import Change, Numbers, Piece, update
+from outsize.tables.stores.disk import partners
+from outsize.tables.stores.disk.store import disk_store
+from outsize.tables.stores.state import (
     RowState,
     Slot,
     check_fits,
@@ -17,12 +22,6 @@ from outsize.optim.state import (
     on_disk,
     row_order,
 )
-from outsize.tables import ownership
-from outsize.tables.disk import partners
-from outsize.tables.disk.store import disk_store
-from outsize.tables.gradient import RowGradient
-from outsize.tables.handle import Handle, is_keyed, is_paged, rows_of
-from outsize.tables.updating import Change, Numbers, Piece, update
 
 Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -77,14 +76,14 @@ class TableOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         _check({**self.defaults, **param_group})
         super().add_param_group(param_group)
-        ownership.claim(self, self.param_groups[-1]["params"])
+        claim(self, self.param_groups[-1]["params"])
         self._chosen = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._forget()
         for group in self.param_groups:
-            ownership.claim(self, group["params"])
+            claim(self, group["params"])
             for name, value in self.defaults.items():
                 group.setdefault(name, value)
 
@@ -104,7 +103,7 @@ class TableOptimizer(torch.optim.Optimizer):
         orders = {
             number: self._unchecked.get(param) or row_order(param)
             for number, param in zip(numbers, self._all_parameters(), strict=True)
-            if number in state["state"] and ownership.is_table(param)
+            if number in state["state"] and is_table(param)
         }
         return state | {ROW_ORDERS: orders} if orders else state
 
@@ -114,7 +113,7 @@ class TableOptimizer(torch.optim.Optimizer):
         for own, saved in zip(self.param_groups, state_dict["param_groups"], strict=False):
             _check(saved)
             for number, param in zip(saved["params"], own["params"], strict=False):
-                if number in others and ownership.is_table(param):
+                if number in others and is_table(param):
                     slots, state = self._rule(own | saved).slots, others.pop(number)
                     if orders is not None:
                         check_fits(param, state, slots, orders.get(number))
@@ -153,7 +152,7 @@ class TableOptimizer(torch.optim.Optimizer):
                     place += 1
                     if (gradient := param.grad) is None:
                         continue
-                    if type(gradient) is RowGradient or ownership.is_table(param):
+                    if type(gradient) is RowGradient or is_table(param):
                         pieces = _pieces(param, gradient, group["maximize"])
                         tables.append(_Table(param, group, rule, pieces, self.state[param], place))
                     else:
@@ -210,7 +209,7 @@ class TableOptimizer(torch.optim.Optimizer):
         found: dict[int, Sequence[Slot]] = {}
         for group in self.param_groups:
             slots = self._rule(group).slots
-            for weight in filter(ownership.is_table, group["params"]):
+            for weight in filter(is_table, group["params"]):
                 if store := disk_store(weight):
                     self.state.get(weight, {}).pop("step", None)
                     if (count := store.steps_of(columns(slots, weight.shape[1]))) is not None:

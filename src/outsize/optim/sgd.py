@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
-from outsize.optim.state import Slot
-from outsize.tables.updating import Numbers
+from outsize.tables.step.update import Numbers
+from outsize.tables.stores.state import Slot
 
 _PLAIN = Rule("sgd")
 _MOMENTUM = Rule("momentum", (Slot("momentum_buffer"),))

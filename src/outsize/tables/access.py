@@ -1,16 +1,22 @@
-"""Read and write rows directly, outside autograd."""
+"""Read and write rows directly, outside autograd. Nothing here talks to another worker."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from outsize.errors import ArgumentError
 from outsize.kernels.jobs import ABSENT
-from outsize.tables.handle import Handle, draw_seed
-from outsize.tables.pooling import pool
-from outsize.tables.request import Request
-from outsize.tables.resolving import resolve
-from outsize.tables.rows import Rows
-from outsize.tables.snapshot import private_floats
-from outsize.tables.updating import Change, Numbers, Piece, update
+from outsize.tables.parameter import Handle, draw_seed, is_paged, rows_of
+from outsize.tables.placement import Placement, owners
+from outsize.tables.request import Request, Settings
+from outsize.tables.rows import Initial, Rows
+from outsize.tables.step.pool import pool
+from outsize.tables.step.resolve import resolve
+from outsize.tables.step.update import Change, Numbers, Piece, private_floats, update
+from outsize.tables.stores.memory import KeyedStore
+
+_CHUNK_ELEMENTS = 1 << 21
 
 
 def take(request: Request) -> Tensor:
@@ -58,3 +64,86 @@ def one_per_id(request: Request, values: Tensor) -> Tensor:
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
         raise request.error(f"rows must be a tensor of shape {shape}, one row per id, not {found}.")
     return values.detach().to(request.weight.device).reshape(-1, shape[-1])
+
+
+class Share(NamedTuple):
+    """What this worker holds of a table. It is valid until the table next grows.
+
+    Row `i` of an optimizer's state belongs to `matrix[i]`.
+    """
+
+    matrix: Tensor  # a view, which may be written to
+    keys: Tensor | None  # of each row, if the table is keyed
+    length: int | None  # of the whole table; None if it is keyed
+    placement: Placement  # worker 0 of 1 if every worker holds the whole table
+    initial: Initial | None  # how rows start; None for a plain parameter
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether other workers hold other rows."""
+        return self.placement.workers > 1
+
+    def ids(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """The ids of `matrix[start:stop]`."""
+        if self.keys is not None:
+            return self.keys[start:stop].clone()
+        rows = range(len(self.matrix))[start:stop]
+        rank, workers = self.placement
+        return (torch.arange(len(rows), device="cpu") + rows.start) * workers + rank
+
+    def owns(self, ids: Tensor) -> Tensor:
+        """Which of these ids belong on this worker."""
+        rank, workers = self.placement
+        return owners(ids, workers, keyed=self.length is None) == rank
+
+
+def share_of(weight: Tensor) -> Share:
+    rows = rows_of(weight)
+    if not isinstance(weight, Handle):
+        return Share(rows.matrix.detach(), None, rows.count, Placement(), None)
+    store = weight.store
+    return Share(
+        rows.matrix, rows.keys, store.length, store.placement or Placement(), store.initial
+    )
+
+
+def begin_loading(weight: Tensor, initial: Initial | None = None) -> None:
+    """Drop the gradient, and every key of a keyed table. `initial` is how later rows start."""
+    weight.grad = None
+    if isinstance(weight, Handle):
+        store = weight.store
+        store.initial = initial or store.initial
+        if isinstance(store, KeyedStore):
+            nothing = torch.empty(0, weight.shape[1], dtype=weight.dtype, device="cpu")
+            store.replace(nothing.new_empty(0, dtype=torch.int64), nothing, store.initial)
+
+
+def load_in_chunks(weight: Tensor, ids: Tensor | None, values: Tensor) -> None:
+    """`load_rows` for more rows than a paged table may hold at once. Without `ids`, all of them."""
+    step = max(min(rows_of(weight).count // 2, _CHUNK_ELEMENTS // values.shape[1]), 1)
+    for start in range(0, len(values), step):
+        some = values.detach()[start : start + step]
+        numbers = torch.arange(start, start + len(some), device="cpu")
+        load_rows(weight, numbers if ids is None else ids[numbers], some)
+
+
+def load_rows(weight: Tensor, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Write those of the rows that belong on this worker. New keys are appended in order.
+
+    `ids` are distinct and int64. Return the mask of those that were kept, and their places in
+    `matrix`, so that optimizer state follows by `state[places] = saved[kept]`.
+    """
+    if values.shape != (len(ids), weight.shape[1]):
+        raise ArgumentError(
+            f"expected {len(ids)} rows of {weight.shape[1]}, but found {tuple(values.shape)}."
+        )
+    share, ids = share_of(weight), ids.cpu()
+    kept = share.owns(ids)
+    if share.is_partial:
+        ids, values = ids[kept], values[kept]
+        if share.length is not None and not is_paged(weight):
+            ids = ids // share.placement.workers
+    del share  # It would pin the rows in place.
+    request = Request(Settings("the loaded table"), weight, ids, inserts=True)
+    put(request, values)
+    return kept, request.row_tensor()

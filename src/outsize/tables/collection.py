@@ -12,12 +12,10 @@ from torch import Tensor, nn
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.storage.memory import require
-from outsize.tables.disk import store as disk
-from outsize.tables.disk.creation import budget_of, divide, folder_of
+from outsize.tables.home import budget_of, device_of, divide, folder_of, own_placement
 from outsize.tables.modules import EmbeddingBag
-from outsize.tables.routing import run
-from outsize.tables.sharding.creation import placement
-from outsize.tables.weights import device_of
+from outsize.tables.stores.disk import store as disk
+from outsize.tables.table import run
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -142,6 +140,6 @@ def _check_room(tables: Mapping[str, tuple[int | None, int]], options: dict[str,
     if device.type == "cpu" or (is_gpu(device) and (options.get("host") or options.get("sharded"))):
         sizes = [size for size in tables.values() if all(isinstance(n, int) for n in size)]
         item = (options.get("dtype") or torch.get_default_dtype()).itemsize
-        workers = placement().workers if options.get("sharded") else 1
+        workers = own_placement().workers if options.get("sharded") else 1
         nbytes = sum((count or 0) * width for count, width in sizes) * item
         require(nbytes // workers, "the collection")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from outsize.tables.handle import Handle, parameter, store_of
-from outsize.tables.keyed import build_index
+from outsize.tables.parameter import Handle, parameter, store_of
 from outsize.tables.rows import Initial, Rows
-from outsize.tables.stores import Store
+from outsize.tables.stores.base import Store
+from outsize.tables.stores.memory import build_index
 from outsize.tables.table import Table
 
 

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables.routing import run
-from outsize.tables.table import Table
-from outsize.tables.weights import Home
+from outsize.tables.home import Home
+from outsize.tables.table import Table, run
 
 
 class Embedding(Table, nn.Embedding):

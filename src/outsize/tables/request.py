@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from outsize.devices.choice import is_gpu
-from outsize.errors import ArgumentError
+from outsize.devices.choice import HOST, is_gpu
+from outsize.errors import ArgumentError, IdError
 from outsize.tables.placement import Deal
 from outsize.tables.rows import Rows
 
@@ -148,3 +148,15 @@ class Request:
 def words(requests: Sequence[Request]) -> int:
     """The length of the `memory` that holds all their rows and bounds."""
     return sum([r.count if r.offsets is None else r.count + r.shape[0] + 1 for r in requests])
+
+
+def outside_error(request: Request) -> IdError:
+    count, width = request.weight.shape
+    ids = request.ids.to(HOST, torch.int64)
+    place = tuple(((ids < 0) | (ids >= count)).nonzero()[0].tolist())
+    kind = "EmbeddingBag" if request.settings.mode else "Embedding"
+    return IdError(
+        f"{request.settings.label}: id {int(ids[place])} at position "
+        f"{place[0] if len(place) == 1 else place} is outside [0, {count}). For unbounded ids, use "
+        f"{kind}(None, {width})."
+    )

@@ -1,23 +1,50 @@
-"""What `Embedding` and `EmbeddingBag` share: their rows and settings."""
+"""What `Embedding` and `EmbeddingBag` share: their rows, their settings and the way to a lookup."""
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from outsize.cluster import members
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables import access, handle_state, moving, ownership, pretrained
-from outsize.tables.disk import store as disk
-from outsize.tables.disk.creation import Location
-from outsize.tables.handle import Handle, draw_seed, is_keyed, is_spread, rows_of, store_of
+from outsize.tables import access, to_device
+from outsize.tables.home import Home, Location, blank, common_seed, device_of, holding
+from outsize.tables.parameter import (
+    Handle,
+    draw_seed,
+    is_keyed,
+    is_spread,
+    mark_table,
+    rows_of,
+    store_of,
+)
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Initial
-from outsize.tables.sharding import averaging, creation, joint_access
-from outsize.tables.weights import Home, blank, device_of, holding
+from outsize.tables.sharded import access as joint
+from outsize.tables.sharded import averaging
+from outsize.tables.sharded.lookup import look_up_copies, look_up_sharded
+from outsize.tables.state_dict import (
+    AlsoEntry,
+    AnyRows,
+    check_saving,
+    entries_of,
+    is_entry,
+    keyed_entry,
+    load_entries,
+    take_entry,
+)
+from outsize.tables.step.lookup import look_up
+from outsize.tables.step.operator import record
+from outsize.tables.stores.disk import store as disk
+from outsize.tables.stores.read_only import source_of
+
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+# Torch is removing TorchScript, and lookups must outlast it.
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 
 
 class Table(nn.Module):
@@ -73,7 +100,7 @@ class Table(nn.Module):
         self.host = bool(home.host) or isinstance(weight, Handle)
         self._destination = device if self.host and is_gpu(device) else None
         if is_keyed(weight) and device.type == "meta":
-            vars(weight)["shape"] = pretrained.AnyRows(weight.shape)
+            vars(weight)["shape"] = AnyRows(weight.shape)
 
     @property
     def _seed(self) -> int | None:
@@ -83,7 +110,7 @@ class Table(nn.Module):
     @property
     def seed(self) -> Any:
         """As it was given; of a keyed table in memory, the `state_dict`'s entry."""
-        entry = pretrained.entry(self._parameters.get("weight"), "seed")
+        entry = keyed_entry(self._parameters.get("weight"), "seed")
         return self._seed if entry is None else entry
 
     @seed.setter
@@ -93,7 +120,7 @@ class Table(nn.Module):
     @property
     def initial(self) -> Tensor | None:
         """Of a keyed table in memory, the `state_dict`'s entry."""
-        return pretrained.entry(self._parameters.get("weight"), "initial")
+        return keyed_entry(self._parameters.get("weight"), "initial")
 
     @classmethod
     def from_pretrained(
@@ -116,7 +143,7 @@ class Table(nn.Module):
 
     def _initial(self) -> Initial:
         seed = draw_seed() if self._seed is None else _signed(self._seed)
-        return Initial(creation.common_seed(seed) if self.sharded else seed)
+        return Initial(common_seed(seed) if self.sharded else seed)
 
     def reset_parameters(self) -> None:
         """Set every row to standard normal values that depend only on the seed and the row."""
@@ -137,31 +164,31 @@ class Table(nn.Module):
             return len(self.weight)
         if not is_spread(self.weight):
             return store_of(self.weight).count()
-        return joint_access.row_count(self._label(), self.weight)
+        return joint.row_count(self._label(), self.weight)
 
-    @pretrained.AlsoEntry
+    @AlsoEntry
     def keys(self) -> Tensor:
         """The id of every row. Keys come worker by worker: by arrival, or if on disk ascending."""
         if not is_keyed(self.weight):
             return torch.arange(self.row_count)
         if is_spread(self.weight):
-            return joint_access.keys(self._label(), self.weight)
+            return joint.keys(self._label(), self.weight)
         return store_of(self.weight).keys()
 
     def take(self, ids: Tensor) -> Tensor:
         """Copy rows out. A key not seen yet gives its initial value, and is not inserted."""
-        take = joint_access.take if is_spread(self.weight) else access.take
+        take = joint.take if is_spread(self.weight) else access.take
         rows = take(self._bare_request(ids, inserts=False))
         return rows if self._destination is None else rows.to(self._destination)
 
     def put(self, ids: Tensor, rows: Tensor) -> None:
         """Overwrite rows. Of an id's duplicates, the last wins."""
-        put = joint_access.put if is_spread(self.weight) else access.put
+        put = joint.put if is_spread(self.weight) else access.put
         put(self._bare_request(ids, inserts=True), rows)
 
     def add(self, ids: Tensor, rows: Tensor) -> None:
         """Add to rows. An id's duplicates are summed."""
-        add = joint_access.add if is_spread(self.weight) else access.add
+        add = joint.add if is_spread(self.weight) else access.add
         add(self._bare_request(ids, inserts=True), rows)
 
     def flush(self) -> None:
@@ -204,8 +231,8 @@ class Table(nn.Module):
         if name == "padding_idx":
             value = _padding(value, self.num_embeddings)
         handle = vars(self).get("_parameters", {}).get("weight")
-        if isinstance(handle, Handle) and pretrained.is_entry(handle, name, value):
-            pretrained.take_entry(handle, name, value)
+        if isinstance(handle, Handle) and is_entry(handle, name, value):
+            take_entry(handle, name, value)
             return
         super().__setattr__(name, value)
         if name in ("weight", "padding_idx"):
@@ -220,7 +247,7 @@ class Table(nn.Module):
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         super().register_parameter(name, param)
         if name == "weight" and param is not None:
-            ownership.mark_table(param)
+            mark_table(param)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -236,14 +263,14 @@ class Table(nn.Module):
 
     def _mark(self) -> None:
         if (weight := self._parameters.get("weight")) is not None:
-            ownership.mark_table(weight)
+            mark_table(weight)
             if is_spread(weight):  # A deep copy is a new table.
                 averaging.enrol(weight)
 
-    def _apply(self, fn: moving.Conversion, recurse: bool = True) -> Self:
+    def _apply(self, fn: to_device.Conversion, recurse: bool = True) -> Self:
         """Carry out `.to()` and its relatives."""
 
-        def apply(convert: moving.Conversion) -> Tensor:
+        def apply(convert: to_device.Conversion) -> Tensor:
             nn.Module._apply(self, convert, recurse)
             self._mark()
             return self._parameters.get("weight")  # type: ignore[return-value]
@@ -251,27 +278,27 @@ class Table(nn.Module):
         def all_but_rows(tensor: Tensor) -> Tensor:
             # Under pruning or a parametrisation, whatever the module holds makes up its rows.
             is_rows = weight is None or tensor is weight or tensor is weight.grad
-            return moving.keep_on_host(fn, tensor) if is_rows else fn(tensor)
+            return to_device.keep_on_host(fn, tensor) if is_rows else fn(tensor)
 
         weight = self._parameters.get("weight")
         stays = self.host or isinstance(weight, Handle)
-        destination = moving.destination_after(fn, self._destination) if stays else None
+        destination = to_device.destination_after(fn, self._destination) if stays else None
         if isinstance(weight, Handle):
-            moving.convert_handle(fn, weight, self._label())
+            to_device.convert_handle(fn, weight, self._label())
             with self._without_weight():
                 apply(fn)
         elif stays or weight is None:
             apply(all_but_rows if stays else fn)
         else:
-            moving.move(fn, weight, apply)
+            to_device.move(fn, weight, apply)
         self._destination = destination
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if isinstance(self.weight, Handle):
-            pretrained.check_saving(self.weight)
-            destination.update(handle_state.save(self.weight, prefix))
+            check_saving(self.weight)
+            destination.update(entries_of(self.weight, prefix))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
         handle = self._parameters.get("weight")
@@ -280,7 +307,7 @@ class Table(nn.Module):
             self._mark()
             return
         *_, missing, _, errors = args
-        handle_state.load(handle, state_dict, prefix, missing, errors)
+        load_entries(handle, state_dict, prefix, missing, errors)
         with self._without_weight():
             super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -313,3 +340,39 @@ def _padding(padding_idx: int | None, count: int | None) -> int | None:
     if not -count <= padding_idx < count:
         raise ArgumentError(f"padding_idx={padding_idx} is outside a table of {count} rows.")
     return padding_idx % count
+
+
+# A table, then its ids, offsets and per-sample weights.
+Call = tuple[Table, Tensor, Tensor | None, Tensor | None]
+
+
+def run(calls: Sequence[Call]) -> Sequence[Tensor]:
+    # Under Dynamo, torch 2.11 answers `is_exporting()` with True whether it exports or compiles.
+    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
+    if torch.compiler.is_dynamo_compiling() and not exporting:
+        # A traced lookup would lose the compact gradient, so it runs between compiled graphs.
+        return torch.compiler.disable(_run)(calls)  # type: ignore[no-any-return]
+    return _run(calls)
+
+
+def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
+    requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
+    if is_recorded() or any(r.pairs is not None or source_of(r.weight) for r in requests):
+        return record(requests)
+    return _run_among_workers(requests) if members.by_identity else look_up(requests)
+
+
+def _run_among_workers(requests: Sequence[Request]) -> list[Tensor]:
+    results: dict[Request, Tensor] = {}
+    if spread := [request for request in requests if is_spread(request.weight)]:
+        results.update(zip(spread, look_up_sharded(spread), strict=True))
+    if whole := [request for request in requests if request not in results]:
+        results.update(zip(whole, look_up_copies(whole), strict=True))
+    return [results[request] for request in requests]
+
+
+def is_recorded() -> bool:
+    """A tracer would see only the allocation of a kernel's result."""
+    if torch.compiler.is_exporting() or _is_jit_tracing():
+        return True
+    return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from outsize import cluster
+from outsize.cluster.shared_folder import on_first, require_visible, together
 from outsize.errors import ArgumentError, StorageError
 from outsize.feed import Feed
 from outsize.storage.commits import draft_folder, numbered_folders
-from outsize.tables.segments.shared_folder import on_first, require_visible, together
 from outsize.train import snapshots
 from outsize.train.differences import differences, schedule_settings
 from outsize.train.journal import Journal

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from outsize.tables.disk.store import DiskStore, disk_store
-from outsize.tables.handle import Handle, rows_of
-from outsize.tables.segments.chain import Chain
-from outsize.tables.segments.files import Segment
-from outsize.tables.segments.records import fields
+from outsize.segments.chain import Chain
+from outsize.segments.files import Segment
+from outsize.segments.records import fields
+from outsize.tables.parameter import Handle, rows_of
+from outsize.tables.stores.disk.store import DiskStore, disk_store
 
 
 class WeightCheck:

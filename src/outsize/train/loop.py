@@ -12,10 +12,10 @@ import torch
 
 from outsize import cluster
 from outsize.cluster import collectives
+from outsize.cluster.shared_folder import together
 from outsize.errors import OutsizeError
 from outsize.feed import Feed
 from outsize.modes import evaluating
-from outsize.tables.segments.shared_folder import together
 from outsize.train.archive import Archive, Standing
 from outsize.train.divergence import WeightCheck
 from outsize.train.learner import Learner, Share

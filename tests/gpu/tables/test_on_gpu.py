@@ -12,7 +12,7 @@ from outsize.devices.state import total_bytes
 from outsize.devices.transfers import Arrival
 from outsize.errors import ArgumentError, IdError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
-from outsize.tables.gradient import is_compact
+from outsize.tables.step.gradient import is_compact
 
 ROWS, WIDTH = 11, 19
 IDS, OFFSETS = tensor([3, 1, 3, 10, 0, 1]), tensor([0, 2, 2])

@@ -11,7 +11,7 @@ import torch
 from torch.testing import assert_close
 
 from outsize import bundles
-from outsize.bundles.weights import read_weights
+from outsize.bundles.tensors import read_weights
 from outsize.errors import ArgumentError
 from outsize.feed.encoding import Encoding
 from outsize.train.jobs import built_in, origin

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from outsize import cluster, optim
+from outsize.cluster import shared_folder
 from outsize.errors import StorageError
 from outsize.tables import Embedding, EmbeddingBagCollection
-from outsize.tables.segments import shared_folder
 from outsize.train.parallel import parallel
 from outsize.train.snapshots import load, save
 

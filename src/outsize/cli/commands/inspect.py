@@ -26,9 +26,9 @@ def command(
 
 
 def _reports(path: Path) -> Iterable[Report]:
-    from outsize.bundles import inspection as bundles
-    from outsize.tables.disk import inspection as tables
-    from outsize.tables.disk.manifest import is_table
+    from outsize.bundles import manifest as bundles
+    from outsize.tables.stores.disk import manifest as tables
+    from outsize.tables.stores.disk.manifest import is_table
     from outsize.train.snapshots import inspection as snapshots
     from outsize.train.snapshots.manifest import find_snapshots, holder_of_snapshots
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from outsize import bundles, cluster
 from outsize.cluster.membership import attempt
+from outsize.cluster.shared_folder import on_first
 from outsize.devices.choice import HOST, gpus, on
 from outsize.errors import BundleError
 from outsize.feed import Records
-from outsize.tables.segments.shared_folder import on_first
 from outsize.train.display import Display
 from outsize.train.jobs.built_in import train_built_in
 from outsize.train.jobs.keys import Job

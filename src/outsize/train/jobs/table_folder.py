@@ -7,9 +7,9 @@ and the next one removes what a killed one left.
 from contextlib import ExitStack
 
 from outsize import cluster
+from outsize.cluster.shared_folder import on_first
 from outsize.errors import ArgumentError
 from outsize.storage.commits import draft_folder
-from outsize.tables.segments.shared_folder import on_first
 from outsize.train.jobs.keys import Job
 from outsize.train.models.storage import DiskStorage, Footprint, TableStorage
 from outsize.units import format_size

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from outsize.cluster.shared_folder import on_first
 from outsize.devices.choice import HOST
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
-from outsize.tables.segments.shared_folder import on_first
 from outsize.train.archive import Keeping, open_archive
 from outsize.train.differences import data_identity
 from outsize.train.jobs.keys import Job

@@ -7,17 +7,16 @@ import torch
 from torch import nn
 
 from outsize.bundles.manifest import find_versions, is_bundle, read_manifest
-from outsize.bundles.weights import read_weights
+from outsize.bundles.tensors import read_weights
 from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.storage.commits import numbered_folders
-from outsize.tables.handle import Handle, is_keyed
+from outsize.tables.parameter import Handle, is_keyed
 from outsize.tables.placement import Placement
-from outsize.tables.serving.filed import weight_layout
+from outsize.tables.saved import SavedRows, load_table
+from outsize.tables.stores.read_only import weight_layout
 from outsize.train import snapshots
 from outsize.train.jobs.checkpoints import read_state
-from outsize.train.snapshots import filling
-from outsize.train.snapshots.manifest import SavedTable
 
 _KEYED_ENTRIES = ("keys", "seed", "initial")
 
@@ -43,7 +42,7 @@ def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> 
     state, filed = read_weights(version), {}
     for table in read_manifest(version).disk_tables:
         length, width, _ = table.shape
-        saved = SavedTable(
+        saved = SavedRows(
             length=length,
             on_disk=True,
             placement=Placement(),
@@ -65,7 +64,7 @@ def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> 
     weights = dict(model.named_parameters(remove_duplicate=False))
     for name in {id(weights[name]): name for name in filed if name in chosen}.values():
         with torch.no_grad():
-            filling.load_table(weights[name], [filed[name]], version, ())
+            load_table(weights[name], [filed[name]], version, ())
     return left
 
 

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from outsize.kernels.jobs import ABSENT
 from outsize.optim.base import Group, TableOptimizer
 from outsize.tables import Embedding
-from outsize.tables.disk.store import disk_store
-from outsize.tables.handle import Handle
+from outsize.tables.access import share_of
+from outsize.tables.parameter import Handle
 from outsize.tables.request import Request, Settings
-from outsize.tables.resolving import resolve
-from outsize.tables.shares import share_of
+from outsize.tables.step.resolve import resolve
+from outsize.tables.stores.disk.store import disk_store
 from outsize.train.models.record_model import RecordModel
 from outsize.train.models.storage import TableStorage
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from outsize import cluster
-from outsize.tables.disk.cache import SLOT_BYTES
-from outsize.tables.disk.store import disk_store
+from outsize.tables.stores.disk.cache import SLOT_BYTES
+from outsize.tables.stores.disk.store import disk_store
 
 
 class Footprint(NamedTuple):

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from outsize import cluster
 from outsize.cluster.collectives import broadcast, exchange, gather_objects
-from outsize.tables.handle import Handle
-from outsize.tables.keyed import KeyedStore
+from outsize.tables.parameter import Handle
+from outsize.tables.stores.memory import KeyedStore
 
 
 def take_from_first(tensor: Tensor, what: str) -> None:

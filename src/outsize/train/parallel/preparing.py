@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from outsize import cluster
+from outsize.cluster import members
 from outsize.cluster.membership import connect_gpus
 from outsize.cluster.placement.splitting import is_split
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables.handle import Handle, is_keyed, is_paged, is_spread
-from outsize.tables.sharding import averaging, members
+from outsize.tables.parameter import Handle, is_keyed, is_paged, is_spread
+from outsize.tables.sharded import averaging
 from outsize.tables.table import Table
 from outsize.train.parallel.batch_norm import is_joint, join_statistics, keep_statistics_apart
 from outsize.train.parallel.copying import share_buffers, take_from_first

@@ -1,7 +1,8 @@
-"""What a snapshot's JSON files hold, and how snapshots are found. See docs/formats.md."""
+"""A snapshot's JSON files, and how snapshots are found and pruned. See docs/formats.md."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -9,17 +10,17 @@ from pydantic import BaseModel, ValidationError
 
 from outsize.errors import ArgumentError
 from outsize.storage.checksums import Checksum, DamagedError
-from outsize.storage.commits import numbered_folders
+from outsize.storage.commits import numbered_folders, retire
 from outsize.storage.documents import read_document, write_document
 from outsize.storage.paths import at_home
-from outsize.tables.placement import Placement
-from outsize.tables.rows import Initial
-from outsize.tables.segments.files import Segment
-from outsize.tables.segments.records import Layout
+from outsize.tables.saved import SavedRows
 
 MANIFEST = "snapshot.json"
-
 _FORMAT_VERSION = 1
+# By folder, the snapshot last written or verified. Only such a one is built upon.
+_trusted: dict[Path, Path] = {}
+_damaged: set[Path] = set()
+_peeked: list[set[object]] = []
 
 
 class Manifest(BaseModel, frozen=True):
@@ -37,20 +38,6 @@ class SavedTensor(BaseModel, frozen=True):
     key: str
 
 
-class SavedTable(BaseModel, frozen=True):
-    """One worker's rows of a table, with their optimizer state."""
-
-    length: int | None
-    """Of the whole table; None if it is keyed."""
-    on_disk: bool = False
-    """If so, records go by id even if it is keyed, and rows that never changed may be absent."""
-    placement: Placement
-    initial: Initial | None
-    layout: Layout
-    rows: int
-    segments: tuple[Segment, ...]
-
-
 class SavedPart(BaseModel, frozen=True):
     kind: Literal["module", "optimizer", "object", "list", "value"]
     type: str
@@ -64,7 +51,7 @@ class Contents(BaseModel, frozen=True):
     parts: dict[str, SavedPart]
     random: Any
     tensors: dict[str, SavedTensor]
-    tables: dict[str, SavedTable]
+    tables: dict[str, SavedRows]
     checksum_of_tensors: Checksum
 
 
@@ -120,3 +107,38 @@ def find_snapshots(path: Path) -> Iterator[Path]:
         yield path
     elif path.is_dir():
         yield from filter(is_snapshot, numbered_folders(path).values())
+
+
+def trust(snapshot: Path) -> None:
+    snapshot = snapshot.resolve()
+    _trusted[snapshot.parent] = snapshot
+    _damaged.discard(snapshot)
+
+
+def distrust(snapshot: Path) -> None:
+    _damaged.add(snapshot.resolve())
+    _trusted.pop(snapshot.resolve().parent, None)
+
+
+def trusted(folder: Path) -> Path | None:
+    return _trusted.get(folder.resolve())
+
+
+def verified_files(*, will_load_again: bool) -> set[object]:
+    """A load of no parts is a look at the values. The next load need not repeat its checks."""
+    files = _peeked.pop() if _peeked and not will_load_again else set()
+    _peeked[:] = [files] if will_load_again else []
+    return files
+
+
+def outdated(snapshots: Sequence[Path], damaged: Set[Path], keep: int) -> Sequence[Path]:
+    """Those that are older than the `keep` newest whole ones."""
+    whole = [place for place, snapshot in enumerate(snapshots) if snapshot not in damaged]
+    return snapshots[: whole[-keep]] if len(whole) >= keep else []
+
+
+def prune(folder: Path, keep: int) -> None:
+    """Each snapshot has names of its own for the files that it shares, so any can go."""
+    for snapshot in outdated(list(find_snapshots(folder.resolve())), _damaged, keep):
+        with contextlib.suppress(OSError):  # The next snapshot tries again.
+            retire(snapshot)

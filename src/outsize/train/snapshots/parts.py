@@ -12,9 +12,8 @@ from torch.optim import Optimizer
 from outsize.bundles.original import unwrapped
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, StorageError
-from outsize.tables.disk.store import disk_stores, flush
-from outsize.tables.handle import Handle
-from outsize.tables.ownership import is_table
+from outsize.tables.parameter import Handle, is_table
+from outsize.tables.stores.disk.store import disk_stores, flush
 
 
 class Parts:

@@ -1,0 +1,93 @@
+"""A loaded bundle, and `load`."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from outsize.bundles.capture import explain, tracing
+from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
+from outsize.bundles.program import Program
+from outsize.bundles.tensors import move_in
+from outsize.devices.choice import Device, checked, is_gpu
+from outsize.errors import ArgumentError, BundleError
+from outsize.feed.cells import Column
+from outsize.feed.encoding import Encoding
+from outsize.storage.checksums import DamagedError
+from outsize.storage.commits import folder_number
+from outsize.storage.paths import at_home
+
+
+class Bundle:
+    """A saved model, called as the original was. It is in eval mode and keeps no gradients."""
+
+    path: Path
+    version: int | None  # None if the folder has been given a name that is not a number
+    device: torch.device
+    encoding: Encoding | None
+    metadata: dict[str, Any]
+
+    def __init__(self, path: Path, manifest: Manifest, program: Program) -> None:
+        self.path = path
+        self.version = folder_number(path.absolute().name)
+        self.encoding = Encoding.from_json(manifest.encoding) if manifest.encoding else None
+        self.metadata = manifest.metadata
+        self.independent_rows = manifest.independent_rows
+        self.example_runs = manifest.example_runs
+        self.program, self.device = program, program.device
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.program(*args, **kwargs)
+
+    def predict(self, columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
+        """Encode raw columns as in training, and return the model's outputs by name."""
+        if self.encoding is None:
+            raise ArgumentError(
+                f"{self.path} was saved without an encoding, so it takes tensors, not raw "
+                "columns. Call it as you would the model."
+            )
+        encoded = self.encoding.encode(columns).values()
+        names = (spec.name for spec in self.program.inputs)
+        return self.program.run(dict(zip(names, encoded, strict=True)))
+
+    def __repr__(self) -> str:
+        return f"<Bundle {self.path}>"
+
+
+def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
+    """Load a version folder, or the newest version in a model's folder.
+
+    Tables stay in their files, and the rows of large ones are verified when they are first used.
+    A bundle is code: load only what you would run.
+
+    With a GPU as `device`, the model computes and answers there, and takes inputs from any device.
+    Outsize's tables stay on the host, unless the model also uses their weights directly.
+    """
+    place = checked(device)
+    folder = find_versions(at_home(path))[-1]
+    manifest = read_manifest(folder)
+    for damage in find_damage(folder, manifest, every_byte=False):
+        raise BundleError(damage)
+    with tracing():
+        try:
+            exported = torch.export.load(io.BytesIO((folder / GRAPH).read_bytes()))
+        except Exception as error:
+            raise BundleError(
+                f"{folder / GRAPH} was written by torch {manifest.torch_version}, and torch "
+                f"{torch.__version__} cannot read it. If the model has operators or input types "
+                f"of its own, import them first. {explain(error)}"
+            ) from error
+        try:
+            move_in(exported, manifest, folder, on_gpu=is_gpu(place))
+        except DamagedError as error:
+            raise BundleError(str(error)) from None
+        try:
+            program = Program(exported, place)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise BundleError(f"torch cannot run {folder / GRAPH}: {explain(error)}") from error
+    return Bundle(folder, manifest, program)

@@ -1,0 +1,181 @@
+"""Write a bundle."""
+
+import io
+import json
+import os
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from outsize import __version__
+from outsize.bundles.bundle import load
+from outsize.bundles.capture import Example, explain, export, free_sizes, traceable_example, tracing
+from outsize.bundles.disk_tables import filed
+from outsize.bundles.graph import replace_named_tuples
+from outsize.bundles.manifest import (
+    GRAPH,
+    MANIFEST,
+    Manifest,
+    is_bundle,
+    last_version,
+    write_manifest,
+)
+from outsize.bundles.original import on_host, unwrapped
+from outsize.bundles.rehearsal import rehearse, takes_its_example
+from outsize.bundles.signature import input_specs, output_specs
+from outsize.bundles.table_files import TableFiles
+from outsize.bundles.tensors import move_out
+from outsize.bundles.workers import gathered, on_first_worker, seal
+from outsize.errors import ArgumentError, BundleError, UnsupportedError
+from outsize.feed.encoding import Encoding
+from outsize.modes import evaluating
+from outsize.storage.checksums import write_file
+from outsize.storage.commits import commit, draft_folder
+from outsize.storage.paths import at_home
+from outsize.tables.export import TableTensors, exportable
+
+
+def save(
+    model: nn.Module,
+    example_args: tuple[Any, ...],
+    base_path: str | os.PathLike[str],
+    *,
+    dynamic_shapes: Any = None,
+    encoding: Encoding | None = None,
+    independent_rows: bool = False,
+    metadata: dict[str, Any] | None = None,
+) -> Path:
+    """Write `model`, in eval mode, as the next version under `base_path`. Return its folder.
+
+    The version appears only after it has been reloaded and has agreed with `model`, on the example
+    and at other batch sizes. `model` is left as it was, but must not be used during the call.
+    It may be on a GPU; the bundle is the same as from the CPU, and loads on either.
+    Among workers, all call this, and worker 0 writes its model and everyone's sharded rows.
+
+    Args:
+        example_args: Positional arguments for `model`; one row is enough. The bundle keeps
+            their shapes, but not their tensors' values.
+        dynamic_shapes: As for `torch.export.export`. By default the first axis of every tensor
+            is free.
+        encoding: How raw columns become the arguments, for `predict` and the server.
+        independent_rows: A promise that row i of each output depends only on row i of each input,
+            so that requests may be joined.
+        metadata: Anything that JSON can hold.
+    """
+    base = at_home(base_path)
+
+    def write() -> Path:
+        _check_arguments(model, example_args, base, encoding)
+        described = {
+            "independent_rows": independent_rows,
+            "encoding": encoding.to_json() if encoding else None,
+            "metadata": _as_json(metadata or {}),
+        }
+        return _write(unwrapped(model), example_args, base, dynamic_shapes, described)
+
+    return on_first_worker(write, base)
+
+
+def _write(
+    model: nn.Module,
+    args: tuple[Any, ...],
+    base: Path,
+    dynamic_shapes: Any,
+    described: dict[str, Any],
+) -> Path:
+    with (
+        tracing(),
+        evaluating(model),
+        torch.autocast("cpu", enabled=False),
+        draft_folder(base) as draft,
+        filed(model, draft, earlier := last_version(base), seal) as disk_tables,
+        gathered(model, draft) as written,
+        on_host(model, _torch_tables(model), draft, written),
+    ):
+        args = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
+        example = Example.of(model, args)
+        shapes, axes = free_sizes(model, args, dynamic_shapes)
+        grown = traceable_example(model, example, axes)
+        with exportable(model) as tables:
+            exported = export(model, grown, shapes)
+            every_table = [*map(TableTensors, _torch_tables(model)), *tables]
+            table_files = TableFiles(draft, earlier, written)
+            tensors, files = move_out(exported, every_table, disk_tables, table_files, draft)
+        replace_named_tuples(exported)
+        exported._example_inputs = pytree.tree_map_only(
+            torch.Tensor, torch.zeros_like, exported.example_inputs
+        )
+        files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
+        manifest = Manifest(
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            outsize_version=__version__,
+            torch_version=str(torch.__version__),
+            inputs=tuple(input_specs(exported).values()),
+            outputs=tuple(output_specs(exported).values()),
+            tensors=tuple(tensors),
+            disk_tables=tuple(disk_tables),
+            files=files,
+            **described,
+        )
+        write_manifest(draft, manifest)
+        program = load(draft).program
+        rehearse(program, model, example, axes, declared=dynamic_shapes is not None)
+        if not takes_its_example(program):
+            (draft / MANIFEST).unlink()
+            write_manifest(draft, manifest.model_copy(update={"example_runs": False}))
+        return commit(draft)
+
+
+def _check_arguments(model: object, args: object, base: Path, encoding: Encoding | None) -> None:
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
+    if not isinstance(args, tuple):
+        raise ArgumentError(
+            f"example_args must be a tuple of the model's arguments, not a {type(args).__name__}. "
+            "For one argument, write (example,)."
+        )
+    if is_bundle(base):
+        raise ArgumentError(f"{base} is one version of a model. Save to the folder that holds it.")
+    if base.exists() and not base.is_dir():
+        raise ArgumentError(f"{base} is a file. A model's versions need a folder.")
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if tensor.is_meta:
+            raise UnsupportedError(f'"{name}" is on meta, so it has no values to save.')
+    if encoding is not None:
+        encoded = encoding.encode({name: [None] for name in encoding.inputs}).values()
+        wanted = [(tensor.dtype, list(tensor.shape[1:])) for tensor in encoded]
+        given = [(a.dtype, list(a.shape[1:])) if torch.is_tensor(a) else type(a) for a in args]
+        if given != wanted:
+            raise ArgumentError(
+                f"the encoding makes rows of {wanted}, but example_args has {given}. "
+                "Pass tuple(encoding.encode(columns).values())."
+            )
+
+
+def _as_json(metadata: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return dict(json.loads(json.dumps(metadata)))
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"metadata must be a dictionary that JSON can hold: {error}.") from None
+
+
+def _torch_tables(model: nn.Module) -> list[torch.Tensor]:
+    tables = (
+        table for table in model.modules() if isinstance(table, nn.Embedding | nn.EmbeddingBag)
+    )
+    return [weight for table in tables for weight in table.parameters()]
+
+
+def _serialize(exported: ExportedProgram) -> memoryview:
+    # In memory, because torch's archive writer aborts the process when a write fails.
+    buffer = io.BytesIO()
+    try:
+        torch.export.save(exported, buffer)
+    except Exception as error:
+        raise BundleError(f"torch.export cannot save the graph: {explain(error)}") from error
+    return buffer.getbuffer()

@@ -1,0 +1,57 @@
+"""`take`, `put`, `add` and `keys` of a sharded table. Every worker calls them, with its own ids."""
+
+import torch
+from torch import Tensor
+
+from outsize.cluster.rounds import all_to_all, sharing_faults, to_all
+from outsize.tables import access as local
+from outsize.tables.parameter import store_of
+from outsize.tables.request import Request
+from outsize.tables.sharded.lookup import deal_requests, describe, own_request, round_name
+
+
+def take(request: Request) -> Tensor:
+    what = describe("take() from", [request])
+    with sharing_faults(what):
+        [dealt] = deal_requests([request])
+    [ids] = all_to_all([dealt.split(dealt.ids)], what)
+    rows = local.take(own_request(request, ids)).split_with_sizes([len(part) for part in ids])
+    [answers] = all_to_all([rows], f"the answer to {what}")
+    return torch.cat(tuple(answers))[dealt.slots]
+
+
+def put(request: Request, values: Tensor) -> None:
+    """Of the workers that write one row, the last wins."""
+    what = describe("put() into", [request])
+    with sharing_faults(what):
+        values = local.one_per_id(request, values)
+        [dealt] = deal_requests([request])
+    last = local.last_positions(dealt.slots.view(-1), len(dealt.ids))
+    values = values[last].to(request.weight.dtype)
+    ids, rows = all_to_all([dealt.split(dealt.ids), dealt.split(values)], what)
+    local.put(own_request(request, ids), torch.cat(tuple(rows)))
+
+
+def add(request: Request, values: Tensor) -> None:
+    """What all workers add to one row is summed, and rounded once."""
+    what = describe("add() to", [request])
+    with sharing_faults(what):
+        values = local.one_per_id(request, values).float()
+        [dealt] = deal_requests([request])
+    sums = values.new_zeros(len(dealt.ids), values.shape[1])
+    sums.index_add_(0, dealt.slots.view(-1), values)
+    seed = torch.tensor([local.rounding_seed(request.weight)], device="cpu")
+    ids, rows, seeds = all_to_all([dealt.split(dealt.ids), dealt.split(sums), to_all(seed)], what)
+    local.add(own_request(request, ids), torch.cat(tuple(rows)), int(seeds[0]))
+
+
+def keys(label: str, weight: Tensor) -> Tensor:
+    own = store_of(weight).keys()
+    [everyone] = all_to_all([to_all(own)], f"keys() of {round_name(label, weight)}")
+    return torch.cat(tuple(everyone))
+
+
+def row_count(label: str, weight: Tensor) -> int:
+    own = torch.tensor([store_of(weight).count()], device="cpu")
+    [everyone] = all_to_all([to_all(own)], f"row_count of {round_name(label, weight)}")
+    return sum(map(int, everyone))

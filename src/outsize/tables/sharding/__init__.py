@@ -1,5 +1,0 @@
-"""Tables among several workers: rows that are spread over them, and copies that stay equal.
-
-A step takes three rounds of messages, however many tables it has: ids go to their owners, rows come
-back (`fetching`), and gradients go to the owners when `backward()` ends (`averaging`).
-"""

@@ -1,0 +1,1 @@
+"""What a training step passes through: `resolve`, `pool`, `lookup`, `gradient`, then `update`."""

@@ -1,0 +1,214 @@
+"""Apply pending gradients to rows, each distinct row once.
+
+The gradient of a lookup's result must last until `step()`, but its memory is not ours: the caller
+may reuse it, and autograd may hand it to another parameter's `.grad`, which clipping rewrites. So
+its values are kept, as a `Kept`.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from outsize.devices.choice import HOST
+from outsize.devices.transfers import Arrival
+from outsize.kernels import workspace
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import Group, Scatter, Update
+from outsize.kernels.launch import Work, launch
+from outsize.tables.placement import Deal
+from outsize.tables.rows import Rows, address, moved_error, readable
+
+_WORTH_SHARING = 1 << 15  # elements
+_CAN_SHARE = hasattr(torch, "_lazy_clone") and hasattr(Tensor, "const_data_ptr")
+_SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
+_IDS_PER_CHUNK = 4096
+_MOST_CHUNKS = 128
+_WORTH_THREADS = 512  # ids
+
+
+class Kept(NamedTuple):
+    """A float32 matrix. Kernels use `address`, since `data_ptr()` would copy a shared one."""
+
+    matrix: Tensor
+    address: int
+    row_bytes: int
+    arrival: Arrival | None = None  # If set, wait for it before reading: a GPU is still writing.
+
+    @classmethod
+    def of_private(cls, matrix: Tensor, arrival: Arrival | None = None) -> "Kept":
+        """From a contiguous matrix that nothing else will write to."""
+        return cls(matrix, matrix.data_ptr(), 4 * matrix.shape[1], arrival)
+
+    def arrived(self) -> Tensor:
+        if self.arrival is not None:
+            self.arrival.get()
+        return self.matrix
+
+
+def private_floats(tensor: Tensor) -> Tensor:
+    return readable(
+        tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    )
+
+
+def keep_values(matrix: Tensor) -> Kept:
+    """Share a big matrix copy-on-write where torch can, and copy it otherwise."""
+    row_stride, column_stride = matrix.stride()
+    if (
+        _CAN_SHARE
+        and type(matrix) is Tensor
+        and matrix.dtype is torch.float32
+        and column_stride == 1
+        and matrix.numel() >= _WORTH_SHARING
+        # Memory that NumPy can see is not resizable, and may change without torch's knowledge.
+        and matrix.untyped_storage().resizable()
+    ):
+        try:
+            twin: Any = torch._lazy_clone(matrix)
+            return Kept(twin, twin.const_data_ptr(), 4 * row_stride)
+        except RuntimeError:  # torch did not allocate the memory, or shares it with a process.
+            pass
+    return Kept.of_private(private_floats(matrix))
+
+
+class Piece(NamedTuple):
+    """The gradient of one lookup: its ids and the gradient of its result. Never modified."""
+
+    memory: Tensor  # holds what `rows` and `bounds` point to
+    rows: int
+    size: int  # the number of ids
+    limit: int  # no row reaches it
+    bags: int
+    values: Kept  # one row per bag
+    bounds: int = 0
+    length: int = 1
+    scales: Tensor | None = None
+    mean: bool = False
+    factor: float = 1.0
+    deal: Deal | None = None  # If set, `rows` are places among its ids, yet to reach their owners.
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, values: Tensor, limit: int) -> "Piece":
+        """From contiguous int64 rows, and float32 values with one row for each."""
+        return cls(rows, rows.data_ptr(), len(rows), limit, len(rows), Kept.of_private(values))
+
+    def row_tensor(self) -> Tensor:
+        start = (self.rows - self.memory.data_ptr()) // 8 if self.size else 0
+        return self.memory[start : start + self.size]
+
+
+class Numbers(NamedTuple):
+    """The fields of `jobs.Update` that a rule computes with."""
+
+    rate: float
+    decay: float = 0.0
+    shrink: float = 0.0
+    first_beta: float = 0.0
+    second_beta: float = 0.0
+    epsilon: float = 0.0
+
+
+class Change(NamedTuple):
+    """One table's update."""
+
+    rule: str
+    rows: Rows
+    pieces: Sequence[Piece]
+    seed: int  # of stochastic rounding
+    state: Sequence[Tensor]  # the rule's, contiguous and on the device of the rows
+    numbers: Numbers
+
+
+def update(changes: Sequence[Change]) -> None:
+    """Carry out the changes, with one launch for all tables that share a kernel."""
+    for change in changes:
+        for piece in change.pieces:
+            change.rows.check_holds(piece.limit, piece.values.matrix.shape[1])
+    on_host = [change for change in changes if change.rows.on_host]
+    if len(on_host) < len(changes):
+        from outsize.tables.step import on_gpu
+
+        on_gpu.update([change for change in changes if not change.rows.on_host])
+    if on_host:
+        _update_on_host(on_host)
+
+
+def _update_on_host(changes: Sequence[Change]) -> None:
+    _memory, spaces, parallel = _group([(change.pieces, change.rows.width) for change in changes])
+    launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
+    for change, (space, partitions) in zip(changes, spaces, strict=True):
+        rule, rows, _, seed, state, numbers = change
+        first, second = (*map(Tensor.data_ptr, state), 0, 0)[:2]
+        job = Update(
+            space, rows.address, address(rows.keys), seed, first, second, *numbers, *rows.numbering
+        )
+        launches[rows.kernel(rule)].append((job, partitions))
+    for kernel, work in launches.items():
+        launch(kernel, work, parallel=parallel)
+
+
+def coalesce(pieces: Sequence[Piece], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the distinct rows and their summed gradients, in an order set by the ids alone."""
+    if device != HOST:
+        from outsize.tables.step import on_gpu
+
+        return on_gpu.coalesce(pieces, width, device)
+    memory, [(space, partitions)], parallel = _group([(pieces, width)])
+    rows = torch.empty(workspace.count_groups(memory), dtype=torch.int64, device=HOST)
+    values = torch.empty(len(rows), width, dtype=torch.float32, device=HOST)
+    job = Update(space, values.data_ptr(), rows.data_ptr(), 0)
+    launch(Kernel("coalesce", "float32", width), [(job, partitions)], parallel=parallel)
+    return rows, values
+
+
+def _chunks(piece: Piece) -> int:
+    return min(piece.size // _IDS_PER_CHUNK + 1, _MOST_CHUNKS)
+
+
+def _group(
+    tables: Sequence[tuple[Sequence[Piece], int]],
+) -> tuple[Any, list[tuple[int, int]], bool]:
+    """Return the workspaces' memory, each one's address and partitions, and whether it is big."""
+    shapes = []
+    total = sum([piece.size for pieces, _ in tables for piece in pieces])
+    for pieces, width in tables:
+        entries = chunks = 0
+        for piece in pieces:
+            entries, chunks = entries + piece.size, chunks + _chunks(piece)
+        partitions = workspace.partitions_for(entries, total)
+        shapes.append(workspace.Shape(entries, partitions, chunks, width))
+    memory, addresses = workspace.allocate(shapes)
+
+    work: list[Work] = []
+    for (pieces, _), space in zip(tables, addresses, strict=True):
+        entry = chunk = 0
+        for piece in pieces:
+            if not piece.memory.is_cpu:
+                raise moved_error()
+            if piece.values.arrival is not None:
+                piece.values.arrival.get()
+            job = Scatter(
+                space,
+                piece.rows,
+                piece.bounds,
+                piece.length,
+                piece.bags,
+                address(piece.scales),
+                piece.mean,
+                piece.values.address,
+                piece.values.row_bytes,
+                piece.factor,
+                entry,
+                chunk,
+            )
+            chunks = _chunks(piece)
+            work.append((job, chunks))
+            entry, chunk = entry + piece.size, chunk + chunks
+    parallel = total >= _WORTH_THREADS
+    spaces = [(space, shape.partitions) for space, shape in zip(addresses, shapes, strict=True)]
+    launch(_SCATTER, work, parallel=parallel)
+    launch(_GROUP, [(Group(space), partitions) for space, partitions in spaces], parallel=parallel)
+    return memory, spaces, parallel

@@ -1,0 +1,1 @@
+"""Where the rows of a table are. `base.Store` is the interface, and each other module a kind."""

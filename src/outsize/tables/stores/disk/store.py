@@ -1,0 +1,427 @@
+"""The row store of a table with `path=`."""
+
+import contextlib
+import functools
+import logging
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from outsize.errors import ArgumentError, OutsizeError, StorageError, UnsupportedError
+from outsize.kernels.jobs import ABSENT
+from outsize.segments.chain import Chain
+from outsize.segments.files import Segment, share
+from outsize.segments.records import Batch, Column, Layout, as_bytes, fields, fingerprints
+from outsize.storage.raw_files import writing
+from outsize.tables.placement import Placement
+from outsize.tables.rows import DTYPE_NAMES, Initial, Rows
+from outsize.tables.stores.base import PAGING, Holder, Store
+from outsize.tables.stores.disk import ending
+from outsize.tables.stores.disk.folder import Folder, Unit, commit
+from outsize.tables.stores.disk.manifest import UNFLUSHED, SavedShare, Shape
+from outsize.tables.stores.disk.pager import (
+    ColdRows,
+    Pager,
+    chunk_bytes,
+    initial_records,
+    own_records,
+)
+from outsize.tables.stores.disk.partners import Partners
+
+_open: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
+
+
+class DiskStore(Store):
+    is_paged = True
+    awaits_backward = True
+    _is_open = False
+
+    def __init__(
+        self,
+        path: Path,
+        length: int | None,
+        width: int,
+        dtype: torch.dtype,
+        budget: int,
+        placement: Placement | None,
+        resume: bool = False,
+    ) -> None:
+        """With `resume`, saved rows are continued from whatever else the program asks for."""
+        super().__init__(length, Initial(0), placement)
+        self.here = here = placement or Placement()
+        self._chunk_bytes, self._process = chunk_bytes(budget), os.getpid()
+        self._folder = folder = Folder(path, Shape(length, width, DTYPE_NAMES[dtype]), here)
+        self.continues = bool(shares := folder.saved.shares)
+        self.resume, self.unit = resume, Unit()
+        self.partners = Partners(digest for own in shares for digest in own.partners)
+        self.ignored: Initial | None = None  # the last initialiser, if the table continues
+        self._is_read, self._writer = False, threading.current_thread()
+        self.steps: dict[str, int] = {}  # of each kind of optimizer, by its first column
+        self._kind = ""  # that of the optimizer which last asked for its state
+        self._places: dict[Layout, list[int]] = {}  # of each optimizer's columns in the layout
+        layout: Layout = (Column("weight", DTYPE_NAMES[dtype], (width,)),)
+        if shares:
+            self.initial, layout = shares[0].initial, shares[0].layout
+            self.steps = dict(shares[0].steps) or {_kind(layout[1:]): shares[0].step}
+        try:
+            most = None if length is None else here.count(length)
+            self._pager = Pager(folder.subject, budget, most, layout)
+        except BaseException:
+            folder.release()
+            raise
+        self._is_open = True
+        _open.add(self)
+        ending.watch(_leave_all)
+
+    @functools.cached_property
+    def _cold(self) -> ColdRows:
+        """Opened on first use, so that a snapshot can replace damaged or misplaced rows."""
+        shares, cold = self._folder.saved.shares, self._new_cold()
+        if len(shares) == self.here.workers:
+            own = shares[self.here.rank]
+            cold = self._new_cold(own.segments, own.rows)
+        elif shares:
+            saved = self._folder.segments, self._folder.saved.segments
+            cold.append(self.layout, own_records(*saved, self.layout, self.here, keyed=self._keyed))
+        return cold
+
+    def _new_cold(self, segments: Sequence[Segment] = (), rows: int = 0) -> ColdRows:
+        return ColdRows(self._folder, self._chunk_bytes, segments, rows)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        if not self._is_open:
+            raise StorageError(f"{self._folder.subject} is closed. Open its path again.")
+        if os.getpid() != self._process:
+            raise UnsupportedError(f"{self._folder.subject} cannot be used by a forked process.")
+        self._folder.check_present()
+        with PAGING, writing(self._folder.subject):
+            yield
+
+    @property
+    def kind(self) -> str:
+        return "an on-disk table"
+
+    @property
+    def _keyed(self) -> bool:
+        return self.length is None
+
+    @property
+    def layout(self) -> Layout:
+        return self._pager.cache.layout
+
+    @property
+    def segments_folder(self) -> Path:
+        return self._folder.segments
+
+    def rows(self) -> Rows:
+        return self._pager.cache.rows
+
+    def count(self) -> int:
+        cache = self._pager.cache
+        with self._working():
+            return self._cold.rows + int(np.count_nonzero(~cache.is_stored[cache.occupied()]))
+
+    def keys(self) -> Tensor:
+        cache = self._pager.cache
+        with self._working():
+            slots = cache.occupied()
+            stored = [ids for ids, *_ in self._cold.chain.entries(1 << 18)]
+        ids = np.concatenate([*stored, cache.ids[slots[~cache.is_stored[slots]]]])
+        ids.sort()
+        return torch.from_numpy(ids)
+
+    def copy(self, dtype: torch.dtype) -> Store:
+        raise UnsupportedError(
+            f"{self._folder.subject} cannot be copied or change its dtype. Save it with "
+            "outsize.train.save, and load that into a table with another path."
+        )
+
+    def hold(self, holder: Holder) -> None:
+        self._pager.holders.add(holder)
+
+    def release(self, holder: Holder) -> None:
+        self._pager.holders.discard(holder)
+
+    def complete(self, ids: Tensor, rows: Tensor, *, some_absent: bool, inserts: bool) -> None:
+        """Note that `rows` are used, and bring in those of `ids` that are marked `ABSENT`."""
+        slots = rows.numpy()
+        if inserts:
+            self._writer = threading.current_thread()
+        if self.awaits_backward and torch.is_grad_enabled():
+            self.partners.note_model()
+        if some_absent or not self._is_open or not self._is_read:
+            self._begin_reading()
+            absent = np.flatnonzero(slots == ABSENT)
+            wanted, places = np.unique(ids.reshape(-1).numpy()[absent], return_inverse=True)
+            initial = self.initial if inserts or not self._keyed else None
+            with self._working():
+                found = self._pager.fetch(wanted.astype(np.int64), self._cold, initial)
+            slots[absent] = found[places]
+        self._pager.cache.touch(slots)
+
+    def _begin_reading(self) -> None:
+        """A constructor repeats the initialiser that began the table. Any other is a request."""
+        if self.continues and self.ignored and self.ignored[1:] != self.initial[1:]:
+            raise self._refusal("was begun with another initialiser than it has now been given")
+        self._is_read = True
+
+    def _refusal(self, cause: str, remedy: str = "") -> ArgumentError:
+        return ArgumentError(
+            f"{self._folder.subject} holds saved rows, and {cause}. {remedy}To start afresh, "
+            "delete that folder or give another path. To go on with its rows as they are, open it "
+            "with resume=True."
+        )
+
+    def first_backward(self) -> None:
+        self.meet(self.partners.of_model())
+        self.awaits_backward = False
+
+    def meet(self, partners: list[Tensor]) -> None:
+        """Refuse to train saved rows with parameters other than those that they learnt with."""
+        if not self.partners.meet(partners, accepts_any=self.resume or not self.continues):
+            remedy = "Load those first, as outsize.train.load does. "
+            if (unflushed := self._folder.path / UNFLUSHED).exists():
+                remedy += f"If they are from the table's last flush, delete {unflushed}. "
+            raise self._refusal("was trained with other weights than this model has", remedy)
+
+    def check_holds(self, whole: Tensor) -> None:
+        """Refuse pretrained rows, unless they are the saved ones."""
+        saved, count = self._folder.saved, 0
+        for batch in Chain.open(self.segments_folder, saved.segments).scan(self.layout[:1]):
+            given = whole[torch.from_numpy(batch.ids).to(whole.device)]
+            if not np.array_equal(as_bytes(given), batch.records):
+                break
+            count += len(batch.ids)
+        if count != len(whole):
+            raise self._refusal("they are not the pretrained ones that it was given")
+
+    def overwrite(self) -> None:
+        """Note that every row is about to be replaced. State from an earlier run goes with them."""
+        saved = self._folder.saved.shares
+        if self.continues and sum(self.steps.values()) == saved[0].step:
+            self.replace([], self.layout[:1], self.initial)
+        self.continues, self.partners = False, Partners()
+
+    def columns_of(self, state: Layout) -> Layout | None:
+        """The columns that hold an optimizer state of this kind, if the records have them."""
+        found = []
+        for wanted in state:
+            alike = (c for c in self.layout[1:] if c.name.rpartition(".")[2] == wanted.name)
+            if (column := next((c for c in alike if c[1:3] == wanted[1:3]), None)) is None:
+                return None
+            found.append(column)
+        return tuple(found)
+
+    def steps_of(self, state: Layout) -> int | None:
+        """The count of the optimizer with this kind of state, if the records hold that."""
+        columns = self.columns_of(state)
+        return None if columns is None else self.steps.get(_kind(columns), 0)
+
+    def state(self, wanted: Layout) -> list[Tensor]:
+        """The cached rows' state for one kind of optimizer. That of other kinds is kept."""
+        if wanted not in self._places or not self._is_open:
+            by_name = {column.name: column for column in self.layout}
+            held = self.columns_of(wanted) or [
+                c._replace(name=f"other.{c.name}") if c.name in by_name else c for c in wanted
+            ]
+            by_name |= {c.name: w._replace(name=c.name) for c, w in zip(held, wanted, strict=True)}
+            with self._working():
+                if (layout := tuple(by_name.values())) != self.layout:
+                    self._pager.rearrange(layout, self._cold, self.initial)
+            self._places[wanted] = [list(by_name).index(column.name) for column in held]
+        cache, places = self._pager.cache, self._places[wanted]
+        self._kind = cache.layout[places[0]].name if places else ""
+        return [cache.columns[place] for place in places]
+
+    @property
+    def step(self) -> int:
+        """The count of the optimizer that last asked for its `state`."""
+        return self.steps.get(self._kind, 0)
+
+    @step.setter
+    def step(self, count: int) -> None:
+        self.steps[self._kind] = count
+
+    def restart(self, initial: Initial) -> None:
+        """A table that continues from its folder takes this for its constructor's, until read."""
+        if self.continues:
+            if self._is_read and not self.resume:
+                raise self._refusal("is in use, so an initialiser would wipe them")
+            self.ignored = None if self.resume else initial
+            return
+
+        def restarted(batch: Batch) -> Batch:
+            columns = fields(batch.records, self.layout)
+            columns[0][:] = initial_records(initial, batch.ids, self.layout[:1])
+            return batch._replace(fingerprints=fingerprints(columns))
+
+        with self._working():
+            self._pager.write_all(self._cold)
+        steps, records = self.steps, map(restarted, self._cold.scan(self.layout))
+        self.replace([records], self.layout, initial)
+        self.steps = steps
+
+    def replace(self, runs: Iterable[Iterable[Batch]], layout: Layout, initial: Initial) -> None:
+        """Hold these records and no others. Ids ascend within a run, and never repeat."""
+        cold = self._new_cold()
+        with self._working():
+            for run in runs:
+                cold.append(layout, run)
+                cold.compact(layout)
+        self._switch(cold, layout, initial)
+
+    def adopt(
+        self, segments: Sequence[Segment], rows: int, source: Path, layout: Layout, initial: Initial
+    ) -> None:
+        """Hold these very segments, which lie in `source`, and of their columns only `layout`."""
+        with self._working():
+            share(segments, source, self._folder.segments)
+            cold = self._new_cold(segments, rows)
+        cold.keep_columns(layout)
+        self._switch(cold, layout, initial)
+
+    def _switch(self, cold: ColdRows, layout: Layout, initial: Initial) -> None:
+        before, kept = vars(self).get("_cold"), {segment.name for segment in cold.chain.segments}
+        self._pager.clear(layout)
+        self._cold, self.initial, self.steps, self._places = cold, initial, {}, {}
+        self.continues, self.partners, self.awaits_backward = False, Partners(), True
+        self._writer = threading.current_thread()
+        if before is not None:
+            self._folder.discard([s for s in before.chain.segments if s.name not in kept])
+
+    def seal(self, *, compact: bool = True) -> SavedShare:
+        """Write every changed row, and describe the files. The saved state is not yet replaced."""
+        with self._working():
+            self._pager.write_all(self._cold)
+            if compact:
+                self._cold.compact(self.layout)
+        return self._sealed()
+
+    def _sealed(self) -> SavedShare:
+        return SavedShare(
+            placement=self.here,
+            initial=self.initial,
+            layout=self.layout,
+            step=sum(self.steps.values()),
+            steps={kind: count for kind, count in self.steps.items() if count},
+            partners=self.partners.digests(),
+            rows=self._cold.rows,
+            segments=tuple(self._cold.chain.segments),
+        )
+
+    def _shut(self, unsaved: SavedShare | None = None) -> None:
+        self._is_open = False
+        self._pager.close()
+        self.unit.leave(self._folder, unsaved)
+
+    def leave(self, *, is_clean: bool = True) -> None:
+        """Close without waiting for another worker, and without raising.
+
+        The rows are saved beside the last flush, unless something has failed: that may have been in
+        the middle of a step, or because of what the rows had become.
+        """
+        if not self._is_open or os.getpid() != self._process:
+            return
+        with _on_real_tensors(), _logging_loss():
+            unsaved, is_sound = None, False
+            try:
+                if is_clean and not ending.has_failed(self._writer) and self.unit.is_sound:
+                    if "_cold" in vars(self) and not self._folder.is_gone:
+                        unsaved = self._check_finite(self.seal(compact=False))
+                    is_sound = True
+            finally:
+                self.unit.is_sound &= is_sound
+                self._shut(unsaved)
+
+    __del__ = leave
+
+    def _check_finite(self, sealed: SavedShare) -> SavedShare:
+        """Only what has changed since the last save is judged."""
+        saved = self._folder.saved.segments
+        known = {segment.name for segment in saved}
+        new = Chain([r for r in self._cold.chain.readers if r.segment.name not in known])
+        for batch in new.scan(self.layout, self._chunk_bytes):
+            columns = zip(self.layout, fields(batch.records, self.layout), strict=True)
+            finite = [c.tensor(field).isfinite().view(len(field), -1) for c, field in columns]
+            if (bad := ~torch.cat(finite, 1).all(1).numpy()).any():
+                held, old = Chain.open(self.segments_folder, saved).read(
+                    batch.ids[bad], self.layout
+                )
+                if len(held) < bad.sum() or (old.fingerprints != batch.fingerprints[bad]).any():
+                    raise StorageError(
+                        f"{self._folder.subject} has rows that are not finite, which only flush() "
+                        "and close() save."
+                    )
+        return sealed
+
+
+def _kind(state: Layout) -> str:
+    return state[0].name if state else ""
+
+
+@contextlib.contextmanager
+def _on_real_tensors() -> Iterator[None]:
+    """The garbage collector may run while torch traces something else, even in a meta kernel."""
+    c: Any = torch._C
+    usual = c.DispatchKeySet(c.DispatchKey.BackendSelect).add(c.DispatchKey.ADInplaceOrView)
+    with (
+        _disable_current_modes(),
+        c.DisableTorchFunction(),
+        c._ForceDispatchKeyGuard(usual, c._dispatch_tls_local_exclude_set()),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _logging_loss() -> Iterator[None]:
+    try:
+        yield
+    except OutsizeError as error:
+        logging.getLogger(__name__).error("The last changes are lost: %s", error)
+
+
+def disk_store(weight: Tensor) -> DiskStore | None:
+    store = getattr(weight, "store", None)
+    return store if isinstance(store, DiskStore) else None
+
+
+def disk_stores(weights: Iterable[Tensor]) -> list[DiskStore]:
+    """Each once, however the tables are tied."""
+    return list(dict.fromkeys(filter(None, map(disk_store, weights))))
+
+
+def unite(stores: Sequence[DiskStore]) -> None:
+    """Have these new tables, whose folders lie side by side, saved at one stroke."""
+    unit = Unit(len(stores))
+    for store in stores:
+        store.unit = unit
+
+
+def flush(stores: Iterable[DiskStore], *, is_sealed: bool = False, is_asked: bool = True) -> None:
+    """Save the tables, unit by unit. `is_sealed` promises that no row has changed since `seal`."""
+    units: dict[Unit, dict[Folder, Callable[[], SavedShare]]] = {}
+    for store in stores:
+        units.setdefault(store.unit, {})[store._folder] = store._sealed if is_sealed else store.seal
+    for seals in units.values():
+        commit(seals, is_asked=is_asked)
+
+
+def close(stores: Iterable[DiskStore]) -> None:
+    """Flush, and let another writer in. If the flush fails, the tables stay open."""
+    flush(still_open := [store for store in stores if store._is_open])
+    for store in still_open:
+        store._shut()
+
+
+def _leave_all() -> None:
+    for store in list(_open):
+        store.leave()

@@ -1,0 +1,126 @@
+"""The stores whose rows are all in memory: keyed rows, and a worker's share of numbered ones."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from outsize.errors import ArgumentError
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import Insert
+from outsize.kernels.launch import launch
+from outsize.storage.memory import GrowingTensor, zeros
+from outsize.tables.placement import Placement
+from outsize.tables.rows import Initial, Rows
+from outsize.tables.stores.base import Store
+
+_PURPOSE = "a keyed table"
+
+
+class KeyedStore(Store):
+    def __init__(
+        self, width: int, dtype: torch.dtype, initial: Initial, placement: Placement | None = None
+    ) -> None:
+        super().__init__(None, initial, placement)
+        self._matrix = GrowingTensor((0, width), dtype, _PURPOSE)
+        self._keys = GrowingTensor((0,), torch.int64, _PURPOSE)
+        self._pairs = build_index(self._keys.tensor, 0)
+        self._lock = threading.Lock()
+
+    def rows(self) -> Rows:
+        with self._lock:
+            return Rows(self._matrix.tensor, self._pairs, self._keys.tensor)
+
+    def insert(self, ids: Tensor, rows: Tensor, absent: int) -> None:
+        """Replace the `absent` marks in `rows` with new rows. Without memory, nothing changes."""
+        ids = ids.to(torch.int64).contiguous()
+        with self._lock:
+            before = len(self._keys.tensor)
+            used = torch.tensor([before], device="cpu")
+            try:
+                if 2 * (before + absent) > len(self._pairs):
+                    self._pairs = build_index(self._keys.tensor, before + absent)
+                self._resize(before + absent)
+                _insert(ids, rows.data_ptr(), self._pairs, self._keys.tensor, used)
+            finally:
+                count = int(used)  # Smaller than reserved if a new key came twice.
+                self._resize(count)
+                self.initial.fill(Rows(self._matrix.tensor, None, self._keys.tensor), before)
+
+    def reserve(self, count: int) -> None:
+        """Make room in the index at once, since each doubling holds two indexes for a while."""
+        with self._lock:
+            if 2 * count > len(self._pairs):
+                self._pairs = build_index(self._keys.tensor, count)
+
+    def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
+        """Hold a copy of these rows, in this order, and nothing else."""
+        keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        pairs = build_index(keys, len(keys))
+        with self._lock:
+            common = min(len(keys), len(self._keys.tensor))
+            moved = (keys[:common] != self._keys.tensor[:common]).nonzero()
+            self._resize(len(keys))
+            self.survivors.append(int(moved[0]) if len(moved) else common)
+            self._keys.tensor.copy_(keys)
+            self._matrix.tensor.copy_(matrix.detach())
+            self._pairs, self.initial = pairs, initial
+
+    def copy(self, dtype: torch.dtype) -> "KeyedStore":
+        matrix = self._matrix.tensor
+        twin = KeyedStore(matrix.shape[1], dtype, self.initial, self.placement)
+        twin.replace(self._keys.tensor, matrix, self.initial)
+        twin.survivors = list(self.survivors)
+        return twin
+
+    def _resize(self, count: int) -> None:
+        self._matrix.resize(count)  # The larger first: if it is refused, the two still agree.
+        self._keys.resize(count)
+
+
+def build_index(keys: Tensor, room: int) -> Tensor:
+    """Index `keys`, with space for `room` keys at no more than half full."""
+    pairs = zeros((2 << max(room - 1, 0).bit_length(), 2), torch.int64, f"the index of {_PURPOSE}")
+    used = torch.zeros(1, dtype=torch.int64, device="cpu")
+    if len(keys):
+        _insert(keys, 0, pairs, keys, used)
+    if int(used) != len(keys):
+        raise ArgumentError(f"{len(keys) - int(used)} of the {len(keys)} keys repeat another.")
+    return pairs
+
+
+def _insert(ids: Tensor, rows: int, pairs: Tensor, keys: Tensor, used: Tensor) -> None:
+    job = Insert(
+        ids.data_ptr(),
+        len(ids),
+        rows,
+        pairs.data_ptr(),
+        len(pairs),
+        keys.data_ptr(),
+        used.data_ptr(),
+    )
+    launch(Kernel("insert"), [(job, 1)])
+
+
+class NumberedStore(Store):
+    """One worker's share of `length` rows, in memory. They are zero until `restart`."""
+
+    placement: Placement
+    length: int
+
+    def __init__(
+        self, length: int, width: int, dtype: torch.dtype, initial: Initial, placement: Placement
+    ) -> None:
+        super().__init__(length, initial, placement)
+        purpose = f"a worker's share of a table of {length} × {width}"
+        self._matrix = zeros((placement.count(length), width), dtype, purpose)
+
+    def rows(self) -> Rows:
+        return Rows(self._matrix, numbering=self.placement)
+
+    def copy(self, dtype: torch.dtype) -> "NumberedStore":
+        twin = NumberedStore(
+            self.length, self._matrix.shape[1], dtype, self.initial, self.placement
+        )
+        twin._matrix.copy_(self._matrix)
+        return twin

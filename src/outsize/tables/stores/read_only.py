@@ -1,0 +1,241 @@
+"""The stores of a loaded bundle, whose rows stay in its files.
+
+A table that is one mapped matrix needs none. For any other, the graph's weight is a stand-in that
+leads to its store. A block of a mapped file is verified when a lookup first needs it, so a load
+takes no longer for a larger table, and still no damaged row is ever answered with.
+"""
+
+import base64
+import math
+import mmap
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from outsize.devices.choice import HOST
+from outsize.kernels.jobs import ABSENT, PADDING
+from outsize.kernels.loader import load
+from outsize.segments.chain import Chain
+from outsize.segments.files import Segment
+from outsize.segments.reader import READ_PIECES, Reader
+from outsize.segments.records import Column, Ids, Layout
+from outsize.storage.checksums import (
+    BLOCK_BYTES,
+    BLOCK_DIGEST_BYTES,
+    Checksum,
+    DamagedError,
+    block_digest,
+    mismatch,
+)
+from outsize.storage.raw_files import map_files
+from outsize.storage.splitmix import GAMMA, mix
+from outsize.storage.tensor_files import tensor_offsets
+from outsize.tables.request import Request, Settings, outside_error
+from outsize.tables.rows import Initial, Rows, readable
+from outsize.tables.stores.disk.manifest import Shape
+from outsize.tables.stores.disk.pager import initial_records
+
+Verifier = Callable[[Ids], None]
+"""Raises `DamagedError` if one of these rows is damaged. Rows that do not exist are ignored."""
+_VERIFIER = "_outsize_verifier"
+_LONGEST_PROBE = 2048  # slots; the chance of a longer one is below 1e-30
+_SOURCE = "_outsize_source"
+_SIEVE_PER_SLOT = 8
+
+
+def verify_on_use(matrix: Tensor, verifier: Verifier) -> None:
+    setattr(matrix, _VERIFIER, verifier)
+
+
+def verifier_of(matrix: Tensor | None) -> Verifier | None:
+    return getattr(matrix, _VERIFIER, None)
+
+
+class Blocks:
+    """The `Verifier` of a matrix that ends its file. The file has passed its sample."""
+
+    def __init__(self, path: Path, checksum: Checksum, matrix: Tensor) -> None:
+        self._path, self._digests = path, base64.b64decode(checksum.blocks)
+        self._data = matrix.detach().view(-1).view(torch.uint8).numpy().data
+        self._start = checksum.size - matrix.nbytes
+        self._count, self._row_bytes = len(matrix), matrix.shape[1] * matrix.itemsize
+        self._unseen = np.ones(len(self._digests) // BLOCK_DIGEST_BYTES, bool)
+        self._unseen[0] = False  # It holds the header, and is the first piece of the sample.
+        self._is_whole = False
+
+    def __call__(self, rows: Ids) -> None:
+        if self._is_whole:
+            return
+        starts = rows[(rows >= 0) & (rows < self._count)] * self._row_bytes + self._start
+        within = [*range(0, self._row_bytes, BLOCK_BYTES), self._row_bytes - 1]
+        blocks = (starts[:, None] + within) // BLOCK_BYTES
+        if not len(wanted := blocks[self._unseen[blocks]]):
+            return
+        for block in np.unique(wanted).tolist():
+            data = self._data[block * BLOCK_BYTES - self._start :][:BLOCK_BYTES]
+            if not self._digests.startswith(block_digest(data), block * BLOCK_DIGEST_BYTES):
+                raise mismatch(self._path)
+            self._unseen[block] = False
+        self._is_whole = not self._unseen[self._unseen.argmax()]
+
+
+def probed_slots(keys: Tensor, slots: int) -> Ids:
+    """The first and last slot of an index that the search for each key can reach."""
+    homes = mix(keys.numpy().astype(np.uint64).reshape(-1, 1) + np.uint64(GAMMA)).view(np.int64)
+    found: Ids = (homes + np.array([0, _LONGEST_PROBE])) & (slots - 1)
+    # The header pushes the last slots into a block of their own, which a search may pass through.
+    return np.append(found, slots - 1)
+
+
+class Plan(NamedTuple):
+    """Resolve `requests` and call `redirect`. The first request then points into `rows`."""
+
+    requests: list[Request]
+    rows: Rows
+    redirect: Callable[[], None]
+
+
+class Source(Protocol):
+    shape: tuple[int, int]
+    dtype: torch.dtype
+
+    def plan(self, request: Request) -> Plan: ...
+
+
+def stand_in(source: Source) -> nn.Parameter:
+    """A weight of one element. Without its source a lookup refuses it, as it is not contiguous."""
+    zero = torch.zeros(1, 1, dtype=source.dtype, device=HOST)
+    weight = nn.Parameter(zero.expand(source.shape), requires_grad=False)
+    setattr(weight, _SOURCE, source)
+    return weight
+
+
+def source_of(weight: Tensor) -> Source | None:
+    return getattr(weight, _SOURCE, None)
+
+
+def weight_layout(shape: Shape) -> Layout:
+    return (Column("weight", shape.dtype, (shape.width,)),)
+
+
+class FiledRows:
+    """It holds its files open, and so outlives their deletion."""
+
+    def __init__(
+        self, folder: Path, segments: Sequence[Segment], shape: Shape, initial: Initial
+    ) -> None:
+        self.chain = Chain([Reader(folder, segment, holds_files=True) for segment in segments])
+        self.layout = weight_layout(shape)
+        self._length, self._initial = shape.length, initial
+        self.shape, self.dtype = (shape.length or 0, shape.width), self.layout[0].torch_dtype
+        # A warm-up may need neither kernel, and a later request is not to wait for the compiler.
+        load(READ_PIECES)
+        if shape.length is not None:
+            initial_records(initial, np.zeros(1, np.int64), self.layout)
+
+    def plan(self, request: Request) -> Plan:
+        """The same lookup, in a table of the distinct rows."""
+        given = readable(request.ids).numpy().astype(np.int64, copy=False).reshape(-1)
+        ids, slots = np.unique(given, return_inverse=True)
+        if self._length is not None and len(ids) and (ids[0] < 0 or ids[-1] >= self._length):
+            raise outside_error(request)
+        matrix, absent = self.read(ids)
+        settings, marks = request.settings, np.arange(len(ids))
+        if self._length is None:
+            marks[absent] = ABSENT
+        # Only a numbered `Embedding` reads its padding row.
+        if settings.padding_idx is not None and (settings.mode or self._length is None):
+            marks[ids == settings.padding_idx] = PADDING
+        twin = Request(
+            settings._replace(padding_idx=None),
+            matrix,
+            torch.from_numpy(slots.reshape(request.ids.shape)),
+            request.offsets,
+            request.scales,
+        )
+
+        def redirect() -> None:
+            marks.take(slots, out=twin.row_tensor().numpy())
+
+        return Plan([twin], Rows(matrix), redirect)
+
+    def read(self, ids: Ids) -> tuple[Tensor, NDArray[np.bool_]]:
+        """The rows of ascending ids, and which are not stored. Absent keys get zeros."""
+        held, batch = self.chain.read(ids, self.layout)
+        records, absent = batch.records, np.ones(len(ids), bool)
+        absent[held] = False
+        if len(held) < len(ids):
+            records = np.zeros((len(ids), records.shape[1]), np.uint8)
+            records[held] = batch.records
+            if self._length is not None:
+                records[absent] = initial_records(self._initial, ids[absent], self.layout)
+        return self.layout[0].tensor(records), absent
+
+
+class PatchedRows:
+    def __init__(
+        self,
+        base: Path,
+        patch: Path,
+        index: Tensor,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        unverified: Mapping[Path, Checksum],
+    ) -> None:
+        """`shape` is the base's. `index` leads from an id or a key to its row in the patch."""
+        self.shape, self.dtype, self._index = shape, dtype, index
+        matrix, self._first = _map_together(base, patch, shape[1], dtype)
+        self._rows = Rows(matrix)
+        self._base, self._patch = matrix[: shape[0]], matrix[self._first :]
+        parts = [
+            (Blocks(path, unverified[path], rows), first)
+            for path, rows, first in ((base, self._base, 0), (patch, self._patch, self._first))
+            if path in unverified
+        ]
+
+        def verify(rows: Ids) -> None:
+            for blocks, first in parts:
+                blocks(rows - first)
+
+        if parts:
+            verify_on_use(matrix, verify)
+        # By the low bits of an id, whether it may be in the patch. A probe costs ten times as much.
+        self._sieve = np.zeros(_SIEVE_PER_SLOT * len(index), bool)
+        for slots in (chunk.numpy() for chunk in index.split(1 << 18)):
+            self._sieve[slots[slots[:, 1] > 0, 0] & (len(self._sieve) - 1)] = True
+
+    def plan(self, request: Request) -> Plan:
+        given, request.weight = request.settings, self._base
+        ids = readable(request.ids).numpy().reshape(-1)
+        [suspects] = self._sieve.take(ids & (len(self._sieve) - 1)).nonzero()
+        if not len(suspects):
+            return Plan([request], self._rows, lambda: None)
+        # Only a numbered `Embedding` reads its padding row.
+        skips_padding = given.mode is not None or request.pairs is not None
+        settings = Settings(given.label, padding_idx=given.padding_idx if skips_padding else None)
+        probe = Request(settings, self._patch, torch.from_numpy(ids[suspects]), pairs=self._index)
+
+        def redirect() -> None:
+            memory = request.memory.numpy()
+            places = memory[probe.start : probe.start + probe.count]
+            [found] = (places >= 0).nonzero()
+            memory[request.start :][suspects[found]] = places[found] + self._first
+
+        return Plan([request, probe], self._rows, redirect)
+
+
+def _map_together(base: Path, patch: Path, width: int, dtype: torch.dtype) -> tuple[Tensor, int]:
+    """A matrix that starts with the base and ends with the patch, and where that begins."""
+    [start], [patch_start] = (tensor_offsets(path).values() for path in (base, patch))
+    if start != patch_start:
+        raise DamagedError(f"{patch} does not belong to {base}: their headers differ in length.")
+    row_bytes = width * dtype.itemsize
+    unit = math.lcm(row_bytes, mmap.PAGESIZE)
+    place = -(-base.stat().st_size // unit) * unit
+    pages = map_files(place + patch.stat().st_size, {base: 0, patch: place})
+    return torch.frombuffer(pages, dtype=dtype, offset=start).view(-1, width), place // row_bytes
