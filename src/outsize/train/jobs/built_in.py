@@ -81,7 +81,8 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     if job.optimizer:
         optimizers = [make_optimizer(job.optimizer, model)]
     else:
-        optimizers = make_optimizers(model, pace.epoch_steps, len(data.train) / rows)
+        prior_epoch = (past.prior_epoch or 1) if past else None
+        optimizers = make_optimizers(model, pace.epoch_steps, len(data.train) / rows, prior_epoch)
     learnt = Learnt(
         model=name,
         dim=job.model.dim,

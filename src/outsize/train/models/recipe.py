@@ -9,6 +9,7 @@ its priors centred on that one's weights instead: see `anchors`.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -42,7 +43,6 @@ def make_loss(
     """The sum over a batch, which comes on the host. `anchors` keep the prior of `prior_epoch`."""
     way = link(model.intercept.device)
     bias_prior = _BIAS_PRIOR * _others(model)
-    factor_prior = _FACTOR_PRIOR * _others(model) ** 0.5
 
     def loss(batch: Batch, epoch: int) -> torch.Tensor:
         # These travel to a GPU while the host looks the categories up.
@@ -52,10 +52,10 @@ def make_loss(
         if anchors:
             rows = way.up(anchors.categories.take(batch["categorical"])).get()
             biases, factors = anchors.slowed(rows, biases, factors)
-            settled = factor_prior * _RELAXATION ** (prior_epoch - 1) * _SETTLED
+            settled = _factor_prior(model, prior_epoch) * _SETTLED
             penalty = anchors.penalty(rows, (biases, factors), (bias_prior, settled), numeric)
         else:
-            relaxed = factor_prior * _RELAXATION ** (epoch - 1)
+            relaxed = _factor_prior(model, epoch)
             squares = bias_prior * biases.square() + relaxed * factors.square().sum(2)
             share = way.up(0.5 / memory.take(batch["categorical"])[..., 0]).get()
             penalty = (squares * share).sum()
@@ -66,22 +66,33 @@ def make_loss(
     return loss
 
 
+def _factor_prior(model: RecordModel, epoch: int) -> float:
+    return float(_FACTOR_PRIOR * _others(model) ** 0.5 * _RELAXATION ** (epoch - 1))
+
+
 def _others(model: RecordModel) -> int:
     """The more columns add up to a score, the less each should contribute, and the slower move."""
     return max(len(model.columns) - 1, 1)
 
 
-def make_optimizers(model: RecordModel, steps: int, share: float) -> list[torch.optim.Optimizer]:
+def make_optimizers(
+    model: RecordModel, steps: int, share: float, prior_epoch: int | None
+) -> list[torch.optim.Optimizer]:
     """An epoch has `steps` steps, and holds this `share` of all the rows that the model has had.
 
-    The dense weights serve all those rows, so they move more slowly by that share.
+    The dense weights serve all those rows, so they move more slowly by that share. A model that
+    trains on has the `prior_epoch` of its anchors.
     """
     table_rate = _ADAGRAD_RATE / _others(model) ** 0.25
     # Factors start with tiny gradients, which any initial accumulator would drown.
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": model.factors.parameters(), "lr": table_rate},
         {"params": model.biases.parameters(), "lr": table_rate, "initial_accumulator_value": 0.01},
     ]
+    if prior_epoch is not None:
+        # No step is then longer than Newton's on the prior. Rare categories would otherwise swing
+        # about their anchors from epoch to epoch, by more than a day's rows can teach them.
+        groups[0]["eps"] = table_rate * _factor_prior(model, prior_epoch) * _SETTLED
     optimizers: list[torch.optim.Optimizer] = [
         optim.RowwiseAdagrad(groups),
         torch.optim.Adagrad([model.slopes, model.intercept], _ADAGRAD_RATE * share),
