@@ -47,7 +47,7 @@ class Opaque(Then):
 
     def forward(self, x):
         scores = self.inner(x) * float(x.abs().max())
-        x.zero_()
+        self.last = x.zero_()
         return self.function(scores)
 
 
@@ -77,6 +77,7 @@ def test_patches_give_monais_result(shape, patch, overlap, kind, small_blocks):
     model, x = kind(lambda y: y, network(len(shape) - 2)), torch.randn(shape)
     before, fractions = x.clone(), []
     found = volumes.apply(model, x, patch=patch, overlap=overlap, progress=fractions.append)
+    assert not hasattr(model, "last")
     close(found, monai(model, x, patch, overlap))
     assert torch.equal(x, before)
     assert (fractions, fractions[-1]) == (sorted(fractions), 1)

@@ -18,8 +18,7 @@ from outsize.units import parse_size
 from outsize.volumes import places, processing
 from outsize.volumes.files import VolumeWriter
 from outsize.volumes.graph import Value
-from outsize.volumes.jobs import Job
-from outsize.volumes.jobs import _volumes as volumes_among
+from outsize.volumes.jobs import Job, volumes_among
 from outsize.volumes.patches import Patching, PatchJob, Size
 from outsize.volumes.placement import parse_budget
 from outsize.volumes.places import Place, Source
@@ -29,6 +28,7 @@ from outsize.volumes.programs import Exported
 from outsize.volumes.running.forward import Progress
 from outsize.volumes.sharing import among_workers
 from outsize.volumes.stacks import StackJob, choose_job
+from outsize.volumes.state import undoing
 
 Folder = str | os.PathLike[str] | None
 Model = nn.Module | ExportedProgram | Any  # The last is an onnxruntime.InferenceSession.
@@ -156,6 +156,7 @@ def _prepared(
             patching = Patching.checked(way.patch, way.overlap, way.mirror, min(axes, rank - 2))
             if axes < rank - 2:
                 module, patching = OnSlice(module), patching.over_slices()
+            stack.enter_context(undoing(module))
             patches = PatchJob(
                 *(module, sources, patching, grant.device),
                 scalings=scalings,

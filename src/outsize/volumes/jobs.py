@@ -13,7 +13,6 @@ from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import HOST, Device, checked, is_gpu
 from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
-from outsize.storage.memory import available_bytes
 from outsize.units import format_size
 from outsize.volumes import direct, placement, sharing
 from outsize.volumes.buffers import is_channels_last, resident_bytes
@@ -96,7 +95,7 @@ class Job:
         leaves, structure = pytree.tree_flatten((args, kwargs))
         labels = _labels(leaves) if sharded else set()
         leaves = [leaf[:, None] if at in labels else leaf for at, leaf in enumerate(leaves)]
-        sources = _volumes(leaves)
+        sources = volumes_among(leaves)
         shapes = [tuple(source.shape) for source in sources.values()]
         self.seams = even_seams(shapes[0][2], workers)
         if sharded:
@@ -164,10 +163,10 @@ class Job:
             )
         if granted is not None:
             origin = f", a share of what is free on {self.graph.device}" * (device_memory is None)
-            _check_budget("GPU memory", self.device_memory, granted, origin)
+            check_budget("GPU memory", self.device_memory, granted, origin)
         if self.memory > memory:
             self._check_gathered(memory)
-            _check_budget("memory", self._with_more_threads(), memory)
+            check_budget("memory", self.least_memory(), memory)
 
     def _check_gathered(self, memory: int) -> None:
         """Name the operator, if whole tensors are a large part of what does not fit."""
@@ -179,11 +178,11 @@ class Job:
             raise OutOfMemoryError(
                 f"{causes.get(largest.origin) or next(iter(causes.values()))} It runs on whole "
                 f"tensors of up to {format_size(largest.nbytes)}, so this model needs memory of "
-                f"at least {math.ceil(self._with_more_threads() / 2**20)} MiB on this volume, but "
+                f"at least {math.ceil(self.least_memory() / 2**20)} MiB on this volume, but "
                 f"was granted {format_size(memory)}. {PATCHES}"
             )
 
-    def _with_more_threads(self) -> int:
+    def least_memory(self) -> int:
         """The least budget that also holds the threads which it would itself allow."""
         needed = 0
         while True:
@@ -227,13 +226,7 @@ class Job:
         require_disk([(self._scratch, self.disk), *outputs])
         if is_gpu(device := self.graph.device):
             placement.require(device, self.device_memory, self._results_on(device))
-        results = self._results_on(HOST)
-        if (free := available_bytes()) is not None and self.memory + results > free:
-            raise OutOfMemoryError(
-                f"the run needs {format_size(self.memory)} of memory and its results "
-                f"{format_size(results)}, but {format_size(max(free, 0))} is available. Grant "
-                "less memory, or write the result to a file."
-            )
+        placement.require_host(self.memory, self._results_on(HOST))
         spent = max(resident_bytes() - self._resident, 0) + _MARGIN
         room = max(self.memory - spent, self.schedule.memory)
         return Run(
@@ -241,7 +234,7 @@ class Job:
         )
 
 
-def _check_budget(kind: str, needed: int, granted: int, origin: str = "") -> None:
+def check_budget(kind: str, needed: int, granted: int, origin: str = "") -> None:
     if needed > granted:
         raise OutOfMemoryError(
             f"this model needs {kind} of at least {math.ceil(needed / 2**20)} MiB on this volume, "
@@ -252,14 +245,14 @@ def _check_budget(kind: str, needed: int, granted: int, origin: str = "") -> Non
 
 def _labels(leaves: Sequence[Any]) -> set[int]:
     """The tensors with the first volume's shape less its channels, which come in slabs too."""
-    first = next(iter(_volumes(leaves).values()))
+    first = next(iter(volumes_among(leaves).values()))
     shape = (first.shape[0], *first.shape[2:]) if isinstance(first, Tensor) else None
     return {
         at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.shape == shape
     }
 
 
-def _volumes(leaves: Sequence[Any]) -> dict[int, Tensor | VolumeFile]:
+def volumes_among(leaves: Sequence[Any]) -> dict[int, Tensor | VolumeFile]:
     arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor | VolumeFile)}
     rank = max((len(array.shape) for array in arrays.values()), default=0)
     if rank not in (4, 5):

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,8 +25,7 @@ from outsize.volumes import placement, processing, sharing
 from outsize.volumes.buffers import allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES, RawArray
-from outsize.volumes.jobs import _check_budget as check_budget
-from outsize.volumes.jobs import _volumes as volumes_among
+from outsize.volumes.jobs import check_budget, volumes_among
 from outsize.volumes.plans import Plan
 from outsize.volumes.predictors import choose_predictor
 from outsize.volumes.processing import Scaling, blocks_in_order, slices, spatial_order
@@ -309,9 +308,7 @@ class PatchJob:
         check_budget("memory", self.memory, self._memory)
         if self._sharded:
             state = [*self._model.parameters(), *self._model.buffers()]
-            sharing.agree(
-                cast(Any, None), state, repr((self.patching, self.argmax)), self._memory, None
-            )
+            sharing.agree(None, state, repr((self.patching, self.argmax)), self._memory, None)
 
     def _count(self) -> int:
         starts = (self.patching.starts(*axis) for axis in enumerate(self.spatial))

@@ -16,8 +16,7 @@ from outsize.devices.choice import HOST, is_gpu, runtime
 from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from outsize.modes import on_threads
 from outsize.volumes.buffers import Buffers, allocate, resident_bytes
-from outsize.volumes.jobs import Job, threads_within
-from outsize.volumes.jobs import _check_budget as check_budget
+from outsize.volumes.jobs import Job, check_budget, threads_within
 from outsize.volumes.placement import device_of
 from outsize.volumes.processing import main_scores
 
@@ -139,7 +138,7 @@ class _Tiled:
         except OutOfMemoryError:
             if job.memory <= memory:  # Then it is the GPU's.
                 raise
-            return Needs(job._with_more_threads())
+            return Needs(job.least_memory())
         return Needs(job.memory, job.device_memory, job.disk)
 
     def __call__(self) -> Sequence[Tensor]:

@@ -14,7 +14,8 @@ from outsize.errors import ArgumentError
 from outsize.volumes.operators.calls import PADDING
 
 _ADVICE = (
-    "Export it with free sizes, as in dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
+    "Run it on patches of its size, with patch= or --patch, or export it with free sizes, as in "
+    "dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
 )
 _ON_STRIDES = re.compile(r"\(*max\(1, .*%.* [=!]= .*size\(\)")
 """A guard that says whether a crop of a padded tensor is contiguous, which no tile depends on."""

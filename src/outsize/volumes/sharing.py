@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 import xxhash
@@ -10,8 +11,9 @@ from torch import Tensor
 from outsize.cluster import collectives, join, size
 from outsize.errors import ArgumentError
 from outsize.volumes.files import VolumeFile
-from outsize.volumes.planning.schedules import Schedule
 from outsize.volumes.regions import even_seams, slabs
+
+T = TypeVar("T")
 
 
 def among_workers() -> bool:
@@ -60,8 +62,8 @@ def least(nbytes: int) -> int:
 
 
 def agree(
-    schedule: Schedule, state: Sequence[Tensor], traced: str, memory: int, gpu_memory: int | None
-) -> Schedule:
+    schedule: T, state: Sequence[Tensor], traced: str, memory: int, gpu_memory: int | None
+) -> T:
     """Worker 0's schedule, since threads and processors may make the others' differ."""
     weights = xxhash.xxh3_64()
     for tensor in state:

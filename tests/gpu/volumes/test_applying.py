@@ -216,7 +216,9 @@ def test_workers_take_a_slab_each(gpu):
 
 def test_the_command(gpu, gpu_count, tmp_path, monkeypatch, capfd):
     def outsize(*flags):
-        monkeypatch.setattr(sys, "argv", ["outsize", "apply", "net.pt2", "in.npy", *flags])
+        monkeypatch.setattr(
+            sys, "argv", ["outsize", "apply", "net.pt2", "in.npy", *flags, "--patch=whole"]
+        )
         with pytest.raises(SystemExit) as ending:
             main()
         return ending.value.code, "".join(capfd.readouterr())
