@@ -15,6 +15,7 @@ from outsize.feed.encoding import Task
 
 _LOGIT_LIMIT = 16.0  # a float32 probability is 1 soon after
 _BINS = 1 << 18
+_MOST_CLASSES = 1 << 12
 
 
 class Metric(Protocol):
@@ -129,6 +130,36 @@ class Hits:
         return {self._name: float(self.sums[0][0] / self.sums[0][1])}
 
 
+class Dice:
+    """Over all voxels, for each class but 0 that is wanted or found; then the mean of those.
+
+    A target that is no class is left out.
+    """
+
+    def __init__(self) -> None:
+        self.sums = [torch.zeros(3, _MOST_CLASSES, dtype=torch.int64)]  # common, found, wanted
+
+    def add(self, scores: Tensor, labels: Tensor, count: int = 0) -> None:
+        classes = scores.shape[1] if scores.ndim > 1 else 0
+        if not 0 < classes <= _MOST_CLASSES or labels.numel() * classes != scores.numel():
+            needs = f"scores of up to {_MOST_CLASSES:,} classes along axis 1"
+            raise _unlike("dice", needs, scores, labels)
+        found = (scores > 0 if classes == 1 else scores.max(1).indices).flatten().long()
+        wanted = labels.to(scores.device).flatten().long()
+        counted = (wanted >= 0) & (wanted < max(classes, 2))
+        found, wanted = found[counted], wanted[counted]
+        for total, voxels in zip(
+            self.sums[0], (found[found == wanted], found, wanted), strict=True
+        ):
+            total += voxels.bincount(minlength=_MOST_CLASSES).cpu()
+
+    def result(self) -> dict[str, float]:
+        """Without "dice" if there was only background, and rightly so."""
+        common, found, wanted = self.sums[0][:, 1:].double()
+        scores = (2 * common / (found + wanted))[found + wanted > 0]
+        return {"dice": float(scores.mean())} if len(scores) else {}
+
+
 def _unlike(metric: str, needs: str, output: Tensor, target: Tensor) -> ArgumentError:
     return ArgumentError(
         f"{metric} needs {needs}, but the output has shape {tuple(output.shape)} and the target "
@@ -139,6 +170,7 @@ def _unlike(metric: str, needs: str, output: Tensor, target: Tensor) -> Argument
 METRICS: dict[str, Callable[[], Metric]] = {
     "accuracy": lambda: Hits("accuracy", 1),
     "top5": lambda: Hits("top5", 5),
+    "dice": Dice,
     "rmse": RegressionMetrics,
     "auc": lambda: BinaryMetrics(logits=True),
 }

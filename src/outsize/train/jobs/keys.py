@@ -60,6 +60,13 @@ def _gpus(value: Any) -> Any:
         ) from None
 
 
+def _patch(value: Any) -> Any:
+    sides = value if isinstance(value, list) and len(value) in (2, 3) else [value]
+    if value != "whole" and not all(type(side) is int and side > 0 for side in sides):
+        raise ValueError(f'must be like 96, [96, 96, 64] or "whole", not {value!r}')
+    return value
+
+
 def _located(path: Path, info: ValidationInfo) -> Path:
     base: Path = (info.context or {}).get("base", Path())
     return base / at_home(path)
@@ -101,6 +108,7 @@ class Model(Section):
     bundle: bool = True
     # Not among the settings that a resumed run must keep.
     table_memory: Size | None = Field(default=None, exclude=True)
+    memory: Size | None = Field(default=None, exclude=True)
 
     @property
     def is_built_in(self) -> bool:
@@ -119,6 +127,11 @@ class Data(Section):
     columns: Names = ()
     task: Task | None = None
     encoding: Text | None = None
+    patch: Annotated[tuple[int, ...] | int | Literal["whole"], BeforeValidator(_patch)] | None = (
+        None
+    )
+    foreground: Annotated[Rate, Field(le=1)] = 0.33
+    normalize: bool = True
     shuffle: bool = True
     drop_last: bool = False
     prefetch: Count = 2

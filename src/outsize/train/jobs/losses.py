@@ -14,6 +14,8 @@ from outsize.train.jobs.arguments import check_arguments
 from outsize.train.jobs.keys import Loss
 from outsize.train.jobs.references import resolve
 
+_SMOOTH = 1e-5
+
 
 def _cross_entropy(
     scores: Tensor,
@@ -51,6 +53,37 @@ def _cross_entropy(
     return scores.sum() * 0 if is_void and loss.isnan() else loss
 
 
+def _dice_cross_entropy(
+    scores: Tensor,
+    target: Tensor,
+    *,
+    weight: list[float] | None = None,
+    ignore_index: int = -100,
+    background: bool = True,
+) -> Tensor:
+    """Cross-entropy, plus 1 minus the soft Dice score, averaged over samples and classes."""
+    if not torch.is_tensor(scores) or scores.ndim < 3 or target.numel() != scores[:, 0].numel():
+        raise ArgumentError(
+            "dice_cross_entropy needs scores of the classes along axis 1 for each voxel of the "
+            f"target, which has {_spelled(target)}, but the model gave {_spelled(scores)}."
+        )
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32)).flatten(2)
+    target = target.long().reshape(len(scores), scores.shape[2])
+    if is_logit := scores.shape[1] == 1:
+        scores = torch.cat([torch.zeros_like(scores), scores], 1)
+    entropy = _cross_entropy(scores, target, weight=weight, ignore_index=ignore_index)
+    counted = (target != ignore_index)[:, None]
+    labels, chances = target[:, None] * counted, scores.softmax(1) * counted
+    # Sums by class, since a one-hot target would be another tensor of the scores' size.
+    zeros = chances.new_zeros(chances.shape[:2], dtype=torch.float64)
+    common = zeros.scatter_add(1, labels[:, 0], chances.gather(1, labels)[:, 0].double())
+    wanted = zeros.long().scatter_add(1, labels[:, 0], counted[:, 0].long())
+    misses = 1 - (2 * common + _SMOOTH) / (chances.sum(2) + wanted + _SMOOTH)
+    if weight is not None:
+        misses = misses * misses.new_tensor(weight)
+    return entropy + misses[:, int(is_logit or not background) :].mean().to(entropy.dtype)
+
+
 def _exact(output: Tensor) -> torch.dtype:
     """Autocast takes a loss in float32, so its constants must not be rounded like the output."""
     rounded = torch.is_autocast_enabled(output.device.type)
@@ -77,6 +110,7 @@ def _binary_cross_entropy(scores: Tensor, target: Tensor) -> Tensor:
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "cross_entropy": _cross_entropy,
+    "dice_cross_entropy": _dice_cross_entropy,
     "binary_cross_entropy": _binary_cross_entropy,
     "mse": lambda output, target: functional.mse_loss(output, _like(output, target)),
     "l1": lambda output, target: functional.l1_loss(output, _like(output, target)),

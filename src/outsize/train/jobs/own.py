@@ -1,6 +1,5 @@
 """Train a model of the user's own."""
 
-import inspect
 import random
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,15 +13,16 @@ from torch.utils.data import Subset
 
 from outsize import cluster
 from outsize.errors import ArgumentError
-from outsize.feed import Feed, ImageFolder
+from outsize.feed import ImageFolder
 from outsize.train.jobs.arguments import check_arguments
+from outsize.train.jobs.examples import find_example
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.losses import make_loss
 from outsize.train.jobs.optimizers import make_optimizer
 from outsize.train.jobs.references import resolve
-from outsize.train.jobs.sources import Datasets, blank_example, open_datasets
+from outsize.train.jobs.sources import blank_example, open_datasets
 from outsize.train.jobs.training import Trained, Training
-from outsize.train.objective import Forward, Objective, forward_batch
+from outsize.train.objective import Objective, forward_batch
 from outsize.train.parallel import parallel
 
 
@@ -43,11 +43,19 @@ def train_own(training: Training) -> Trained:
     optimizer = make_optimizer(job.optimizer, model)
     if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
         training.progress.note("The loss has parameters, but only the model's are trained.")
+    scans = None
+    if job.data.source == "scans":
+        from outsize.train.jobs.segmentation import Segmentation  # Other jobs need no `volumes`.
+
+        scans = Segmentation(training, model, forward if job.model.forward else None)
+        forward = scans.forward
+        metrics = metrics if "metrics" in keys.model_fields_set else ["dice"]
     objective = Objective(parallel(model), loss, forward, metrics)
 
     with ExitStack() as stack:
         _seed(job.seed)
-        data = replace(open_datasets(job, training.records), device=training.device)
+        data = scans.open(stack) if scans else open_datasets(job, training.records)
+        data = replace(data, device=training.device)
         feed = stack.enter_context(data.training_feed(job.batch_size))
         validation = None
         if data.valid is not None:
@@ -59,13 +67,22 @@ def train_own(training: Training) -> Trained:
         _seed(job.seed + 1 + cluster.rank())  # Each worker has dropout masks of its own.
         learner = objective.learner([optimizer], (), None)
         report = training.train(job.model.name, learner, feed, training.pace(feed), validation)
-        batch = _first_samples(data) if job.model.bundle else None
-    if training.records is not None and forward is forward_batch:
-        encoding = training.records.encoding
-        return Trained(model, report, partial(blank_example, encoding, training.device), encoding)
+        if not job.model.bundle:
+            return Trained(model, report, tuple, None)
+        if training.records is not None and forward is forward_batch:
+            encoding = training.records.encoding
+            return Trained(
+                model, report, partial(blank_example, encoding, training.device), encoding
+            )
+        is_whole = job.data.patch == "whole" if scans else None
+        example = find_example(scans.runner if scans else model, forward, data, is_whole=is_whole)
     samples = data.train.dataset if isinstance(data.train, Subset) else data.train
-    facts = {"classes": samples.classes} if isinstance(samples, ImageFolder) else {}
-    return Trained(model, report, partial(_arguments, model, forward, batch), None, facts)
+    facts: dict[str, Any] = {"classes": samples.classes} if isinstance(samples, ImageFolder) else {}
+    if scans or example.takes_whole_volumes:
+        facts["volumes"] = scans.record if scans else {"patch": "whole", "normalize": False}
+    return Trained(
+        example.model, report, lambda: example.arguments, None, facts, example.dynamic_shapes
+    )
 
 
 def _seed(seed: int) -> None:
@@ -88,28 +105,3 @@ def _make_model(job: Job) -> nn.Module:
             f"model.name: {job.model.name} gave a {type(model).__name__}, not a torch.nn.Module."
         )
     return model
-
-
-def _first_samples(data: Datasets) -> Any:
-    with Feed(data.train, 2, collate_fn=data.collate, sharded=False, device=data.device) as feed:
-        return next(iter(feed))
-
-
-def _arguments(model: nn.Module, forward: Forward, batch: Any) -> tuple[Any, ...]:
-    """Those that `forward` calls the model with, all by position."""
-    calls: list[tuple[Any, ...]] = []
-
-    def watch(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        bound = inspect.signature(model.forward).bind(*args, **kwargs)
-        if bound.kwargs:
-            bound.apply_defaults()
-        calls.append(bound.args)
-
-    with model.register_forward_pre_hook(watch, with_kwargs=True), torch.no_grad():
-        forward(model, batch)
-    if not calls:
-        raise ArgumentError(
-            "model.forward never calls the model itself, so there is no example to save it with. "
-            "Set model.bundle = false, and run again with --resume."
-        )
-    return calls[0]

@@ -17,6 +17,8 @@ from outsize.train.journal import require_tensorboard
 from outsize.train.metrics import METRICS
 from outsize.train.models.interactions import INTERACTIONS
 
+_SOURCES = (*SOURCES, "scans")
+
 Spell = Callable[[str], str]
 """A key as the user gave it, which may be as a flag."""
 
@@ -58,15 +60,16 @@ def _check_out(job: Job, spell: Spell) -> None:
 def _check_data(job: Job, spell: Spell) -> None:
     data, valid = job.data, job.valid
     for source in filter(None, (data.source, valid.source)):
-        check_name(source, "data source", SOURCES)
-    if data.source in SOURCES and not data.path:
+        check_name(source, "data source", _SOURCES)
+    if data.source in _SOURCES and not data.path:
         raise ArgumentError("data.path is missing.")
     if valid.has_own_data and valid.fraction is not None:
         raise ArgumentError(
             f"give either {spell('valid.path')} or {spell('valid.fraction')}, not both."
         )
-    if (valid.source or data.source) in SOURCES and valid.has_own_data and not valid.path:
+    if (valid.source or data.source) in _SOURCES and valid.has_own_data and not valid.path:
         raise ArgumentError("valid.path is missing.")
+    _check_scans(job, spell)
     if data.source == "records":
         if not data.label:
             raise ArgumentError(
@@ -80,6 +83,26 @@ def _check_data(job: Job, spell: Spell) -> None:
         _refuse(data, "data", columns, 'is for source = "records" only', spell)
         if valid.source == "records":
             raise ArgumentError('valid.source can be "records" only if data.source is.')
+
+
+def _check_scans(job: Job, spell: Spell) -> None:
+    data, valid = job.data, job.valid
+    if data.source != "scans":
+        reason = 'is for source = "scans" only'
+        _refuse(data, "data", ("patch", "foreground", "normalize"), reason, spell)
+        _refuse(job.model, "model", ("memory",), reason, spell)
+        if valid.source == "scans":
+            raise ArgumentError('valid.source can be "scans" only if data.source is.')
+        return
+    if data.patch is None:
+        raise ArgumentError(
+            "data.patch is missing. Give the size of the patches to train on, as in patch = 96, or "
+            'patch = "whole".'
+        )
+    if data.patch == "whole":
+        _refuse(data, "data", ("foreground",), "is for patches, not for whole scans", spell)
+    _refuse(data, "data", ("args", "collate"), "does not apply to scans", spell)
+    _refuse(valid, "valid", ("args", "transform", "source"), "does not apply to scans", spell)
 
 
 def _check_built_in(job: Job, spell: Spell) -> None:

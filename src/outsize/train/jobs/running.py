@@ -107,6 +107,7 @@ def _save(training: Training, trained: Trained) -> Outcome:
                 trained.model,
                 trained.example(),
                 job.out,
+                dynamic_shapes=trained.dynamic_shapes,
                 encoding=trained.encoding,
                 independent_rows=job.model.is_built_in,
                 metadata={"seed": job.seed, **trained.metadata, **asdict(report)},

@@ -59,6 +59,7 @@ class Trained:
     example: Callable[[], tuple[Any, ...]]  # of the model's arguments
     encoding: Encoding | None
     metadata: dict[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
 
 
 @dataclass
