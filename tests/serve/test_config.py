@@ -93,6 +93,7 @@ def test_a_file_in_a_code_page_is_refused_and_never_misread(file, tmp_path, enco
         ('name: "a" base_path: "config"', "holds the numbered versions"),
         ('name: "a" base_path: "a" model_version_policy { specific {} }', "names no versions"),
         ('name: "a" base_path: "a" instances: 1000', "at most 256"),
+        ('name: "a" base_path: "a" volume_memory: "much"', "volume_memory"),
         ('name: "a" base_path: "a" {', "line 1"),
     ],
 )

@@ -161,6 +161,8 @@ class Interface:
     """Whether it has answered while it loaded: its example, or its warm-up file."""
     unservable: Mapping[str, str] = field(default_factory=dict)
     """The signatures that it has but cannot run, and why."""
+    runs_alone: bool = False
+    """Whether requests must never be joined or padded, whatever the settings."""
 
     def signature(self, name: str, missing: Code = Code.FAILED_PRECONDITION) -> Signature:
         if name in self.unservable:

@@ -40,6 +40,7 @@ class Execution:
     instances: int = 0
     threads: int = 0
     gpus: str = ""
+    volume_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,9 @@ class Loading:
     gpu_fraction: float = 0
     """How much of its GPU's memory it may allocate. 0 is no limit."""
     gpu: Gpu | None = None
+    volume_bytes: int = 0
+    """The memory in which any model of volumes runs. With 0, only a bundle that records its
+    training on volumes does, in the usual budget."""
 
 
 @dataclass(frozen=True)

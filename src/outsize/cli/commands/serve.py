@@ -87,6 +87,9 @@ def command(
     gpu_fraction: Annotated[float, _flag(
         "per_process_gpu_memory_fraction", "What each process may take. 0 is no limit.", min=0,
         max=1)] = 0,
+    volume_memory: Annotated[str, _flag(
+        "volume_memory", "Run models of 4-D and 5-D inputs tile by tile, in this much memory.",
+        metavar="SIZE", show_default=False)] = "",
     threads: Annotated[int, _flag(
         "tensorflow_intra_op_parallelism", "Threads in each, for any format. 0 shares the cores.",
         min=0)] = 0,
@@ -220,6 +223,7 @@ def command(
                 tags=tuple(tags.split(",")),
                 warmup_rounds=max(warmup_rounds, 1) if warmup else 0,
                 gpu_fraction=gpu_fraction,
+                volume_bytes=parse_size(volume_memory, "--volume_memory") if volume_memory else 0,
             ),
             limits=Limits(
                 body_bytes=parse_size(body_bytes, "--max_request_bytes"),

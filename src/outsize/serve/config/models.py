@@ -15,6 +15,7 @@ from outsize.serve.config.text import reading
 from outsize.serve.formats import is_version_folder
 from outsize.serve.settings import MAX_INSTANCES, NO_GPU, Execution, ModelSettings, Policy
 from outsize.storage.paths import at_home
+from outsize.units import parse_size
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +108,12 @@ def _to_execution(entry: Any) -> Execution:
         raise invalid(f"instances and threads can each be at most {MAX_INSTANCES}.")
     is_batched = entry.HasField("batching_parameters")
     batching = to_batching(entry.batching_parameters) if is_batched else None
-    return Execution(batching, entry.instances, entry.threads, entry.gpu and to_gpus(entry.gpu))
+    gpus = entry.gpu and to_gpus(entry.gpu)
+    try:
+        budget = parse_size(entry.volume_memory, "volume_memory") if entry.volume_memory else 0
+    except ArgumentError as error:
+        raise invalid(one_line(str(error))) from None
+    return Execution(batching, entry.instances, entry.threads, gpus, budget)
 
 
 @functools.cache

@@ -1,9 +1,12 @@
 """Serve a bundle or a plain `model.pt2`: raw columns if it has an encoding, else tensors."""
 
 import contextlib
+import functools
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +15,13 @@ import torch
 import torch._dynamo
 import torch.export._unlift
 import torch.export.pt2_archive._package
+from torch.utils import _pytree as pytree
 
 from outsize import bundles
 from outsize.bundles.archives import load_archive
-from outsize.bundles.manifest import is_bundle
+from outsize.bundles.manifest import is_bundle, read_manifest
 from outsize.bundles.program import Program
-from outsize.bundles.signature import TensorSpec
+from outsize.bundles.signature import TensorSpec, input_specs, output_specs
 from outsize.devices import choice, state
 from outsize.errors import BundleError, OutsizeError
 from outsize.serve.codes import Code, ServingError, invalid
@@ -34,6 +38,9 @@ from outsize.serve.servable import (
 from outsize.serve.settings import Loading
 from outsize.storage.checksums import DamagedError
 
+_VOLUME_BYTES = 2 << 30
+_FOR_TILES = 0.75  # of a process's share of its GPU
+
 
 def load(folder: Path, loading: Loading) -> "TorchServable":
     torch.set_num_threads(loading.threads)
@@ -42,24 +49,48 @@ def load(folder: Path, loading: Loading) -> "TorchServable":
     if loading.gpu and loading.gpu_fraction:
         state.limit_memory(device, loading.gpu_fraction)
     try:
-        if is_bundle(folder):
-            bundle = bundles.load(folder, device=device)
-            return TorchServable(bundle.program, bundle, has_example=bundle.example_runs)
-        program, has_example = load_archive(folder / "model.pt2", device=device)
-        return TorchServable(program, has_example=has_example)
+        is_recorded = is_bundle(folder) and _is_recorded(read_manifest(folder).metadata)
+        if not (is_recorded or loading.volume_bytes):
+            return TorchServable(*_open(folder, device))
+        saved = _open(folder, choice.HOST)  # Tiles take the weights to their GPU themselves.
+        if is_recorded or _takes_volumes(saved):
+            return VolumeServable(saved, device, loading)
+        return TorchServable(*(_open(folder, device) if choice.is_gpu(device) else saved))
     except BundleError as error:
         raise ServingError(Code.DATA_LOSS, str(error)) from error
 
 
+class _Saved(NamedTuple):
+    program: Program
+    bundle: bundles.Bundle | None
+    has_example: bool
+
+
+def _open(folder: Path, device: torch.device) -> _Saved:
+    if is_bundle(folder):
+        bundle = bundles.load(folder, device=device)
+        return _Saved(bundle.program, bundle, bundle.example_runs)
+    program, has_example = load_archive(folder / "model.pt2", device=device)
+    return _Saved(program, None, has_example)
+
+
+def _is_recorded(metadata: Mapping[str, Any]) -> bool:
+    return isinstance(metadata.get("volumes"), Mapping)
+
+
+def _takes_volumes(saved: _Saved) -> bool:
+    return max((len(spec.shape) for spec in saved.program.inputs), default=0) in (4, 5)
+
+
 class TorchServable:
     def __init__(
-        self, program: Program, bundle: bundles.Bundle | None = None, *, has_example: bool = True
+        self, program: Program, bundle: bundles.Bundle | None = None, has_example: bool = True
     ) -> None:
         program.include_numbers()
+        self._device = program.device
         self._program = program
         self._bundle = bundle
         self._has_example = has_example
-        self._running = self._on_gpu if choice.is_gpu(program.device) else contextlib.nullcontext
         inputs = _ports(program.inputs)
         if bundle and (encoding := bundle.encoding):
             inputs = (
@@ -76,7 +107,7 @@ class TorchServable:
     def warm(self) -> None:
         if self._has_example:
             with self._running():
-                self._program.run(self._program.example())
+                self._run(self._program.example())
         if self._bundle and (encoding := self._bundle.encoding):
             encoding.encode({name: [0] for name in encoding.inputs})
 
@@ -95,13 +126,19 @@ class TorchServable:
         if self._bundle and self._bundle.encoding:
             results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
         else:
-            results = self._program.run({name: _to_tensor(a) for name, a in inputs.items()})
+            results = self._run({name: _to_tensor(a) for name, a in inputs.items()})
         return {name: _to_array(results[name]) for name in outputs}
+
+    def _run(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        return self._program.run(tensors)
+
+    def _running(self) -> contextlib.AbstractContextManager[None]:
+        return self._on_gpu() if choice.is_gpu(self._device) else contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _on_gpu(self) -> Iterator[None]:
         """No work outlasts the block, so a fault is never blamed on the next batch."""
-        device = self._program.device
+        device = self._device
         try:
             with state.exact_float32():
                 yield
@@ -115,6 +152,55 @@ class TorchServable:
                 traceback.clear_frames(error.__traceback__)
                 state.release(device)
             raise
+
+
+class VolumeServable(TorchServable):
+    """Answers as `outsize apply` would: by patches or tiles, within a budget."""
+
+    def __init__(self, saved: _Saved, device: torch.device, loading: Loading) -> None:
+        # Here, so that other models' processes do without them.
+        from outsize import volumes
+        from outsize.volumes.processing import Training
+        from outsize.volumes.programs import Exported
+
+        super().__init__(*saved)
+        bundle, exported = saved.bundle, saved.program.exported
+        training = Training.recorded(bundle.metadata, bundle.path) if bundle else Training()
+        patch = None if training.patch == "whole" else training.patch
+        share = loading.gpu and int(loading.gpu.total_bytes * loading.gpu_fraction * _FOR_TILES)
+        self._apply = functools.partial(
+            volumes.apply,
+            Exported(exported),
+            memory=loading.volume_bytes or _VOLUME_BYTES,
+            patch=patch,
+            normalize=training.normalize,
+            device=device,
+            device_memory=share or None,
+        )
+        self._device, self._outputs = device, output_specs(exported, numbers=True)
+        if len(input_specs(exported)) != exported.call_spec.in_spec.num_leaves:
+            message = "a model that runs in a memory budget must take tensors only."
+            raise ServingError(Code.UNIMPLEMENTED, message)
+        signature = self.interface.signature(DEFAULT_SIGNATURE)
+        if patch:
+            signature = Signature(_any_size(signature.inputs), _any_size(signature.outputs))
+        self.interface = replace(
+            self.interface, signatures={DEFAULT_SIGNATURE: signature}, runs_alone=True
+        )
+
+    def _run(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        results = pytree.tree_leaves(self._apply([tensors[s.name] for s in self._program.inputs]))
+        return {spec.name: results[position] for position, spec in self._outputs.items()}
+
+
+def _any_size(ports: Iterable[Port]) -> tuple[Port, ...]:
+    """A graph may be fixed to one patch, but a volume keeps only its channels."""
+    return tuple(
+        replace(port, shape=(None, port.shape[1], *[None] * (len(port.shape) - 2)))
+        if port.shape and len(port.shape) >= 4
+        else port
+        for port in ports
+    )
 
 
 def _ports(specs: Iterable[TensorSpec]) -> tuple[Port, ...]:

@@ -61,7 +61,9 @@ def plan_instances(
     places: list[Gpu | None] = list(gpus) or [None]
     places *= own.instances or settings.instances
     threads = own.threads or settings.loading.threads or max(cores // len(places), 1)
-    return [replace(settings.loading, threads=threads, gpu=gpu) for gpu in places]
+    volume_bytes = own.volume_bytes or settings.loading.volume_bytes
+    loading = replace(settings.loading, threads=threads, volume_bytes=volume_bytes)
+    return [replace(loading, gpu=gpu) for gpu in places]
 
 
 def count_codecs(settings: Settings, cores: int) -> int:

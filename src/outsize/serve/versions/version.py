@@ -77,7 +77,9 @@ class Version:
         except BaseException as error:
             await self._stop_children()
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
-        if batching is None and self.interface.independent_rows:
+        if self.interface.runs_alone:
+            batching = None
+        elif batching is None and self.interface.independent_rows:
             batching = Batching()
         self.scheduler = Scheduler(self.interface, batching, self._limits, self._metrics, str(self))
         children += [task.result() for task in others]
