@@ -79,6 +79,19 @@ def write_scans():
     torch.save({"epoch": 3, "state_dict": weights}, "unet.ckpt")
 
 
+def write_segmentation():
+    page = ROOT / "docs/volume-training.md"
+    Path("segment.toml").write_text(blocks(page, "toml")[0].replace("epochs = 100", "epochs = 1"))
+    Path("segmenter.py").write_text(blocks(page, "python")[0])
+    write_scan()
+    labels = nibabel.Nifti1Image(np.ones((12, 12, 12), np.uint8), np.eye(4))
+    for part in ("images", "labels"):
+        Path("brains", part).mkdir(parents=True)
+    for name in ("a", "b"):
+        shutil.copy("scan.nii.gz", f"brains/images/{name}.nii.gz")
+        nibabel.save(labels, f"brains/labels/{name}.nii.gz")
+
+
 def train_ratings():
     write_ratings()
     job = 'out = "models/ratings"\nepochs = 1\ndata = { path = "ratings.csv", label = "rating" }'
@@ -104,6 +117,7 @@ FILES = {
     "ratings.csv": write_ratings,
     "train.tsv": write_clicks,
     "job.toml": write_job,
+    "segment.toml": write_segmentation,
     "unet.py": write_scans,
     "scan.nii.gz": write_scan,
     "=models/ratings": train_ratings,
