@@ -87,15 +87,14 @@ class Scan:
         spans = zip(starts, size, self.shape[2:], strict=True)
         inside = [slice(max(start, 0), min(start + n, limit)) for start, n, limit in spans]
         within = [slice(s.start - at, s.stop - at) for s, at in zip(inside, starts, strict=True)]
+        part = (slice(None), slice(None), *within)
         image = torch.zeros(1, self.shape[1], *size)
         labels = torch.zeros(1, 1, *size, dtype=torch.int64)
         with self.readers() as readers:
             for read, out in zip(readers, (image, labels), strict=True):
-                read(
-                    (slice(sample, sample + 1), slice(0, out.shape[1]), *inside), out[..., *within]
-                )
+                read((slice(sample, sample + 1), slice(0, out.shape[1]), *inside), out[part])
         if self.scaling:
-            image[..., *within] = self.scaling.applied(image[..., *within], sample)
+            image[part] = self.scaling.applied(image[part], sample)
         return image[0], labels[0, 0]
 
 
@@ -234,7 +233,7 @@ class Samples:
         size, grid = self._patch or scan.shape[2:], self._grid(scan)
         rooms = [limit - n for limit, n in zip(scan.shape[2:], size, strict=True)]
         sample, *cell = map(int, np.unravel_index(index - self._ends[number], grid))
-        if self._foreground is None:
+        if self._foreground is None or self._patch is None:
             spread = zip(rooms, cell, grid[1:], strict=True)
             starts = [room * at // max(count - 1, 1) for room, at, count in spread]
         elif scan.centres and float(torch.rand(())) < self._foreground:

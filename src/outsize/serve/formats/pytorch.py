@@ -123,6 +123,7 @@ class TorchServable:
             raise invalid(f"{preface}{error}") from error
 
     def _predict(self, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        results: Mapping[str, torch.Tensor]
         if self._bundle and self._bundle.encoding:
             results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
         else:

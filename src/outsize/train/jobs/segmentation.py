@@ -69,7 +69,7 @@ class Segmentation:
         )
         return Datasets(
             job,
-            Samples(scans[: len(train)], self._patch, self._patch and keys.foreground, transform),
+            Samples(scans[: len(train)], self._patch, keys.foreground, transform),
             Samples(scans[len(train) :], self._patch) if valid else None,
         )
 
