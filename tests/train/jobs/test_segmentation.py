@@ -30,6 +30,20 @@ def make(classes=3):
     layers = nn.Conv3d(2, 8, 3, padding=1), nn.InstanceNorm3d(8), nn.ReLU()
     return nn.Sequential(*layers, nn.Conv3d(8, classes, 1))
 
+class Cropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv3d(2, 4, 3, 2, 1), nn.ConvTranspose3d(4, 4, 2, 2)
+        self.skip, self.last = nn.Conv3d(2, 4, 1), nn.Conv3d(4, 3, 1)
+
+    def forward(self, x):
+        depth, height, width = x.shape[2:]
+        return self.last(self.up(self.down(x))[..., :depth, :height, :width] + self.skip(x))
+
+class Branching(Cropping):
+    def forward(self, x):
+        return super().forward(x if x.shape[2] % 2 else -x)
+
 def flat():
     return nn.Conv2d(2, 3, 1)
 
@@ -81,7 +95,11 @@ def run(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("job", "patch"),
-    [(JOB, [12] * 3), (WHOLE, "whole"), (JOB.replace(":make", ":flat"), [12] * 2)],
+    [
+        (JOB, [12] * 3),
+        (WHOLE.replace(":make", ":Cropping"), "whole"),
+        (JOB.replace(":make", ":flat"), [12] * 2),
+    ],
     ids=["patches", "whole", "slices"],
 )
 def test_it_learns_and_outsize_apply_needs_no_flags(run, job, patch, monkeypatch):
@@ -120,6 +138,7 @@ def test_resuming_and_readers_change_no_bit_and_workers_only_the_rounding(run, t
             r"case.\.nii\.gz holds the label 2",
         ),
         (WHOLE.replace("batch_size = 1", "batch_size = 2"), ArgumentError, "Set batch_size = 1"),
+        (WHOLE.replace(":make", ":Branching"), ArgumentError, r"once saved, would not take .*case"),
         (JOB.replace(", patch = 12", ""), ArgumentError, r"data\.patch is missing"),
         (JOB.replace("12", "[12]"), ArgumentError, r"data\.patch must be like 96"),
         (JOB.replace("12", "1"), ArgumentError, r"fails on a sample of \[1, 2, 1, 1, 1\]"),

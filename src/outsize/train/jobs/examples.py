@@ -2,11 +2,13 @@
 
 import inspect
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
+from torch.fx.experimental import _config as shape_config
 from torch.utils import _pytree as pytree
 from torch.utils.data import Subset
 
@@ -26,6 +28,12 @@ class Example(NamedTuple):
     dynamic_shapes: Any = None
     takes_whole_volumes: bool = False
 
+    def exporting(self) -> AbstractContextManager[Any]:
+        """Torch would tie a U-Net's graph to whether the crops of its example were contiguous."""
+        if not self.takes_whole_volumes:
+            return nullcontext()
+        return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+
 
 def find_example(
     model: nn.Module, forward: Forward, data: Datasets, *, is_whole: bool | None
@@ -42,7 +50,7 @@ def find_example(
     model = _without_tiles(model)
     pairs = [*zip(_tensors(arguments), varied, strict=False)]
     if is_whole or any(x.ndim == rank > 3 and {*axes} - {0, 1} for x, axes in pairs):
-        return _of_any_size(model, arguments)
+        return of_any_size(model, arguments)
     if not any(varied):
         return Example(model, arguments)
     free = ShapesCollection()
@@ -51,13 +59,17 @@ def find_example(
     return Example(model, arguments, free)
 
 
-def _of_any_size(model: nn.Module, arguments: tuple[Any, ...]) -> Example:
-    """Saving runs the model without tiles, so it gets the smallest corner that it takes."""
+def of_any_size(model: nn.Module, arguments: tuple[Any, ...]) -> Example:
+    """Saving runs the model without tiles, so it gets the smallest corner that it takes.
+
+    The corner's sizes leave the same remainders as the volume's, on which a network may branch.
+    """
     rank = max(tensor.ndim for tensor in _tensors(arguments))
-    for side in (*_CROPS, sys.maxsize):
+    for side in (*_CROPS, 1 << 40):
 
         def corner(x: Tensor, side: int = side) -> Tensor:
-            return x[:, :, *[slice(side)] * (rank - 2)].clone() if x.ndim == rank else x
+            spans = (slice(side + size % side) for size in x.shape[2:])
+            return x[:, :, *spans].clone() if x.ndim == rank else x
 
         cropped = pytree.tree_map_only(Tensor, corner, arguments)
         if _shapes(cropped) == _shapes(arguments) or _takes(model, cropped):

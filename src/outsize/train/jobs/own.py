@@ -50,7 +50,9 @@ def train_own(training: Training) -> Trained:
         scans = Segmentation(training, model, forward if job.model.forward else None)
         forward = scans.forward
         metrics = metrics if "metrics" in keys.model_fields_set else ["dice"]
-    objective = Objective(parallel(model), loss, forward, metrics)
+    # Tiles cannot wait for other workers' statistics.
+    parallel(model, sync_batch_norm=not (scans and scans.runner is not model))
+    objective = Objective(model, loss, forward, metrics)
 
     with ExitStack() as stack:
         _seed(job.seed)
@@ -81,7 +83,9 @@ def train_own(training: Training) -> Trained:
     if scans or example.takes_whole_volumes:
         facts["volumes"] = scans.record if scans else {"patch": "whole", "normalize": False}
     return Trained(
-        example.model, report, lambda: example.arguments, None, facts, example.dynamic_shapes
+        *(example.model, report, lambda: example.arguments, None, facts),
+        dynamic_shapes=example.dynamic_shapes,
+        exporting=example.exporting,
     )
 
 

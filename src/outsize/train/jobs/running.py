@@ -103,15 +103,16 @@ def _save(training: Training, trained: Trained) -> Outcome:
     elif job.model.bundle:
         training.progress.advance("saving", 0)
         try:
-            version = bundles.save(
-                trained.model,
-                trained.example(),
-                job.out,
-                dynamic_shapes=trained.dynamic_shapes,
-                encoding=trained.encoding,
-                independent_rows=job.model.is_built_in,
-                metadata={"seed": job.seed, **trained.metadata, **asdict(report)},
-            )
+            with trained.exporting():
+                version = bundles.save(
+                    trained.model,
+                    trained.example(),
+                    job.out,
+                    dynamic_shapes=trained.dynamic_shapes,
+                    encoding=trained.encoding,
+                    independent_rows=job.model.is_built_in,
+                    metadata={"seed": job.seed, **trained.metadata, **asdict(report)},
+                )
         except BundleError as error:
             raise BundleError(
                 f"{error}\nThe training is kept in {run.folder}. Mend the model or set "

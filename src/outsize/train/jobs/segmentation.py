@@ -13,6 +13,7 @@ from outsize.errors import ArgumentError, DataError
 from outsize.feed.order import permutation
 from outsize.feed.scratch import scratch_folder
 from outsize.modes import evaluating
+from outsize.train.jobs.examples import of_any_size
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.references import resolve
 from outsize.train.jobs.sources import Datasets
@@ -20,6 +21,7 @@ from outsize.train.jobs.training import Training
 from outsize.train.objective import Forward
 from outsize.train.scans import Library, Pair, Samples, Scan, list_pairs
 from outsize.volumes import Tiled, places, processing
+from outsize.volumes.programs import Exported
 
 
 class Segmentation:
@@ -44,7 +46,10 @@ class Segmentation:
         if self._own:
             return self._own(self.runner, batch)
         image, labels = batch
-        return processing.main_scores(self.runner(image), image.ndim), labels
+        result = self.runner(image)
+        if torch.is_tensor(result) and result.ndim > image.ndim:
+            result = result[:, 0]  # In training, MONAI's DynUNet stacks its heads.
+        return processing.main_scores(result, image.ndim), labels
 
     def open(self, stack: contextlib.ExitStack) -> Datasets:
         """Whatever is wrong with a file is found here, and not in the middle of the training."""
@@ -67,6 +72,8 @@ class Segmentation:
         self._check_sizes(
             scans[len(train) :], "valid.batch_size", job.valid.batch_size or job.batch_size
         )
+        if self._is_tiled and job.model.bundle and not (self._patch or self._own):
+            self._check_export(scans)
         return Datasets(
             job,
             Samples(scans[: len(train)], self._patch, keys.foreground, transform),
@@ -90,6 +97,33 @@ class Segmentation:
                 f"{list(scores.shape)}, but the loss needs scores for each voxel."
             )
         return max(int(processing.main_scores(scores, len(shape)).shape[1]), 2)
+
+    def _check_export(self, scans: Sequence[Scan]) -> None:
+        """A graph holds one side of each branch on a size, which some scans may not take."""
+        shapes = {scan.shape[1:]: scan for scan in reversed(scans)}
+        if len(shapes) == 1:
+            return
+        device = self._training.device
+        with evaluating(self._model), torch.no_grad():
+            blank = torch.zeros((), device=device).expand(2, *scans[0].shape[1:])
+            example = of_any_size(self._model, (blank,))
+            culprit = scans[0]
+            try:
+                with example.exporting():
+                    free = example.dynamic_shapes
+                    program = torch.export.export(
+                        self._model, example.arguments, dynamic_shapes=free
+                    )
+                saved = Exported(program)
+                for shape, culprit in shapes.items():  # noqa: B007
+                    with FakeTensorMode(allow_non_fake_inputs=True):
+                        saved(torch.empty(1, *shape, device=device))
+            except Exception as error:  # Those of torch.export share no base class.
+                raise ArgumentError(
+                    f"the model, once saved, would not take {culprit.pair.channels[0]}: "
+                    f"{str(error).strip().splitlines()[0]}\nOr train on patches, or set "
+                    "model.bundle = false and give outsize apply the run's folder as --weights."
+                ) from None
 
     def _check_labels(self, scan: Scan, classes: int) -> None:
         assert self._job.loss

@@ -1,6 +1,7 @@
 """What every job does with its model and data, whether they are built in or the user's own."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,7 @@ class Trained:
     encoding: Encoding | None
     metadata: dict[str, Any] = field(default_factory=dict)
     dynamic_shapes: Any = None
+    exporting: Callable[[], AbstractContextManager[Any]] = nullcontext
 
 
 @dataclass
