@@ -12,7 +12,7 @@ from torch.nn.functional import one_hot
 from torch.testing import assert_close
 
 from outsize import bundles, volumes
-from outsize.bundles.weights import read_weights
+from outsize.bundles.tensors import read_weights
 from outsize.cli.main import main
 from outsize.errors import ArgumentError, DataError
 from outsize.train.jobs.keys import Loss
