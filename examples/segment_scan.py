@@ -100,8 +100,8 @@ def main(arguments: list[str] | None = None) -> None:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--patch", type=int, default=48, help="an even number")
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--patch", type=int, default=32, help="an even number")
     parser.add_argument("--out", type=Path, default=Path("segment_scan"), help="a new folder")
     options = parser.parse_args(arguments)
     if missing := [name for name in FILES if not (options.folder / name).is_file()]:
