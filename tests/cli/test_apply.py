@@ -240,3 +240,17 @@ def test_images_give_an_image_each_or_one_stack(case, outsize):
     assert Image.open("views/z0.png").size == (512, 439)
     assert outsize("bright.py:make", "images", "stack.tif", "--argmax", "--preview=p.png")[0] == 0
     np.testing.assert_array_equal(tifffile.imread("stack.tif"), planes > 150)
+
+
+@pytest.mark.parametrize("patch", [[21, 18, 25], "whole"])
+def test_a_scan_that_is_stored_another_way_is_turned_for_a_bundle(case, outsize, patch):
+    model, volume, expected = case
+    record = {"volumes": {"patch": patch, "orientation": "RAS"}}
+    bundles.save(model, (volume,), "bundle", metadata=record)
+    codes = map(nibabel.orientations.axcodes2ornt, ("RAS", "PSL"))
+    turned = nibabel.load("in.nii.gz").as_reoriented(nibabel.orientations.ornt_transform(*codes))
+    nibabel.save(turned, "turned.nii")
+    code, _, shown = outsize("bundle", "turned.nii", "out.nii")
+    assert code == 0, shown
+    np.testing.assert_array_equal((found := nibabel.load("out.nii")).affine, turned.affine)
+    np.testing.assert_allclose(nibabel.as_closest_canonical(found).get_fdata(), expected, atol=1e-5)

@@ -22,8 +22,11 @@ from outsize.storage.paths import at_home
 from outsize.train.display import Display
 from outsize.volumes import places, preview
 from outsize.volumes.applying import spatial_axes
+from outsize.volumes.files import VolumeFile
 from outsize.volumes.files.formats import split_name
+from outsize.volumes.geometry import turn_between
 from outsize.volumes.predictors import Onnx
+from outsize.volumes.processing import Turned
 
 _LINE_SECONDS = 10
 _ANY_MEMORY = 1 << 50
@@ -61,15 +64,41 @@ class _Setup(NamedTuple):
     axes: int
     options: dict[str, Any]
     """Keywords for `volumes.apply` and `volumes.plan`."""
+    orientation: str | None
+    """Of the scans that the model learnt on."""
+
+    def arguments(self, case: _Case) -> dict[str, Any]:
+        """Those for one scan. If it is stored another way, the model still sees its own."""
+        arguments = {"model": self.model, "source": case.source, "out": case.out, **self.options}
+        if not (wanted := self.orientation):
+            return arguments
+        scratch = places.scratch_folder(self.options["scratch"], [case.out])
+        with places.open_sources(case.source, axes=self.axes, scratch=scratch) as (scan,):
+            assert isinstance(scan, VolumeFile)
+        stored = scan.geometry.orientation
+        if not scan.geometry.named or stored == wanted or ("," in stored) != ("," in wanted):
+            return arguments
+        if (turn := turn_between(stored, wanted)) is None:
+            raise DataError(
+                f"the slices of {scan.path} run along {stored}, but the model learnt on slices "
+                f"along {wanted}. Store the scan that way."
+            )
+        own = [axis - 2 for axis in turn.axes[2:]]  # The scan's axis for each of the model's.
+        patch, mirror = arguments["patch"], arguments["mirror"]
+        if isinstance(patch, tuple):
+            arguments["patch"] = tuple(patch[own.index(axis)] for axis in range(self.axes))
+        if isinstance(mirror, tuple):
+            arguments["mirror"] = [own[axis] if axis < self.axes else axis for axis in mirror]
+        return arguments | {"model": Turned(self.model, turn)}
 
 
 def describe(task: Task) -> str:
     devices = _devices(task)
-    model, cases, _, options = _set_up(task)
+    setup = _set_up(task)
+    cases = setup.cases
     workers = len(devices) if len(cases) == 1 else 1
     plans = (
-        volumes.plan(model, case.source, case.out, device=devices[0], workers=workers, **options)
-        for case in cases
+        volumes.plan(**setup.arguments(case), device=devices[0], workers=workers) for case in cases
     )
     headings = (f"{case.name}\n" if case.name else "" for case in cases)
     return "\n\n".join(f"{heading}{plan}" for heading, plan in zip(headings, plans, strict=True))
@@ -127,7 +156,7 @@ def _set_up(task: Task) -> _Setup:
         "device_memory": task.gpu_memory,
         "scratch": task.scratch,
     }
-    return _Setup(model, cases, axes, options)
+    return _Setup(model, cases, axes, options, training.orientation)
 
 
 def _cases(task: Task, axes: int) -> list[_Case]:
@@ -215,11 +244,7 @@ def _work(task: Task) -> dict[str, str | None]:
 def _apply(setup: _Setup, case: _Case, reporter: "_Reporter", *, together: bool) -> None:
     device, options = cluster.device(), setup.options
     volumes.apply(
-        *(setup.model, case.source, case.out),
-        device=device,
-        sharded=together,
-        progress=reporter.report,
-        **options,
+        **setup.arguments(case), device=device, sharded=together, progress=reporter.report
     )
     reporter.display.note(f"Wrote {case.out}")
     if case.preview and not (together and cluster.rank()):

@@ -20,7 +20,6 @@ from outsize.errors import DataError
 from outsize.volumes import places, processing
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.files.raw import RawArray
-from outsize.volumes.geometry import XYZ
 from outsize.volumes.regions import lengths, whole
 
 Transform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -29,7 +28,6 @@ _Reader = Callable[[Sequence[slice], Tensor], None]
 _FOLDERS = (("images", "labels"), ("imagesTr", "labelsTr"))  # The second pair is nnU-Net's.
 _BLOCK_VALUES = 1 << 20
 _CENTRES = 1000  # kept of each class in each scan
-_DIRECTIONS = ("RL", "AP", "IS")  # where each coordinate of space falls and rises
 
 
 class Pair(NamedTuple):
@@ -108,6 +106,11 @@ class Library(contextlib.ExitStack):
         self._first: VolumeFile | None = None
         self._oriented: VolumeFile | None = None
 
+    @property
+    def orientation(self) -> str | None:
+        """That of all the scans, unless none of them names its axes."""
+        return self._oriented.geometry.orientation if self._oriented else None
+
     def check(self, pair: Pair) -> None:
         """All that the headers tell."""
         with self._opened(pair) as (image, labels):
@@ -123,11 +126,11 @@ class Library(contextlib.ExitStack):
             )
         if image.geometry.named:
             other = self._oriented = self._oriented or image
-            if _orientation(image) != _orientation(other):
+            if image.geometry.orientation != other.geometry.orientation:
                 raise DataError(
-                    f"{image.path} is stored as {_orientation(image)}, and {other.path} as "
-                    f"{_orientation(other)}. The network gets the voxels as they are stored, so "
-                    "turn all scans one way first, as nibabel.as_closest_canonical does."
+                    f"{image.path} is stored as {image.geometry.orientation}, and {other.path} as "
+                    f"{other.geometry.orientation}. The network gets the voxels as they are "
+                    "stored, so turn all scans one way first, as nibabel.as_closest_canonical does."
                 )
 
     def add(self, pair: Pair) -> Scan:
@@ -160,15 +163,6 @@ class Library(contextlib.ExitStack):
         for where, block in _blocks(volume, dtype):
             copy.write(where, block)
         return copy
-
-
-def _orientation(scan: VolumeFile) -> str:
-    """Where in the patient each axis leads, as in RAS. Without a patient, the axes' letters."""
-    geometry = scan.geometry
-    if not geometry.anatomical:
-        return ",".join(geometry.axes[2:].upper())
-    headings = ((geometry.heading[axis], XYZ.index(axis)) for axis in geometry.axes[2:])
-    return "".join(_DIRECTIONS[to][int(geometry.affine[to, at] > 0)] for to, at in headings)
 
 
 def _blocks(volume: VolumeFile, dtype: torch.dtype) -> Iterator[tuple[tuple[slice, ...], Tensor]]:

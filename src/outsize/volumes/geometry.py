@@ -33,6 +33,7 @@ SYMBOLS = dict(zip(MILLIMETERS, ("pm", "Å", "nm", "µm", "mm", "cm", "in", "m")
 _SPELLINGS = {symbol.casefold(): unit for unit, symbol in SYMBOLS.items()}
 _SPELLINGS |= dict.fromkeys(("um", "micron", r"\u00b5m", r"\u03bcm"), "micrometer")
 _SPELLINGS |= {r"\u00c5": "angstrom", r"\u212b": "angstrom", "inche": "inch"}
+_DIRECTIONS = ("RL", "AP", "IS")  # where each coordinate of space falls and rises
 _SAME_PLACE = 0.05  # of a voxel. Headers hold float32, or a few decimals.
 
 
@@ -127,6 +128,14 @@ class Geometry:
         return dict(zip(XYZ, best, strict=True))
 
     @property
+    def orientation(self) -> str:
+        """Where in the patient each spatial axis leads, as in RAS. Or its letter, as in Z,Y,X."""
+        if not self.anatomical:
+            return ",".join(self.axes[2:].upper())
+        headings = ((self.heading[axis], XYZ.index(axis)) for axis in self.axes[2:])
+        return "".join(_DIRECTIONS[to][int(self.affine[to, at] > 0)] for to, at in headings)
+
+    @property
     def origin(self) -> dict[str, float]:
         """The first voxel's coordinate along each axis, for formats that hold no directions."""
         return {axis: float(self.affine[at, 3]) for axis, at in self.heading.items()}
@@ -219,6 +228,17 @@ class Turn(NamedTuple):
 
     axes: tuple[int, ...]
     flips: tuple[int, ...]
+
+
+def turn_between(stored: str, wanted: str) -> Turn | None:
+    """From one `orientation` to another, or None if they do not run along the same lines."""
+    ours, theirs = (text.replace(",", "") for text in (stored, wanted))
+    line = {end: ends for ends in _DIRECTIONS for end in ends}
+    found, needed = ([line.get(letter, letter) for letter in text] for text in (ours, theirs))
+    if sorted(found) != sorted(needed):
+        return None
+    flips = (at for at, letter in enumerate(theirs, 2) if letter not in ours)
+    return Turn((0, 1, *(found.index(one) + 2 for one in needed)), tuple(flips))
 
 
 def turn_onto(

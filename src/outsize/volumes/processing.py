@@ -1,4 +1,4 @@
-"""The steps around a network that need the whole scan: normalising it, and labels from scores."""
+"""The steps around a network: turning and normalising a scan, and making labels of scores."""
 
 import contextlib
 import math
@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from outsize.cluster import collectives
 from outsize.errors import ArgumentError, BundleError, DataError
 from outsize.volumes.files import VolumeFile
+from outsize.volumes.geometry import Turn
 from outsize.volumes.regions import Region, blocks, lengths, whole
 
 _BLOCK_VALUES = 1 << 19
@@ -25,6 +26,8 @@ class Training(BaseModel, frozen=True, extra="forbid"):
 
     patch: tuple[PositiveInt, ...] | PositiveInt | Literal["whole"] | None = None
     normalize: bool = False
+    orientation: str | None = None
+    """As in `Geometry.orientation`."""
 
     @classmethod
     def recorded(cls, metadata: Mapping[str, Any], bundle: Path) -> Self:
@@ -37,6 +40,24 @@ class Training(BaseModel, frozen=True, extra="forbid"):
                 f'the metadata of {bundle} has "volumes": {record}, which should be like '
                 '{"patch": [96, 96, 96], "normalize": true}.'
             ) from None
+
+
+class Turned(nn.Module):
+    """Shows a model its input turned, and turns the results back."""
+
+    def __init__(self, model: nn.Module, turn: Turn) -> None:
+        super().__init__()
+        self.model, self._turn = model, turn
+
+    def forward(self, x: Tensor) -> Any:
+        axes, flips = self._turn
+        back = [axes.index(axis) for axis in range(len(axes))]
+
+        def turned_back(y: Tensor) -> Tensor:
+            return (y.flip(flips) if flips else y).permute(back) if y.ndim == x.ndim else y
+
+        x = x.permute(axes)
+        return pytree.tree_map_only(Tensor, turned_back, self.model(x.flip(flips) if flips else x))
 
 
 class Scaling(NamedTuple):

@@ -105,7 +105,12 @@ def run(tmp_path, monkeypatch):
 def test_it_learns_and_outsize_apply_needs_no_flags(run, job, patch, monkeypatch):
     outcome = run(job)
     assert outcome.report.metrics["dice"] > 0.9
-    assert bundles.load("out").metadata["volumes"] == {"patch": patch, "normalize": True}
+    record = {
+        "patch": patch,
+        "normalize": True,
+        "orientation": "RA" if patch == [12] * 2 else "RAS",
+    }
+    assert bundles.load("out").metadata["volumes"] == record
     monkeypatch.setattr(
         sys, "argv", ["outsize", "apply", "out", "set/imagesTr", "found", "--argmax"]
     )

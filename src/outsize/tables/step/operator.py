@@ -20,10 +20,16 @@ from outsize.tables.step.transfers import bring_inputs
 from outsize.tables.stores.read_only import probed_slots, source_of, verifier_of
 
 _ROLES = ("weight", "pairs", "ids", "offsets", "scales")
+_TABLES_IN_A_CALL = 256  # Torch saves and loads a call in the square of its number of tensors.
 
 
 def record(requests: Sequence[Request]) -> list[Tensor]:
     """Perform the requests through the operator, so that an export sees them."""
+    starts = range(0, len(requests), _TABLES_IN_A_CALL)
+    return [result for at in starts for result in _call(requests[at : at + _TABLES_IN_A_CALL])]
+
+
+def _call(requests: Sequence[Request]) -> list[Tensor]:
     tensors, layout = [], []
     for request in requests:
         roles = [role for role in _ROLES if getattr(request, role) is not None]

@@ -39,7 +39,10 @@ class Segmentation:
         self._is_tiled = not has_tiles and bool(memory or not self._patch)
         self.runner = Tiled(model, memory or "2GiB") if self._is_tiled else model
         """It is only called. The model itself is trained, so that snapshots have its own names."""
-        self.record = {"patch": self._patch or "whole", "normalize": self._job.data.normalize}
+        self.record: dict[str, Any] = {
+            "patch": self._patch or "whole",
+            "normalize": self._job.data.normalize,
+        }
         """What `outsize apply` must know, for the bundle's metadata."""
 
     def forward(self, _: nn.Module, batch: Any) -> tuple[Any, Any]:
@@ -60,6 +63,7 @@ class Segmentation:
         library = stack.enter_context(Library(self._axes, self._scratch, normalize=keys.normalize))
         for pair in pairs:
             library.check(pair)
+        self.record["orientation"] = library.orientation
         classes: dict[tuple[int, ...], int] = {}
         for done, pair in enumerate(pairs):
             self._training.progress.advance("reading the scans", done / len(pairs))
