@@ -8,9 +8,10 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import bundles, cluster, optim
-from outsize.bundles import table_files, workers
+from outsize.bundles import table_files
 from outsize.errors import ArgumentError, BundleError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
+from outsize.tables import export as workers
 from outsize.train.parallel import parallel
 
 ROWS, WIDTH = 31, 19

@@ -23,8 +23,7 @@ from torch.utils import _pytree as pytree
 from outsize.bundles.tensors import TORCH_BAGS, TORCH_LOOKUPS, identity, like
 from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError, IdError
-from outsize.tables.step.operator import look_up
-from outsize.tables.stores.read_only import source_of, verifier_of
+from outsize.tables.interface import is_stand_in, look_up, verifier_of
 
 aten = torch.ops.aten
 _LOOKUP = torch.ops.outsize.lookup.default
@@ -46,7 +45,7 @@ def place_tensors(exported: ExportedProgram, device: torch.device) -> set[int]:
         holder: Any = (
             exported.state_dict if spec.target in exported.state_dict else exported.constants
         )
-        if not isinstance(tensor := holder.get(spec.target), Tensor) or source_of(tensor):
+        if not isinstance(tensor := holder.get(spec.target), Tensor) or is_stand_in(tensor):
             continue
         home = HOST if _is_only_looked_up(node) else device
         if tensor.device != home and not tensor.is_meta:

@@ -19,8 +19,7 @@ from outsize.storage.checksums import Checksum, DamagedError, check_file
 from outsize.storage.commits import numbered_folders
 from outsize.storage.documents import read_document, write_document
 from outsize.storage.reports import Report
-from outsize.tables.rows import Initial
-from outsize.tables.stores.disk.manifest import Shape
+from outsize.tables.interface import Initial, Placement, Saved, SavedRows, Shape
 from outsize.units import format_size
 
 MANIFEST = "bundle.json"
@@ -64,6 +63,31 @@ class DiskTable(BaseModel, frozen=True):
     rows: int
     """The distinct ids in the segments."""
     segments: tuple[Segment, ...]
+
+    @classmethod
+    def of(cls, names: tuple[str, ...], saved: SavedRows) -> "DiskTable":
+        """The entry for a whole table's saved rows."""
+        assert saved.initial is not None
+        return cls(
+            names=names,
+            shape=saved.shape,
+            initial=saved.initial,
+            rows=saved.rows,
+            segments=saved.segments,
+        )
+
+    def saved(self, version: Path) -> Saved:
+        """The reverse of `of`, for the entry of this `version` folder."""
+        rows = SavedRows(
+            length=self.shape.length,
+            on_disk=True,
+            placement=Placement(),
+            initial=self.initial,
+            layout=self.shape.layout,
+            rows=self.rows,
+            segments=self.segments,
+        )
+        return Saved(version / FOLDER, rows)
 
 
 class Manifest(BaseModel, frozen=True):
@@ -143,8 +167,8 @@ def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterat
         except DamagedError as error:
             yield str(error)
     budget = _LOAD_CHECK_BYTES - sum(manifest.files[t.file].size for t in _tables(manifest))
-    for segment in sorted(manifest.segments, key=segment_bytes):
-        budget -= segment_bytes(segment)
+    for segment in sorted(manifest.segments, key=lambda segment: segment.nbytes):
+        budget -= segment.nbytes
         find = chain.find_damage if every_byte or budget >= 0 else _find_in_sample
         if damage := find(folder / FOLDER, segment):
             yield damage
@@ -162,10 +186,6 @@ def sampled_files(manifest: Manifest) -> set[str]:
 
 def _tables(manifest: Manifest) -> Iterator[Stored]:
     return (tensor for tensor in manifest.tensors if tensor.is_table)
-
-
-def segment_bytes(segment: Segment) -> int:
-    return sum(segment.sizes().values())
 
 
 def _find_in_sample(folder: Path, segment: Segment) -> str | None:
@@ -210,7 +230,7 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
             where += f", patched by {format_size(manifest.files[patch.rows].size)} in {patch.rows}"
         yield "tables", f"{' = '.join(table.names)}: {table.dtype} {list(table.shape)}, {where}"
     for filed in manifest.disk_tables:
-        size = format_size(sum(map(segment_bytes, filed.segments)))
+        size = format_size(sum(segment.nbytes for segment in filed.segments))
         where = f"{filed.rows:,} rows stored, {size} in segments/"
         yield "tables", f"{' = '.join(filed.names)}: on disk, {filed.shape}, {where}"
     if dense := sum(math.prod(tensor.shape) for tensor in manifest.tensors if not tensor.is_table):

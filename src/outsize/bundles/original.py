@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from outsize.bundles.table_files import Written, table_file
+from outsize.bundles.table_files import table_file
 from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import BundleError
 from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
 from outsize.tables import EmbeddingBagCollection
-from outsize.tables.stores.read_only import source_of
-from outsize.tables.table import Table
+from outsize.tables.interface import Table, Written, is_stand_in
 
 # Counters and statistics are small. A larger buffer is a table or a constant.
 _STATE_BYTES = 1 << 20
@@ -42,7 +41,7 @@ def call_untouched(model: nn.Module, args: tuple[Any, ...]) -> Any:
 
         def keep_rows(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             for table, ids in _lookups(module, args, kwargs):
-                if table.max_norm is not None and not source_of(table.weight):
+                if table.max_norm is not None and not is_stand_in(table.weight):
                     undo.callback(_restore_rows, table, ids, _take(table, ids))
 
         for module in model.modules():

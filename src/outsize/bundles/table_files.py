@@ -1,4 +1,4 @@
-"""Give each table in memory a file: the last version's, with a patch if need be, or a new one.
+"""Give each table its files: the last version's, with a patch if need be, or new ones.
 
 A patch always refers to a whole file, never to another patch, so a lookup consults two at most.
 """
@@ -14,12 +14,14 @@ from torch import Tensor
 
 from outsize.bundles.manifest import Patch, Stored, Version
 from outsize.bundles.signature import dtype_name
+from outsize.segments import changes
+from outsize.segments.files import FOLDER, write_segment
 from outsize.segments.records import CHUNK_BYTES, Bytes, Ids, as_bytes
 from outsize.storage.checksums import Checksum, DamagedError, check_file
 from outsize.storage.commits import link_or_copy
 from outsize.storage.raw_files import opened, read_into
 from outsize.storage.tensor_files import tensor_offsets, write_pieces, write_tensors
-from outsize.tables.stores.memory import build_index
+from outsize.tables.interface import Saved, SavedRows, Scan, Written, build_index
 
 WORTH_SHARING = 1 << 20  # bytes
 _MOST_PATCH_ROWS = 1 << 21  # Their index is built in memory, and takes 64 MiB.
@@ -98,17 +100,23 @@ class Named(NamedTuple):
     tensor: Tensor
 
 
-class Written(NamedTuple):
-    """A table that is in its file already."""
-
-    name: str
-    file: str
-    checksum: Checksum
-    tensor: Tensor  # mapped
-
-
 def table_file(number: int) -> str:
     return f"tables/{number}.safetensors"
+
+
+def write_segments(
+    folder: Path, earlier: Version | None, name: str, table: SavedRows, scan: Scan
+) -> Saved:
+    """Give a table that is not in memory one segment, or the `earlier` version's and a patch."""
+    (target := folder / FOLDER).mkdir(exist_ok=True)
+    segments, most = None, most_patched(table.rows)
+    for old in earlier.manifest.disk_tables if earlier else ():
+        if earlier and old.segments and (old.names[0], old.shape) == (name, table.shape):
+            base, source = old.segments[0], earlier.folder / FOLDER
+            if base.nbytes >= WORTH_SHARING and 0 <= table.rows - base.rows <= most:
+                segments = changes.write_patch(target, scan(), source, old.segments, most)
+    segments = segments or write_segment(target, table.layout, scan())
+    return Saved(target, table.model_copy(update={"segments": tuple(segments)}))
 
 
 class TableFiles:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from outsize.bundles.disk_tables import open_table
 from outsize.bundles.manifest import (
     WEIGHTS,
     DiskTable,
@@ -24,8 +23,15 @@ from outsize.bundles.table_files import Named, TableFiles
 from outsize.errors import BundleError
 from outsize.storage.checksums import Checksum, check_file
 from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
-from outsize.tables.export import TableTensors
-from outsize.tables.stores.read_only import Blocks, PatchedRows, stand_in, verify_on_use
+from outsize.tables.interface import (
+    Blocks,
+    FiledStore,
+    PatchedStore,
+    ReadOnlyStore,
+    TableTensors,
+    stand_in,
+    verify_on_use,
+)
 
 # A tensor this large is treated as a table, whichever module it belongs to.
 _TABLE_BYTES = 64 << 20
@@ -79,15 +85,15 @@ def move_in(program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gp
     dense = map_tensors(folder / WEIGHTS)
     unverified = {folder / name: manifest.files[name] for name in sampled_files(manifest)}
     looked_up = _only_looked_up(program, torchs_too=not on_gpu) if unverified else set()
-    sources: list[tuple[Sequence[str], Any]] = [
-        (table.names, open_table(folder, table)) for table in manifest.disk_tables
+    sources: list[tuple[Sequence[str], ReadOnlyStore]] = [
+        (table.names, FiledStore(table.saved(folder))) for table in manifest.disk_tables
     ]
     for entry in manifest.tensors:
         path, key = folder / entry.file, entry.names[0]
         if patch := entry.patch:
             [index] = map_tensors(folder / patch.index).values()
             (count, width), dtype = entry.shape, getattr(torch, entry.dtype)
-            rows = PatchedRows(path, folder / patch.rows, index, (count, width), dtype, unverified)
+            rows = PatchedStore(path, folder / patch.rows, index, (count, width), dtype, unverified)
             sources.append((entry.names, rows))
             continue
         tensor = map_tensors(path)[key] if entry.is_table else dense[key].clone()

@@ -1,5 +1,6 @@
 """Write a bundle."""
 
+import functools
 import io
 import json
 import os
@@ -15,11 +16,11 @@ from torch.utils import _pytree as pytree
 from outsize import __version__
 from outsize.bundles.bundle import load
 from outsize.bundles.capture import Example, explain, export, free_sizes, traceable_example, tracing
-from outsize.bundles.disk_tables import filed
 from outsize.bundles.graph import replace_named_tuples
 from outsize.bundles.manifest import (
     GRAPH,
     MANIFEST,
+    DiskTable,
     Manifest,
     is_bundle,
     last_version,
@@ -28,16 +29,15 @@ from outsize.bundles.manifest import (
 from outsize.bundles.original import on_host, unwrapped
 from outsize.bundles.rehearsal import rehearse, takes_its_example
 from outsize.bundles.signature import input_specs, output_specs
-from outsize.bundles.table_files import TableFiles
+from outsize.bundles.table_files import TableFiles, table_file, write_segments
 from outsize.bundles.tensors import move_out
-from outsize.bundles.workers import gathered, on_first_worker, seal
 from outsize.errors import ArgumentError, BundleError, UnsupportedError
 from outsize.feed.encoding import Encoding
 from outsize.modes import evaluating
 from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
 from outsize.storage.paths import at_home
-from outsize.tables.export import TableTensors, exportable
+from outsize.tables.interface import TableTensors, exportable, filed, gathered, on_first_worker
 
 
 def save(
@@ -93,10 +93,13 @@ def _write(
         evaluating(model),
         torch.autocast("cpu", enabled=False),
         draft_folder(base) as draft,
-        filed(model, draft, earlier := last_version(base), seal) as disk_tables,
-        gathered(model, draft) as written,
+        filed(
+            model, functools.partial(write_segments, draft, earlier := last_version(base))
+        ) as saved,
+        gathered(model, draft, table_file) as written,
         on_host(model, _torch_tables(model), draft, written),
     ):
+        disk_tables = [DiskTable.of(names, rows) for names, rows in saved.items()]
         args = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
         example = Example.of(model, args)
         shapes, axes = free_sizes(model, args, dynamic_shapes)

@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.optim.adagrad import adagrad
 
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
-from outsize.tables.step.update import Numbers
-from outsize.tables.stores.state import Slot
+from outsize.tables.interface import Numbers, Slot
 
 
 class Adagrad(TableOptimizer):

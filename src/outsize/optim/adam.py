@@ -8,8 +8,7 @@ from torch.optim.adam import adam
 
 from outsize.errors import UnsupportedError
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
-from outsize.tables.step.update import Numbers
-from outsize.tables.stores.state import Slot
+from outsize.tables.interface import Numbers, Slot
 
 _RULE = Rule("adam", (Slot("exp_avg"), Slot("exp_avg_sq")))
 

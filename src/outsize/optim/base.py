@@ -7,20 +7,21 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables.parameter import Handle, claim, is_keyed, is_paged, is_table, rows_of
-from outsize.tables.step.gradient import RowGradient
-from outsize.tables.step.update import Change, Numbers, Piece, update
-from outsize.tables.stores.disk import partners
-from outsize.tables.stores.disk.store import disk_store
-from outsize.tables.stores.state import (
+from outsize.storage.memory import require
+from outsize.tables.interface import (
+    Change,
+    Numbers,
+    Piece,
+    RowGradient,
     RowState,
     Slot,
-    check_fits,
-    check_keys,
-    columns,
-    needs,
-    on_disk,
-    row_order,
+    Store,
+    choose_partners,
+    claim,
+    is_table,
+    pieces_of,
+    store_of,
+    update,
 )
 
 Group = dict[str, Any]
@@ -47,7 +48,8 @@ class _Table(NamedTuple):
     group: Group
     rule: Rule
     pieces: list[Piece]
-    state: dict[str, Any]
+    store: Store
+    own: RowState
     place: int  # among all the optimizer's parameters
 
 
@@ -59,7 +61,7 @@ class TableOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def _forget(self) -> None:
-        self._row_state = RowState()
+        self._row_states: dict[int, RowState] = {}  # by the `id` of the weight
         self._unchecked: dict[Tensor, str] = {}  # the row orders of keyed tables' loaded state
         self._chosen: list[Tensor] | None = None
 
@@ -94,14 +96,12 @@ class TableOptimizer(torch.optim.Optimizer):
         """As torch's, and for each table's state the rows that it belongs to."""
         for group in self.param_groups:
             for weight in group["params"]:
-                if is_keyed(weight) and not is_paged(weight) and weight in self.state:
-                    self._row_state.follow(
-                        self.state[weight], self._rule(group).slots, weight.store
-                    )
+                if is_table(weight) and weight in self.state:
+                    store_of(weight).follow(self._row_state(weight), self._rule(group).slots)
         state = super().state_dict()
         numbers = [number for group in state["param_groups"] for number in group["params"]]
         orders = {
-            number: self._unchecked.get(param) or row_order(param)
+            number: self._unchecked.get(param) or store_of(param).row_order()
             for number, param in zip(numbers, self._all_parameters(), strict=True)
             if number in state["state"] and is_table(param)
         }
@@ -115,11 +115,10 @@ class TableOptimizer(torch.optim.Optimizer):
             for number, param in zip(saved["params"], own["params"], strict=False):
                 if number in others and is_table(param):
                     slots, state = self._rule(own | saved).slots, others.pop(number)
+                    order = None
                     if orders is not None:
-                        check_fits(param, state, slots, orders.get(number))
-                    order = orders and orders.get(number)
-                    has_rows = any(slot.name in state for slot in slots)
-                    tables.append((param, state, order if has_rows and is_keyed(param) else None))
+                        order = store_of(param).check_state(state, slots, orders.get(number))
+                    tables.append((param, state, order))
         super().load_state_dict({**state_dict, "state": others})
         for param, state, order in tables:
             self.state[param] = dict(state)
@@ -129,12 +128,12 @@ class TableOptimizer(torch.optim.Optimizer):
     def _check_keys(self) -> None:
         """This waits until the state is used, since the table may be loaded after it."""
         for weight, order in self._unchecked.items():
-            check_keys(weight, order)
+            store_of(weight).check_keys(order)
         self._unchecked.clear()
 
     def _partners(self) -> list[Tensor]:
         if self._chosen is None:
-            self._chosen = partners.choose(self._all_parameters())
+            self._chosen = choose_partners(self._all_parameters())
         return self._chosen
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -153,8 +152,9 @@ class TableOptimizer(torch.optim.Optimizer):
                     if (gradient := param.grad) is None:
                         continue
                     if type(gradient) is RowGradient or is_table(param):
-                        pieces = _pieces(param, gradient, group["maximize"])
-                        tables.append(_Table(param, group, rule, pieces, self.state[param], place))
+                        pieces = pieces_of(param, gradient, group["maximize"])
+                        store, own = store_of(param), self._row_state(param)
+                        tables.append(_Table(param, group, rule, pieces, store, own, place))
                     else:
                         params.append(param)
                 self._check_dense(params)
@@ -175,58 +175,49 @@ class TableOptimizer(torch.optim.Optimizer):
     def _check_dense(self, params: list[Tensor]) -> None:
         """Raise if `_step_dense` would, while no table has been changed yet."""
 
+    def _row_state(self, weight: Tensor) -> RowState:
+        """What the table's store knows this optimizer by. A replaced entry is new state."""
+        entry, own = self.state[weight], self._row_states.get(key := id(weight))
+        if own is None or own.entry is not entry:
+            own = self._row_states[key] = RowState(entry)
+        return own
+
     def _changes(self, tables: list[_Table]) -> list[Change]:
-        """Provide the state, and describe each update. No weight is changed yet."""
-        wanted, cached, all_rows = [], {}, []
+        """Have the stores provide the state, and describe each update. No weight is changed yet."""
         if self._unchecked:
             self._check_keys()
-        for weight, _, rule, _, state, place in tables:
-            if type(weight) is Handle and (store := disk_store(weight)):
-                if not store.partners.are_met and (dense := self._partners()):
-                    store.meet(dense)
-                cached[place] = on_disk(state, rule.slots, store)
-            elif type(weight) is Handle:
-                self._row_state.follow(state, rule.slots, weight.store)
-            all_rows.append(rows := rows_of(weight))
-            wanted += [] if place in cached else needs(state, rule.slots, rows)
-        if wanted:
-            self._row_state.provide(wanted)
-        changes = []
-        for (_, group, rule, pieces, state, place), rows in zip(tables, all_rows, strict=True):
-            step = int(state.get("step", 0)) + 1
+        # Pages are free until touched, so the total is checked before any is allocated.
+        if new := [t for t in tables if t.rule.slots and t.rule.slots[0].name not in t.own.entry]:
+            nbytes = sum([table.store.state_bytes(table.own, table.rule.slots) for table in new])
+            require(nbytes, "the optimizer's state")
+        changes, partners = [], self._partners() if tables else []
+        for _, group, rule, pieces, store, own, place in tables:
+            rows, slots = store.state(own, rule.slots, partners)
+            step = int(own.entry.get("step", 0)) + 1
             seed = step << 20 ^ place  # State alone decides it, so a resumed run repeats it.
-            slots = cached[place] if place in cached else [state[s.name] for s in rule.slots]
-            numbers = self._numbers(group, step)
-            changes.append(Change(rule.name, rows, pieces, seed, slots, numbers))
+            changes.append(Change(rule.name, rows, pieces, seed, slots, self._numbers(group, step)))
         return changes
 
-    def _settle(self) -> dict[int, Sequence[Slot]]:
+    def _settle(self) -> dict[int, tuple[Sequence[Slot], dict[str, str]]]:
         """Line the state up with the rows, as the next step would, so that both can be saved.
 
-        Return the slots that each table has, by the `id` of its weight.
+        By the `id` of each table's weight, return its slots and what `Store.settle` says of them.
         """
         self._check_keys()
-        found: dict[int, Sequence[Slot]] = {}
+        found: dict[int, tuple[Sequence[Slot], dict[str, str]]] = {}
         for group in self.param_groups:
             slots = self._rule(group).slots
             for weight in filter(is_table, group["params"]):
-                if store := disk_store(weight):
-                    self.state.get(weight, {}).pop("step", None)
-                    if (count := store.steps_of(columns(slots, weight.shape[1]))) is not None:
-                        self.state[weight]["step"] = count
-                        found[id(weight)] = slots
-                    continue
-                state = self.state.get(weight, {})
-                found[id(weight)] = held = [slot for slot in slots if slot.name in state]
-                if held and is_keyed(weight):
-                    self._row_state.follow(state, held, weight.store)
-                    self._row_state.provide(needs(state, held, rows_of(weight)))
+                own = self._row_state(weight) if weight in self.state else RowState({})
+                found[id(weight)] = slots, store_of(weight).settle(own, slots)
+                if own.entry:
+                    self.state[weight] = own.entry
         return found
 
     def _state_of(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
-        """A table's slots as the next step would find them, in the order of `rows_of(weight)`."""
-        rule = self._rule(group)
-        [change] = self._changes([_Table(weight, group, rule, [], self.state[weight], 0)])
+        """A table's slots as the next step would find them, in the order of its store's `rows`."""
+        rule, own = self._rule(group), self._row_state(weight)
+        [change] = self._changes([_Table(weight, group, rule, [], store_of(weight), own, 0)])
         return {slot.name: held for slot, held in zip(rule.slots, change.state, strict=True)}
 
     def _dense_state(
@@ -249,33 +240,9 @@ class TableOptimizer(torch.optim.Optimizer):
 
 def _count_step(tables: list[_Table]) -> None:
     for table in tables:
-        table.state["step"] = table.state.get("step", 0) + 1
-        if type(table.weight) is Handle and (store := disk_store(table.weight)):
-            store.step = int(table.state["step"])
+        table.own.entry["step"] = count = table.own.entry.get("step", 0) + 1
+        table.store.note_steps(int(count))
     torch.autograd.graph.increment_version([table.weight for table in tables])
-
-
-def _pieces(weight: Tensor, gradient: Any, maximize: bool) -> list[Piece]:
-    """A table's gradient is compact, unless DDP reduced it or its weight was also used directly."""
-    if type(gradient) is RowGradient:
-        pending = gradient.pending
-        if pending.dense is None:
-            pending.check_sent()
-            return pending.scaled(-1.0) if maximize else pending.pieces
-        gradient = pending.dense
-    if is_paged(weight):
-        raise UnsupportedError("an on-disk table's gradient must come from its own lookups.")
-    if gradient.is_sparse:
-        gradient = gradient.coalesce()
-    if gradient.is_sparse and gradient.sparse_dim() == 1:
-        rows, values = gradient.indices()[0], gradient.values()
-    else:
-        gradient = gradient.to_dense()
-        rows = gradient.any(dim=1).nonzero()[:, 0]
-        values = gradient[rows]
-    limit = int(rows.max()) + 1 if len(rows) else 0
-    piece = Piece.of_rows(rows.contiguous(), values.float().contiguous(), limit)
-    return [piece._replace(factor=-1.0 if maximize else 1.0)]
 
 
 def _check(group: Group) -> None:

@@ -4,8 +4,7 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from outsize.optim.base import Group, Parameters, Rule, TableOptimizer
-from outsize.tables.step.update import Numbers
-from outsize.tables.stores.state import Slot
+from outsize.tables.interface import Numbers, Slot
 
 _PLAIN = Rule("sgd")
 _MOMENTUM = Rule("momentum", (Slot("momentum_buffer"),))

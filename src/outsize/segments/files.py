@@ -22,6 +22,7 @@ INDEX, ROWS, PARITY = ".index", ".rows", ".parity"
 PAGE_ENTRIES = 256
 ENTRY_BYTES = 16
 PAGE_BYTES = PAGE_ENTRIES * ENTRY_BYTES
+_WORTH_A_SYNC = 8 << 20  # bytes
 
 
 class Segment(NamedTuple):
@@ -43,15 +44,28 @@ class Segment(NamedTuple):
             self.name + ROWS: self.rows * record_size(self.layout),
         }
 
+    @property
+    def nbytes(self) -> int:
+        """The size of those files together."""
+        return sum(self.sizes().values())
+
     def names(self) -> list[str]:
         """Of those files and of their parity, which it need not have."""
         return [*self.sizes(), self.name + PARITY]
 
 
 def write_segment(
-    folder: Path, layout: Layout, batches: Iterable[Batch], *, with_parity: bool = False
+    folder: Path,
+    layout: Layout,
+    batches: Iterable[Batch],
+    *,
+    with_parity: bool = False,
+    unsynced: list[Path] | None = None,
 ) -> list[Segment]:
-    """Write and sync one segment, or none if there are no records. A failure leaves no file."""
+    """Write and sync one segment, or none if there are no records. A failure leaves no file.
+
+    With `unsynced`, a small segment's files are added to it, for the caller to sync with others.
+    """
     name = secrets.token_hex(16)
     fences, count = [], 0
     with contextlib.ExitStack() as files:
@@ -73,11 +87,12 @@ def write_segment(
             fences.append(_write_pages(index, last))
         tail = np.concatenate(fences)
         index.write(tail.data)
+        later = unsynced if count * record_size(layout) < _WORTH_A_SYNC else None
         if index.parity and rows.parity:
             file = files.enter_context(NewFile(folder / (name + PARITY)))
-            _write_parity(file, [index.parity, rows.parity])
-        rows.sync()
-        index.sync()
+            _write_parity(file, [index.parity, rows.parity], later)
+        rows.sync(later)
+        index.sync(later)
     return [Segment(name, count, layout, xxhash.xxh3_128_hexdigest(tail.data))]
 
 
@@ -94,9 +109,11 @@ class _Covered(NewFile):
             self.parity.add(data)
 
 
-def _write_parity(file: NewFile, of_files: Iterable[Parity]) -> None:
+def _write_parity(
+    file: NewFile, of_files: Iterable[Parity], later: list[Path] | None = None
+) -> None:
     file.write(b"".join(part.tobytes() for own in of_files for part in own.finish()))
-    file.sync()
+    file.sync(later)
 
 
 def add_parity(segment: Segment, folder: Path) -> None:

@@ -8,7 +8,7 @@ import mmap
 import os
 import resource
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -64,7 +64,12 @@ class NewFile:
             self._waiting = 0
             _start_writing(self._descriptor)
 
-    def sync(self) -> None:
+    def sync(self, later: list[Path] | None = None) -> None:
+        """Wait for the disk, or only start it and add the file to `later`, for `sync_files`."""
+        if later is not None:
+            _start_writing(self._descriptor)
+            later.append(self._path)
+            return
         with self._named():
             os.fsync(self._descriptor)
 
@@ -75,6 +80,19 @@ class NewFile:
         except OSError as error:
             error.filename = error.filename or str(self._path)
             raise
+
+
+def sync_files(paths: Sequence[Path]) -> None:
+    """Wait for files that are written already. The first wait commits the journal for all."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            error.filename = str(path)
+            raise
+        finally:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """Read and write rows directly, outside autograd. Nothing here talks to another worker."""
 
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -7,14 +9,15 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.kernels.jobs import ABSENT
-from outsize.tables.parameter import Handle, draw_seed, is_paged, rows_of
-from outsize.tables.placement import Placement, owners
+from outsize.tables.parameter import Handle, draw_seed, rows_of, store_of
+from outsize.tables.placement import Placement
 from outsize.tables.request import Request, Settings
-from outsize.tables.rows import Initial, Rows
+from outsize.tables.rows import Rows
+from outsize.tables.saved import WEIGHT, SavedRows
 from outsize.tables.step.pool import pool
 from outsize.tables.step.resolve import resolve
 from outsize.tables.step.update import Change, Numbers, Piece, private_floats, update
-from outsize.tables.stores.memory import KeyedStore
+from outsize.tables.stores.state import StateMemory
 
 _CHUNK_ELEMENTS = 1 << 21
 
@@ -74,14 +77,7 @@ class Share(NamedTuple):
 
     matrix: Tensor  # a view, which may be written to
     keys: Tensor | None  # of each row, if the table is keyed
-    length: int | None  # of the whole table; None if it is keyed
     placement: Placement  # worker 0 of 1 if every worker holds the whole table
-    initial: Initial | None  # how rows start; None for a plain parameter
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether other workers hold other rows."""
-        return self.placement.workers > 1
 
     def ids(self, start: int = 0, stop: int | None = None) -> Tensor:
         """The ids of `matrix[start:stop]`."""
@@ -91,31 +87,38 @@ class Share(NamedTuple):
         rank, workers = self.placement
         return (torch.arange(len(rows), device="cpu") + rows.start) * workers + rank
 
-    def owns(self, ids: Tensor) -> Tensor:
-        """Which of these ids belong on this worker."""
-        rank, workers = self.placement
-        return owners(ids, workers, keyed=self.length is None) == rank
-
 
 def share_of(weight: Tensor) -> Share:
-    rows = rows_of(weight)
-    if not isinstance(weight, Handle):
-        return Share(rows.matrix.detach(), None, rows.count, Placement(), None)
-    store = weight.store
-    return Share(
-        rows.matrix, rows.keys, store.length, store.placement or Placement(), store.initial
-    )
+    """The rows that this worker holds in memory."""
+    store = store_of(weight)
+    return Share(store.matrix(), store.rows().keys, store.here)
 
 
-def begin_loading(weight: Tensor, initial: Initial | None = None) -> None:
-    """Drop the gradient, and every key of a keyed table. `initial` is how later rows start."""
+def places_of(weight: Tensor, ids: Tensor) -> Tensor:
+    """Where this worker's rows of `ids` lie, or `ABSENT`. That holds until the next lookup."""
+    resolve([request := Request(Settings("a table"), weight, ids)])
+    return request.row_tensor()
+
+
+def begin_loading(weight: Tensor) -> None:
+    """Drop the gradient, which refers to rows by their old places, and tell autograd."""
     weight.grad = None
-    if isinstance(weight, Handle):
-        store = weight.store
-        store.initial = initial or store.initial
-        if isinstance(store, KeyedStore):
-            nothing = torch.empty(0, weight.shape[1], dtype=weight.dtype, device="cpu")
-            store.replace(nothing.new_empty(0, dtype=torch.int64), nothing, store.initial)
+    torch.autograd.graph.increment_version(weight)
+
+
+def load_table(
+    weight: Tensor, shares: Sequence[SavedRows], folder: Path, wanted: Iterable[str] = ()
+) -> dict[str, StateMemory]:
+    """Fill any table from the `shares` that any number of workers saved of any kind of table.
+
+    Their segments lie in `folder`. Return the `wanted` optimizer state, unless the store keeps it.
+    """
+    store = store_of(weight)
+    shares = [share for share in shares if share.placement == store.here] or shares
+    saved = {column.name: column for share in shares for column in share.layout}
+    own = saved[WEIGHT]._replace(dtype=str(weight.dtype).removeprefix("torch."))
+    begin_loading(weight)
+    return store.load(folder, shares, (own, *(saved[name] for name in wanted if name in saved)))
 
 
 def load_in_chunks(weight: Tensor, ids: Tensor | None, values: Tensor) -> None:
@@ -137,13 +140,12 @@ def load_rows(weight: Tensor, ids: Tensor, values: Tensor) -> tuple[Tensor, Tens
         raise ArgumentError(
             f"expected {len(ids)} rows of {weight.shape[1]}, but found {tuple(values.shape)}."
         )
-    share, ids = share_of(weight), ids.cpu()
-    kept = share.owns(ids)
-    if share.is_partial:
+    store, ids = store_of(weight), ids.cpu()
+    kept = store.owns(ids)
+    if store.is_spread:
         ids, values = ids[kept], values[kept]
-        if share.length is not None and not is_paged(weight):
-            ids = ids // share.placement.workers
-    del share  # It would pin the rows in place.
+        if not store.is_keyed and not store.is_paged:
+            ids = ids // store.here.workers
     request = Request(Settings("the loaded table"), weight, ids, inserts=True)
     put(request, values)
     return kept, request.row_tensor()

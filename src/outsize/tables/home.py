@@ -18,13 +18,13 @@ from outsize.storage.paths import at_home
 from outsize.tables.access import load_in_chunks, share_of
 from outsize.tables.parameter import parameter, store_of
 from outsize.tables.placement import Placement
-from outsize.tables.rows import Initial, check_dtype
+from outsize.tables.rows import Initial, advising_on_memory, check_dtype
 from outsize.tables.sharded import averaging
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.cache import budget_for
 from outsize.tables.stores.disk.store import DiskStore, disk_store
 from outsize.tables.stores.memory import KeyedStore, NumberedStore
-from outsize.tables.to_device import advising_on_memory, host_copy
+from outsize.tables.to_device import host_copy
 from outsize.units import parse_size
 
 Location = str | os.PathLike[str]

@@ -19,6 +19,8 @@ from outsize.devices.choice import HOST
 from outsize.errors import UnsupportedError
 from outsize.tables.rows import Initial, Rows, checked_rows
 from outsize.tables.stores.base import Store
+from outsize.tables.stores.memory import PlainStore
+from outsize.tables.stores.read_only import SOURCE
 
 aten = torch.ops.aten
 _Kind = TypeVar("_Kind", bound=Tensor)
@@ -156,7 +158,7 @@ class Handle(Tensor):
     def convert(self, dtype: torch.dtype) -> None:
         """Change the dtype of this very object, which an optimizer or a tied table may hold."""
         old, self.store, self.grad = self.store, self._copy(dtype), None
-        self.store.has_spare_seed = old.has_spare_seed
+        self.store.has_spare_seed, self.store.states = old.has_spare_seed, old.states
         Tensor.data.__set__(self, Handle(self.store))  # type: ignore[attr-defined]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -226,6 +228,7 @@ def _distribution(func: Any, *given: float) -> tuple[bool, float, float] | None:
 
 
 def parameter(store: Store, requires_grad: bool = True) -> torch.nn.Parameter:
+    """A weight over `store`, which any table of its shape may be assigned."""
     return torch.nn.Parameter(Handle(store), requires_grad)
 
 
@@ -237,12 +240,19 @@ def rows_of(weight: Tensor) -> Rows:
 
 
 def store_of(weight: Tensor) -> Store:
-    assert isinstance(weight, Handle)
-    return weight.store
+    """The store of any table's weight. That of an ordinary tensor is a view, made for the call."""
+    if type(weight) is Handle:
+        return weight.store
+    return getattr(weight, SOURCE, None) or PlainStore(weight)
+
+
+def is_handle(value: object) -> bool:
+    """Whether it is a weight without values of its own, which torch can neither read nor copy."""
+    return type(value) is Handle
 
 
 def is_keyed(weight: Tensor) -> bool:
-    return type(weight) is Handle and weight.store.length is None
+    return type(weight) is Handle and weight.store.is_keyed
 
 
 def is_paged(weight: Tensor) -> bool:
@@ -259,6 +269,7 @@ def mark_table(weight: Tensor) -> None:
 
 
 def is_table(parameter: Tensor) -> bool:
+    """Whether it is the weight of one of our tables."""
     return hasattr(parameter, _MARK) or isinstance(parameter, Handle)
 
 

@@ -1,6 +1,8 @@
 """A table's rows as the kernels see them, and their initial values."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -127,3 +129,12 @@ def _without_memory(tensor: Tensor) -> UnsupportedError:
         f"a table cannot use a {type(tensor).__name__} of shape {tuple(tensor.shape)} that has no "
         "memory of its own, because it wraps other tensors or its storage was freed."
     )
+
+
+@contextlib.contextmanager
+def advising_on_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        error.add_note("A table made with host=True keeps its rows and their state off the GPU.")
+        raise

@@ -21,13 +21,12 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables.access import load_in_chunks
+from outsize.tables.access import begin_loading, load_in_chunks
 from outsize.tables.parameter import Handle, is_keyed, is_paged
-from outsize.tables.placement import Placement, owners
+from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.store import DiskStore
-from outsize.tables.stores.memory import KeyedStore
 
 KEYED_NAMES = ("weight", "keys", "seed", "initial")
 _MARK = "_is_hf_initialized"  # also keeps their initialisers off a parameter
@@ -46,7 +45,7 @@ def entries_of(handle: Handle, prefix: str) -> dict[str, Tensor]:
         initial = torch.tensor(distribution, dtype=torch.float64)
         entries |= {"keys": rows.keys, "seed": torch.tensor(seed), "initial": initial}
     if store.is_spread:
-        entries["share"] = torch.tensor(store.placement)
+        entries["share"] = torch.tensor(store.here)
     return {prefix + name: value for name, value in entries.items()}
 
 
@@ -79,13 +78,12 @@ def load_entries(
         errors.append(f"{prefix}weight: {error}")
     else:
         vars(handle).pop("shape", None)  # It no longer waits for rows of any number.
-        handle.grad = None  # It refers to rows by their old places.
-        torch.autograd.graph.increment_version(handle)
+        begin_loading(handle)
 
 
 def _part_to_keep(store: Store, share: Tensor | None) -> Placement:
     """This worker's part of a whole table, or all of its own share."""
-    here = store.placement or Placement()
+    here = store.here
     if share is None:
         return here
     if (saved := Placement(*share.tolist())) != here:
@@ -127,13 +125,12 @@ def _load_keyed(handle: Handle, found: dict[str, Tensor], wanted: Placement) -> 
         normal, shift, scale = found["initial"].tolist()
         initial = Initial(int(found["seed"]), bool(normal), shift, scale)
     if wanted.workers > 1:
-        kept = owners(keys.cpu(), wanted.workers, keyed=True) == wanted.rank
+        kept = store.owns(keys.cpu())
         keys, matrix = keys[kept], matrix[kept]
     if isinstance(store, DiskStore):
-        store.replace([], store.layout, initial)
+        store.rewrite([], store.layout, initial)
         load_in_chunks(handle, keys, matrix)
     else:
-        assert isinstance(store, KeyedStore)
         store.replace(keys, matrix, initial)
 
 

@@ -206,6 +206,14 @@ class Table(nn.Module):
         """Flush an on-disk table, free its memory, and let another writer open its path."""
         disk.close(disk.disk_stores([self.weight]))
 
+    def _needs_every_worker(self) -> bool:
+        """Whether a lookup, in the present mode, may need every worker to take part."""
+        return (
+            is_spread(self.weight)
+            or (self.training and is_keyed(self.weight))
+            or (self.max_norm is not None and (self.training or torch.is_grad_enabled()))
+        )
+
     def _label(self) -> str:
         if self.name is not None:
             return f'table "{self.name}"'

@@ -4,8 +4,7 @@ A module is given only a function that converts tensors, so an empty one is sent
 where it leads.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from outsize.devices.choice import HOST, checked, is_gpu
 from outsize.errors import UnsupportedError
 from outsize.storage.memory import zeros
 from outsize.tables.parameter import Handle
-from outsize.tables.rows import check_dtype
+from outsize.tables.rows import advising_on_memory, check_dtype
 from outsize.tables.step.gradient import Pending, RowGradient
 from outsize.tables.step.update import Piece
 
@@ -82,12 +81,3 @@ def move(convert: Conversion, weight: Tensor, apply: Callable[[Conversion], Tens
 def host_copy(rows: Tensor, dtype: torch.dtype) -> Tensor:
     """Unlike `.cpu()`, this asks for huge pages, and refuses what does not fit."""
     return zeros(rows.shape, dtype, "a table from a GPU").copy_(rows.detach())
-
-
-@contextlib.contextmanager
-def advising_on_memory() -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        error.add_note("A table made with host=True keeps its rows and their state off the GPU.")
-        raise

@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,3 +189,21 @@ def test_without_hard_links_files_are_copied(tmp_path, monkeypatch):
         change(table)
         save(tmp_path, keep=1, table=table)
     assert torch.equal(restored(tmp_path), table.weight)
+
+
+def test_small_tables_are_all_written_first_and_then_synced_before_the_commit(
+    tmp_path, monkeypatch
+):
+    written, real_sync = {}, os.fsync
+
+    def sync(descriptor):
+        path = Path(f"/proc/self/fd/{descriptor}").readlink()
+        if path.parent.name == "segments" and path.parents[1].name.startswith(".draft"):
+            written[path.name] = len(list(path.parent.iterdir()))
+        real_sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", sync)
+    tables = nn.ModuleList(Embedding(rows, WIDTH) for rows in (3, 5, 500))
+    names = [path.name for path in save(tmp_path, tables=tables).glob("segments/*")]
+    assert len(names) == 7  # The largest has parity.
+    assert written == dict.fromkeys(names, 7)

@@ -27,13 +27,12 @@ def command(
 
 def _reports(path: Path) -> Iterable[Report]:
     from outsize.bundles import manifest as bundles
-    from outsize.tables.stores.disk import manifest as tables
-    from outsize.tables.stores.disk.manifest import is_table
+    from outsize.tables.interface import inspect_table, is_table_folder
     from outsize.train.snapshots import inspection as snapshots
     from outsize.train.snapshots.manifest import find_snapshots, holder_of_snapshots
 
     if any(find_snapshots(folder := holder_of_snapshots(path))):
         return snapshots.inspect(folder)
-    if found := [folder for folder in (path, *sorted(path.glob("*/"))) if is_table(folder)]:
-        return map(tables.inspect, found)
+    if found := [folder for folder in (path, *sorted(path.glob("*/"))) if is_table_folder(folder)]:
+        return map(inspect_table, found)
     return bundles.inspect(path)

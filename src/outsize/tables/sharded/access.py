@@ -1,11 +1,14 @@
-"""`take`, `put`, `add` and `keys` of a sharded table. Every worker calls them, with its own ids."""
+"""Reach rows directly among workers. Every worker makes each call, with its own ids."""
 
 import torch
 from torch import Tensor
 
+from outsize.cluster.collectives import broadcast, gather_objects
+from outsize.cluster.membership import rank
 from outsize.cluster.rounds import all_to_all, sharing_faults, to_all
+from outsize.errors import UnsupportedError
 from outsize.tables import access as local
-from outsize.tables.parameter import store_of
+from outsize.tables.parameter import is_paged, is_spread, store_of
 from outsize.tables.request import Request
 from outsize.tables.sharded.lookup import deal_requests, describe, own_request, round_name
 
@@ -55,3 +58,26 @@ def row_count(label: str, weight: Tensor) -> int:
     own = torch.tensor([store_of(weight).count()], device="cpu")
     [everyone] = all_to_all([to_all(own)], f"row_count of {round_name(label, weight)}")
     return sum(map(int, everyone))
+
+
+def check_can_stay_equal(name: str, weight: Tensor) -> None:
+    """Refuse a table that workers can neither share nor keep equal copies of."""
+    if is_paged(weight) and not is_spread(weight):
+        raise UnsupportedError(
+            f'"{name}" is an on-disk table that is not shared by the workers. Give it '
+            "sharded=True, and the same path on all of them."
+        )
+
+
+def take_rows_from_first(handle: Tensor, what: str) -> None:
+    """Make every worker's copy of a keyed table worker 0's. A sharded table has no copies."""
+    store, is_first = store_of(handle), rank() == 0
+    if store.is_spread:
+        return
+    rows = store.rows()
+    initial = gather_objects(store.initial, what=what)[0]
+    keys = broadcast(rows.keys if is_first else None, 0, what=what)
+    matrix = broadcast(rows.matrix if is_first else None, 0, what=what)
+    del rows  # They would pin the rows in place.
+    if not is_first:
+        store.replace(keys, matrix, initial)

@@ -18,7 +18,7 @@ from outsize.devices.choice import HOST
 from outsize.devices.state import make_scalers_wait
 from outsize.errors import UnsupportedError
 from outsize.storage.memory import require
-from outsize.tables.parameter import Handle, without_storage
+from outsize.tables.parameter import Handle, is_paged, without_storage
 from outsize.tables.step.update import Kept, Piece, coalesce
 from outsize.tables.stores.base import Store
 
@@ -65,7 +65,7 @@ class Pending:
         return self.is_spread and any(piece.deal is not None for piece in self.pieces)
 
     def check_sent(self) -> None:
-        if self._is_unsent():
+        if self.store is not None and self._is_unsent():
             raise UnsupportedError(
                 "a sharded table's gradient has not reached the owners of its rows yet. That "
                 "happens at the end of a backward() outside no_sync(): use the gradient after one."
@@ -308,3 +308,26 @@ def _run_dense(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         *map(unwrap, args, parameters),
         **{name: unwrap(value, by_name[name]) for name, value in kwargs.items()},
     )
+
+
+def pieces_of(weight: Tensor, gradient: Any, maximize: bool) -> list[Piece]:
+    """A table's gradient is compact, unless DDP reduced it or its weight was also used directly."""
+    if type(gradient) is RowGradient:
+        pending = gradient.pending
+        if pending.dense is None:
+            pending.check_sent()
+            return pending.scaled(-1.0) if maximize else pending.pieces
+        gradient = pending.dense
+    if is_paged(weight):
+        raise UnsupportedError("an on-disk table's gradient must come from its own lookups.")
+    if gradient.is_sparse:
+        gradient = gradient.coalesce()
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        rows, values = gradient.indices()[0], gradient.values()
+    else:
+        gradient = gradient.to_dense()
+        rows = gradient.any(dim=1).nonzero()[:, 0]
+        values = gradient[rows]
+    limit = int(rows.max()) + 1 if len(rows) else 0
+    piece = Piece.of_rows(rows.contiguous(), values.float().contiguous(), limit)
+    return [piece._replace(factor=-1.0 if maximize else 1.0)]

@@ -31,7 +31,7 @@ def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
 
 def prepare(requests: Sequence[Request], checks: list[Check] | None = None) -> list[Rows]:
     """Resolve the requests, and do what a lookup writes: insert new keys, and apply `max_norm`."""
-    if all(request.settings.max_norm is None for request in requests):
+    if not [request for request in requests if request.settings.max_norm is not None]:
         return resolve(requests, checks)
     tables = resolve(requests)
     for request, rows in zip(requests, tables, strict=True):
@@ -110,7 +110,7 @@ def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
         for request, gradient in zip(ctx.requests, gradients, strict=True)
         if gradient is not None
     }
-    kept = keep_gradients(matrices) if any(request.uses_gpu for request in matrices) else {}
+    kept = keep_gradients(matrices) if [r for r in matrices if r.uses_gpu] else {}
     for request, limit in zip(ctx.requests, ctx.limits, strict=True):
         of_weight = of_scale = None
         if (gradient := matrices.get(request)) is not None:
@@ -145,7 +145,11 @@ def _check_has_rows(request: Request) -> None:
 
 def _let_go(ctx: Any) -> None:
     """The gradient holds the rows from here on, so that a loss that is kept does not."""
-    paged = [r for r in ctx.requests if is_paged(r.weight) and r.fetched is None]
+    paged = [
+        r
+        for r in ctx.requests
+        if type(r.weight) is Handle and r.fetched is None and r.weight.store.is_paged
+    ]
     if paged and not torch._C._autograd._get_current_graph_task_keep_graph():
         ctx.has_let_go = True
         for request in paged:

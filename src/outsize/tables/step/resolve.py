@@ -12,15 +12,13 @@ import torch
 from outsize.devices.choice import HOST
 from outsize.devices.transfers import Arrival, link
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import ABSENT, BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resolve
+from outsize.kernels.jobs import BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resolve
 from outsize.kernels.launch import Work, launch
-from outsize.tables.parameter import Handle, is_keyed, is_paged, rows_of
+from outsize.tables.parameter import Handle, is_keyed, is_paged, rows_of, store_of
 from outsize.tables.request import Request, outside_error, words
 from outsize.tables.rows import Rows, readable
 from outsize.tables.step.transfers import bring_inputs
 from outsize.tables.stores.base import PAGING
-from outsize.tables.stores.disk.store import disk_store
-from outsize.tables.stores.memory import KeyedStore
 
 Check = Callable[[], None]
 
@@ -74,18 +72,18 @@ def _resolve_with_gpus(requests: Sequence[Request], checks: list[Check] | None) 
 
 
 def _resolve_on_host(requests: Sequence[Request]) -> list[Rows]:
-    if not any(is_paged(request.weight) for request in requests):
+    paged = [r for r in requests if type(r.weight) is Handle and r.weight.store.is_paged]
+    if not paged:
         return _resolve_in_memory(requests)
     with PAGING:
         _resolve_in_memory([request for request in requests if not is_paged(request.weight)])
-        for request in requests:  # One at a time, since tied tables share their cache.
+        for request in paged:  # One at a time, since tied tables share their cache.
             _page_in(request)
         return [rows_of(request.weight) for request in requests]
 
 
 def _page_in(request: Request) -> None:
-    if (store := disk_store(request.weight)) is None:
-        return
+    store = store_of(request.weight)
     [flags] = _run([request], [store.rows()])
     if flags and store.length is not None:
         lowest, highest = request.ids.aminmax()
@@ -112,9 +110,7 @@ def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
         return tables
     del tables  # They would pin the rows in place.
     for request, store in growing:
-        assert isinstance(store, KeyedStore)
-        rows = request.row_tensor()
-        store.insert(request.ids.reshape(-1), rows, int((rows == ABSENT).sum()))
+        store.complete(request.ids, request.row_tensor(), some_absent=True, inserts=True)
     return [rows_of(request.weight) for request in requests]
 
 

@@ -1,23 +1,61 @@
-"""The stores whose rows are all in memory: keyed rows, and a worker's share of numbered ones."""
+"""The stores whose rows are all in memory: a plain weight, keyed rows, and a share of a table."""
 
 import threading
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import Insert
+from outsize.kernels.jobs import ABSENT, Insert
 from outsize.kernels.launch import launch
 from outsize.storage.memory import GrowingTensor, zeros
 from outsize.tables.placement import Placement
-from outsize.tables.rows import Initial, Rows
+from outsize.tables.rows import Initial, Rows, checked_rows
 from outsize.tables.stores.base import Store
+from outsize.tables.stores.state import RowState, Slot
 
 _PURPOSE = "a keyed table"
 
 
+class PlainStore(Store):
+    """A view of a weight that is an ordinary tensor, on any device.
+
+    It holds nothing of its own, so that the weight may be moved, tied or pickled as torch's is.
+    """
+
+    initial, has_initial = Initial(0), False
+    placement, here = None, Placement()
+    is_keyed = is_spread = False
+
+    def __init__(self, weight: Tensor) -> None:  # One is made for each table in each step.
+        self._weight, self.length = weight, weight.shape[0]
+
+    @property
+    def kind(self) -> str:
+        return "a table in memory"
+
+    def rows(self) -> Rows:
+        return checked_rows(self._weight)
+
+    def matrix(self) -> Tensor:
+        """Unlike `rows`, this also takes a weight that no kernel could, such as one of float64."""
+        return self._weight.detach()
+
+    def state(
+        self, own: RowState, slots: Sequence[Slot], partners: Sequence[Tensor] = ()
+    ) -> tuple[Rows, list[Tensor]]:
+        rows = checked_rows(self._weight)
+        return rows, own.fit(slots, rows) if slots else []
+
+    def follow(self, own: RowState, slots: Sequence[Slot]) -> None:
+        """Its rows never change their ids."""
+
+
 class KeyedStore(Store):
+    """Rows in order of arrival, and a hash index from key to row."""
+
     def __init__(
         self, width: int, dtype: torch.dtype, initial: Initial, placement: Placement | None = None
     ) -> None:
@@ -31,9 +69,9 @@ class KeyedStore(Store):
         with self._lock:
             return Rows(self._matrix.tensor, self._pairs, self._keys.tensor)
 
-    def insert(self, ids: Tensor, rows: Tensor, absent: int) -> None:
-        """Replace the `absent` marks in `rows` with new rows. Without memory, nothing changes."""
-        ids = ids.to(torch.int64).contiguous()
+    def insert(self, keys: Tensor, places: Tensor) -> None:
+        """Without memory, nothing changes."""
+        keys, absent = keys.to(torch.int64).contiguous(), int((places == ABSENT).sum())
         with self._lock:
             before = len(self._keys.tensor)
             used = torch.tensor([before], device="cpu")
@@ -41,7 +79,7 @@ class KeyedStore(Store):
                 if 2 * (before + absent) > len(self._pairs):
                     self._pairs = build_index(self._keys.tensor, before + absent)
                 self._resize(before + absent)
-                _insert(ids, rows.data_ptr(), self._pairs, self._keys.tensor, used)
+                _insert(keys, places.data_ptr(), self._pairs, self._keys.tensor, used)
             finally:
                 count = int(used)  # Smaller than reserved if a new key came twice.
                 self._resize(count)
@@ -54,14 +92,13 @@ class KeyedStore(Store):
                 self._pairs = build_index(self._keys.tensor, count)
 
     def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
-        """Hold a copy of these rows, in this order, and nothing else."""
         keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)
         pairs = build_index(keys, len(keys))
         with self._lock:
             common = min(len(keys), len(self._keys.tensor))
             moved = (keys[:common] != self._keys.tensor[:common]).nonzero()
             self._resize(len(keys))
-            self.survivors.append(int(moved[0]) if len(moved) else common)
+            self.drop_state(int(moved[0]) if len(moved) else common)
             self._keys.tensor.copy_(keys)
             self._matrix.tensor.copy_(matrix.detach())
             self._pairs, self.initial = pairs, initial
@@ -70,36 +107,11 @@ class KeyedStore(Store):
         matrix = self._matrix.tensor
         twin = KeyedStore(matrix.shape[1], dtype, self.initial, self.placement)
         twin.replace(self._keys.tensor, matrix, self.initial)
-        twin.survivors = list(self.survivors)
         return twin
 
     def _resize(self, count: int) -> None:
         self._matrix.resize(count)  # The larger first: if it is refused, the two still agree.
         self._keys.resize(count)
-
-
-def build_index(keys: Tensor, room: int) -> Tensor:
-    """Index `keys`, with space for `room` keys at no more than half full."""
-    pairs = zeros((2 << max(room - 1, 0).bit_length(), 2), torch.int64, f"the index of {_PURPOSE}")
-    used = torch.zeros(1, dtype=torch.int64, device="cpu")
-    if len(keys):
-        _insert(keys, 0, pairs, keys, used)
-    if int(used) != len(keys):
-        raise ArgumentError(f"{len(keys) - int(used)} of the {len(keys)} keys repeat another.")
-    return pairs
-
-
-def _insert(ids: Tensor, rows: int, pairs: Tensor, keys: Tensor, used: Tensor) -> None:
-    job = Insert(
-        ids.data_ptr(),
-        len(ids),
-        rows,
-        pairs.data_ptr(),
-        len(pairs),
-        keys.data_ptr(),
-        used.data_ptr(),
-    )
-    launch(Kernel("insert"), [(job, 1)])
 
 
 class NumberedStore(Store):
@@ -124,3 +136,27 @@ class NumberedStore(Store):
         )
         twin._matrix.copy_(self._matrix)
         return twin
+
+
+def build_index(keys: Tensor, room: int) -> Tensor:
+    """Index `keys`, with space for `room` keys at no more than half full."""
+    pairs = zeros((2 << max(room - 1, 0).bit_length(), 2), torch.int64, f"the index of {_PURPOSE}")
+    used = torch.zeros(1, dtype=torch.int64, device="cpu")
+    if len(keys):
+        _insert(keys, 0, pairs, keys, used)
+    if int(used) != len(keys):
+        raise ArgumentError(f"{len(keys) - int(used)} of the {len(keys)} keys repeat another.")
+    return pairs
+
+
+def _insert(ids: Tensor, rows: int, pairs: Tensor, keys: Tensor, used: Tensor) -> None:
+    job = Insert(
+        ids.data_ptr(),
+        len(ids),
+        rows,
+        pairs.data_ptr(),
+        len(pairs),
+        keys.data_ptr(),
+        used.data_ptr(),
+    )
+    launch(Kernel("insert"), [(job, 1)])

@@ -5,12 +5,13 @@ leads to its store. A block of a mapped file is verified when a lookup first nee
 takes no longer for a larger table, and still no damaged row is ever answered with.
 """
 
+import abc
 import base64
 import math
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,9 +22,8 @@ from outsize.devices.choice import HOST
 from outsize.kernels.jobs import ABSENT, PADDING
 from outsize.kernels.loader import load
 from outsize.segments.chain import Chain
-from outsize.segments.files import Segment
 from outsize.segments.reader import READ_PIECES, Reader
-from outsize.segments.records import Column, Ids, Layout
+from outsize.segments.records import Ids
 from outsize.storage.checksums import (
     BLOCK_BYTES,
     BLOCK_DIGEST_BYTES,
@@ -37,22 +37,24 @@ from outsize.storage.splitmix import GAMMA, mix
 from outsize.storage.tensor_files import tensor_offsets
 from outsize.tables.request import Request, Settings, outside_error
 from outsize.tables.rows import Initial, Rows, readable
-from outsize.tables.stores.disk.manifest import Shape
-from outsize.tables.stores.disk.pager import initial_records
+from outsize.tables.saved import Saved, initial_records
+from outsize.tables.stores.base import Store
 
 Verifier = Callable[[Ids], None]
 """Raises `DamagedError` if one of these rows is damaged. Rows that do not exist are ignored."""
 _VERIFIER = "_outsize_verifier"
 _LONGEST_PROBE = 2048  # slots; the chance of a longer one is below 1e-30
-_SOURCE = "_outsize_source"
+SOURCE = "_outsize_source"  # the attribute of a stand-in that holds its store
 _SIEVE_PER_SLOT = 8
 
 
 def verify_on_use(matrix: Tensor, verifier: Verifier) -> None:
+    """Have lookups in `matrix` call `verifier` before they read it."""
     setattr(matrix, _VERIFIER, verifier)
 
 
 def verifier_of(matrix: Tensor | None) -> Verifier | None:
+    """What `verify_on_use` gave it."""
     return getattr(matrix, _VERIFIER, None)
 
 
@@ -100,56 +102,74 @@ class Plan(NamedTuple):
     redirect: Callable[[], None]
 
 
-class Source(Protocol):
-    shape: tuple[int, int]
+class ReadOnlyStore(Store):
+    """Rows that only the lookups of a graph can reach, each by a `plan`."""
+
+    shape: tuple[int, int]  # of its stand-in
     dtype: torch.dtype
 
-    def plan(self, request: Request) -> Plan: ...
+    @property
+    def kind(self) -> str:
+        return "a saved table"
+
+    def rows(self) -> Rows:
+        raise self._unable("give all its rows")
+
+    @abc.abstractmethod
+    def plan(self, request: Request) -> Plan:
+        """How to resolve a lookup, together with those of other tables."""
 
 
-def stand_in(source: Source) -> nn.Parameter:
+def stand_in(source: ReadOnlyStore) -> nn.Parameter:
     """A weight of one element. Without its source a lookup refuses it, as it is not contiguous."""
     zero = torch.zeros(1, 1, dtype=source.dtype, device=HOST)
     weight = nn.Parameter(zero.expand(source.shape), requires_grad=False)
-    setattr(weight, _SOURCE, source)
+    setattr(weight, SOURCE, source)
     return weight
 
 
-def source_of(weight: Tensor) -> Source | None:
-    return getattr(weight, _SOURCE, None)
+def is_stand_in(tensor: Tensor) -> bool:
+    """Whether it came from `stand_in`, and so must be neither moved nor written to."""
+    return hasattr(tensor, SOURCE)
 
 
-def weight_layout(shape: Shape) -> Layout:
-    return (Column("weight", shape.dtype, (shape.width,)),)
+def source_of(weight: Tensor) -> ReadOnlyStore | None:
+    """The store behind a stand-in."""
+    return getattr(weight, SOURCE, None)
 
 
-class FiledRows:
-    """It holds its files open, and so outlives their deletion."""
+class FiledStore(ReadOnlyStore):
+    """Rows in segments, of which each lookup reads and verifies the distinct ones that it needs.
 
-    def __init__(
-        self, folder: Path, segments: Sequence[Segment], shape: Shape, initial: Initial
-    ) -> None:
-        self.chain = Chain([Reader(folder, segment, holds_files=True) for segment in segments])
-        self.layout = weight_layout(shape)
-        self._length, self._initial = shape.length, initial
-        self.shape, self.dtype = (shape.length or 0, shape.width), self.layout[0].torch_dtype
+    Nothing is cached here, so that processes share the system's page cache and memory stays flat.
+    It holds its files open, and so outlives their deletion.
+    """
+
+    def __init__(self, saved: Saved) -> None:
+        folder, rows = saved
+        assert rows.on_disk
+        assert rows.initial is not None
+        super().__init__(rows.length, rows.initial)
+        self.chain = Chain([Reader(folder, s, holds_files=True) for s in rows.segments])
+        self.layout = rows.shape.layout
+        self.shape, self.dtype = (rows.length or 0, rows.shape.width), self.layout[0].torch_dtype
         # A warm-up may need neither kernel, and a later request is not to wait for the compiler.
         load(READ_PIECES)
-        if shape.length is not None:
-            initial_records(initial, np.zeros(1, np.int64), self.layout)
+        if rows.length is not None:
+            initial_records(rows.initial, np.zeros(1, np.int64), self.layout)
 
     def plan(self, request: Request) -> Plan:
         """The same lookup, in a table of the distinct rows."""
         given = readable(request.ids).numpy().astype(np.int64, copy=False).reshape(-1)
         ids, slots = np.unique(given, return_inverse=True)
-        if self._length is not None and len(ids) and (ids[0] < 0 or ids[-1] >= self._length):
+        if self.length is not None and len(ids) and (ids[0] < 0 or ids[-1] >= self.length):
             raise outside_error(request)
         matrix, absent = self.read(ids)
         settings, marks = request.settings, np.arange(len(ids))
-        if self._length is None:
+        if self.length is None:
             marks[absent] = ABSENT
         # Only a numbered `Embedding` reads its padding row.
-        if settings.padding_idx is not None and (settings.mode or self._length is None):
+        if settings.padding_idx is not None and (settings.mode or self.length is None):
             marks[ids == settings.padding_idx] = PADDING
         twin = Request(
             settings._replace(padding_idx=None),
@@ -172,12 +192,19 @@ class FiledRows:
         if len(held) < len(ids):
             records = np.zeros((len(ids), records.shape[1]), np.uint8)
             records[held] = batch.records
-            if self._length is not None:
-                records[absent] = initial_records(self._initial, ids[absent], self.layout)
+            if self.length is not None:
+                records[absent] = initial_records(self.initial, ids[absent], self.layout)
         return self.layout[0].tensor(records), absent
 
 
-class PatchedRows:
+class PatchedStore(ReadOnlyStore):
+    """A mapped table, of which some rows are replaced by those of a second file, its patch.
+
+    The two files are mapped side by side as one matrix, so the usual kernels pool from both.
+    """
+
+    has_initial = False
+
     def __init__(
         self,
         base: Path,
@@ -188,6 +215,7 @@ class PatchedRows:
         unverified: Mapping[Path, Checksum],
     ) -> None:
         """`shape` is the base's. `index` leads from an id or a key to its row in the patch."""
+        super().__init__(shape[0], Initial(0))
         self.shape, self.dtype, self._index = shape, dtype, index
         matrix, self._first = _map_together(base, patch, shape[1], dtype)
         self._rows = Rows(matrix)

@@ -1,25 +1,22 @@
-"""Optimizer state that has one entry for each row of a table."""
+"""Optimizer state that has one entry for each row of a table.
+
+The table's store owns it: the store makes it, extends it as keys arrive, and drops it with its
+rows. `optimizer.state[weight]` shows the tensors, as it would for a torch optimizer.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 from torch import Tensor
 
-from outsize.devices.choice import HOST
+from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.segments.records import Column, Layout
-from outsize.storage.memory import GrowingTensor, require
-from outsize.tables.parameter import Handle, is_keyed, rows_of
-from outsize.tables.placement import Placement
-from outsize.tables.rows import Rows
-from outsize.tables.stores.base import Store
-from outsize.tables.stores.disk.store import DiskStore, disk_store
-from outsize.tables.to_device import advising_on_memory
+from outsize.storage.memory import GrowingTensor
+from outsize.tables.rows import Rows, advising_on_memory
 
-_PURPOSE = "the optimizer's state"
-_ON_DISK, _KEYED = "an on-disk table", "a keyed table"  # Saved state_dicts hold these words.
+PURPOSE = "the optimizer's state"
 
 
 class Slot(NamedTuple):
@@ -30,23 +27,100 @@ class Slot(NamedTuple):
     initial: float = 0.0
 
 
-class Need(NamedTuple):
-    state: dict[str, Any]
-    slot: Slot
-    shape: tuple[int, ...]
-    grows: bool
-    device: torch.device
+def columns(slots: Sequence[Slot], width: int) -> Layout:
+    """How these slots lie in the records of a table of this `width`."""
+    return tuple(
+        Column(slot.name, "float32", (width,) if slot.per_element else (), float(slot.initial))
+        for slot in slots
+    )
 
 
-def needs(state: dict[str, Any], slots: Sequence[Slot], rows: Rows) -> list[Need]:
-    """List the slots that `state` does not yet hold in the form that a kernel can use."""
-    found = []
-    for slot in slots:
-        shape = (rows.count, rows.width) if slot.per_element else (rows.count,)
-        held = state.get(slot.name)
-        if held is None or held.shape != shape or not _is_usable(held, rows):
-            found.append(Need(state, slot, shape, rows.keys is not None, rows.matrix.device))
-    return found
+class StateColumn(NamedTuple):
+    """State to be saved with the rows, and what a new row's entry starts as."""
+
+    tensor: Tensor
+    fill: float = 0.0
+
+
+class _OnGpu(NamedTuple):
+    """State beside a table on a GPU, which never grows."""
+
+    tensor: Tensor
+
+
+StateMemory = GrowingTensor | _OnGpu
+"""Holds the `tensor` of a loaded column."""
+
+
+def zero_state(count: int, column: Column, device: torch.device) -> StateMemory:
+    """Memory for a column that is about to be loaded. If `count` is 0, it is expected to grow."""
+    shape, dtype = (count, *column.shape), column.torch_dtype
+    if is_gpu(device):
+        return _OnGpu(torch.zeros(shape, dtype=dtype, device=device))
+    return GrowingTensor(shape, dtype, PURPOSE, grows=not count)
+
+
+class RowState:
+    """One optimizer's state for one table. The optimizer holds it, and passes it to the store."""
+
+    def __init__(self, entry: dict[str, Any]) -> None:
+        self.entry = entry  # `optimizer.state[weight]`
+        # Until the store first sees it, state is taken to match the table, loaded before or after.
+        self.is_followed = False
+        # If the rows were replaced since then, how many leading ones have kept their ids.
+        self.survivors: int | None = None
+        self._memory: dict[str, GrowingTensor] = {}
+
+    def adopt(self, memory: StateMemory) -> None:
+        """Take over the memory behind a loaded slot, so that it grows without a copy."""
+        for name, held in self.entry.items():
+            if held is memory.tensor and isinstance(memory, GrowingTensor):
+                self._memory[name] = memory
+
+    def fit(self, slots: Sequence[Slot], rows: Rows) -> list[Tensor]:
+        """Each slot's tensor, made or extended so that a kernel can use it with `rows`."""
+        entry = self.entry
+        for slot in slots:
+            shape = (rows.count, rows.width) if slot.per_element else (rows.count,)
+            held = entry.get(slot.name)
+            if held is None or held.shape != shape or not _is_usable(held, rows):
+                del held  # It would pin the pages in place.
+                self._provide(slot, shape, rows)
+        return [entry[slot.name] for slot in slots]
+
+    def _provide(self, slot: Slot, shape: tuple[int, ...], rows: Rows) -> None:
+        entry, name, grows = self.entry, slot.name, rows.keys is not None
+        held = entry.get(name)
+        if held is not None and (
+            held.shape[1:] != shape[1:] or not (grows or len(held) == shape[0])
+        ):
+            raise ArgumentError(
+                f'{PURPOSE} "{name}" has shape {tuple(held.shape)}, but its table '
+                f"needs {shape}. Was it loaded from another model or another kind of optimizer?"
+            )
+        if not rows.on_host:  # Such a table never grows.
+            with advising_on_memory():
+                tensor = torch.full(
+                    shape, slot.initial, dtype=torch.float32, device=rows.matrix.device
+                )
+            entry[name] = tensor if held is None else tensor.copy_(held.to_dense())
+            self._memory.pop(name, None)
+            return
+        kept = 0 if held is None else min(len(held), shape[0])
+        memory = self._memory.get(name)
+        if memory is not None and memory.tensor is held:
+            del held, entry[name]  # With no view left, the pages move without a copy.
+            try:
+                memory.resize(shape[0])
+            finally:
+                entry[name] = memory.tensor
+        else:
+            memory = self._memory[name] = GrowingTensor(shape, torch.float32, PURPOSE, grows=grows)
+            if held is not None:
+                memory.tensor[:kept].copy_(held.to_dense()[:kept])
+            entry[name] = memory.tensor
+        if slot.initial:
+            memory.tensor[kept:] = slot.initial
 
 
 def _is_usable(held: Tensor, rows: Rows) -> bool:
@@ -54,151 +128,9 @@ def _is_usable(held: Tensor, rows: Rows) -> bool:
     return is_beside and held.dtype == torch.float32 and not held.is_sparse and held.is_contiguous()
 
 
-def columns(slots: Sequence[Slot], width: int) -> Layout:
-    """How an on-disk table keeps these slots."""
-    return tuple(
-        Column(slot.name, "float32", (width,) if slot.per_element else (), float(slot.initial))
-        for slot in slots
-    )
-
-
-def on_disk(state: dict[str, Any], slots: Sequence[Slot], store: DiskStore) -> list[Tensor]:
-    """The slots of the rows in memory. The table has them, and the count of steps, from before."""
-    tensors = store.state(columns(slots, store.rows().width))
-    state["step"] = store.step
-    return tensors
-
-
-def check_fits(
-    weight: Tensor, state: dict[str, Any], slots: Sequence[Slot], order: str | None
-) -> None:
-    """Refuse loaded state that was kept for other rows than the table's.
-
-    `order` is what `row_order` said when it was saved. torch's optimizers and release 0.1.0 do not
-    say, and then the state's own form must tell. Keys are left to `check_keys`.
-    """
-    store, held = disk_store(weight), [state[s.name] for s in slots if s.name in state]
-    if store and not held and order in (None, _ON_DISK):
-        saved, own = int(state.get("step", 0)), store.steps_of(columns(slots, weight.shape[1]))
-        if slots and saved != (own or 0) and not store.resume:
-            raise _misfit(f"is from step {saved}, but that on disk is from step {own or 0}")
-    elif held or (slots and state.get("step") and order in (None, _ON_DISK)):
-        own_order = _KEYED if is_keyed(weight) and not store else row_order(weight)
-        if order is None and not held:
-            order = _ON_DISK
-        elif order is None:
-            is_torchs = isinstance(state.get("step"), Tensor)  # Ours count in integers.
-            may_be_keyed = not is_torchs and len(held[0]) <= rows_of(weight).count
-            is_other = store or (own_order == _KEYED and not may_be_keyed)
-            order = _numbered(Placement()) if is_other else own_order
-        if (kind := order.partition(":")[0]) != own_order:
-            raise _misfit(f"is that of {kind}, and cannot be given to {own_order}")
-
-
-def check_keys(weight: Tensor, order: str) -> None:
-    """Keys that came after the state was saved do not matter."""
-    if order != row_order(weight, int(order.split(":")[1])):
-        raise _misfit("was saved with other keys than its table has, or with them in another order")
-
-
-def row_order(weight: Tensor, count: int | None = None) -> str:
-    """What the rows of a table's state stand for. Of a keyed table's, the first `count`."""
-    if disk_store(weight):
-        return _ON_DISK
-    if not isinstance(weight, Handle):
-        return _numbered(Placement())
-    if (keys := weight.store.rows().keys) is None:
-        return _numbered(weight.store.placement or Placement())
-    return f"{_KEYED}:{len(keys[:count])}:{xxhash.xxh3_64_hexdigest(keys[:count].numpy().data)}"
-
-
-def _numbered(placement: Placement) -> str:
-    if placement.workers == 1:
-        return "a table with numbered rows"
-    return f"the share of worker {placement.rank} of {placement.workers}"
-
-
-def _misfit(fault: str) -> ArgumentError:
+def misfit(fault: str) -> ArgumentError:
+    """The error for loaded state that belongs to other rows."""
     return ArgumentError(
-        f"{_PURPOSE} for a table {fault}. Load the state_dict of the model that it was saved with "
+        f"{PURPOSE} for a table {fault}. Load the state_dict of the model that it was saved with "
         "first, or start a new optimizer. outsize.train.save and load keep rows and state together."
     )
-
-
-class RowState:
-    """Allocates state, and extends it as keyed tables grow."""
-
-    def __init__(self) -> None:
-        self._memory: dict[tuple[int, str], GrowingTensor] = {}
-        self._replacements: dict[int, int] = {}
-
-    def adopt(self, state: dict[str, Any], memory: GrowingTensor) -> None:
-        """Take over the memory behind a loaded slot, so that it grows without a copy."""
-        for name, held in state.items():
-            if held is memory.tensor:
-                self._memory[id(state), name] = memory
-
-    def follow(self, state: dict[str, Any], slots: Sequence[Slot], store: Store) -> None:
-        """Drop the state of rows that a loaded `state_dict` gave to other keys since the last step.
-
-        State that was itself just loaded is taken to match the table.
-        """
-        seen = self._replacements.get(id(state), len(store.survivors))
-        self._replacements[id(state)] = len(store.survivors)
-        for count in store.survivors[seen:]:
-            state.update(
-                {slot.name: state[slot.name][:count] for slot in slots if slot.name in state}
-            )
-        for slot in slots if store.is_spread else ():
-            if len(state.get(slot.name, ())) > store.rows().count:
-                raise ArgumentError(
-                    f'{_PURPOSE} "{slot.name}" has more rows than this worker holds of its sharded '
-                    "table. Use outsize.train.save and load, which deal the state with the rows."
-                )
-
-    def provide(self, wanted: Sequence[Need]) -> None:
-        """Pages are free until touched, so the total is checked before any is allocated."""
-        new = [n for n in wanted if n.device == HOST and n.state.get(n.slot.name) is None]
-        require(4 * sum(torch.Size(need.shape).numel() for need in new), _PURPOSE)
-        for need in wanted:
-            self._provide(*need)
-
-    def _provide(
-        self,
-        state: dict[str, Any],
-        slot: Slot,
-        shape: tuple[int, ...],
-        grows: bool,
-        device: torch.device,
-    ) -> None:
-        held = state.get(slot.name)
-        if held is not None and (
-            held.shape[1:] != shape[1:] or not (grows or len(held) == shape[0])
-        ):
-            raise ArgumentError(
-                f'{_PURPOSE} "{slot.name}" has shape {tuple(held.shape)}, but its table '
-                f"needs {shape}. Was it loaded from another model or another kind of optimizer?"
-            )
-        if device != HOST:  # Such a table never grows.
-            with advising_on_memory():
-                tensor = torch.full(shape, slot.initial, dtype=torch.float32, device=device)
-            state[slot.name] = tensor if held is None else tensor.copy_(held.to_dense())
-            self._memory.pop((id(state), slot.name), None)
-            return
-        kept = 0 if held is None else min(len(held), shape[0])
-        memory = self._memory.get((id(state), slot.name))
-        if memory is not None and memory.tensor is held:
-            del held, state[slot.name]  # With no view left, the pages move without a copy.
-            try:
-                memory.resize(shape[0])
-            finally:
-                state[slot.name] = memory.tensor
-        else:
-            memory = self._memory[id(state), slot.name] = GrowingTensor(
-                shape, torch.float32, _PURPOSE, grows=grows
-            )
-            if held is not None:
-                memory.tensor[:kept].copy_(held.to_dense()[:kept])
-            state[slot.name] = memory.tensor
-        if slot.initial:
-            memory.tensor[kept:] = slot.initial

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from outsize.errors import ArgumentError
-from outsize.tables.parameter import is_table
+from outsize.tables.interface import is_table
 
 
 def add_l1_decay(

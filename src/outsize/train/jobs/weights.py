@@ -11,10 +11,7 @@ from outsize.bundles.tensors import read_weights
 from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.storage.commits import numbered_folders
-from outsize.tables.parameter import Handle, is_keyed
-from outsize.tables.placement import Placement
-from outsize.tables.saved import SavedRows, load_table
-from outsize.tables.stores.read_only import weight_layout
+from outsize.tables.interface import is_handle, load_table, store_of
 from outsize.train import snapshots
 from outsize.train.jobs.checkpoints import read_state
 
@@ -42,17 +39,11 @@ def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> 
     state, filed = read_weights(version), {}
     for table in read_manifest(version).disk_tables:
         length, width, _ = table.shape
-        saved = SavedRows(
-            length=length,
-            on_disk=True,
-            placement=Placement(),
-            initial=None if length is None else table.initial,
-            layout=weight_layout(table.shape),
-            rows=table.rows,
-            segments=table.segments,
-        )
+        folder, saved = table.saved(version)
+        if length is None:  # New keys start as this model's do.
+            saved = saved.model_copy(update={"initial": None})
         for name in table.names:
-            filed[name] = saved
+            filed[name] = [saved], folder
             state[name] = torch.empty(
                 table.rows if length is None else length, width, device="meta"
             )
@@ -64,7 +55,7 @@ def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> 
     weights = dict(model.named_parameters(remove_duplicate=False))
     for name in {id(weights[name]): name for name in filed if name in chosen}.values():
         with torch.no_grad():
-            load_table(weights[name], [filed[name]], version, ())
+            load_table(weights[name], *filed[name])
     return left
 
 
@@ -88,14 +79,14 @@ def _choose(
     tables = {
         name: weight
         for name, weight in model.named_parameters(remove_duplicate=False)
-        if isinstance(weight, Handle)
+        if is_handle(weight)
     }
     chosen: dict[str, Any] = {}
     faults = {}
     entries = {name[:-6] + entry for name in tables for entry in (*_KEYED_ENTRIES, "share")}
     for name, ours in ({k: v for k, v in own.items() if k not in entries} | tables).items():
         prefix, theirs = name.removesuffix("weight"), state.get(name)
-        keyed = name in tables and is_keyed(ours)
+        keyed = name in tables and store_of(ours).is_keyed
         if theirs is None or (keyed and prefix + "keys" not in state):
             faults[name] = "is missing"
         elif name != prefix and prefix + "keys" in state and not (keyed or prefix + "keys" in own):

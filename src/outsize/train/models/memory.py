@@ -13,11 +13,7 @@ from torch.optim import Optimizer
 from outsize.kernels.jobs import ABSENT
 from outsize.optim.base import Group, TableOptimizer
 from outsize.tables import Embedding
-from outsize.tables.access import share_of
-from outsize.tables.parameter import Handle
-from outsize.tables.request import Request, Settings
-from outsize.tables.step.resolve import resolve
-from outsize.tables.stores.disk.store import disk_store
+from outsize.tables.interface import is_handle, places_of, store_of
 from outsize.train.models.record_model import RecordModel
 from outsize.train.models.storage import TableStorage
 
@@ -120,8 +116,7 @@ class Memory(Categories):
                     state[places] = held.view(len(places), *state.shape[1:])
         for optimizer, weight, *_ in tables:
             optimizer.state[weight]["step"] = steps
-            if store := disk_store(weight):
-                store.step = steps
+            store_of(weight).note_steps(steps)
         for prefix, weight, dense in _dense_states(model, optimizers):
             for name, value in self.named_buffers(recurse=False):
                 if (key := name.removeprefix(prefix)) != name:
@@ -154,17 +149,16 @@ def _trained_tables(model: RecordModel, optimizers: Sequence[Optimizer]) -> Iter
 
 def _is_own(model: RecordModel, categorical: Tensor) -> Tensor:
     """Whether this worker holds the rows, which depends on the key alone."""
-    return share_of(model.biases[model.columns[0]].weight).owns(categorical)
+    return store_of(model.biases[model.columns[0]].weight).owns(categorical)
 
 
 def _state_of(table: _Trained, keys: Tensor) -> Iterator[tuple[Tensor, Tensor, str, Tensor]]:
     """For each slot: which keys have a row, their places, its name, and the tensor to index."""
     table.optimizer._state_of(table.weight, table.group)  # First, as on disk it may move rows.
-    request = Request(Settings(table.kind), table.weight, keys, inserts=False)
-    resolve([request])
-    found = request.row_tensor() != ABSENT
+    places = places_of(table.weight, keys)
+    found = places != ABSENT
     for slot, state in table.optimizer._state_of(table.weight, table.group).items():
-        yield found, request.row_tensor()[found], slot, state
+        yield found, places[found], slot, state
 
 
 def _dense_states(
@@ -174,5 +168,5 @@ def _dense_states(
     names = {id(weight): name for name, weight in model.named_parameters()}
     for optimizer in optimizers:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            if not isinstance(weight, Handle):
+            if not is_handle(weight):
                 yield f"{names[id(weight)].replace('.', '_')}__", weight, optimizer.state[weight]

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from outsize import cluster
-from outsize.tables.stores.disk.cache import SLOT_BYTES
-from outsize.tables.stores.disk.store import disk_store
+from outsize.tables.interface import SLOT_BYTES, is_handle, store_of
 
 
 class Footprint(NamedTuple):
@@ -61,5 +60,5 @@ class DiskStorage(TableStorage):
         return super().options(kind) | {"path": self.folder / kind, "memory": memory}
 
     def adopt(self, module: nn.Module) -> None:
-        for store in filter(None, map(disk_store, module.parameters())):
+        for store in map(store_of, filter(is_handle, module.parameters())):
             self.cleanup.callback(store.leave, is_clean=False)  # The folder is about to go.

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from outsize import cluster
 from outsize.cluster.collectives import all_reduce
 from outsize.errors import ArgumentError
-from outsize.tables.table import is_recorded
+from outsize.tables.interface import is_recorded
 
 # Each layer's name in its model. A copy of a layer is not here, and so works alone.
 _names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()

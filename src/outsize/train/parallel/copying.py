@@ -4,25 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from outsize import cluster
-from outsize.cluster.collectives import broadcast, exchange, gather_objects
-from outsize.tables.parameter import Handle
-from outsize.tables.stores.memory import KeyedStore
+from outsize.cluster.collectives import broadcast, exchange
+from outsize.tables.interface import is_handle, take_rows_from_first
 
 
 def take_from_first(tensor: Tensor, what: str) -> None:
-    if not isinstance(tensor, Handle):
-        if tensor.layout is torch.strided:
-            broadcast(tensor.data, 0, what=what)
-    elif not tensor.store.is_spread:
-        store, is_first = tensor.store, cluster.rank() == 0
-        assert isinstance(store, KeyedStore)
-        rows = store.rows()
-        initial = gather_objects(store.initial, what=what)[0]
-        keys = broadcast(rows.keys if is_first else None, 0, what=what)
-        matrix = broadcast(rows.matrix if is_first else None, 0, what=what)
-        del rows
-        if not is_first:
-            store.replace(keys, matrix, initial)
+    if is_handle(tensor):
+        take_rows_from_first(tensor, what)
+    elif tensor.layout is torch.strided:
+        broadcast(tensor.data, 0, what=what)
 
 
 def share_buffers(parts: list[nn.Module]) -> None:

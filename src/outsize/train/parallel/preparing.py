@@ -5,7 +5,6 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from outsize import cluster
@@ -14,9 +13,14 @@ from outsize.cluster.membership import connect_gpus
 from outsize.cluster.placement.splitting import is_split
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables.parameter import Handle, is_keyed, is_paged, is_spread
-from outsize.tables.sharded import averaging
-from outsize.tables.table import Table
+from outsize.tables.interface import (
+    Table,
+    average,
+    check_can_stay_equal,
+    enrol,
+    is_handle,
+    store_of,
+)
 from outsize.train.parallel.batch_norm import is_joint, join_statistics, keep_statistics_apart
 from outsize.train.parallel.copying import share_buffers, take_from_first
 from outsize.train.placing import gpu_of
@@ -48,7 +52,7 @@ def parallel(model: Model, *, sync_batch_norm: bool = True) -> Model:
     sequel = functools.partial(_after_averaging, weakref.ref(model))
     for parameter in model.parameters():
         take_from_first(parameter, _STARTING)
-        averaging.enrol(parameter).sequel = sequel
+        enrol(parameter).sequel = sequel
     for buffer in model.buffers():
         take_from_first(buffer, _STARTING)
     if sync_batch_norm:
@@ -66,17 +70,13 @@ def no_sync(model: nn.Module) -> AbstractContextManager[None]:
 def average_gradients(model: nn.Module) -> None:
     """Do now what the end of `backward()` does, in place of a `backward()` or after `no_sync`."""
     if own := members.among(model.parameters()):
-        averaging.average(own)
+        average(own)
 
 
 def needs_every_worker(model: nn.Module) -> bool:
     """Whether a forward pass, in the model's present mode, may need every worker to take part."""
     return any(map(is_joint, model.modules())) or any(
-        is_spread(table.weight)
-        or (table.training and is_keyed(table.weight))
-        or (table.max_norm is not None and (table.training or torch.is_grad_enabled()))
-        for table in model.modules()
-        if isinstance(table, Table)
+        table._needs_every_worker() for table in model.modules() if isinstance(table, Table)
     )
 
 
@@ -98,18 +98,15 @@ def _describe(name: str, tensor: Tensor) -> str:
             f'"{name}" has no values yet. Initialise the model, and run lazy modules once, before '
             f"{_STARTING}."
         )
-    kind = f" of {tensor.store.kind}" if isinstance(tensor, Handle) else ""
+    kind = f" of {store_of(tensor).kind}" if is_handle(tensor) else ""
     where = " on a GPU" if is_gpu(tensor.device) else ""
     return f'"{name}"{kind} with shape {tuple(tensor.shape)} and {tensor.dtype}{where}'
 
 
 def _check_can_stay_equal(model: nn.Module) -> None:
     for name, part in model.named_modules():
-        if isinstance(part, Table) and is_paged(part.weight) and not is_spread(part.weight):
-            raise UnsupportedError(
-                f'"{name}" is an on-disk table that is not shared by the workers. Give it '
-                "sharded=True, and the same path on all of them."
-            )
+        if isinstance(part, Table):
+            check_can_stay_equal(name, part.weight)
         is_torchs = isinstance(part, nn.Embedding | nn.EmbeddingBag) and not isinstance(part, Table)
         if is_torchs and part.max_norm is not None:
             raise UnsupportedError(

@@ -13,7 +13,7 @@ from outsize.storage.checksums import Checksum, DamagedError
 from outsize.storage.commits import numbered_folders, retire
 from outsize.storage.documents import read_document, write_document
 from outsize.storage.paths import at_home
-from outsize.tables.saved import SavedRows
+from outsize.tables.interface import SavedRows
 
 MANIFEST = "snapshot.json"
 _FORMAT_VERSION = 1

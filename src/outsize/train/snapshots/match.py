@@ -11,8 +11,7 @@ from torch.optim import Optimizer
 
 from outsize.devices.choice import HOST
 from outsize.storage.tensor_files import read_tensor, tensor_offsets
-from outsize.tables.parameter import Handle
-from outsize.tables.saved import SavedRows, facts
+from outsize.tables.interface import SavedRows, is_handle, store_of
 from outsize.train.snapshots import trees
 from outsize.train.snapshots.manifest import Contents, SavedPart, SavedTensor, tensors_file
 from outsize.train.snapshots.parts import Parts, parameters_of, state_of
@@ -175,18 +174,18 @@ def _state_faults(
         return
     elif entry["shape"] != list(parameter.shape):
         yield f"is {_spell(parameter.shape)}, but {_spell(entry['shape'])} was saved"
-    elif isinstance(parameter, Handle):
+    elif is_handle(parameter):
         yield "was saved without its table"
 
 
 def _misfit(value: object, found: Found) -> str | None:
     saved, is_table = found.shape(), tagged(found.tree, "$table") is not None
     if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value) or saved is None:
-        return "was saved as another kind of value" if is_table or type(value) is Handle else None
-    shape = (facts(value)[0], value.shape[1]) if type(value) is Handle else value.shape
+        return "was saved as another kind of value" if is_table or is_handle(value) else None
+    shape = (store_of(value).length, value.shape[1]) if is_handle(value) else value.shape
     if tuple(shape) != saved:
         return f"is {_spell(shape)}, but {_spell(saved)} was saved"
-    return "was not saved as a table" if type(value) is Handle and not is_table else None
+    return "was not saved as a table" if is_handle(value) and not is_table else None
 
 
 def _spell(shape: Any) -> str:

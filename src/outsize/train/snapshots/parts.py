@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from outsize.bundles.original import unwrapped
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, StorageError
-from outsize.tables.parameter import Handle, is_table
-from outsize.tables.stores.disk.store import disk_stores, flush
+from outsize.tables.interface import follow_snapshot, is_handle, is_table
 
 
 class Parts:
@@ -38,7 +37,7 @@ class Parts:
                         self.tables[self.names[id(parameter)]] = parameter
         for part, optimizer in self.optimizers.items():
             for weight in parameters_of(optimizer):
-                if isinstance(weight, Handle) and id(weight) not in self.names:
+                if is_handle(weight) and id(weight) not in self.names:
                     raise ArgumentError(
                         f'"{part}" keeps state with the rows of a table. Pass the model as well.'
                     )
@@ -61,10 +60,9 @@ class Parts:
         """Bring each on-disk table's own folder level with `snapshot`.
 
         That comes last, so that a table is never ahead of the snapshots. A failure loses nothing.
-        After a load, which is no request to save, a table's last flush stays beneath.
         """
         try:
-            flush(disk_stores(self.tables.values()), is_sealed=is_saved, is_asked=is_saved)
+            follow_snapshot(self.tables.values(), is_saved=is_saved)
         except StorageError as error:
             logging.getLogger(__name__).warning(
                 "%s holds every row, but a table's own folder lags behind it: %s", snapshot, error
@@ -89,7 +87,7 @@ def _has_rows(owner: nn.Module, parameter: Tensor) -> bool:
     """torch's own embeddings are saved by rows too, so that their snapshots are incremental."""
     is_embedding = isinstance(owner, nn.Embedding | nn.EmbeddingBag) and parameter.dim() == 2
     is_usual = type(parameter) is nn.Parameter and parameter.is_contiguous()
-    return isinstance(parameter, Handle) or (
+    return is_handle(parameter) or (
         (is_embedding or is_table(parameter))
         and is_usual
         and not parameter.is_meta
@@ -109,7 +107,7 @@ def state_of(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict(keep_vars=True)
     for path, owner in module.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
-        if isinstance(weight := owner._parameters.get("weight"), Handle):
+        if is_handle(weight := owner._parameters.get("weight")):
             for name in ("keys", "seed", "initial", "share"):
                 state.pop(prefix + name, None)
             state[f"{prefix}weight"] = weight

@@ -1,6 +1,5 @@
 """Find the newest whole snapshot, and restore from it. All workers choose alike."""
 
-import copy
 import logging
 import os
 from collections import OrderedDict, defaultdict
@@ -17,13 +16,9 @@ from outsize.cluster.collectives import gather_objects
 from outsize.cluster.shared_folder import not_shared, require_visible, together
 from outsize.errors import ArgumentError, StorageError
 from outsize.optim.base import ROW_ORDERS, TableOptimizer
+from outsize.segments.files import FOLDER
 from outsize.storage.checksums import DamagedError, TooNewError
-from outsize.storage.memory import GrowingTensor
-from outsize.tables.parameter import Handle
-from outsize.tables.saved import RowMemory, load_table
-from outsize.tables.stores.disk.partners import Partners
-from outsize.tables.stores.disk.store import disk_store, disk_stores
-from outsize.tables.stores.state import RowState
+from outsize.tables.interface import StateMemory, is_handle, load_table, note_loaded_with, store_of
 from outsize.train.snapshots import generators, manifest
 from outsize.train.snapshots.inspection import Verifier
 from outsize.train.snapshots.manifest import Contents, distrust, trust, verified_files
@@ -171,27 +166,27 @@ def restore(parts: Parts, source: Source, match: Match) -> None:
     for name, optimizer in parts.optimizers.items():
         optimizer.state.clear()
         if isinstance(optimizer, TableOptimizer):
-            optimizer._row_state = RowState()
+            optimizer._forget()
         for parameter, found in zip(parameters_of(optimizer), match.parameters[name], strict=True):
             trees = found.tree["state"].values() if found else ()
             wanted[id(parameter)] += filter(None, (tagged(tree, "$column") for tree in trees))
 
-    columns: dict[int, dict[str, RowMemory]] = {}
+    columns: dict[int, dict[str, StateMemory]] = {}
     for name, module in parts.modules.items():
         live = state_of(module)
         for entry, found in match.entries[name].items():
             if tagged(found.tree, "$table") and id(weight := live[entry]) not in columns:
                 shares = source.shares(found)
-                columns[id(weight)] = load_table(weight, shares, source.path, wanted[id(weight)])
+                columns[id(weight)] = load_table(
+                    weight, shares, source.path / FOLDER, wanted[id(weight)]
+                )
         _restore_module(module, live, source, match.entries[name], match.states[name])
     for name, optimizer in parts.optimizers.items():
         _restore_optimizer(optimizer, source, match.parameters[name], match.states[name], columns)
-    if stores := disk_stores(w for w in parts.tables.values() if id(w) in columns):
-        loaded = Partners.loaded(
-            p for module in parts.modules.values() for p in module.parameters()
-        )
-        for store in stores:
-            store.partners = copy.copy(loaded)
+    note_loaded_with(
+        (weight for weight in parts.tables.values() if id(weight) in columns),
+        (parameter for module in parts.modules.values() for parameter in module.parameters()),
+    )
 
 
 def _restore_module(
@@ -206,7 +201,7 @@ def _restore_module(
             source.read_into(found, value)
         elif not tagged(found.tree, "$table"):
             value = source.decode(found)
-        if not isinstance(value, Handle):
+        if not is_handle(value):
             state[name] = value
     module.load_state_dict(state, strict=False)
 
@@ -221,7 +216,7 @@ def _restore_optimizer(
     source: Source,
     entries: list[Found | None],
     own: Found,
-    columns: dict[int, dict[str, RowMemory]],
+    columns: dict[int, dict[str, StateMemory]],
 ) -> None:
     state: dict[int, dict[str, Any]] = {}
     for place, (parameter, found) in enumerate(zip(parameters_of(optimizer), entries, strict=True)):
@@ -232,9 +227,10 @@ def _restore_optimizer(
                 state.setdefault(place, {})[key] = value
             elif column in columns.get(id(parameter), ()):
                 state.setdefault(place, {})[key] = columns[id(parameter)][column].tensor
-        if found and (store := disk_store(parameter)):
+        if found and is_handle(parameter):
             named = filter(None, (tagged(tree, "$column") for tree in found.tree["state"].values()))
-            store.steps[next(named, "")] = int(state.get(place, {}).get("step", 0))
+            steps = int(state.get(place, {}).get("step", 0))
+            store_of(parameter).note_steps(steps, next(named, ""))
     groups, rest = (source.decode(Found(own.tree[key], own.contents)) for key in ("groups", "rest"))
     if isinstance(optimizer, TableOptimizer):
         rest[ROW_ORDERS] = None
@@ -243,8 +239,7 @@ def _restore_optimizer(
         return
     for parameter in parameters_of(optimizer):
         for memory in columns.get(id(parameter), {}).values():
-            if isinstance(memory, GrowingTensor):
-                optimizer._row_state.adopt(optimizer.state[parameter], memory)
+            optimizer._row_state(parameter).adopt(memory)
 
 
 def _with_state(

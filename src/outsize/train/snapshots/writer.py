@@ -20,11 +20,9 @@ from outsize.optim.base import ROW_ORDERS, TableOptimizer
 from outsize.segments.files import FOLDER
 from outsize.storage.checksums import DamagedError
 from outsize.storage.commits import commit, draft_folder
+from outsize.storage.raw_files import sync_files
 from outsize.storage.tensor_files import DTYPES, tensor_bytes, write_tensors
-from outsize.tables.parameter import Handle, rows_of
-from outsize.tables.saved import KEY, WEIGHT, SavedRows, State, save_table, table_identity
-from outsize.tables.stores.disk.store import disk_store
-from outsize.tables.stores.state import columns
+from outsize.tables.interface import KEY, WEIGHT, Saved, SavedRows, StateColumn, store_of
 from outsize.train.snapshots import generators, manifest
 from outsize.train.snapshots.manifest import (
     Contents,
@@ -99,7 +97,7 @@ class _Writer:
         self._state = state = Capture(self.parts)
         is_alone = cluster.size() == 1
         return {name: _identity(tensor) for name, tensor in state.tensors.items()}, {
-            name: is_alone or table_identity(weight, state.columns[name])
+            name: is_alone or store_of(weight).identity(state.columns[name]) or cluster.rank()
             for name, weight in self.parts.tables.items()
         }
 
@@ -108,11 +106,16 @@ class _Writer:
     ) -> dict[str, SavedRows]:
         require_visible(draft, self._base)
         earlier = _earlier_tables(self._base)
-        return {
-            name: save_table(weight, self._state.columns[name], draft, earlier.get(name))
+        unsynced: list[Path] = []
+        saved = {
+            name: store_of(weight).save(
+                draft / FOLDER, self._state.columns[name], earlier.get(name), unsynced
+            )
             for name, weight in self.parts.tables.items()
             if _writer_of(name, identities) == cluster.rank()
         }
+        sync_files(unsynced)
+        return saved
 
     def write_rest(
         self,
@@ -158,14 +161,14 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
-def _earlier_tables(base: Path) -> dict[str, tuple[Path, SavedRows]]:
+def _earlier_tables(base: Path) -> dict[str, Saved]:
     if (snapshot := trusted(base)) is None:
         return {}
     try:
         contents = manifest.read(manifest.contents_file(snapshot, cluster.rank()), Contents)
     except DamagedError:
         return {}
-    return {name: (snapshot, table) for name, table in contents.tables.items()}
+    return {name: Saved(snapshot / FOLDER, table) for name, table in contents.tables.items()}
 
 
 def _check_arguments(base: Path, keep: object, parts: dict[str, Any]) -> None:
@@ -184,7 +187,7 @@ class Capture:
         self._parts = parts
         self.tensors: dict[str, Tensor] = {}
         # For each table, the optimizer state that is saved with its rows, by column name.
-        self.columns: dict[str, dict[str, State]] = {name: {} for name in parts.tables}
+        self.columns: dict[str, dict[str, StateColumn]] = {name: {} for name in parts.tables}
         self.random = self._encode(generators.capture(parts.gpus()), "random")
         self.saved: dict[str, SavedPart] = {}
         kinds: Any = (
@@ -212,7 +215,7 @@ class Capture:
         return {"entries": entries, "metadata": self._encode(getattr(state, "_metadata", {}), part)}
 
     def _optimizer(self, optimizer: Optimizer, part: str) -> Any:
-        slots = optimizer._settle() if isinstance(optimizer, TableOptimizer) else {}
+        settled = optimizer._settle() if isinstance(optimizer, TableOptimizer) else {}
         state = dict(optimizer.state_dict())
         state.pop(ROW_ORDERS, None)  # Here the state is saved with the rows themselves.
         groups, of_parameters = state.pop("param_groups"), state.pop("state")
@@ -220,16 +223,14 @@ class Capture:
         parameters = []
         for number, parameter in zip(numbers, parameters_of(optimizer), strict=True):
             name, table = self._parts.names.get(id(parameter)), self._parts.table_name(parameter)
-            own = slots.get(id(parameter), ())
-            fills, entries = {slot.name: slot.initial for slot in own}, {}
-            if store := disk_store(parameter):
-                kept = store.columns_of(columns(own, parameter.shape[1])) or ()
-                entries = {key: {"$column": c.name} for key, c in zip(fills, kept, strict=True)}
+            slots, kept = settled.get(id(parameter), ((), {}))
+            fills = {slot.name: slot.initial for slot in slots}
+            entries = {key: {"$column": column} for key, column in kept.items()}
             for key, value in of_parameters.get(number, {}).items():
                 if table is not None and _is_row_state(value, parameter):
                     is_taken = key in (WEIGHT, KEY, "", *self.columns[table])
                     column = f"{part}.{key}" if is_taken else key
-                    self.columns[table][column] = State(value, fills.get(key, 0.0))
+                    self.columns[table][column] = StateColumn(value, fills.get(key, 0.0))
                     entries[key] = {"$column": column}
                 else:
                     entries[key] = self._encode(value, f"{part}.{name or number}.{key}")
@@ -249,5 +250,5 @@ class Capture:
 
 
 def _is_row_state(value: object, weight: Tensor) -> bool:
-    count = rows_of(weight).count if isinstance(weight, Handle) else len(weight)
+    count = len(store_of(weight).matrix())
     return type(value) is Tensor and value.layout is torch.strided and value.shape[:1] == (count,)

@@ -16,7 +16,7 @@ from torch import nn
 from outsize import optim
 from outsize.errors import ArgumentError, StorageError
 from outsize.tables import Embedding, EmbeddingBagCollection
-from outsize.tables.stores.disk.manifest import inspect
+from outsize.tables.stores.disk.manifest import inspect_table as inspect
 from outsize.train.snapshots import load, save
 
 IDS = torch.arange(10)

@@ -19,6 +19,7 @@ from outsize.storage.commits import make_folders, sync_folder
 from outsize.storage.locks import Lock, is_held_here
 from outsize.storage.raw_files import writing
 from outsize.tables.placement import Placement
+from outsize.tables.saved import Shape
 from outsize.tables.stores.disk.manifest import (
     LOCK,
     MANIFEST,
@@ -26,8 +27,7 @@ from outsize.tables.stores.disk.manifest import (
     UNFLUSHED,
     Manifest,
     SavedShare,
-    Shape,
-    is_table,
+    is_table_folder,
     newest_manifest,
     read_manifest,
     replace_manifests,
@@ -79,7 +79,7 @@ class Folder:
             raise ArgumentError(f"{self.path} is a file. An on-disk table needs a folder.")
         make_folders(self.path)
         strangers = (entry for entry in self.path.iterdir() if entry.name != "lost+found")
-        if any(strangers) and not is_table(self.path):
+        if any(strangers) and not is_table_folder(self.path):
             raise ArgumentError(f"{self.path} holds other files. Give a table its own folder.")
         self._take_lock(Lock.take_all)
         if not (self.path / MANIFEST).exists() and not self.segments.exists():

@@ -4,7 +4,6 @@ import contextlib
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
@@ -17,6 +16,7 @@ from outsize.storage.documents import read_document, write_document
 from outsize.storage.reports import Report
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial
+from outsize.tables.saved import SavedRows, Shape
 
 MANIFEST = "table.json"
 UNFLUSHED = "unflushed.json"
@@ -28,15 +28,6 @@ _TOKEN = "[0-9a-f]" * 16
 _FORMAT = "outsize.table"
 _FORMAT_VERSION = 1
 _ATTEMPTS = 3
-
-
-class Shape(NamedTuple):
-    length: int | None  # None if the table is keyed
-    width: int
-    dtype: str
-
-    def __str__(self) -> str:
-        return f"{'keyed' if self.length is None else self.length} × {self.width} of {self.dtype}"
 
 
 class SavedShare(BaseModel, frozen=True):
@@ -54,6 +45,10 @@ class SavedShare(BaseModel, frozen=True):
     rows: int
     """The distinct ids in the segments."""
     segments: tuple[Segment, ...]
+
+    def described(self, length: int | None) -> SavedRows:
+        """The same rows, of a table of this `length`."""
+        return SavedRows(length=length, on_disk=True, **dict(self))
 
 
 class Manifest(BaseModel, frozen=True):
@@ -137,12 +132,13 @@ def _proposals(folder: Path) -> list[tuple[Path, bool]]:
     ]
 
 
-def is_table(folder: Path) -> bool:
+def is_table_folder(folder: Path) -> bool:
     """True also for a table that has lost some of its files."""
     return (folder / MANIFEST).exists() or (folder / LOCK).exists()
 
 
-def inspect(folder: Path) -> Report:
+def inspect_table(folder: Path) -> Report:
+    """Describe and verify the saved state, without taking the lock."""
     try:
         manifest = read_manifest(newest_manifest(folder))
         for _ in range(_ATTEMPTS):

@@ -3,10 +3,8 @@
 import shutil
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
-import torch
 
 from outsize.errors import OutOfMemoryError
 from outsize.kernels.jobs import ABSENT
@@ -16,18 +14,15 @@ from outsize.segments.reader import Reader
 from outsize.segments.records import (
     CHUNK_BYTES,
     Batch,
-    Bytes,
     Ids,
     Layout,
-    as_bytes,
     chunk_rows,
-    convert,
     fields,
     fingerprints,
     record_size,
 )
-from outsize.tables.placement import Placement, owners
-from outsize.tables.rows import Initial, Rows
+from outsize.tables.rows import Initial
+from outsize.tables.saved import initial_records
 from outsize.tables.stores.base import Holder
 from outsize.tables.stores.disk.cache import Cache, budget_for, slots_within
 from outsize.tables.stores.disk.folder import Folder
@@ -85,26 +80,9 @@ class ColdRows:
             reader.segment = reader.segment._replace(layout=tuple(masked))
 
 
-def own_records(
-    folder: Path, segments: Sequence[Segment], layout: Layout, placement: Placement, *, keyed: bool
-) -> Iterator[Batch]:
-    """One worker's records, out of those that any number of workers have saved by id."""
-    for batch in Chain.open(folder, segments).scan(layout):
-        ids = torch.from_numpy(batch.ids)
-        own = (owners(ids, placement.workers, keyed=keyed) == placement.rank).numpy()
-        yield Batch(batch.ids[own], batch.records[own], batch.fingerprints[own])
-
-
 def chunk_bytes(budget: int) -> int:
     """The unit of reading and writing."""
     return min(max(budget // 128, 64 << 10), CHUNK_BYTES)
-
-
-def initial_records(initial: Initial, ids: Ids, layout: Layout) -> Bytes:
-    weight = layout[0]
-    values = torch.empty(len(ids), *weight.shape, dtype=weight.torch_dtype, device="cpu")
-    initial.fill(Rows(values, None, torch.from_numpy(np.ascontiguousarray(ids))))
-    return convert(as_bytes(values), layout[:1], layout)
 
 
 class Pager:

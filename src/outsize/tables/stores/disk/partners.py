@@ -60,7 +60,7 @@ class Partners:
         return tuple(sorted(set(map(_digest, self._live)) - self._untrained or self._saved))
 
 
-def choose(parameters: Iterable[Tensor]) -> list[Tensor]:
+def choose_partners(parameters: Iterable[Tensor]) -> list[Tensor]:
     """The last ones tend to be nearest the loss, and so to change in every step."""
     return list(filter(_is_partner, parameters))[-_MOST:]
 
@@ -69,7 +69,7 @@ def choose(parameters: Iterable[Tensor]) -> list[Tensor]:
 def _of_model(model: Any, task: int) -> "list[weakref.ref[Tensor]]":
     """A model may have thousands of tables, so it is searched once for all."""
     module = model and model()
-    return [] if module is None else list(map(weakref.ref, choose(module.parameters())))
+    return [] if module is None else list(map(weakref.ref, choose_partners(module.parameters())))
 
 
 def _is_partner(tensor: Tensor) -> bool:

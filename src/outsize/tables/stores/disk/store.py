@@ -1,12 +1,13 @@
 """The row store of a table with `path=`."""
 
 import contextlib
+import copy
 import functools
 import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,28 +19,44 @@ from torch.utils._python_dispatch import _disable_current_modes
 from outsize.errors import ArgumentError, OutsizeError, StorageError, UnsupportedError
 from outsize.kernels.jobs import ABSENT
 from outsize.segments.chain import Chain
-from outsize.segments.files import Segment, share
-from outsize.segments.records import Batch, Column, Layout, as_bytes, fields, fingerprints
+from outsize.segments.files import Segment, add_parity, share
+from outsize.segments.records import (
+    CHUNK_BYTES,
+    Batch,
+    Column,
+    Layout,
+    as_bytes,
+    fields,
+    fingerprints,
+    join,
+    record_size,
+)
 from outsize.storage.raw_files import writing
 from outsize.tables.placement import Placement
 from outsize.tables.rows import DTYPE_NAMES, Initial, Rows
-from outsize.tables.stores.base import PAGING, Holder, Store
-from outsize.tables.stores.disk import ending
-from outsize.tables.stores.disk.folder import Folder, Unit, commit
-from outsize.tables.stores.disk.manifest import UNFLUSHED, SavedShare, Shape
-from outsize.tables.stores.disk.pager import (
-    ColdRows,
-    Pager,
-    chunk_bytes,
+from outsize.tables.saved import (
+    WEIGHT,
+    Saved,
+    SavedRows,
+    Shape,
     initial_records,
     own_records,
+    own_rows,
 )
+from outsize.tables.stores.base import ON_DISK, PAGING, Holder, Store
+from outsize.tables.stores.disk import ending
+from outsize.tables.stores.disk.folder import Folder, Unit, commit
+from outsize.tables.stores.disk.manifest import UNFLUSHED, SavedShare
+from outsize.tables.stores.disk.pager import ColdRows, Pager, chunk_bytes
 from outsize.tables.stores.disk.partners import Partners
+from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory, columns, misfit
 
 _open: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
 
 
 class DiskStore(Store):
+    """Hot rows in a cache, and the rest in a folder. Optimizer state is part of each record."""
+
     is_paged = True
     awaits_backward = True
     _is_open = False
@@ -56,7 +73,7 @@ class DiskStore(Store):
     ) -> None:
         """With `resume`, saved rows are continued from whatever else the program asks for."""
         super().__init__(length, Initial(0), placement)
-        self.here = here = placement or Placement()
+        here = self.here
         self._chunk_bytes, self._process = chunk_bytes(budget), os.getpid()
         self._folder = folder = Folder(path, Shape(length, width, DTYPE_NAMES[dtype]), here)
         self.continues = bool(shares := folder.saved.shares)
@@ -67,7 +84,7 @@ class DiskStore(Store):
         self.steps: dict[str, int] = {}  # of each kind of optimizer, by its first column
         self._kind = ""  # that of the optimizer which last asked for its state
         self._places: dict[Layout, list[int]] = {}  # of each optimizer's columns in the layout
-        layout: Layout = (Column("weight", DTYPE_NAMES[dtype], (width,)),)
+        layout: Layout = (Column(WEIGHT, DTYPE_NAMES[dtype], (width,)),)
         if shares:
             self.initial, layout = shares[0].initial, shares[0].layout
             self.steps = dict(shares[0].steps) or {_kind(layout[1:]): shares[0].step}
@@ -90,7 +107,9 @@ class DiskStore(Store):
             cold = self._new_cold(own.segments, own.rows)
         elif shares:
             saved = self._folder.segments, self._folder.saved.segments
-            cold.append(self.layout, own_records(*saved, self.layout, self.here, keyed=self._keyed))
+            cold.append(
+                self.layout, own_records(*saved, self.layout, self.here, keyed=self.is_keyed)
+            )
         return cold
 
     def _new_cold(self, segments: Sequence[Segment] = (), rows: int = 0) -> ColdRows:
@@ -109,10 +128,6 @@ class DiskStore(Store):
     @property
     def kind(self) -> str:
         return "an on-disk table"
-
-    @property
-    def _keyed(self) -> bool:
-        return self.length is None
 
     @property
     def layout(self) -> Layout:
@@ -151,9 +166,9 @@ class DiskStore(Store):
     def release(self, holder: Holder) -> None:
         self._pager.holders.discard(holder)
 
-    def complete(self, ids: Tensor, rows: Tensor, *, some_absent: bool, inserts: bool) -> None:
-        """Note that `rows` are used, and bring in those of `ids` that are marked `ABSENT`."""
-        slots = rows.numpy()
+    def complete(self, ids: Tensor, places: Tensor, *, some_absent: bool, inserts: bool) -> None:
+        """It also notes that the other rows are in use."""
+        slots = places.numpy()
         if inserts:
             self._writer = threading.current_thread()
         if self.awaits_backward and torch.is_grad_enabled():
@@ -161,11 +176,11 @@ class DiskStore(Store):
         if some_absent or not self._is_open or not self._is_read:
             self._begin_reading()
             absent = np.flatnonzero(slots == ABSENT)
-            wanted, places = np.unique(ids.reshape(-1).numpy()[absent], return_inverse=True)
-            initial = self.initial if inserts or not self._keyed else None
+            wanted, inverse = np.unique(ids.reshape(-1).numpy()[absent], return_inverse=True)
+            initial = self.initial if inserts or not self.is_keyed else None
             with self._working():
                 found = self._pager.fetch(wanted.astype(np.int64), self._cold, initial)
-            slots[absent] = found[places]
+            slots[absent] = found[inverse]
         self._pager.cache.touch(slots)
 
     def _begin_reading(self) -> None:
@@ -182,10 +197,10 @@ class DiskStore(Store):
         )
 
     def first_backward(self) -> None:
-        self.meet(self.partners.of_model())
+        self._meet(self.partners.of_model())
         self.awaits_backward = False
 
-    def meet(self, partners: list[Tensor]) -> None:
+    def _meet(self, partners: list[Tensor]) -> None:
         """Refuse to train saved rows with parameters other than those that they learnt with."""
         if not self.partners.meet(partners, accepts_any=self.resume or not self.continues):
             remedy = "Load those first, as outsize.train.load does. "
@@ -208,10 +223,58 @@ class DiskStore(Store):
         """Note that every row is about to be replaced. State from an earlier run goes with them."""
         saved = self._folder.saved.shares
         if self.continues and sum(self.steps.values()) == saved[0].step:
-            self.replace([], self.layout[:1], self.initial)
+            self.rewrite([], self.layout[:1], self.initial)
         self.continues, self.partners = False, Partners()
 
-    def columns_of(self, state: Layout) -> Layout | None:
+    def values(self, seen: set[str]) -> Iterator[Tensor]:
+        segments, layout = self.seal(compact=False).segments, self.layout[:1]
+        new = [segment for segment in segments if segment.name not in seen]
+        seen.clear()
+        seen.update(segment.name for segment in segments)
+        for batch in Chain.open(self.segments_folder, new).scan(layout):
+            yield layout[0].tensor(fields(batch.records, layout)[0])
+
+    def state(
+        self, own: RowState, slots: Sequence[Slot], partners: Sequence[Tensor] = ()
+    ) -> tuple[Rows, list[Tensor]]:
+        """The entry gets only the count of steps, which may be from an earlier run."""
+        if partners and not self.partners.are_met:
+            self._meet(list(partners))
+        tensors = self._cached_state(columns(slots, self.rows().width))
+        own.entry["step"] = self.steps.get(self._kind, 0)
+        return self.rows(), tensors
+
+    def state_bytes(self, own: RowState, slots: Sequence[Slot]) -> int:
+        return 0  # It is within the budget.
+
+    def note_steps(self, count: int, column: str | None = None) -> None:
+        self.steps[self._kind if column is None else column] = count
+
+    def follow(self, own: RowState, slots: Sequence[Slot]) -> None:
+        """State cannot part from its row, as they are one record."""
+
+    def settle(self, own: RowState, slots: Sequence[Slot]) -> dict[str, str]:
+        own.entry.pop("step", None)
+        if (kept := self._columns_of(columns(slots, self.rows().width))) is None:
+            return {}
+        own.entry["step"] = self.steps.get(_kind(kept), 0)
+        return {slot.name: column.name for slot, column in zip(slots, kept, strict=True)}
+
+    def row_order(self, count: int | None = None) -> str:
+        return ON_DISK
+
+    def check_state(
+        self, entry: Mapping[str, Any], slots: Sequence[Slot], order: str | None
+    ) -> str | None:
+        if order not in (None, ON_DISK) or any(slot.name in entry for slot in slots):
+            return super().check_state(entry, slots, order)
+        kept = self._columns_of(columns(slots, self.rows().width))
+        saved, own = int(entry.get("step", 0)), self.steps.get(_kind(kept), 0) if kept else 0
+        if slots and saved != own and not self.resume:
+            raise misfit(f"is from step {saved}, but that on disk is from step {own}")
+        return None
+
+    def _columns_of(self, state: Layout) -> Layout | None:
         """The columns that hold an optimizer state of this kind, if the records have them."""
         found = []
         for wanted in state:
@@ -221,16 +284,11 @@ class DiskStore(Store):
             found.append(column)
         return tuple(found)
 
-    def steps_of(self, state: Layout) -> int | None:
-        """The count of the optimizer with this kind of state, if the records hold that."""
-        columns = self.columns_of(state)
-        return None if columns is None else self.steps.get(_kind(columns), 0)
-
-    def state(self, wanted: Layout) -> list[Tensor]:
+    def _cached_state(self, wanted: Layout) -> list[Tensor]:
         """The cached rows' state for one kind of optimizer. That of other kinds is kept."""
         if wanted not in self._places or not self._is_open:
             by_name = {column.name: column for column in self.layout}
-            held = self.columns_of(wanted) or [
+            held = self._columns_of(wanted) or [
                 c._replace(name=f"other.{c.name}") if c.name in by_name else c for c in wanted
             ]
             by_name |= {c.name: w._replace(name=c.name) for c, w in zip(held, wanted, strict=True)}
@@ -242,15 +300,6 @@ class DiskStore(Store):
         self._kind = cache.layout[places[0]].name if places else ""
         return [cache.columns[place] for place in places]
 
-    @property
-    def step(self) -> int:
-        """The count of the optimizer that last asked for its `state`."""
-        return self.steps.get(self._kind, 0)
-
-    @step.setter
-    def step(self, count: int) -> None:
-        self.steps[self._kind] = count
-
     def restart(self, initial: Initial) -> None:
         """A table that continues from its folder takes this for its constructor's, until read."""
         if self.continues:
@@ -260,17 +309,60 @@ class DiskStore(Store):
             return
 
         def restarted(batch: Batch) -> Batch:
-            columns = fields(batch.records, self.layout)
-            columns[0][:] = initial_records(initial, batch.ids, self.layout[:1])
-            return batch._replace(fingerprints=fingerprints(columns))
+            parts = fields(batch.records, self.layout)
+            parts[0][:] = initial_records(initial, batch.ids, self.layout[:1])
+            return batch._replace(fingerprints=fingerprints(parts))
 
         with self._working():
             self._pager.write_all(self._cold)
         steps, records = self.steps, map(restarted, self._cold.scan(self.layout))
-        self.replace([records], self.layout, initial)
+        self.rewrite([records], self.layout, initial)
         self.steps = steps
 
-    def replace(self, runs: Iterable[Iterable[Batch]], layout: Layout, initial: Initial) -> None:
+    def save(
+        self,
+        folder: Path,
+        state: Mapping[str, StateColumn],
+        earlier: Saved | None,
+        unsynced: list[Path],
+    ) -> SavedRows:
+        """Share its segments. On another file system, those of `earlier` are not copied again."""
+        sealed = self.seal()
+        known = {segment.name for segment in earlier.rows.segments} if earlier else set()
+        for segment in sealed.segments:
+            source = self.segments_folder
+            if earlier and segment.name in known:
+                is_there = all((earlier.folder / name).exists() for name in segment.sizes())
+                source = earlier.folder if is_there else source
+            share([segment], source, folder)
+            add_parity(segment, folder)
+        return sealed.described(self.length)
+
+    def load(
+        self, folder: Path, shares: Sequence[SavedRows], layout: Layout
+    ) -> dict[str, StateMemory]:
+        """The seed changes with the rows, or a load that fails would leave a mix to be flushed."""
+        first, here = shares[0], self.here
+        initial = first.initial or self.initial
+        if self.is_keyed and not first.on_disk:
+            runs = ([_sorted(*rows)] for rows in own_rows(shares, folder, layout, here))
+            self.rewrite(runs, layout, initial)
+        elif first.placement == here and first.layout[0] == layout[0]:
+            self._adopt(first.segments, first.rows, folder, layout, initial)
+        else:
+            segments = [segment for saved in shares for segment in saved.segments]
+            records = own_records(folder, segments, layout, here, keyed=self.is_keyed)
+            self.rewrite([records], layout, initial)
+        return {}
+
+    def scan(self, shares: Sequence[SavedRows]) -> Iterator[Batch]:
+        """The rows alone, by ascending id, of what this table's workers have just sealed."""
+        chain = Chain.open(self.segments_folder, [s for saved in shares for s in saved.segments])
+        # Records are read with their state, which must fit the chunk too.
+        nbytes = CHUNK_BYTES * self.layout[0].size // record_size(self.layout)
+        return chain.scan(self.layout[:1], nbytes)
+
+    def rewrite(self, runs: Iterable[Iterable[Batch]], layout: Layout, initial: Initial) -> None:
         """Hold these records and no others. Ids ascend within a run, and never repeat."""
         cold = self._new_cold()
         with self._working():
@@ -279,7 +371,7 @@ class DiskStore(Store):
                 cold.compact(layout)
         self._switch(cold, layout, initial)
 
-    def adopt(
+    def _adopt(
         self, segments: Sequence[Segment], rows: int, source: Path, layout: Layout, initial: Initial
     ) -> None:
         """Hold these very segments, which lie in `source`, and of their columns only `layout`."""
@@ -350,8 +442,8 @@ class DiskStore(Store):
         known = {segment.name for segment in saved}
         new = Chain([r for r in self._cold.chain.readers if r.segment.name not in known])
         for batch in new.scan(self.layout, self._chunk_bytes):
-            columns = zip(self.layout, fields(batch.records, self.layout), strict=True)
-            finite = [c.tensor(field).isfinite().view(len(field), -1) for c, field in columns]
+            pairs = zip(self.layout, fields(batch.records, self.layout), strict=True)
+            finite = [c.tensor(field).isfinite().view(len(field), -1) for c, field in pairs]
             if (bad := ~torch.cat(finite, 1).all(1).numpy()).any():
                 held, old = Chain.open(self.segments_folder, saved).read(
                     batch.ids[bad], self.layout
@@ -362,6 +454,11 @@ class DiskStore(Store):
                         "and close() save."
                     )
         return sealed
+
+
+def _sorted(ids: Tensor, values: Mapping[str, Tensor]) -> Batch:
+    order, parts = np.argsort(ids.numpy()), [as_bytes(column) for column in values.values()]
+    return Batch(ids.numpy()[order], join(parts, order), fingerprints(parts, order))
 
 
 def _kind(state: Layout) -> str:
@@ -413,6 +510,22 @@ def flush(stores: Iterable[DiskStore], *, is_sealed: bool = False, is_asked: boo
         units.setdefault(store.unit, {})[store._folder] = store._sealed if is_sealed else store.seal
     for seals in units.values():
         commit(seals, is_asked=is_asked)
+
+
+def follow_snapshot(weights: Iterable[Tensor], *, is_saved: bool) -> None:
+    """Bring the folders of any of these tables level with a snapshot, just saved or else loaded.
+
+    A load is no request to save, so after one a table's last flush stays beneath.
+    """
+    flush(disk_stores(weights), is_sealed=is_saved, is_asked=is_saved)
+
+
+def note_loaded_with(weights: Iterable[Tensor], parameters: Iterable[Tensor]) -> None:
+    """Let these tables go on training with the `parameters` that were restored along with them."""
+    if stores := disk_stores(weights):
+        loaded = Partners.loaded(parameters)
+        for store in stores:
+            store.partners = copy.copy(loaded)
 
 
 def close(stores: Iterable[DiskStore]) -> None:

@@ -1,0 +1,61 @@
+"""What Outsize's other packages may import of `tables`, besides its public classes.
+
+They reach a table's rows through `store_of(weight)`, and never ask which class of store it is.
+"""
+
+from outsize.tables.access import load_table, places_of
+from outsize.tables.export import (
+    Scan,
+    TableTensors,
+    Written,
+    exportable,
+    filed,
+    gathered,
+    on_first_worker,
+)
+from outsize.tables.parameter import claim, is_handle, is_table, parameter, store_of
+from outsize.tables.placement import Placement
+from outsize.tables.rows import Initial, Rows
+from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, Shape
+from outsize.tables.sharded.access import check_can_stay_equal, take_rows_from_first
+from outsize.tables.sharded.averaging import average, enrol
+from outsize.tables.step.gradient import RowGradient, pieces_of
+from outsize.tables.step.operator import look_up
+from outsize.tables.step.update import Change, Numbers, Piece, update
+from outsize.tables.stores.base import Store
+from outsize.tables.stores.disk.cache import SLOT_BYTES
+from outsize.tables.stores.disk.manifest import inspect_table, is_table_folder
+from outsize.tables.stores.disk.partners import choose_partners
+from outsize.tables.stores.disk.store import follow_snapshot, note_loaded_with
+from outsize.tables.stores.memory import build_index
+from outsize.tables.stores.read_only import (
+    Blocks,
+    FiledStore,
+    PatchedStore,
+    ReadOnlyStore,
+    is_stand_in,
+    stand_in,
+    verifier_of,
+    verify_on_use,
+)
+from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory
+from outsize.tables.table import Table, is_recorded
+
+__all__ = [  # noqa: RUF022
+    # Any table's rows
+    "Initial", "Placement", "Rows", "Store", "Table", "build_index", "is_handle", "is_recorded",
+    "is_table", "parameter", "places_of", "store_of",
+    # Optimizers
+    "Change", "Numbers", "Piece", "RowGradient", "RowState", "Slot", "choose_partners", "claim",
+    "pieces_of", "update",
+    # Workers
+    "average", "check_can_stay_equal", "enrol", "take_rows_from_first",
+    # Saved rows
+    "KEY", "SLOT_BYTES", "Saved", "SavedRows", "Shape", "StateColumn", "StateMemory", "WEIGHT",
+    "follow_snapshot", "inspect_table", "is_table_folder", "load_table", "note_loaded_with",
+    # Writing a bundle
+    "Scan", "TableTensors", "Written", "exportable", "filed", "gathered", "on_first_worker",
+    # Running a bundle
+    "Blocks", "FiledStore", "PatchedStore", "ReadOnlyStore", "is_stand_in", "look_up", "stand_in",
+    "verifier_of", "verify_on_use",
+]  # fmt: skip
