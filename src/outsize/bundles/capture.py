@@ -104,6 +104,7 @@ def free_sizes(model: nn.Module, args: tuple[Any, ...], dynamic_shapes: Any) -> 
 
 
 def traceable_example(model: nn.Module, example: Example, axes: Axes) -> Example:
+    """The example, grown so that no free size is 1."""
     for position, free in axes.items():
         if not all(example.leaves[position].shape[axis] for axis in free):
             raise ArgumentError(
@@ -121,6 +122,8 @@ def traceable_example(model: nn.Module, example: Example, axes: Axes) -> Example
 
 
 def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
+    """Trace the model. Raise `BundleError` if torch cannot."""
+
     def trace() -> ExportedProgram:
         return torch.export.export(model, example.args, dynamic_shapes=shapes, strict=False)
 
@@ -140,6 +143,7 @@ def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
 
 
 def explain(error: Exception) -> str:
+    """Another library's error, as part of one of ours."""
     return f"{type(error).__name__}: {error}"
 
 
@@ -162,6 +166,7 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def leading_axes(leaves: Sequence[Any]) -> Axes:
+    """The first axis of every tensor that has one."""
     return {i: [0] for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and leaf.ndim}
 
 

@@ -140,11 +140,13 @@ def guard_lookups(module: GraphModule, *, on_gpu: bool) -> None:
 
 
 def verify_rows(weight: Tensor, ids: Tensor) -> None:
+    """Verify the rows of a mapped table, if its load left that until they are used."""
     if verify := verifier_of(weight):
         verify(ids.long().numpy().reshape(-1))
 
 
 def check_ids(weight: Tensor, ids: Tensor) -> None:
+    """Refuse an id outside the table."""
     if ids.numel():
         for extreme in torch.stack(ids.aminmax()).tolist():
             if not 0 <= extreme < len(weight):
@@ -152,6 +154,7 @@ def check_ids(weight: Tensor, ids: Tensor) -> None:
 
 
 def check_offsets(ids: Tensor, offsets: Tensor) -> None:
+    """Refuse offsets that do not ascend from 0 within the ids."""
     starts = offsets.numpy(force=True)
     if not len(starts):
         if len(ids):
@@ -171,6 +174,7 @@ class _StandIn:
 
 
 def replace_named_tuples(program: ExportedProgram) -> None:
+    """Put stand-ins, which torch can save, in place of the results' named tuples."""
     signature = program.module_call_graph[0].signature
     if signature is not None:
         layout = signature.out_spec.unflatten(range(signature.out_spec.num_leaves))

@@ -91,6 +91,8 @@ class DiskTable(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
+    """What `bundle.json` holds. See docs/formats.md."""
+
     created: str
     outsize_version: str
     torch_version: str
@@ -111,15 +113,19 @@ class Manifest(BaseModel, frozen=True):
 
 
 class Version(NamedTuple):
+    """A version folder, and what its manifest says."""
+
     folder: Path
     manifest: Manifest
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Write and sync the manifest of a draft."""
     write_document(folder / MANIFEST, _FORMAT, _FORMAT_VERSION, manifest.model_dump())
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Raise `BundleError` if it is missing, damaged or too new."""
     path = folder / MANIFEST
     try:
         return Manifest.model_validate(read_document(path, _FORMAT, _FORMAT_VERSION))

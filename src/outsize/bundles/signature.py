@@ -15,6 +15,8 @@ _NUMBERS |= {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "floa
 
 @dataclass(frozen=True)
 class TensorSpec:
+    """One input or output of a program."""
+
     name: str
     dtype: str
     shape: tuple[int | None, ...]
@@ -26,6 +28,7 @@ class TensorSpec:
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """As manifests spell it, such as `float32`."""
     return str(dtype).removeprefix("torch.")
 
 

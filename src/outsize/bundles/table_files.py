@@ -85,7 +85,7 @@ def with_moved_keys(changed: Ids, keys: Ids, index: Matrix, most: int) -> Ids | 
     return changed if np.isin(old_keys, keys[changed]).all() else None
 
 
-def write_patch(path: Path, name: str, matrix: Matrix, changed: Ids) -> Checksum:
+def _write_patch(path: Path, name: str, matrix: Matrix, changed: Ids) -> Checksum:
     def pieces() -> Iterator[Tensor]:
         for start, chunk in matrix.chunks():
             first, last = changed.searchsorted([start, start + len(chunk)])
@@ -96,11 +96,14 @@ def write_patch(path: Path, name: str, matrix: Matrix, changed: Ids) -> Checksum
 
 
 class Named(NamedTuple):
+    """A tensor, and all that the graph calls it."""
+
     names: tuple[str, ...]
     tensor: Tensor
 
 
 def table_file(number: int) -> str:
+    """The path of a table's file within its version."""
     return f"tables/{number}.safetensors"
 
 
@@ -120,6 +123,8 @@ def write_segments(
 
 
 class TableFiles:
+    """Writes the files of one version's tables in memory, and gathers their `checksums`."""
+
     def __init__(self, folder: Path, earlier: Version | None, written: Sequence[Written]) -> None:
         self._folder, self._earlier, self._written = folder, earlier, written
         self._count = len(written)
@@ -189,7 +194,7 @@ class TableFiles:
         stem = entry.file.removesuffix(".safetensors")
         patch = Patch(rows=f"{stem}-patch.safetensors", index=f"{stem}-patch-index.safetensors")
         path, name = self._folder / patch.rows, entry.names[0]
-        self.checksums[patch.rows] = write_patch(path, name, matrix, changed)
+        self.checksums[patch.rows] = _write_patch(path, name, matrix, changed)
         ids = torch.from_numpy(changed if keys is None else keys.numpy()[changed])
         index = {"index": build_index(ids, len(ids))}
         self.checksums[patch.index] = write_tensors(self._folder / patch.index, index)

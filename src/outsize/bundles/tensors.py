@@ -150,6 +150,7 @@ def identity(tensor: torch.Tensor) -> object:
 
 
 def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """`new`, as a frozen parameter if `old` is a parameter."""
     return nn.Parameter(new, requires_grad=False) if isinstance(old, nn.Parameter) else new
 
 

@@ -14,6 +14,8 @@ from outsize.errors import ClusterError
 
 @dataclasses.dataclass(eq=False)
 class Member:
+    """A parameter that every worker has under the same `number`."""
+
     number: int
     parameter: Callable[[], Tensor | None]  # a weak reference
     pauses: int = 0  # while above 0, its gradient only accumulates
@@ -43,6 +45,7 @@ def agree(description: Sequence[str], *, what: str) -> None:
 
 
 def add(parameter: Tensor) -> Member:
+    """Give it the next number, for as long as it lives."""
     global _next_number
     forget = functools.partial(_forget, id(parameter), _next_number)
     member = Member(_next_number, weakref.ref(parameter, forget))
@@ -56,6 +59,7 @@ def _forget(identity: int, number: int, _: object) -> None:
 
 
 def find(number: int) -> tuple[Member, Tensor]:
+    """Raise `ClusterError` if this worker has no member with that number."""
     member = _by_number.get(number)
     if member is None or (parameter := member.parameter()) is None:
         raise ClusterError(
@@ -66,11 +70,13 @@ def find(number: int) -> tuple[Member, Tensor]:
 
 
 def among(parameters: Iterable[Tensor]) -> list[Member]:
+    """The members among these parameters."""
     return [by_identity[id(parameter)] for parameter in parameters if id(parameter) in by_identity]
 
 
 @contextlib.contextmanager
 def paused(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """Within it, the gradients of these parameters only accumulate."""
     members = among(parameters)
     for member in members:
         member.pauses += 1

@@ -22,10 +22,12 @@ def all_to_all(columns: Sequence[Column], what: str) -> list[Column]:
 
 
 def to_all(tensor: Tensor) -> Column:
+    """A column that gives every worker the same tensor."""
     return [tensor] * size()
 
 
 def by_worker(columns: Sequence[Column]) -> list[list[Tensor]]:
+    """Each worker's message: its entry of every column."""
     return [[column[worker] for column in columns] for worker in range(size())]
 
 

@@ -57,6 +57,7 @@ def require_visible(path: Path, folder: Path) -> None:
 
 
 def not_shared(folder: Path) -> StorageError:
+    """The error for a folder that this worker does not see as worker 0 does."""
     return StorageError(
         f"{folder} is not the same folder for worker {rank()} as for worker 0. Give all "
         "workers one path, on a file system that every host mounts, such as NFS or Lustre."

@@ -41,6 +41,8 @@ def first_to_merge(rows: Sequence[int], distinct: int, fan_in: int) -> int:
 
 
 class Chain:
+    """Segments read as one, in which the newest record of an id counts."""
+
     def __init__(self, readers: Sequence[Reader] = ()) -> None:
         """The oldest segment comes first."""
         self.readers = list(readers)

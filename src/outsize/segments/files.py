@@ -155,6 +155,7 @@ def share(segments: Iterable[Segment], source: Path, target: Path) -> None:
 
 
 def remove(segments: Iterable[Segment], folder: Path) -> None:
+    """Remove the segments' files, as far as that is possible."""
     for segment in segments:
         for name in segment.names():
             with contextlib.suppress(OSError):

@@ -23,6 +23,8 @@ _FINGERPRINT = Kernel("fingerprint")
 
 
 class Column(NamedTuple):
+    """One part of a record. `shape` is that of a single record's value."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -61,10 +63,12 @@ class Batch(NamedTuple):
 
 
 def record_size(layout: Layout) -> int:
+    """In bytes."""
     return sum(column.size for column in layout)
 
 
 def chunk_rows(layout: Layout, nbytes: int = CHUNK_BYTES) -> int:
+    """How many records to handle at a time: about `nbytes` of them, and at least one."""
     return min(max(nbytes // max(record_size(layout), 1), 1), _MOST_CHUNK_ROWS)
 
 

@@ -23,6 +23,7 @@ _CHUNK_ELEMENTS = 1 << 21
 
 
 def take(request: Request) -> Tensor:
+    """Copy out one row for each id. A key without a row gives its initial value."""
     [result] = pool([request], resolve([request]))
     if isinstance(request.weight, Handle):
         absent = (request.row_tensor() == ABSENT).view(request.shape)
@@ -34,6 +35,7 @@ def take(request: Request) -> Tensor:
 
 
 def put(request: Request, values: Tensor) -> None:
+    """Overwrite one row for each id. Of an id's duplicates, the last wins."""
     values = one_per_id(request, values).to(request.weight.dtype)
     [rows] = resolve([request])
     distinct, places = request.row_tensor().unique(return_inverse=True)
@@ -48,10 +50,12 @@ def last_positions(places: Tensor, count: int) -> Tensor:
 
 
 def rounding_seed(weight: Tensor) -> int:
+    """A seed for stochastic rounding. Float32 needs none, and so draws nothing."""
     return 0 if weight.dtype == torch.float32 else draw_seed()
 
 
 def add(request: Request, values: Tensor, seed: int | None = None) -> None:
+    """Add to one row for each id. An id's duplicates are summed, and rounded once."""
     # A copy, because the values may be rows of this very table.
     values = private_floats(one_per_id(request, values))
     [rows] = resolve([request])
@@ -62,6 +66,7 @@ def add(request: Request, values: Tensor, seed: int | None = None) -> None:
 
 
 def one_per_id(request: Request, values: Tensor) -> Tensor:
+    """Check that `values` has a row for each id, and return it as a matrix beside the table."""
     shape = (*request.shape, request.weight.shape[1])
     if not isinstance(values, Tensor) or values.shape != shape:
         found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
@@ -83,9 +88,8 @@ class Share(NamedTuple):
         """The ids of `matrix[start:stop]`."""
         if self.keys is not None:
             return self.keys[start:stop].clone()
-        rows = range(len(self.matrix))[start:stop]
-        rank, workers = self.placement
-        return (torch.arange(len(rows), device="cpu") + rows.start) * workers + rank
+        ids = self.placement.ids(len(self.matrix))[start:stop]
+        return torch.arange(len(ids), device="cpu") * ids.step + ids.start
 
 
 def share_of(weight: Tensor) -> Share:
@@ -145,7 +149,7 @@ def load_rows(weight: Tensor, ids: Tensor, values: Tensor) -> tuple[Tensor, Tens
     if store.is_spread:
         ids, values = ids[kept], values[kept]
         if not store.is_keyed and not store.is_paged:
-            ids = ids // store.here.workers
+            ids = store.here.places(ids)
     request = Request(Settings("the loaded table"), weight, ids, inserts=True)
     put(request, values)
     return kept, request.row_tensor()

@@ -265,5 +265,5 @@ def _in_turn(parts: list[Tensor]) -> Tensor:
     """Undo the dealing of numbered rows."""
     rows = parts[0].new_empty(sum(map(len, parts)), parts[0].shape[1])
     for worker, part in enumerate(parts):
-        rows[worker :: len(parts)] = part
+        rows[Placement(worker, len(parts)).share] = part
     return rows

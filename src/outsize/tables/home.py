@@ -15,11 +15,11 @@ from outsize.devices.choice import checked, is_gpu
 from outsize.errors import ArgumentError
 from outsize.storage.memory import zeros
 from outsize.storage.paths import at_home
-from outsize.tables.access import load_in_chunks, share_of
+from outsize.tables.access import load_in_chunks
 from outsize.tables.parameter import parameter, store_of
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, advising_on_memory, check_dtype
-from outsize.tables.sharded import averaging
+from outsize.tables.sharded.gradients import enrol
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.cache import budget_for
 from outsize.tables.stores.disk.store import DiskStore, disk_store
@@ -86,9 +86,9 @@ def holding(whole: Tensor, home: Home, seed: int) -> nn.Parameter:
         raise ArgumentError("a sharded table cannot take its rows from a meta tensor.")
     weight = blank(length, width, whole.dtype, whole.device, home)
     if (store := disk_store(weight)) is None:
-        share = share_of(weight)
-        share.matrix.copy_(whole[share.placement.rank :: share.placement.workers])
-        store_of(weight).initial = Initial(common_seed(seed))
+        own = store_of(weight)
+        own.matrix().copy_(whole[own.here.share])
+        own.initial = Initial(common_seed(seed))
         return weight
     try:
         if not store.continues:
@@ -118,21 +118,24 @@ def sharded_weight(length: int | None, width: int, dtype: torch.dtype) -> nn.Par
         store = NumberedStore(length, width, dtype, Initial(0), here)
     weight = parameter(store)
     if store.is_spread:
-        averaging.enrol(weight)
+        enrol(weight)
     return weight
 
 
 def common_seed(own: int) -> int:
+    """Worker 0's seed. Every worker calls this."""
     return gather_objects(own, what="seeding a sharded table")[0]
 
 
 def folder_of(path: Location) -> Path:
+    """What a `path=` argument stands for."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise ArgumentError(f"path must name a folder for the table, not be {path!r}.")
     return at_home(path)
 
 
 def budget_of(memory: int | str | None) -> int:
+    """The bytes that a `memory=` argument stands for."""
     return parse_size(DEFAULT_MEMORY if memory is None else memory)
 
 
@@ -146,6 +149,7 @@ def disk_weight(
     sharded: bool,
     resume: bool,
 ) -> nn.Parameter:
+    """The weight of the table in the folder `path`, which is continued if it holds one."""
     folder, budget, here = folder_of(path), budget_of(memory), None
     if (length or 0) * width >= 2**63:
         raise ArgumentError(
@@ -157,7 +161,7 @@ def disk_weight(
         members.agree([f"{length} × {width} of {dtype} on disk"], what="creating a sharded table")
     weight = parameter(store := DiskStore(folder, length, width, dtype, budget, here, resume))
     if store.is_spread:
-        averaging.enrol(weight)
+        enrol(weight)
     return weight
 
 

@@ -18,7 +18,7 @@ from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows
 from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, Shape
 from outsize.tables.sharded.access import check_can_stay_equal, take_rows_from_first
-from outsize.tables.sharded.averaging import average, enrol
+from outsize.tables.sharded.gradients import average, enrol
 from outsize.tables.step.gradient import RowGradient, pieces_of
 from outsize.tables.step.operator import look_up
 from outsize.tables.step.update import Change, Numbers, Piece, update

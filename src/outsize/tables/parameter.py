@@ -31,6 +31,7 @@ _claims: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary
 def without_storage(
     kind: type[_Kind], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = HOST
 ) -> _Kind:
+    """A tensor of this subclass that has a shape but no values."""
     if torch.is_inference_mode_enabled():  # It may become the alias of an ordinary tensor.
         with torch.inference_mode(False):
             return without_storage(kind, shape, dtype, device)
@@ -204,6 +205,7 @@ class _PaddingRow(Tensor):
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
+    """A non-negative int64 from `generator`, or else from torch's on the host."""
     device = HOST if generator is None else generator.device
     return int(torch.randint(2**63 - 1, (), generator=generator, device=device))
 
@@ -252,10 +254,12 @@ def is_handle(value: object) -> bool:
 
 
 def is_keyed(weight: Tensor) -> bool:
+    """Whether any int64 is an id. Unlike `store_of`, this makes no view."""
     return type(weight) is Handle and weight.store.is_keyed
 
 
 def is_paged(weight: Tensor) -> bool:
+    """Whether only some of this worker's rows are in memory."""
     return type(weight) is Handle and weight.store.is_paged
 
 
@@ -265,6 +269,7 @@ def is_spread(weight: Tensor) -> bool:
 
 
 def mark_table(weight: Tensor) -> None:
+    """Make `is_table` true of it."""
     setattr(weight, _MARK, True)
 
 

@@ -31,6 +31,19 @@ class Placement(NamedTuple):
     rank: int = 0
     workers: int = 1
 
+    @property
+    def share(self) -> slice:
+        """This worker's rows among all the numbered ones."""
+        return slice(self.rank, None, self.workers)
+
+    def places(self, ids: Tensor) -> Tensor:
+        """Where numbered rows that belong to this worker lie among its own."""
+        return ids.div(self.workers, rounding_mode="trunc")
+
+    def ids(self, count: int) -> range:
+        """Those of this worker's first `count` numbered rows."""
+        return range(self.rank, self.rank + count * self.workers, self.workers)
+
     def count(self, length: int) -> int:
         """How many of `length` numbered rows this worker holds."""
         return len(range(self.rank, length, self.workers))

@@ -27,6 +27,8 @@ class Settings(NamedTuple):
 
 
 class Request:
+    """One table's inputs to a lookup, and once it is resolved, the places of their rows."""
+
     __slots__ = (
         "__weakref__", "bounds", "count", "destination", "fetched", "ids", "inserts", "length",
         "memory", "offsets", "pairs", "rows", "scales", "settings", "shape", "start", "uses_gpu",
@@ -151,6 +153,7 @@ def words(requests: Sequence[Request]) -> int:
 
 
 def outside_error(request: Request) -> IdError:
+    """The error for the first id that lies outside the table. There must be one."""
     count, width = request.weight.shape
     ids = request.ids.to(HOST, torch.int64)
     place = tuple(((ids < 0) | (ids >= count)).nonzero()[0].tolist())

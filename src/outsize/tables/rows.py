@@ -56,6 +56,7 @@ class Rows:
 
 
 def moved_error() -> ArgumentError:
+    """The error for a gradient whose table is now on another device."""
     return ArgumentError(
         "a table moved to another device between its lookup and its update. Move the model before "
         "the forward pass, and call zero_grad() after moving a weight by hand."
@@ -88,10 +89,12 @@ class Initial(NamedTuple):
 
 
 def address(tensor: Tensor | None) -> int:
+    """Where its values start, or 0 for no tensor."""
     return 0 if tensor is None else tensor.data_ptr()
 
 
 def check_dtype(dtype: torch.dtype) -> None:
+    """Refuse a dtype that has no kernels."""
     if dtype not in DTYPE_NAMES:
         raise UnsupportedError(
             f"dtype={dtype} is not supported for a table. Use {', '.join(ITEM_BYTES)}."
@@ -133,6 +136,7 @@ def _without_memory(tensor: Tensor) -> UnsupportedError:
 
 @contextlib.contextmanager
 def advising_on_memory() -> Iterator[None]:
+    """Add advice to the error of a GPU that is full."""
     try:
         yield
     except torch.OutOfMemoryError as error:

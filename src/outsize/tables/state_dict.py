@@ -33,6 +33,7 @@ _MARK = "_is_hf_initialized"  # also keeps their initialisers off a parameter
 
 
 def entries_of(handle: Handle, prefix: str) -> dict[str, Tensor]:
+    """The table's entries, which are views of its rows."""
     store = handle.store
     if store.is_paged:
         entry = Handle(store)
@@ -105,7 +106,7 @@ def _load_numbered(handle: Handle, matrix: Tensor, wanted: Placement) -> None:
         store.overwrite()
         load_in_chunks(handle, None, matrix)
     else:
-        own.copy_(matrix.detach()[wanted.rank :: wanted.workers])
+        own.copy_(matrix.detach()[wanted.share])
 
 
 def _load_keyed(handle: Handle, found: dict[str, Tensor], wanted: Placement) -> None:

@@ -25,7 +25,7 @@ from outsize.tables.parameter import (
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Initial
 from outsize.tables.sharded import access as joint
-from outsize.tables.sharded import averaging
+from outsize.tables.sharded.gradients import enrol
 from outsize.tables.sharded.lookup import look_up_copies, look_up_sharded
 from outsize.tables.state_dict import (
     AlsoEntry,
@@ -48,6 +48,8 @@ _is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 
 
 class Table(nn.Module):
+    """The base of both modules: all but their constructors' arguments and `forward`."""
+
     weight: Tensor
     num_embeddings: Any  # None for a keyed table
     name: str | None = None  # for errors; a collection sets it
@@ -273,7 +275,7 @@ class Table(nn.Module):
         if (weight := self._parameters.get("weight")) is not None:
             mark_table(weight)
             if is_spread(weight):  # A deep copy is a new table.
-                averaging.enrol(weight)
+                enrol(weight)
 
     def _apply(self, fn: to_device.Conversion, recurse: bool = True) -> Self:
         """Carry out `.to()` and its relatives."""
@@ -355,6 +357,7 @@ Call = tuple[Table, Tensor, Tensor | None, Tensor | None]
 
 
 def run(calls: Sequence[Call]) -> Sequence[Tensor]:
+    """Look up several tables together: by the kernels, or by the operator if a graph records it."""
     # Under Dynamo, torch 2.11 answers `is_exporting()` with True whether it exports or compiles.
     exporting = getattr(torch.compiler, "_is_exporting_flag", False)
     if torch.compiler.is_dynamo_compiling() and not exporting:

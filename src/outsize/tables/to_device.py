@@ -38,6 +38,7 @@ def keep_on_host(convert: Conversion, tensor: Tensor) -> Tensor:
 
 
 def convert_handle(convert: Conversion, handle: Handle, label: str) -> None:
+    """Change its dtype if `convert` would. Its rows stay on the host."""
     scout = keep_on_host(convert, torch.empty(0, dtype=handle.dtype, device=HOST))
     if not scout.is_cpu or scout.is_shared():
         raise UnsupportedError(f"{label}: {handle.store.kind} stays in this process's memory.")

@@ -1,5 +1,5 @@
 """Tables among several workers: rows that are spread over them, and copies that stay equal.
 
 A step takes three rounds of messages, however many tables it has: ids go to their owners, rows come
-back (`lookup`), and gradients go to the owners when `backward()` ends (`averaging`).
+back (`lookup`), and gradients go to the owners when `backward()` ends (`gradients`).
 """

@@ -14,6 +14,7 @@ from outsize.tables.sharded.lookup import deal_requests, describe, own_request, 
 
 
 def take(request: Request) -> Tensor:
+    """Copy each worker's rows from their owners."""
     what = describe("take() from", [request])
     with sharing_faults(what):
         [dealt] = deal_requests([request])
@@ -49,12 +50,14 @@ def add(request: Request, values: Tensor) -> None:
 
 
 def keys(label: str, weight: Tensor) -> Tensor:
+    """All the keys, worker by worker."""
     own = store_of(weight).keys()
     [everyone] = all_to_all([to_all(own)], f"keys() of {round_name(label, weight)}")
     return torch.cat(tuple(everyone))
 
 
 def row_count(label: str, weight: Tensor) -> int:
+    """How many keys all the workers hold."""
     own = torch.tensor([store_of(weight).count()], device="cpu")
     [everyone] = all_to_all([to_all(own)], f"row_count of {round_name(label, weight)}")
     return sum(map(int, everyone))

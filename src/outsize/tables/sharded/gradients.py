@@ -1,22 +1,39 @@
-"""Tables' gradients as they travel: distinct ids, and a float32 row for each."""
+"""Exchange gradients among the workers, when `backward()` ends.
 
-from collections.abc import Mapping, Sequence
+Each worker says which parameters gained a gradient, and all of them average every one that was
+named. So a parameter that only some workers used is right, and one that none used keeps `None`. A
+table's gradient travels as distinct ids and a float32 row for each: to the rows' owners if the
+table is sharded, and else to every worker. The same round finds copies that have drifted apart.
+"""
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
+from outsize.cluster import members
+from outsize.cluster.averaging import average_dense, take_due, watch
+from outsize.cluster.collectives import gather_objects
+from outsize.cluster.members import Member
 from outsize.cluster.membership import size
-from outsize.cluster.rounds import Column
+from outsize.cluster.rounds import Column, all_to_all, by_worker, send_messages, to_all
 from outsize.devices.choice import HOST
-from outsize.tables.parameter import is_spread, rows_of, store_of
+from outsize.errors import ClusterError
+from outsize.storage.tensor_files import tensor_bytes
+from outsize.tables.parameter import Handle, is_spread, rows_of, store_of
 from outsize.tables.placement import Deal, deal
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Rows
 from outsize.tables.sharded.lookup import own_ids
-from outsize.tables.step.gradient import Pending, RowGradient
+from outsize.tables.step.gradient import Pending, RowGradient, is_compact
 from outsize.tables.step.resolve import resolve
 from outsize.tables.step.update import Change, Numbers, Piece, update
+
+_writes_before = 0  # when the copies were last seen to be equal
 
 
 class Parcel(NamedTuple):
@@ -26,7 +43,7 @@ class Parcel(NamedTuple):
     values: Column
 
 
-def for_owners(weights: Sequence[Tensor]) -> list[Parcel]:
+def _for_owners(weights: Sequence[Tensor]) -> list[Parcel]:
     """Sum what this worker's lookups in each sharded table have left unsent."""
     unsent = [[piece for piece in _pieces(weight) if piece.deal is not None] for weight in weights]
     sums = iter(_sum_by_id([piece for pieces in unsent for piece in pieces]))
@@ -74,7 +91,7 @@ def _merge(weight: Tensor, parts: Sequence[tuple[Deal, Tensor]]) -> tuple[Deal, 
     return _sum_by_id([Piece.of_rows(dealt.slots, values, len(dealt.ids))._replace(deal=dealt)])[0]
 
 
-def for_replicas(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _for_replicas(weight: Tensor) -> tuple[Tensor, Tensor]:
     """The whole compact gradient of an unsharded table."""
     if not isinstance(weight.grad, RowGradient):
         return _nothing(weight)
@@ -83,7 +100,7 @@ def for_replicas(weight: Tensor) -> tuple[Tensor, Tensor]:
     return rows if keys is None else keys[rows], values
 
 
-def receive(parcels: Mapping[Tensor, Parcel]) -> None:
+def _receive(parcels: Mapping[Tensor, Parcel]) -> None:
     """Make the mean of the workers' parcels each weight's gradient, in place of what it sent."""
     settings = Settings("another worker's gradient")
     requests = [
@@ -113,3 +130,127 @@ def _nothing(weight: Tensor) -> tuple[Tensor, Tensor]:
         torch.empty(0, dtype=torch.int64, device=weight.device),
         torch.empty(0, weight.shape[1], dtype=torch.float32, device=weight.device),
     )
+
+
+class Form(enum.IntEnum):
+    """How a gradient travels."""
+
+    DENSE = 0
+    SPARSE = 1  # torch's own, from `sparse=True`
+    COMPACT = 2  # an unsharded table's touched rows, to every worker
+    SHARDED = 3  # touched rows, to their owners
+
+
+def enrol(parameter: Tensor) -> Member:
+    """Average this parameter's gradient from now on. Workers must enrol in the same order."""
+    return watch(parameter, average)
+
+
+@torch.no_grad()
+def average(even_if_paused: Iterable[Member] = ()) -> None:
+    """Give every worker the mean of each gradient that any has gained. All workers call this."""
+    own = take_due(even_if_paused)
+    forms, parcels = _announce(own)
+    named = {number: members.find(number) for number in sorted(forms)}
+    _receive({named[number][1]: parcels[number] for number in sorted(parcels)})
+    by_form = defaultdict(list)
+    for number, (_, parameter) in named.items():
+        by_form[forms[number]].append(parameter)
+    _average_rows(by_form[Form.COMPACT], by_form[Form.SPARSE])
+    for parameter in by_form[Form.DENSE]:
+        if isinstance(parameter.grad, RowGradient):
+            parameter.grad = parameter.grad.to_dense()
+    average_dense(by_form[Form.DENSE])
+    for sequel in dict.fromkeys(member.sequel for member, _ in named.values()):
+        if sequel is not None:
+            sequel()
+
+
+def _form(parameter: Tensor) -> Form:
+    if is_spread(parameter):
+        return Form.SHARDED
+    if is_compact(gradient := parameter.grad):
+        return Form.COMPACT
+    is_sparse = gradient is not None and gradient.is_sparse and gradient.sparse_dim() == 1
+    return Form.SPARSE if is_sparse else Form.DENSE
+
+
+def _announce(own: Mapping[int, Tensor]) -> tuple[dict[int, Form], dict[int, Parcel]]:
+    """Learn which gradients any worker has. Those of sharded tables travel in the same round."""
+    listing = [(number, _form(parameter)) for number, parameter in own.items()]
+    sent = _for_owners([own[n] for n, form in listing if form is Form.SHARDED])
+    heading = to_all(
+        torch.tensor([(_count_writes(), 0), *listing], dtype=torch.int64, device="cpu")
+    )
+    columns = [heading, *(column for parcel in sent for column in parcel)]
+
+    forms: dict[int, Form] = {}
+    arrived: defaultdict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    writes = set()
+    for heading_there, *tensors in send_messages(by_worker(columns), "the end of backward()"):
+        rest, [(count, _), *listed] = iter(tensors), heading_there.tolist()
+        writes.add(count)
+        for number, form in listed:
+            if forms.setdefault(number, Form(form)) != form:
+                forms[number] = Form.DENSE  # Some worker also used the weight directly.
+            if form == Form.SHARDED:
+                arrived[number].append((next(rest), next(rest)))
+    if len(writes) > 1:
+        _compare_copies()
+    return forms, {number: Parcel(*zip(*parts, strict=True)) for number, parts in arrived.items()}
+
+
+def _average_rows(compact: Sequence[Tensor], sparse: Sequence[Tensor]) -> None:
+    if not compact and not sparse:
+        return
+    own = [*map(_for_replicas, compact), *map(_sparse_rows, sparse)]
+    columns = [to_all(tensor) for pair in own for tensor in pair]
+    arrived = iter(all_to_all(columns, "averaging the gradients of rows"))
+    _receive({weight: Parcel(next(arrived), next(arrived)) for weight in compact})
+    for weight in sparse:
+        ids, values = torch.cat(tuple(next(arrived))), torch.cat(tuple(next(arrived)))
+        weight.grad = torch.sparse_coo_tensor(
+            ids[None], values / size(), weight.shape, device=weight.device, check_invariants=False
+        ).coalesce()
+
+
+def _sparse_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
+    if weight.grad is None:
+        return weight.new_empty(0, dtype=torch.int64), weight.new_empty(0, *weight.shape[1:])
+    gradient = weight.grad.coalesce()
+    return gradient.indices()[0], gradient.values()
+
+
+def _copies() -> dict[int, Tensor]:
+    """By number, the trained parameters that every worker holds whole."""
+    held = ((member.number, member.parameter()) for member in list(members.by_identity.values()))
+    return {n: p for n, p in held if p is not None and p.requires_grad and not is_spread(p)}
+
+
+def _count_writes() -> int:
+    """How often this worker has changed its copies. If all have alike, they are not compared."""
+    return sum(parameter._version for parameter in _copies().values()) - _writes_before
+
+
+def _compare_copies() -> None:
+    """Every worker calls this, when their counts of writes differ."""
+    global _writes_before
+    own = _copies()
+    digests = gather_objects({n: _digest(p) for n, p in own.items()}, what="comparing parameters")
+    for rank, other in enumerate(digests):
+        for number in sorted(other.keys() & digests[0].keys() & own.keys()):
+            if other[number] != digests[0][number]:
+                raise ClusterError(
+                    f"a parameter of shape {tuple(own[number].shape)} differs between workers 0 "
+                    f"and {rank}, since one has changed it alone. Every worker must take each "
+                    "optimizer step, and make each put, add or load of an unsharded table."
+                )
+    _writes_before += _count_writes()
+
+
+def _digest(parameter: Tensor) -> bytes:
+    digest = xxhash.xxh3_128()
+    values = parameter.store.rows().matrix if isinstance(parameter, Handle) else parameter
+    for chunk in tensor_bytes(values.detach()):
+        digest.update(chunk)
+    return digest.digest()

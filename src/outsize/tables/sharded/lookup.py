@@ -26,6 +26,7 @@ from outsize.tables.step.transfers import bring_inputs
 
 
 def look_up_sharded(requests: Sequence[Request]) -> Sequence[Tensor]:
+    """Look up sharded tables in two rounds. A bad input on one worker is raised on all."""
     inserting = any(r.inserts and is_keyed(r.weight) for r in requests)
     what = describe("a training lookup in" if inserting else "a lookup in", requests)
     with sharing_faults(what):
@@ -49,6 +50,7 @@ def look_up_sharded(requests: Sequence[Request]) -> Sequence[Tensor]:
 
 
 def deal_requests(requests: Sequence[Request]) -> list[Deal]:
+    """Group each request's distinct ids by their owners. Raise if one is out of range."""
     bring_inputs(requests)
     deals = deal([(r.ids, store_of(r.weight).length) for r in requests], size())
     for request, dealt in zip(requests, deals, strict=True):
@@ -95,11 +97,12 @@ def own_ids(weight: Tensor, ids: Column) -> Tensor:
     """Join ids that belong here, and number them as this worker's store does."""
     joined = torch.cat(tuple(ids))
     if is_spread(weight) and not is_keyed(weight) and not is_paged(weight):
-        return joined.div_(size(), rounding_mode="trunc")
+        return store_of(weight).here.places(joined)
     return joined
 
 
 def look_up_copies(requests: Sequence[Request]) -> Sequence[Tensor]:
+    """Look up unsharded tables. That takes a round only if it may write to one."""
     writing = [r for r in requests if id(r.weight) in members.by_identity and _writes(r)]
     if not writing:
         return lookup.look_up(requests)
@@ -144,4 +147,5 @@ def describe(action: str, requests: Sequence[Request]) -> str:
 
 
 def round_name(label: str, weight: Tensor) -> str:
+    """How rounds refer to a table, alike on every worker."""
     return f"{label} #{members.by_identity[id(weight)].number}"

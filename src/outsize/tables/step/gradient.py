@@ -120,6 +120,8 @@ class Pending:
 
 
 class RowGradient(Tensor):
+    """A gradient with the shape of its table, whose value is `pending`."""
+
     pending: Pending  # shared with every detached alias
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -167,6 +169,7 @@ class RowGradient(Tensor):
 
 
 def is_compact(value: object) -> bool:
+    """Whether it is a gradient that still holds only what was looked up."""
     return type(value) is RowGradient and value.pending.dense is None
 
 

@@ -22,6 +22,7 @@ from outsize.tables.step.update import Kept, Piece, keep_values
 
 
 def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
+    """The results of lookups in this process's own rows, as one autograd node."""
     checks: list[Check] = []
     results = pool_with_gradient(requests, prepare(requests, checks))
     for check in checks:
@@ -41,6 +42,7 @@ def prepare(requests: Sequence[Request], checks: list[Check] | None = None) -> l
 
 
 def pool_with_gradient(requests: Sequence[Request], tables: Sequence[Rows]) -> Sequence[Tensor]:
+    """As `look_up`, for requests that are resolved already."""
     if not requests or not torch.is_grad_enabled():
         return pool(requests, tables)
     weights = [request.weight for request in requests]

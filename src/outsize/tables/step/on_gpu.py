@@ -29,6 +29,7 @@ def resolve(requests: Sequence[Request], tables: Sequence[Rows], device: torch.d
 
 
 def pool(requests: Sequence[Request], tables: Sequence[Rows], results: Sequence[Tensor]) -> None:
+    """Queue the pooling of resolved requests into `results`."""
     lookups = []
     for request, rows, result in zip(requests, tables, results, strict=True):
         bags, is_max = _bags(request, request.scales), request.settings.mode == "max"
@@ -38,10 +39,12 @@ def pool(requests: Sequence[Request], tables: Sequence[Rows], results: Sequence[
 
 
 def scale_gradient(request: Request, rows: Rows, gradient: Tensor) -> Tensor:
+    """The gradient of the per-sample weights."""
     return gpu.weight_gradient(rows.matrix, _bags(request, None), gradient).view(request.ids.shape)
 
 
 def update(changes: Sequence[Change]) -> None:
+    """Queue the changes, with one call for each GPU."""
     steps: defaultdict[torch.device, list[gpu.Step]] = defaultdict(list)
     for rule, rows, pieces, seed, state, numbers in changes:
         gradients = _gradients(pieces, device := rows.matrix.device)
@@ -54,6 +57,7 @@ def update(changes: Sequence[Change]) -> None:
 
 
 def coalesce(pieces: Sequence[Piece], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The distinct rows in ascending order, and their summed gradients."""
     limit = max((piece.limit for piece in pieces), default=0)
     return gpu.coalesce(_gradients(pieces, device), limit, width, device)
 

@@ -49,6 +49,7 @@ class Kept(NamedTuple):
 
 
 def private_floats(tensor: Tensor) -> Tensor:
+    """A contiguous float32 copy that nothing else will write to."""
     return readable(
         tensor.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     )

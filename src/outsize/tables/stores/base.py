@@ -267,8 +267,8 @@ class Store(abc.ABC):
         must sync the files that are added to `unsynced`.
         """
         layout, columns = self._columns(state)
-        count, (first, step) = len(columns[0]), (0, 1) if self.is_keyed else self.here
-        numbering, base = range(first, first + count * step, step), None
+        count, base = len(columns[0]), None
+        numbering = range(count) if self.is_keyed else self.here.ids(count)
         if earlier is not None:
             old = earlier.rows
             is_alike = (old.length, old.placement, old.on_disk) == (self.length, self.here, False)
@@ -324,7 +324,7 @@ class Store(abc.ABC):
                 self.insert(ids, places := torch.full_like(ids, ABSENT))
                 count += len(ids)
             else:
-                places = ids // here.workers
+                places = here.places(ids)
             _put(self.matrix(), places, values[WEIGHT])
             for name, memory in state.items():
                 if isinstance(memory, GrowingTensor):
@@ -338,7 +338,7 @@ def _draw(initial: Initial, matrix: Tensor, placement: Placement, step: int) -> 
     for start in range(0, len(matrix), step):
         target = matrix[start : start + step]
         drawn = target if target.is_cpu else torch.empty_like(target, device=HOST)
-        first = start * placement.workers + placement.rank
+        first = placement.ids(len(matrix))[start]
         initial.fill(Rows(drawn, numbering=(first, placement.workers)))
         target.copy_(drawn)
 

@@ -168,9 +168,8 @@ class FiledStore(ReadOnlyStore):
         settings, marks = request.settings, np.arange(len(ids))
         if self.length is None:
             marks[absent] = ABSENT
-        # Only a numbered `Embedding` reads its padding row.
-        if settings.padding_idx is not None and (settings.mode or self.length is None):
-            marks[ids == settings.padding_idx] = PADDING
+        if (padding := request.skipped_id(keyed=self.is_keyed)) is not None:
+            marks[ids == padding] = PADDING
         twin = Request(
             settings._replace(padding_idx=None),
             matrix,
@@ -238,14 +237,13 @@ class PatchedStore(ReadOnlyStore):
             self._sieve[slots[slots[:, 1] > 0, 0] & (len(self._sieve) - 1)] = True
 
     def plan(self, request: Request) -> Plan:
-        given, request.weight = request.settings, self._base
+        request.weight = self._base
         ids = readable(request.ids).numpy().reshape(-1)
         [suspects] = self._sieve.take(ids & (len(self._sieve) - 1)).nonzero()
         if not len(suspects):
             return Plan([request], self._rows, lambda: None)
-        # Only a numbered `Embedding` reads its padding row.
-        skips_padding = given.mode is not None or request.pairs is not None
-        settings = Settings(given.label, padding_idx=given.padding_idx if skips_padding else None)
+        padding = request.skipped_id(keyed=request.pairs is not None)
+        settings = Settings(request.settings.label, padding_idx=padding)
         probe = Request(settings, self._patch, torch.from_numpy(ids[suspects]), pairs=self._index)
 
         def redirect() -> None:

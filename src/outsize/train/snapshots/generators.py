@@ -21,6 +21,7 @@ def _or_current(gpus: Sequence[torch.device]) -> Sequence[torch.device]:
 
 
 def capture(gpus: Sequence[torch.device] = ()) -> dict[str, Any]:
+    """The present states, for `restore`."""
     version, words, spare = random.getstate()
     return {
         "python": [version, torch.tensor(words, device="cpu"), spare],

@@ -19,6 +19,7 @@ _LONGEST_VALUE = 70
 
 
 def segments_of(saved: Sequence[Contents]) -> list[Segment]:
+    """Every worker's segments, each once."""
     found = (s for contents in saved for table in contents.tables.values() for s in table.segments)
     return list(dict.fromkeys(found))
 

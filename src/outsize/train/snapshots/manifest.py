@@ -24,6 +24,8 @@ _peeked: list[set[object]] = []
 
 
 class Manifest(BaseModel, frozen=True):
+    """What `snapshot.json` holds."""
+
     created: str
     outsize_version: str
     torch_version: str
@@ -31,6 +33,8 @@ class Manifest(BaseModel, frozen=True):
 
 
 class SavedTensor(BaseModel, frozen=True):
+    """Where a tensor outside the tables is kept."""
+
     dtype: str
     shape: tuple[int, ...]
     worker: int
@@ -39,6 +43,8 @@ class SavedTensor(BaseModel, frozen=True):
 
 
 class SavedPart(BaseModel, frozen=True):
+    """One of the things that were passed to `save`."""
+
     kind: Literal["module", "optimizer", "object", "list", "value"]
     type: str
     state: Any
@@ -68,10 +74,12 @@ def tensors_file(snapshot: Path, worker: int) -> Path:
 
 
 def write(path: Path, document: Manifest | Contents) -> None:
+    """Write and sync a document."""
     write_document(path, _FORMATS[type(document)], _FORMAT_VERSION, document.model_dump())
 
 
 def read(path: Path, kind: type[_Document]) -> _Document:
+    """Raise `DamagedError` unless the file is a whole document of this kind."""
     try:
         return kind.model_validate(read_document(path, _FORMATS[kind], _FORMAT_VERSION))
     except ValidationError as error:
@@ -79,11 +87,13 @@ def read(path: Path, kind: type[_Document]) -> _Document:
 
 
 def read_all(snapshot: Path) -> list[Contents]:
+    """Every worker's contents, by rank."""
     workers = read(snapshot / MANIFEST, Manifest).workers
     return [read(contents_file(snapshot, worker), Contents) for worker in range(workers)]
 
 
 def checked_path(given: object) -> Path:
+    """The folder that a user's argument names."""
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise ArgumentError(f"snapshots need the path of a folder, not {given!r}.")
     return at_home(given)
@@ -110,17 +120,20 @@ def find_snapshots(path: Path) -> Iterator[Path]:
 
 
 def trust(snapshot: Path) -> None:
+    """Note that it is whole, so that the next snapshot in its folder may build on it."""
     snapshot = snapshot.resolve()
     _trusted[snapshot.parent] = snapshot
     _damaged.discard(snapshot)
 
 
 def distrust(snapshot: Path) -> None:
+    """Note that it is damaged, so that it does not count among those that are kept."""
     _damaged.add(snapshot.resolve())
     _trusted.pop(snapshot.resolve().parent, None)
 
 
 def trusted(folder: Path) -> Path | None:
+    """The snapshot that the next one in `folder` may build on."""
     return _trusted.get(folder.resolve())
 
 

@@ -35,6 +35,8 @@ class Found(NamedTuple):
 
 
 class Source:
+    """A verified snapshot, as one worker reads it."""
+
     def __init__(self, path: Path, saved: Sequence[Contents], rank: int) -> None:
         """A worker continues the saved one of its own rank, counted round if there were fewer."""
         self.path = path
@@ -79,6 +81,8 @@ class Source:
 
 
 class Match:
+    """Pairs the given parts with what a snapshot holds, and lists misfits. Nothing changes."""
+
     def __init__(self, parts: Parts, source: Source) -> None:
         self._parts, self._source = parts, source
         self.faults: list[str] = []

@@ -16,6 +16,8 @@ from outsize.tables.interface import follow_snapshot, is_handle, is_table
 
 
 class Parts:
+    """What was passed to `save` or `load`, by kind, and the tables among its parameters."""
+
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.modules: dict[str, nn.Module] = {}
         self.optimizers: dict[str, Optimizer] = {}
@@ -96,6 +98,7 @@ def _has_rows(owner: nn.Module, parameter: Tensor) -> bool:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    """Those of all its groups, in order."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

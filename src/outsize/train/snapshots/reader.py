@@ -158,6 +158,7 @@ def _listed(faults: Sequence[str]) -> str:
 
 @torch.no_grad()
 def restore(parts: Parts, source: Source, match: Match) -> None:
+    """Put a snapshot's state into the parts, in place, so that nothing big exists twice."""
     # These come first, since only they can still refuse their state.
     for name, part in parts.objects.items():
         part.load_state_dict(source.decode(match.states[name]))

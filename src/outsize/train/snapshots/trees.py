@@ -84,6 +84,7 @@ def _check_plain(tensor: Tensor, path: str) -> None:
 
 
 def decode(tree: Any, read: Callable[[str], Tensor]) -> Any:
+    """The reverse of `encode`. `read` gives the tensor of each name."""
     if isinstance(tree, list):
         return [decode(item, read) for item in tree]
     if not isinstance(tree, dict):

@@ -183,6 +183,8 @@ def _check_arguments(base: Path, keep: object, parts: dict[str, Any]) -> None:
 
 
 class Capture:
+    """The state of the parts, taken down without copying any tensor."""
+
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self.tensors: dict[str, Tensor] = {}

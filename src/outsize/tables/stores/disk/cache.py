@@ -30,6 +30,7 @@ def slots_within(budget: int, record: int) -> int:
 
 
 def budget_for(slots: int, record: int) -> int:
+    """The least budget whose cache has this many slots."""
     return slots * (record + SLOT_BYTES) * 5 // 4 + 2
 
 
@@ -42,6 +43,8 @@ class _CachedRows(Rows):
 
 
 class Cache:
+    """Records in a fixed number of slots. It never reads or writes a file."""
+
     def __init__(self, layout: Layout, size: int) -> None:
         self.layout, self.size = layout, size
         self.columns = [zeros((size, *c.shape), c.torch_dtype, _PURPOSE) for c in layout]

@@ -52,6 +52,8 @@ class SavedShare(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
+    """A table's saved state."""
+
     shape: Shape
     shares: tuple[SavedShare, ...]
     """Empty until the first flush."""
@@ -62,6 +64,7 @@ class Manifest(BaseModel, frozen=True):
 
 
 def read_manifest(path: Path) -> Manifest:
+    """Raise `DamagedError` unless the file is a whole manifest."""
     try:
         return Manifest.model_validate(read_document(path, _FORMAT, _FORMAT_VERSION))
     except ValidationError as error:

@@ -86,6 +86,8 @@ def chunk_bytes(budget: int) -> int:
 
 
 class Pager:
+    """Fills and empties a cache within a budget. The rows of its `holders` never leave."""
+
     def __init__(self, subject: str, budget: int, most: int | None, layout: Layout) -> None:
         """`most` is the number of rows that there can be, or None if the table is keyed."""
         self._subject, self._budget, self._most = subject, budget, most

@@ -22,6 +22,8 @@ _SAMPLE = 4096  # elements of each
 
 
 class Partners:
+    """The digests that one table was saved with, and the parameters that it now follows."""
+
     def __init__(self, saved: Iterable[str] = ()) -> None:
         self._saved = set(saved)
         self._live: list[Tensor] = []

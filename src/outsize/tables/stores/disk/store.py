@@ -487,6 +487,7 @@ def _logging_loss() -> Iterator[None]:
 
 
 def disk_store(weight: Tensor) -> DiskStore | None:
+    """The weight's store, if it is an on-disk table's."""
     store = getattr(weight, "store", None)
     return store if isinstance(store, DiskStore) else None
 
