@@ -9,6 +9,7 @@ import os
 import resource
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +22,7 @@ _MAP_FIXED = 0x10
 # Without NORESERVE the kernel wants room to copy every page. Python names it only from 3.13.
 _PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
 _SPARE_DESCRIPTORS = 256
+_SYNCS_AT_ONCE = 16
 
 
 def _start_writing(descriptor: int) -> None:
@@ -83,16 +85,24 @@ class NewFile:
 
 
 def sync_files(paths: Sequence[Path]) -> None:
-    """Wait for files that are written already. The first wait commits the journal for all."""
+    """Sync files that are written already. Syncs that wait together share one flush of the disk."""
+    # While Python exits, it refuses to start threads.
+    with contextlib.suppress(RuntimeError), ThreadPoolExecutor(_SYNCS_AT_ONCE) as threads:
+        list(threads.map(_sync, paths))
+        return
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            error.filename = str(path)
-            raise
-        finally:
-            os.close(descriptor)
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        error.filename = str(path)
+        raise
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

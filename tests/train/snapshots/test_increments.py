@@ -207,3 +207,14 @@ def test_small_tables_are_all_written_first_and_then_synced_before_the_commit(
     names = [path.name for path in save(tmp_path, tables=tables).glob("segments/*")]
     assert len(names) == 7  # The largest has parity.
     assert written == dict.fromkeys(names, 7)
+
+
+def test_a_segment_that_cannot_be_synced_leaves_no_snapshot(tmp_path, monkeypatch):
+    def sync(descriptor):
+        if Path(f"/proc/self/fd/{descriptor}").readlink().suffix == ".rows":
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(StorageError, match=r"Input/output error \(.*\.rows\)"):
+        save(tmp_path, table=Embedding(3, WIDTH))
+    assert not list(tmp_path.iterdir())
