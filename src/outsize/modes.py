@@ -10,7 +10,8 @@ from torch import nn
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Afterwards each layer has the mode that it had, so a frozen batch norm stays frozen."""
-    modes = [(module, module.training) for module in model.modules()]
+    # Frozen TorchScript has no mode.
+    modes = [(module, getattr(module, "training", False)) for module in model.modules()]
     try:
         _set_mode(model, training=False)
         yield

@@ -107,6 +107,7 @@ def test_mistakes_get_one_line(case, outsize, tmp_path):
         "--patch whole if it learnt on whole scans": (*NETWORK_ONLY, *files),
         'like 96,96,64 or whole, not "big"': (*NETWORK_ONLY, *files, "--patch=big"),
         "patch must be one length": (*NETWORK_ONLY, *files, "--patch=0"),
+        "fails on a patch of [1, 2, 8, 8, 8]": (*NETWORK_ONLY, "two.npy", "out.npy", "--patch=8"),
         "--overlap is a fraction": (*FACTORY, *files, "--overlap=25"),
         "needs --patch SIZE": (*FACTORY, *files, "--mirror=all"),
         "a preview is a PNG file": (*FACTORY, *files, "--preview=out.jpg"),
@@ -132,14 +133,21 @@ def test_every_kind_of_model_runs_by_patches(case, outsize):
     model, volume, _ = case
     example = (torch.zeros(1, 1, 8, 8, 8),)
     torch.jit.script(model).save("script.pt")
+    torch.jit.freeze(torch.jit.script(model)).save("frozen.ts")
     torch.onnx.export(model, example, "model.onnx", dynamo=False)
     torch.export.save(torch.export.export(model, example), "fixed.pt2")
     expected = by_patches(model, volume)
-    for named in (["script.pt"], ["model.onnx"], ["fixed.pt2"], NETWORK_ONLY):
+    for named in (["script.pt"], ["frozen.ts"], ["model.onnx"], ["fixed.pt2"], NETWORK_ONLY):
         code, _, message = outsize(*named, "in.nii.gz", "out.nii")
         assert (code, "--patch" in message) == (1, True)
         assert outsize(*named, "in.nii.gz", "out.nii", "--patch", "8x8x8")[0] == 0
         np.testing.assert_allclose(nibabel.load("out.nii").get_fdata(), expected, atol=1e-5)
+
+
+def test_a_network_that_mixes_all_positions_is_asked_for_its_patch(case, outsize):
+    Path("mixing.py").write_text(BRIGHT.replace("x], 1)", "x.cumsum(2)], 1)"))
+    code, _, message = outsize("mixing.py:Bright", "in.nii.gz", "out.nii")
+    assert (code, "--patch whole" in message) == (1, True)
 
 
 def test_a_bundle_runs_as_it_was_trained(case, outsize):
@@ -147,8 +155,12 @@ def test_a_bundle_runs_as_it_was_trained(case, outsize):
     record = {"volumes": {"patch": [8, 8, 8], "normalize": True}}
     bundles.save(model, (torch.zeros(1, 1, 8, 8, 8),), "bundle", metadata=record)
     normal = (volume - volume.mean()) / volume.std(correction=0)
-    for flags, seen in (([], normal), (["--no-normalize"], volume)):
-        assert outsize("bundle", "in.nii.gz", "out.nii", *flags)[0] == 0
+    for named, seen in (
+        (["bundle"], normal),
+        (["bundle", "--no-normalize"], volume),
+        ([*NETWORK_ONLY, "--weights=bundle"], normal),
+    ):
+        assert outsize(*named, "in.nii.gz", "out.nii")[0] == 0
         found = nibabel.load("out.nii").get_fdata()
         np.testing.assert_allclose(found, by_patches(model, seen), atol=1e-5)
 
@@ -179,6 +191,20 @@ def test_a_folder_of_scans_goes_on_past_those_that_fail(case, outsize, tmp_path,
     assert (tmp_path / "loads").read_text() == "x" * workers
     for out, cause in (("scans/out", "lies among the scans"), ("out.nii", "must be a folder too")):
         assert cause in outsize("sum.py:Sum", "scans", out)[2]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_numbers_count_scans_if_the_network_takes_only_one(case, outsize):
+    model, volume, _ = case
+    torch.onnx.export(model, (torch.zeros(1, 1, 8, 8, 8),), "model.onnx", dynamo=False)
+    Path("scans").mkdir()
+    for number in (0, 1, 3):
+        np.save(f"scans/t_000{number}.npy", volume[0, 0].numpy() ** (number / 2))
+    for out, named in enumerate((NETWORK_ONLY, ["model.onnx"])):
+        code, _, shown = outsize(*named, "scans", f"out{out}", "--patch=8")
+        assert (code, "Traceback" in shown) == (0, False), shown
+        found = np.load(f"out{out}/t_0003.npy").transpose(1, 2, 3, 0)
+        np.testing.assert_allclose(found, by_patches(model, volume**1.5), atol=1e-4)
 
 
 SUM = """

@@ -175,6 +175,25 @@ def test_a_whole_volume_is_normalised_by_channel():
 
 
 @pytest.mark.parametrize("patch", [None, 8])
+def test_integers_are_normalised_as_floats(patch):
+    model, x = nn.Conv3d(1, 2, 1), torch.randint(256, (1, 1, 9, 8, 7), dtype=torch.uint8)
+    expected = model((x - x.float().mean()) / x.float().std(correction=0))
+    assert_close(volumes.apply(model, x, patch=patch, normalize=True), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("patch", [None, 8])
+@pytest.mark.parametrize("classes", [1, 3])
+def test_nan_gets_no_label(patch, classes, tmp_path):
+    x, out = torch.randn(1, 1, 9, 8, 7), tmp_path / "out.npy"
+    x[0, 0, 8, 2, 3] = torch.nan
+    out.write_bytes(b"earlier")
+    for place in (None, out):
+        with pytest.raises(DataError, match="scores are NaN"):
+            volumes.apply(nn.Conv3d(1, classes, 1), x, place, patch=patch, argmax=True)
+    assert out.read_bytes() == b"earlier"
+
+
+@pytest.mark.parametrize("patch", [None, 8])
 @pytest.mark.parametrize(
     "heads",
     [

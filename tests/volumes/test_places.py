@@ -1,5 +1,9 @@
+import shutil
+from pathlib import Path
+
 import dask.array
 import h5py
+import nibabel
 import numpy as np
 import pytest
 import tifffile
@@ -43,6 +47,11 @@ def test_modalities_are_grouped_by_nnunets_names(tmp_path):
         "a_1": ["a_1_0000.nii", "a_1_0001.nii"],
         "b": ["b_0000.nii.gz", "b_0001.nii.gz"],
     }
+    touch(tmp_path, "atlas.nii")
+    assert [*map(len, names_in(tmp_path).values())] == [2, 1, 2]
+    touch(tmp_path, "c_0001.nii")
+    with pytest.raises(DataError, match="has c_0001, but not c_0000"):
+        names_in(tmp_path)
     touch(tmp_path, "b_0003.nii.gz")
     with pytest.raises(DataError, match="has b_0003, but not b_0002"):
         names_in(tmp_path)
@@ -54,6 +63,16 @@ def test_numbers_that_start_at_one_count_scans(tmp_path):
     touch(tmp_path, "scan_0001.nii")
     with pytest.raises(DataError, match="would give results of one name"):
         names_in(tmp_path)
+
+
+def test_stray_dicom_slices_do_not_hide_the_scans_beside_them(tmp_path):
+    for name in ("0.dcm", "1.dcm"):
+        shutil.copy(Path(nibabel.__file__).parent / "tests/data" / name, tmp_path)
+    touch(tmp_path, "a.nii")
+    assert places.is_scan(tmp_path)
+    touch(tmp_path, "b.nii c.nii")
+    assert not places.is_scan(tmp_path)
+    assert {*"abc"} <= names_in(tmp_path).keys()
 
 
 def test_a_folder_of_slices_is_one_scan_and_a_folder_of_stacks_is_not(tmp_path):

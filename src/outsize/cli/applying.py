@@ -3,9 +3,11 @@
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -24,7 +26,9 @@ from outsize.volumes import places, preview
 from outsize.volumes.applying import spatial_axes
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.files.formats import split_name
+from outsize.volumes.files.slices import files_in
 from outsize.volumes.geometry import turn_between
+from outsize.volumes.operators.calls import PADDING
 from outsize.volumes.predictors import Onnx
 from outsize.volumes.processing import Turned
 
@@ -139,7 +143,7 @@ def _set_up(task: Task) -> _Setup:
         raise ArgumentError("outsize apply runs ONNX models on the CPU. Leave --gpu out.")
     patch = training.patch if task.patch is None else task.patch
     axes = len(patch) if isinstance(patch, tuple) else spatial_axes(model)
-    cases = _cases(task, axes)
+    cases = _cases(task, axes, training.images, partial(_are_separate, task, model, axes, patch))
     if patch is None:
         _check_whole(model, cases, task.scratch)
     if task.mirror and patch in (None, "whole"):
@@ -159,16 +163,35 @@ def _set_up(task: Task) -> _Setup:
     return _Setup(model, cases, axes, options, training.orientation)
 
 
-def _cases(task: Task, axes: int) -> list[_Case]:
+def _are_separate(task: Task, model: nn.Module, axes: int, patch: Any, paths: list[Path]) -> bool:
+    """Whether the model takes one of these files, and not all of them as its channels."""
+    scratch = places.scratch_folder(task.scratch, [task.out])
+    for path in paths:
+        with suppress(DataError):  # Its turn will report it.
+            with places.open_sources(path, axes=axes, scratch=scratch, model=model) as (scan,):
+                _, channels, *size = scan.shape
+            if isinstance(model, Onnx):
+                return bool(model.inputs[0].shape[1:2] == [channels])
+            if isinstance(patch, int | tuple):
+                size = [*patch] if isinstance(patch, tuple) else [patch] * axes
+            one, together = ([1, count * channels, *size] for count in (1, len(paths)))
+            return not places.takes(model, [together]) and places.takes(model, [one])
+    return False
+
+
+def _cases(
+    task: Task, axes: int, on_images: bool, are_separate: Callable[[list[Path]], bool]
+) -> list[_Case]:
     pictures = task.preview and at_home(task.preview)
     # Images under a 2-D network are slices if their result is to be one file.
     is_stack = split_name(Path(task.out))[1] and places.is_scan(task.source, 3)
-    if is_stack or places.is_scan(task.source, axes):
+    are_images = on_images and at_home(task.source).is_dir() and files_in(at_home(task.source))
+    if is_stack or (not are_images and places.is_scan(task.source, axes)):
         if pictures:
             preview.check(pictures, at_home(task.source), at_home(task.out))
         return [_Case(task.source, task.out, pictures)]
     source, out = at_home(task.source), at_home(task.out)
-    scans = places.list_scans(source, axes)
+    scans = places.list_scans(source, axes, are_separate)
     for folder in filter(None, (out, pictures)):
         if folder.is_file() or (split_name(folder)[1] and not folder.is_dir()):
             raise ArgumentError(
@@ -212,6 +235,8 @@ def _check_whole(model: nn.Module, cases: Sequence[_Case], scratch: Path | None)
                 "it learnt on patches, or --patch whole if it learnt on whole scans."
             )
         return
+    if PADDING in str(errors[0]):
+        raise ArgumentError(f"{errors[0]} If the network learnt on patches, give --patch SIZE.")
     raise errors[0]
 
 
@@ -242,16 +267,15 @@ def _work(task: Task) -> dict[str, str | None]:
 
 
 def _apply(setup: _Setup, case: _Case, reporter: "_Reporter", *, together: bool) -> None:
-    device, options = cluster.device(), setup.options
     volumes.apply(
-        **setup.arguments(case), device=device, sharded=together, progress=reporter.report
+        **setup.arguments(case),
+        preview=case.preview,
+        device=cluster.device(),
+        sharded=together,
+        progress=reporter.report,
     )
-    reporter.display.note(f"Wrote {case.out}")
-    if case.preview and not (together and cluster.rank()):
-        preview.draw(
-            case.source, case.out, case.preview, setup.model, setup.axes, options["scratch"]
-        )
-        reporter.display.note(f"Wrote {case.preview}")
+    for path in filter(None, (case.out, case.preview)):
+        reporter.display.note(f"Wrote {path}")
 
 
 class _Reporter:

@@ -17,7 +17,7 @@ from outsize.bundles.archives import load_archive
 from outsize.errors import ArgumentError, BundleError
 from outsize.storage.paths import at_home
 from outsize.train.jobs.references import resolve
-from outsize.train.jobs.weights import load_weights
+from outsize.train.jobs.weights import load_weights, saved_with
 from outsize.volumes.jobs import threads_within
 from outsize.volumes.predictors import Onnx
 from outsize.volumes.processing import Training
@@ -35,9 +35,10 @@ class Network:
         return ":" in self.name and not at_home(self.name).exists()
 
     def load(self, memory: int) -> tuple[nn.Module, Training]:
-        """The model, and what it records of its training."""
+        """The model, and what it or its weights record of its training."""
         if self.is_factory:
-            return self._made(), Training()
+            model, weights = self._made(), self.weights and at_home(self.weights)
+            return model, Training.recorded(saved_with(weights), weights) if weights else Training()
         path = self._path()
         if path.suffix == ".onnx":
             return _onnx(path, threads_within(memory)), Training()

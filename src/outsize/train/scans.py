@@ -45,25 +45,14 @@ def list_pairs(folder: Path, axes: int) -> list[Pair]:
         raise DataError(
             f"{folder} must hold the folders images and labels, or imagesTr and labelsTr."
         )
-    scans, known = _by_name(images, axes), _by_name(labels, axes)
-    if not scans.keys() <= known.keys():
-        # The numbers count the scans, and not their channels, if the labels have them too.
-        scans = places.list_scans(images, axes)
+    files, known = (places.scans_by_name(one, axes) for one in (images, labels))
+    # The numbers count the scans, and not their channels, if the labels have them too.
+    is_counted = not files.keys().isdisjoint(known)
+    scans = {n: [p] for n, p in files.items()} if is_counted else places.list_scans(images, axes)
     for name, paths in scans.items():
         if name not in known:
             raise DataError(f"{paths[0]} has no labels: there is no {name} in {labels}.")
-    return [Pair(scans[name], known[name][0]) for name in sorted(scans)]
-
-
-def _by_name(folder: Path, axes: int) -> dict[str, list[Path]]:
-    """One file each, even where the names end in _0000, _0001 and so on."""
-    found = {}
-    for name, paths in places.list_scans(folder, axes).items():
-        if len(paths) == 1 and not paths[0].name.startswith(f"{name}_0000"):
-            found[name] = paths
-        else:
-            found |= {f"{name}_{number:04}": [path] for number, path in enumerate(paths)}
-    return found
+    return [Pair(scans[name], known[name]) for name in sorted(scans)]
 
 
 @dataclass(frozen=True)

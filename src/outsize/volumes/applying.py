@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,13 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
 
+from outsize.cluster import rank
 from outsize.devices.choice import Device
 from outsize.errors import ArgumentError
 from outsize.modes import evaluating
+from outsize.storage.paths import at_home
 from outsize.units import parse_size
 from outsize.volumes import places, processing
-from outsize.volumes.files import VolumeWriter
+from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.graph import Value
 from outsize.volumes.jobs import Job, volumes_among
 from outsize.volumes.patches import Patching, PatchJob, Size
@@ -24,6 +27,8 @@ from outsize.volumes.placement import parse_budget
 from outsize.volumes.places import Place, Source
 from outsize.volumes.plans import Plan
 from outsize.volumes.predictors import Onnx, OnSlice
+from outsize.volumes.preview import check as check_preview
+from outsize.volumes.preview import draw
 from outsize.volumes.programs import Exported
 from outsize.volumes.running.forward import Progress
 from outsize.volumes.sharing import among_workers
@@ -45,6 +50,7 @@ def apply(
     mirror: bool | Sequence[int] = False,
     normalize: bool = False,
     argmax: bool = False,
+    preview: str | os.PathLike[str] | None = None,
     device: Device | None = None,
     device_memory: int | str | None = None,
     scratch: Folder = None,
@@ -61,16 +67,34 @@ def apply(
     With `patch`, the model sees patches of that size, which share the fraction `overlap` of each
     side, and its results are blended. `mirror` averages each over the flips of all spatial axes,
     or of those listed. `normalize` first gives each channel of the whole volume a mean of 0 and a
-    standard deviation of 1. `argmax` gives labels in place of scores.
+    standard deviation of 1. `argmax` gives labels in place of scores. `preview` is a PNG to draw
+    of the first input and the first result, which must be files.
 
     Tiles run on `device`, by default the GPU that has the model or the input, if any.
     `device_memory` bounds what they take there. New tensors lie where the input does.
     """
     way = _Way(patch, overlap, mirror, normalize, argmax)
     grant = _Grant(parse_size(memory), device, parse_budget(device_memory), scratch)
-    with _prepared(model, source, out, way, grant, sharded and among_workers(), None) as call:
-        results = call.run(progress)
-    return call.assemble([one.result if isinstance(one, VolumeWriter) else one for one in results])
+    module, sharded = as_module(model), sharded and among_workers()
+    picture = None if preview is None else _checked_preview(at_home(preview), source, out)
+    with _prepared(module, source, out, way, grant, sharded, None) as call:
+        results, assemble = call.run(progress), call.assemble
+    del call  # Its buffers make room for the picture.
+    if picture and not (sharded and rank()):
+        folder, axes = places.scratch_folder(scratch, [picture]), len(results[0].shape) - 2
+        with places.open_sources(source, axes=axes, scratch=folder, model=module) as (scan, *_):
+            assert isinstance(scan, VolumeFile)
+            draw(scan, results[0], picture, folder)
+    return assemble([one.result if isinstance(one, VolumeWriter) else one for one in results])
+
+
+def _checked_preview(picture: Path, source: Any, out: Any) -> Path:
+    given = [pytree.tree_leaves(one) for one in (source, out)]
+    if not all(some and isinstance(some[0], str | os.PathLike) for some in given):
+        raise ArgumentError("a preview is drawn from files, so source and out must be paths.")
+    paths = (one for some in given for one in some if isinstance(one, str | os.PathLike))
+    check_preview(picture, *map(at_home, paths))
+    return picture
 
 
 def plan(
@@ -136,7 +160,7 @@ def _prepared(
         stack.enter_context(torch.no_grad())
         stack.enter_context(evaluating(module))
         volumes = volumes_among(sources)
-        rank = len(next(iter(volumes.values())).shape)
+        given = len(next(iter(volumes.values())).shape) - 2
         scalings = {
             at: processing.any_scaling(volume)
             if planned
@@ -146,15 +170,15 @@ def _prepared(
         }
         results = _Results(outs, sources, folder, sharded)
         if way.patch is None:
-            with processing.hooked(module, scalings, way.argmax):
+            with processing.hooked(module, scalings, way.argmax) as check:
                 job = choose_job(
                     module, sources, grant.device, sharded=sharded, workers=planned or 1
                 )
-            yield _Whole(job, results, grant)
+            yield _Whole(job, results, grant, check)
         else:
             # A model without layers says nothing of its axes, and goes by a tensor's.
-            patching = Patching.checked(way.patch, way.overlap, way.mirror, min(axes, rank - 2))
-            if axes < rank - 2:
+            patching = Patching.checked(way.patch, way.overlap, way.mirror, min(axes, given))
+            if axes < given:
                 module, patching = OnSlice(module), patching.over_slices()
             stack.enter_context(undoing(module))
             patches = PatchJob(
@@ -228,14 +252,18 @@ class _Results:
 
 
 class _Whole:
-    def __init__(self, job: Job | StackJob, results: _Results, grant: _Grant) -> None:
+    def __init__(
+        self, job: Job | StackJob, results: _Results, grant: _Grant, check: Callable[[Tensor], None]
+    ) -> None:
         self.job, self.assemble, self._results = job, job.assemble, results
+        self._check = check
         self._given: dict[Value, Tensor | VolumeWriter] = {}
         for at, place in results.wanted(len(job.graph.outputs)).items():
             value = job.graph.outputs[at]
             if not isinstance(place, Tensor):
                 shape = _file_shape(value)
                 place = results.writer(place, shape, value.dtype, job.graph.voxel_map(value))
+                place.check = check
             self._given[value] = place
         places.check_apart([*self._given.values()], results.sources)
         job.prepare(grant.memory, grant.device_memory, results.scratch, self._given)
@@ -245,7 +273,10 @@ class _Whole:
         with contextlib.ExitStack() as stack:
             for value, place in self._given.items():
                 self._results.open(stack, place, run.shape(value), value.dtype)
-            return run.forward(self._given)
+            results = run.forward(self._given)
+        for result in filter(torch.is_tensor, results):
+            self._check(result)
+        return results
 
 
 class _ByPatches:

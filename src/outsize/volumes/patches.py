@@ -222,7 +222,7 @@ class Blend:
     def _labels(self, scores: Tensor) -> Tensor:
         best, labels = scores.max(0, keepdim=True)
         if best.isnan().any():
-            raise DataError("the model's scores are NaN in places. Does the scan hold NaN?")
+            raise DataError(processing.NAN_SCORES)
         if self.threshold is None:
             return labels
         if self.threshold and ((best < 0) | (best > 1.001)).any():
@@ -266,7 +266,10 @@ class PatchJob:
         dtype = next(weights, torch.float32)
         self._inputs = [*sources]
         for at, volume in self._volumes.items():
-            own = volume.dtype if isinstance(volume, Tensor) else dtype
+            is_kept = isinstance(volume, Tensor) and (
+                volume.is_floating_point() or at not in scalings
+            )
+            own = volume.dtype if is_kept else dtype
             self._inputs[at] = allocate((1, volume.shape[1], *patching.size), own, HOST)
         self._order = spatial_order(next(iter(self._volumes.values())))
 

@@ -1,9 +1,10 @@
 """Where a model's inputs come from and its results go: tensors, arrays, files and folders."""
 
 import contextlib
+import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,6 +23,7 @@ from outsize.volumes.files.arrays import ArrayFile, is_array
 from outsize.volumes.files.views import Stacked, best_known, on_one_grid
 from outsize.volumes.programs import Exported
 from outsize.volumes.scratch import choose_folder, existing
+from outsize.volumes.state import undoing
 
 
 class Array(Protocol):
@@ -49,6 +51,9 @@ def spatial_axes(model: nn.Module) -> int:
         if isinstance(module, Exported):
             return 2 if module.examples[0].ndim == 4 else 3
     ranks = {parameter.ndim for parameter in model.parameters()}
+    if not ranks and isinstance(model, torch.jit.ScriptModule):  # Freezing makes them constants.
+        constants = model.code_with_constants[1].const_mapping.values()
+        ranks = {one.ndim for one in constants if isinstance(one, Tensor)}
     flat = any(type(module).__name__.endswith("2d") for module in model.modules())
     return 2 if 5 not in ranks and (4 in ranks or flat) else 3
 
@@ -74,7 +79,8 @@ def open_sources(
             weight = next((one for one in model.parameters() if one.ndim == 4), None)
             if weight is not None and weight.shape[1] != first.shape[1]:
                 sliced = _opened(stack, source, axes, scratch, sliced=True)
-                if sliced[0].shape[1] == weight.shape[1] and not _takes(model, volumes, weight):
+                shapes = [None if one is None else one.shape for one in volumes]
+                if sliced[0].shape[1] == weight.shape[1] and not takes(model, shapes):
                     volumes = sliced
         yield volumes
 
@@ -97,14 +103,27 @@ def _opened(
     return [Stacked(parts) if len(parts) > 1 else parts[0] for parts in found]
 
 
-def _takes(model: nn.Module, volumes: Sequence[Any], weight: Tensor) -> bool:
+def takes(model: nn.Module, shapes: Sequence[Sequence[int] | None]) -> bool:
     """A model may pick or mix channels before its first layer, so try it without data."""
-    with torch.no_grad(), evaluating(model), FakeTensorMode(allow_non_fake_inputs=True):
+    like = next((one for one in model.parameters() if one.is_floating_point()), torch.empty(0))
+    with torch.no_grad(), evaluating(model), undoing(model), _without_data():
         try:
-            model(*(weight.new_empty(v.shape) if v is not None else v for v in volumes))
+            model(*(shape and like.new_empty(shape) for shape in shapes))
         except Exception:
             return False
     return True
+
+
+@contextlib.contextmanager
+def _without_data() -> Iterator[None]:
+    """Torch would log each operator that fails, with its traceback."""
+    logger = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def listed_outs(out: Any) -> list[Any]:
@@ -198,12 +217,8 @@ def is_scan(path: str | os.PathLike[str], axes: int = 3) -> bool:
     return not path.is_dir() or formats.is_one_scan(path, axes)
 
 
-def list_scans(folder: str | os.PathLike[str], axes: int = 3) -> dict[str, list[Path]]:
-    """The scans of a folder by name, without their suffixes, each as the paths of its channels.
-
-    `case_0000` and `case_0001` are the channels of `case`, as in nnU-Net. `[paths]` is a `source`.
-    """
-    folder = at_home(folder)
+def scans_by_name(folder: Path, axes: int) -> dict[str, Path]:
+    """Without their suffixes, in order. Each modality is a scan of its own."""
     named: dict[str, Path] = {}
     for path in formats.scans_in(folder, axes):
         name = "_".join([*path.relative_to(folder).parts[:-1], formats.split_name(path)[0]])
@@ -211,20 +226,38 @@ def list_scans(folder: str | os.PathLike[str], axes: int = 3) -> dict[str, list[
             raise DataError(f"{first} and {path.name} would give results of one name. Move one.")
     if not named:
         raise DataError(f"{folder} holds no scans. These can be read: {formats.READ}.")
+    return dict(sorted(named.items()))
+
+
+def list_scans(
+    folder: str | os.PathLike[str],
+    axes: int = 3,
+    are_separate: Callable[[list[Path]], bool] = lambda _: False,
+) -> dict[str, list[Path]]:
+    """The scans of a folder by name, without their suffixes, each as the paths of its channels.
+
+    `case_0000` and `case_0001` are the channels of `case`, as in nnU-Net, unless `are_separate`
+    says otherwise of such files. `[paths]` is a `source`.
+    """
+    named = scans_by_name(folder := at_home(folder), axes)
     cases: dict[str, list[str]] = {}
-    for name in sorted(named):
-        cases.setdefault(found[1] if (found := _MODALITY.fullmatch(name)) else name, []).append(
-            name
-        )
-    # Otherwise the numbers count scans, as in scan_0001, scan_0002.
-    is_counted = len(cases) == 1 and len(named) > _MOST_MODALITIES
-    if not is_counted and all(names[0] == f"{case}_0000" for case, names in cases.items()):
-        for case, names in cases.items():
-            for number, name in enumerate(names):
-                if name != f"{case}_{number:04}":
-                    raise DataError(f"{folder} has {name}, but not {case}_{number:04}.")
-        return {case: [named[name] for name in names] for case, names in cases.items()}
-    return {name: [named[name]] for name in sorted(named)}
+    for name in named:
+        found = _MODALITY.fullmatch(name)
+        cases.setdefault(found[1] if found and found[1] not in named else name, []).append(name)
+    from_zero = [names for case, names in cases.items() if names[0] == f"{case}_0000"]
+    most = max(from_zero, key=len, default=[])
+    if len(most) > 1:
+        is_long = len(cases) == 1 and len(most) > _MOST_MODALITIES
+        is_counted = is_long or are_separate([named[name] for name in most])
+    else:
+        is_counted = len(from_zero) < len(cases)
+    if is_counted:  # The numbers count scans, as in scan_0001, scan_0002.
+        return {name: [path] for name, path in named.items()}
+    for case, names in cases.items():
+        for number, name in enumerate(names):
+            if name not in (case, f"{case}_{number:04}"):
+                raise DataError(f"{folder} has {name}, but not {case}_{number:04}.")
+    return {case: [named[name] for name in names] for case, names in cases.items()}
 
 
 def result_suffix(scan: Path, axes: int = 3, *, labels: bool = False) -> str:

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 from outsize.devices import state
 from outsize.devices.choice import HOST, is_gpu, runtime
-from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
+from outsize.errors import ArgumentError, OutOfMemoryError, OutsizeError, UnsupportedError
 from outsize.modes import on_threads
 from outsize.volumes.buffers import Buffers, allocate, resident_bytes
 from outsize.volumes.jobs import Job, check_budget, threads_within
@@ -167,7 +167,7 @@ class _Eager:
         self._model, self._device, self._main_rank = model, device, main_rank
         self._threads, self._inputs = threads_within(memory), inputs
         self._tensors = [one for one in inputs if isinstance(one, Tensor)]
-        with _watching(device) as peak:
+        with _watching(device) as peak, _naming(self._tensors):
             leaves, structure = pytree.tree_flatten(self._run())
         # Malloc's heap fragments, and the watch may have missed the top.
         self._needs = Needs(peak[0] + peak[0] // 8, peak[1])
@@ -217,6 +217,22 @@ class _Eager:
             )
             result = self._model(*moved)
         return result if self._main_rank is None else main_scores(result, self._main_rank)
+
+
+@contextlib.contextmanager
+def _naming(patches: Sequence[Tensor]) -> Iterator[None]:
+    try:
+        yield
+    except (OutsizeError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, ValueError, AssertionError) as error:
+        shapes = " and ".join(str([*patch.shape]) for patch in patches)
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        cause = lines[-1 if "TorchScript" in lines[0] else 0]  # Its traceback comes first.
+        raise ArgumentError(
+            f"the model fails on a patch of {shapes}: {cause.rstrip('.')}. Give it the channels "
+            "and the size of patch that it learnt on."
+        ) from error
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import colorsys
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.storage.commits import draft_folder
-from outsize.volumes import places
 from outsize.volumes.files import VolumeFile, open_volume
 from outsize.volumes.files.raw import writing
 from outsize.volumes.files.reading import library
-from outsize.volumes.geometry import XYZ, Geometry, stretch
+from outsize.volumes.files.writing import FileWriter
+from outsize.volumes.geometry import XYZ, Geometry
 
 Array = NDArray[Any]
 
@@ -42,28 +42,30 @@ def check(picture: Path, *others: Path) -> None:
     library("PIL.ImageDraw", picture)
 
 
-def draw(
-    source: Any, out: Any, picture: Path, model: nn.Module, axes: int, scratch: Path | None
-) -> None:
-    folder = places.scratch_folder(scratch, [picture])
-    with (
-        places.open_sources(source, axes=axes, scratch=folder, model=model) as (scan, *_),
-        places.open_sources(out, axes=axes, scratch=folder) as (result,),
-    ):
-        assert isinstance(scan, VolumeFile)
-        assert isinstance(result, VolumeFile)
-        if result.shape[0] != scan.shape[0]:  # A plain file's slices were taken for channels.
-            with open_volume(out, scratch=folder, axes=axes, sliced=True) as sliced:
-                image = _image(scan, sliced, picture)
-        else:
-            image = _image(scan, result, picture)
+def draw(scan: VolumeFile, written: FileWriter, picture: Path, scratch: Path) -> None:
+    with open_volume(written.named, scratch=scratch, axes=len(scan.shape) - 2) as result:
+        grid = replace(scan.geometry, affine=scan.geometry.affine @ written.change)
+        image = _image(scan, _Written(result, written), grid, picture)
     with writing(picture), draft_folder(picture.parent, for_a_file=True) as draft:
         image.save(draft / "preview.png")
         (draft / "preview.png").replace(picture)
 
 
-def _image(scan: VolumeFile, result: VolumeFile, picture: Path) -> Any:
-    grid = _grid(scan, result)
+class _Written(VolumeFile):
+    """A result with the axes that the model gave it, whatever its format calls them."""
+
+    def __init__(self, file: VolumeFile, written: FileWriter) -> None:
+        super().__init__(file.path, file.layout._replace(shape=written.shape, roles=written.order))
+        self._file = file
+        # Both know the order of the axes on the disk, but for those of size 1.
+        ours, theirs = (sorted(v.order, key=lambda at: v.shape[at] == 1) for v in (self, file))
+        self._axes = [ours[theirs.index(axis)] for axis in range(len(ours))]
+
+    def read(self, region: Sequence[slice], out: Tensor) -> None:
+        self._file.read([region[axis] for axis in self._axes], out.permute(self._axes))
+
+
+def _image(scan: VolumeFile, result: VolumeFile, grid: Geometry, picture: Path) -> Any:
     sizes, scan_sizes = grid.sizes(result.shape), scan.geometry.sizes(scan.shape)
     to_scan = np.linalg.inv(scan.geometry.affine) @ grid.affine
     letters = {coordinate: axis for axis, coordinate in grid.heading.items()}
@@ -94,19 +96,6 @@ def _image(scan: VolumeFile, result: VolumeFile, picture: Path) -> Any:
         values = _sample(result, grid.axes, picks).transpose(0, *np.add(turn, 1))[..., 0]
         panels.append((beneath(picks).transpose(turn)[..., 0], values))
     return _compose(panels, views if grid.anatomical else [], _holds_labels(result), picture)
-
-
-def _grid(scan: VolumeFile, result: VolumeFile) -> Geometry:
-    """The result's geometry in the scan's unit. One that has none covers the scan."""
-    own, theirs = result.geometry, scan.geometry
-    if own.named and theirs.named and own.measured:
-        own = own.in_unit(theirs.unit) if theirs.unit else own
-        if own.anatomical == theirs.anatomical:
-            return own
-    letters = own.axes if own.named and theirs.named else theirs.axes
-    sizes = replace(own, axes=letters).sizes(result.shape), theirs.sizes(scan.shape)
-    after, before = ([one[axis] for axis in XYZ] for one in sizes)
-    return replace(theirs, axes=letters, affine=theirs.affine @ stretch(before, after))
 
 
 def _spread(size: int, count: int) -> Array:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
@@ -17,6 +17,7 @@ from outsize.volumes.files import VolumeFile
 from outsize.volumes.geometry import Turn
 from outsize.volumes.regions import Region, blocks, lengths, whole
 
+NAN_SCORES = "the model's scores are NaN in places. Does the scan hold NaN?"
 _BLOCK_VALUES = 1 << 19
 _MAIN_NAMES = ("out", "logits", "pred")  # as torchvision, Hugging Face and MONAI call it
 
@@ -28,6 +29,8 @@ class Training(BaseModel, frozen=True, extra="forbid"):
     normalize: bool = False
     orientation: str | None = None
     """As in `Geometry.orientation`."""
+    images: bool = False
+    """Whether a 2-D network saw single images, each normalised alone, and no volume's slices."""
 
     @classmethod
     def recorded(cls, metadata: Mapping[str, Any], bundle: Path) -> Self:
@@ -68,6 +71,7 @@ class Scaling(NamedTuple):
 
     def applied(self, x: Tensor, sample: int | None = None) -> Tensor:
         rows = slice(None) if sample is None or len(self.mean) == 1 else [sample]
+        x = x if x.is_floating_point() else x.to(torch.float32)
         mean, deviation = (one[rows][(..., *[None] * (x.ndim - 2))].to(x) for one in self)
         return (x - mean) / deviation
 
@@ -163,8 +167,18 @@ def threshold(scores: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def hooked(model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool) -> Iterator[None]:
-    """Make the steps a part of the model, by hooks: a wrapper would rename its layers in errors."""
+def hooked(
+    model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool
+) -> Iterator[Callable[[Tensor], None]]:
+    """Make the steps a part of the model, by hooks: a wrapper would rename its layers in errors.
+
+    A graph cannot raise, so NaN gets a label that no class has. What this yields refuses that one.
+    """
+    of_nan: int | None = None
+
+    def check(labels: Tensor) -> None:
+        if of_nan is not None and labels.numel() and int(labels.amax()) == of_nan:
+            raise DataError(NAN_SCORES)
 
     def scaled(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(
@@ -172,10 +186,15 @@ def hooked(model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool) -> I
         )
 
     def labelled(_model: nn.Module, inputs: tuple[Any, ...], result: Any) -> Tensor:
+        nonlocal of_nan
         scores = main_scores(result, max(getattr(x, "ndim", 0) for x in inputs))
-        if (channels := scores.shape[1]) == 1:
-            return (scores > threshold(scores)).to(torch.uint8)
-        return scores.argmax(1, keepdim=True).to(label_dtype(channels))
+        channels = scores.shape[1]
+        labels = scores > threshold(scores) if channels == 1 else scores.argmax(1, keepdim=True)
+        labels = labels.to(label_dtype(channels))
+        if channels > torch.iinfo(labels.dtype).max:
+            return labels
+        of_nan = max(channels, 2)
+        return labels.masked_fill(scores.amax(1, keepdim=True).isnan(), of_nan)
 
     with contextlib.ExitStack() as stack:
         if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks, and is not tiled.
@@ -183,4 +202,4 @@ def hooked(model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool) -> I
                 stack.enter_context(model.register_forward_pre_hook(scaled))
             if argmax:
                 stack.enter_context(model.register_forward_hook(labelled))
-        yield
+        yield check

@@ -1,10 +1,12 @@
 """Jobs on scans, from the folder to what `outsize apply` makes of their bundle."""
 
 import sys
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
+import tifffile
 import torch
 from monai.losses import DiceCELoss
 from monai.metrics import compute_dice
@@ -14,12 +16,14 @@ from torch.testing import assert_close
 from outsize import bundles, volumes
 from outsize.bundles.tensors import read_weights
 from outsize.cli.main import main
+from outsize.cli.networks import Network
 from outsize.errors import ArgumentError, DataError
 from outsize.train.jobs.keys import Loss
 from outsize.train.jobs.losses import make_loss
 from outsize.train.jobs.reading import job_from_file
 from outsize.train.jobs.running import run_job
 from outsize.train.metrics import Dice
+from outsize.volumes.processing import Training
 
 CODE = """\
 import torch
@@ -122,6 +126,22 @@ def test_it_learns_and_outsize_apply_needs_no_flags(run, job, patch, monkeypatch
             for folder in ("found", "set/labelsTr")
         )
         assert (found == wanted).mean() > 0.9
+    assert Network(job.split('"')[5], Path("out/runs/1"), None).load(0)[1] == Training(**record)
+
+
+def test_numbered_images_are_applied_one_by_one_as_they_were_learnt(run, monkeypatch):
+    labels = np.random.default_rng(0).integers(3, size=(3, 12, 12), dtype="u1")
+    for folder in ("images", "labels"):
+        Path("cells", folder).mkdir(parents=True)
+    for at, own in enumerate(labels):
+        image = np.stack([own == 1, own == 2]).astype("f4") + 100 * at  # Each has its own light.
+        tifffile.imwrite(f"cells/images/c{at}.tif", image, planarconfig="separate")
+        tifffile.imwrite(f"cells/labels/c{at}.tif", own)
+    run(JOB.replace(":make", ":flat").replace('"set"', '"cells"'))
+    monkeypatch.setattr(sys, "argv", ["outsize", "apply", "out", "cells/images", "y", "--argmax"])
+    with pytest.raises(SystemExit, match="0"):
+        main()
+    np.testing.assert_array_equal([tifffile.imread(f"y/c{at}.tif") for at in range(3)], labels)
 
 
 def test_resuming_and_readers_change_no_bit_and_workers_only_the_rounding(run, tmp_path):

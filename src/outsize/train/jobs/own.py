@@ -68,7 +68,8 @@ def train_own(training: Training) -> Trained:
         training.progress.note(f"Training {job.model.name} on {data.describe('samples')}.")
         _seed(job.seed + 1 + cluster.rank())  # Each worker has dropout masks of its own.
         learner = objective.learner([optimizer], (), None)
-        report = training.train(job.model.name, learner, feed, training.pace(feed), validation)
+        pace, beside = training.pace(feed), {"volumes": scans.record} if scans else {}
+        report = training.train(job.model.name, learner, feed, pace, validation, **beside)
         if not job.model.bundle:
             return Trained(model, report, tuple, None)
         if training.records is not None and forward is forward_batch:

@@ -43,7 +43,7 @@ class Segmentation:
             "patch": self._patch or "whole",
             "normalize": self._job.data.normalize,
         }
-        """What `outsize apply` must know, for the bundle's metadata."""
+        """What `outsize apply` must know, for the bundle's metadata and the snapshots."""
 
     def forward(self, _: nn.Module, batch: Any) -> tuple[Any, Any]:
         if self._own:
@@ -71,6 +71,8 @@ class Segmentation:
             shape = (1, scan.shape[1], *(self._patch or scan.shape[2:]))
             classes[shape] = classes.get(shape) or self._classes(scan, shape, is_first=not done)
             self._check_labels(scan, classes[shape])
+        if self._axes == 2 and all(scan.shape[0] == 1 for scan in scans):
+            self.record["images"] = True
         assert job.batch_size
         self._check_sizes(scans[: len(train)], "batch_size", job.batch_size)
         self._check_sizes(

@@ -1,5 +1,6 @@
 """Start a model from given weights: a checkpoint file, a snapshot or a bundle."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,25 @@ def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = ""
         chosen, left = _choose(model, read_state(path, model), path, strict, advice)
         _set(model, chosen, path)
         return left
-    if any(map(is_bundle, [path, *numbered_folders(path).values()])):
-        return _load_bundle(model, find_versions(path)[-1], strict, advice)
+    if version := _newest_version(path):
+        return _load_bundle(model, version, strict, advice)
     if snapshots.load(path, random_state=False, strict=strict, model=model) is None:
         raise ArgumentError(f"{path} holds neither a saved model nor a snapshot.")
     return []
+
+
+def saved_with(path: Path) -> Mapping[str, Any]:
+    """What lies beside the weights: a bundle's metadata, or a snapshot's plain values."""
+    if path.is_file():
+        return {}
+    if version := _newest_version(path):
+        return read_manifest(version).metadata
+    return snapshots.load(path, random_state=False) or {}
+
+
+def _newest_version(path: Path) -> Path | None:
+    has_any = any(map(is_bundle, [path, *numbered_folders(path).values()]))
+    return find_versions(path)[-1] if has_any else None
 
 
 def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> list[str]:

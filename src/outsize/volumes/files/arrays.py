@@ -124,7 +124,7 @@ class ArrayWriter(VolumeWriter):
         self.working_bytes = self._blocks.working_bytes
 
     def write(self, region: Sequence[slice], tensor: Tensor) -> None:
-        self._check_range(tensor)
+        self._check_values(tensor)
         for where, part in self._blocks.of(runs.box_of(region, self.shape), tensor.detach()):
             self.result[where] = part.to("cpu", self.dtype).numpy()
 

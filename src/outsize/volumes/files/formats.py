@@ -131,7 +131,7 @@ def create_volume(
     named, path = path, path.resolve()  # Write through a link, and not over it.
     named = path if split_name(path)[1] == split_name(named)[1] else named
     result = Result(named, tuple(shape), dtype, geometry, header, change)
-    writer = FileWriter(path, shape, module.recipe(result), scratch, shared)
+    writer = FileWriter(path, result, module.recipe(result), scratch, shared)
     inputs = [one.resolve() for one in like.paths] if like else []
     for out in map(Path.resolve, writer.paths):
         if any(one.is_relative_to(out) for one in inputs):
@@ -192,11 +192,14 @@ def is_one_scan(folder: Path, axes: int) -> bool:
     if zarr.is_store(folder):
         return True
     entries, found = _visible(folder), [*dicom.files_in(folder)]
-    if len(found) > 1:
-        return dicom.holds_a_series(folder, axes)
+    others = (
+        path for path in {*entries} - {*found} if _by_name(path) not in (None, tiff, pictures)
+    )
+    scans = {split_name(path)[0] for path in others}
+    if len(found) > 1:  # A series may lie beside its conversions, or stray among other scans.
+        return len(found) > len(scans) and dicom.holds_a_series(folder, axes)
     files = found or slices.files_in(folder)
-    others = (path for path in entries if path not in found)
-    if not files or any(_by_name(path) not in (None, tiff, pictures) for path in others):
+    if not files or scans:
         return False
     # A report or a few previews may lie beside the folders of scans.
     if len(files) < _FEW and any(path.is_dir() and is_one_scan(path, axes) for path in entries):

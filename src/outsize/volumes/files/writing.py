@@ -141,6 +141,8 @@ class VolumeWriter:
         """All that it replaces."""
         self.result: Any = path
         """What the caller gets back."""
+        self.check: Callable[[Tensor], None] = lambda _: None
+        """Sees each part before it is written, and may refuse it."""
 
     def __enter__(self) -> Self:
         return self
@@ -151,7 +153,8 @@ class VolumeWriter:
     def write(self, region: Sequence[slice], tensor: Tensor) -> None:
         raise NotImplementedError
 
-    def _check_range(self, tensor: Tensor) -> None:
+    def _check_values(self, tensor: Tensor) -> None:
+        self.check(tensor)
         if tensor.is_floating_point() or self.dtype.is_floating_point or not tensor.numel():
             return
         if not np.can_cast(numpy_dtype(tensor.dtype), numpy_dtype(self.dtype)):
@@ -171,14 +174,15 @@ class FileWriter(VolumeWriter):
     """
 
     def __init__(
-        self, path: Path, shape: Sequence[int], recipe: Recipe, scratch: Path, shared: bool
+        self, path: Path, result: Result, recipe: Recipe, scratch: Path, shared: bool
     ) -> None:
-        super().__init__(path, shape, recipe.dtype, recipe.order)
+        super().__init__(path, result.shape, recipe.dtype, recipe.order)
+        self.named, self.change = result.path, result.change
         self._recipe, self._scratch, self._shared = recipe, scratch, shared
         self._leads = not shared or rank() == 0
         self.paths = [recipe.pair.values, recipe.pair.header] if recipe.pair else [path]
         self.working_bytes += recipe.packing_bytes
-        nbytes = math.prod(shape) * recipe.dtype.itemsize
+        nbytes = math.prod(self.shape) * recipe.dtype.itemsize
         # Other workers cannot reach a scratch file, so then the values wait beside the output.
         self.scratch_bytes = nbytes if recipe.pack and not shared else 0
         self.disk_bytes = 2 * nbytes if recipe.pack and shared else nbytes
@@ -194,7 +198,7 @@ class FileWriter(VolumeWriter):
         return self
 
     def write(self, region: Sequence[slice], tensor: Tensor) -> None:
-        self._check_range(tensor)
+        self._check_values(tensor)
         self._array.write(region, tensor)
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
