@@ -32,6 +32,24 @@ def test_links_lead_somewhere():
             assert anchor in ["", *anchors], f"{page.name}: {path}#{anchor}"
 
 
+def source_paths(page):
+    """A bare name such as `net.py` is the reader's own file, except on the architecture page."""
+    text = page.read_text()
+    found = re.findall(r"(?<![\w./-])(?:\w+/)+\w+\.py\b|(?<=`)tests/[\w./]*", text)
+    if page.name == "architecture.md":
+        found += re.findall(r"`([\w./]+(?:\.py|/))`", text)
+    return found
+
+
+def test_the_source_paths_that_pages_name_exist():
+    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    named = {(page.name, path) for page in pages for path in source_paths(page)}
+    assert ("architecture.md", "tables/table.py") in named
+    roots = (ROOT, ROOT / "src/outsize")
+    missing = [(page, path) for page, path in named if not any((r / path).exists() for r in roots)]
+    assert missing == []
+
+
 def test_the_readme_leads_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in readme] == []
