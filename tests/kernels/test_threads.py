@@ -1,6 +1,5 @@
 import hashlib
 import multiprocessing
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -39,7 +38,6 @@ def test_bits_do_not_depend_on_the_number_of_threads(set_threads):
     assert len(results) == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other builds of torch have no libgomp")
 def test_kernels_run_on_torchs_own_threads(set_threads):
     set_threads(2)
     assert threads.current_team().numbering

@@ -24,7 +24,7 @@ class Inheritance(NamedTuple):
     folder: Path
     umask: int
     limits: dict[int, tuple[int, int]]
-    cores: set[int] | None
+    cores: set[int]
     threads: int
 
 
@@ -34,7 +34,7 @@ def capture(workers: int) -> Inheritance:
         threads = max(1, int(chosen))
     os.umask(umask := os.umask(0o077))  # It cannot be read without being set.
     limits = {kind: resource.getrlimit(kind) for kind in _LIMITS}
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else None
+    cores = os.sched_getaffinity(0)
     return Inheritance(
         dict(os.environ), sys.path, sys.argv, Path.cwd(), umask, limits, cores, threads
     )
@@ -52,9 +52,8 @@ def adopt(inherited: Inheritance) -> None:
     for kind, limit in inherited.limits.items():
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(kind, limit)
-    if inherited.cores:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, inherited.cores)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, inherited.cores)
     torch.set_num_threads(inherited.threads)
     # Or every worker of every run would draw the template's numbers.
     torch.default_generator.seed()

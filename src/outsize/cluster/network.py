@@ -1,10 +1,10 @@
 """Addresses and interfaces, and stores that listen on one address only."""
 
 import contextlib
+import fcntl
 import ipaddress
 import os
 import socket
-import sys
 from datetime import timedelta
 from pathlib import Path
 
@@ -43,10 +43,6 @@ def address_towards(host: str) -> str:
 
 def interfaces() -> dict[str, str]:
     """The IPv4 address of each interface that has one."""
-    if sys.platform != "linux":
-        return {"lo0": LOOPBACK}
-    import fcntl
-
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():

@@ -13,7 +13,6 @@ import select
 import signal
 import socket
 import struct
-import sys
 import traceback
 from typing import NoReturn
 
@@ -100,8 +99,7 @@ def _obey(pid: int, leash: socket.socket | None) -> None:
 def _become_worker(request: tuple[int, int], descriptors: list[int], parent: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         *streams, assignment, outcome = descriptors
         for number, stream in enumerate(streams):
             os.dup2(stream, number)

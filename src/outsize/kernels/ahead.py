@@ -33,12 +33,8 @@ def compile_ahead(kernel: Kernel) -> Cost:
 
 
 def peak_bytes() -> int:
-    """This process's peak resident size. On Linux `getrusage` would count its parent's too."""
-    if sys.platform == "linux":
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    """This process's peak resident size. `getrusage` would count its parent's too."""
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 
 def _compile_here(kernel: Kernel) -> Cost:

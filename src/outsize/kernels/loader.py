@@ -21,10 +21,9 @@ _lock = threading.Lock()
 _warned = False
 
 # A child forked in the middle of a compile would inherit locks that nobody releases.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def load(kernel: Kernel, *, apart: bool = False) -> Any:

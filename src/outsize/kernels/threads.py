@@ -32,7 +32,7 @@ ALONE = Team(1, lambda function, argument: function(argument))
 @functools.cache
 def usable_cores(root: Path = Path("/")) -> int:
     """Those that this process may run on, within its container's CPU quota."""
-    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    limits = [len(os.sched_getaffinity(0))]
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)

@@ -7,11 +7,11 @@ Many mounts grant a lock that another host holds, so a draft's name also says wh
 
 import contextlib
 import errno
+import fcntl
 import os
 import secrets
 import shutil
 import socket
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,9 +20,6 @@ from typing import BinaryIO
 import xxhash
 
 from outsize.storage.raw_files import NewFile
-
-if sys.platform != "win32":
-    import fcntl
 
 _DRAFT = ".draft-"
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
@@ -155,7 +152,7 @@ def _lock_can_be_trusted(lock_path: Path) -> bool:
     if lock_path.name.startswith(f"{_DRAFT}{host}-{mount}-"):
         return True
     quiet: float = _WEEK
-    if lock_path.name.startswith(f"{_DRAFT}{host}-") and sys.platform == "linux":
+    if lock_path.name.startswith(f"{_DRAFT}{host}-"):
         quiet = min(quiet, time.clock_gettime(time.CLOCK_BOOTTIME))  # It died with the host.
     parts = (lock_path, *lock_path.with_suffix("").rglob("*"))
     return time.time() - max(part.lstat().st_mtime for part in parts) > quiet
@@ -177,8 +174,6 @@ def _new_lock(parent: Path) -> BinaryIO:
 
 
 def _try_lock(file: BinaryIO) -> bool:
-    if sys.platform == "win32":
-        raise OSError(errno.ENOLCK, "No file locks")
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -200,8 +195,6 @@ def make_folders(path: Path) -> None:
 
 
 def sync_folder(path: Path) -> None:
-    if sys.platform == "win32":
-        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

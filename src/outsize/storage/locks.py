@@ -1,19 +1,16 @@
 """Keep a second writer out of a folder.
 
-Byte-range locks end with their process however it ends, and work over NFS. Linux's belong to one
-open file; elsewhere a process loses its locks when it closes any descriptor of that file.
+Byte-range locks end with their process however it ends, and work over NFS. These belong to one
+open file, so closing another descriptor of that file does not release them.
 """
 
 import errno
+import fcntl
 import os
 import struct
-import sys
 from pathlib import Path
 
 from outsize.storage.raw_files import held_open
-
-if sys.platform != "win32":
-    import fcntl
 
 _RANGE = struct.Struct("hhqqi4x")  # struct flock
 _held: dict[Path, int] = {}
@@ -29,8 +26,7 @@ def _leave_to_parent() -> None:
         os.close(_held.popitem()[1])
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 class Lock:
@@ -56,16 +52,10 @@ class Lock:
 
     def _set(self, start: int, length: int, *, locked: bool) -> None:
         """A length of 0 has no end."""
+        span = _RANGE.pack(fcntl.F_WRLCK if locked else fcntl.F_UNLCK, 0, start, length, 0)
         try:
-            if sys.platform == "linux":
-                span = _RANGE.pack(fcntl.F_WRLCK if locked else fcntl.F_UNLCK, 0, start, length, 0)
-                fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, span)
-            elif sys.platform != "win32":
-                command = fcntl.LOCK_EX | fcntl.LOCK_NB if locked else fcntl.LOCK_UN
-                fcntl.lockf(self._descriptor, command, length, start)
-            else:
-                raise OSError(errno.ENOLCK, "No file locks")
-        except PermissionError as error:  # Some systems say this for a lock that is held.
+            fcntl.fcntl(self._descriptor, fcntl.F_OFD_SETLK, span)
+        except PermissionError as error:  # Some file systems say this for a lock that is held.
             raise BlockingIOError(errno.EAGAIN, error.strerror) from None
 
     @property

@@ -7,7 +7,6 @@ import mmap
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ _HUGE_PAGE = 2 << 20
 _WORTH_CHECKING = 16 << 20
 _WORTH_RELEASING = 16 << 20
 _MAPPED: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
-_PRIVATE: dict[str, Any] = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
 _CGROUP_FILES = {  # by controller: the folder, the limit, the usage, and reclaimable statistics
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (
@@ -136,7 +134,7 @@ class GrowingTensor:
         try:
             self._pages.resize(_whole_pages(nbytes))
             _prefer_huge_pages(self._pages, len(self._pages))
-        except (BufferError, OSError, SystemError):  # A view is alive, or there is no mremap.
+        except (BufferError, OSError):  # A view is alive, or mremap was refused.
             require(used, f"growing {self._purpose}")
             pages = self._map(nbytes)
             _prefer_huge_pages(pages, len(pages))
@@ -145,7 +143,7 @@ class GrowingTensor:
 
     def _map(self, nbytes: int) -> mmap.mmap:
         try:
-            pages = mmap.mmap(-1, _whole_pages(nbytes), **_PRIVATE)
+            pages = mmap.mmap(-1, _whole_pages(nbytes), flags=mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(
                 f"{self._purpose} needs {format_size(nbytes)}, which the system refused: {error}."
@@ -172,6 +170,6 @@ def _whole_pages(nbytes: int) -> int:
 
 def _prefer_huge_pages(pages: mmap.mmap, nbytes: int) -> None:
     """Random rows of a big table miss the TLB on every access with ordinary pages."""
-    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if nbytes >= _HUGE_PAGE:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, 0, nbytes - nbytes % _HUGE_PAGE)

@@ -7,7 +7,6 @@ import functools
 import mmap
 import os
 import resource
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,7 +19,7 @@ _WORTH_STARTING = 2 << 20
 _START_WRITING = 2  # SYNC_FILE_RANGE_WRITE
 _MAP_FIXED = 0x10
 # Without NORESERVE the kernel wants room to copy every page. Python names it only from 3.13.
-_PRIVATE = mmap.MAP_PRIVATE | (0x4000 if sys.platform == "linux" else 0)
+_PRIVATE = mmap.MAP_PRIVATE | 0x4000
 _SPARE_DESCRIPTORS = 256
 _SYNCS_AT_ONCE = 16
 
@@ -30,13 +29,12 @@ def _start_writing(descriptor: int) -> None:
 
     This waits for nothing, and so leaves any failure for `sync` to report.
     """
-    if function := getattr(_library(), "sync_file_range", None):
-        function(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
+    _library().sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITING)
 
 
 @functools.cache
-def _library() -> ctypes.CDLL | None:
-    return ctypes.CDLL(None) if sys.platform == "linux" else None
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
 
 
 class NewFile:

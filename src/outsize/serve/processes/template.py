@@ -124,8 +124,7 @@ def _answer(call: bytearray) -> list[bytes | memoryview]:
 
 def _die_with(parent: int) -> None:
     """The kernel sees to it, so it holds for a process that hangs in native code."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
@@ -135,7 +134,7 @@ def _yield_to_server() -> None:
 
     It has replies to write just then, and the other cores would idle until it had.
     """
-    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+    if os.sched_getscheduler(0) == os.SCHED_OTHER:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
