@@ -12,7 +12,7 @@ from outsize import bundles
 from outsize.bundles import manifest
 from outsize.bundles.manifest import inspect
 from outsize.errors import ArgumentError, BundleError
-from outsize.storage.documents import write_document
+from outsize.storage.checksums import write_document
 
 FILES = ["bundle.json", "graph.pt2", "weights.safetensors", "tables/0.safetensors"]
 IDS, OFFSETS = torch.tensor([1, 2, 3]), torch.tensor([0, 1])

@@ -10,7 +10,7 @@ from torch import nn
 from outsize import bundles
 from outsize.bundles import manifest
 from outsize.errors import BundleError, StorageError
-from outsize.storage.documents import write_document
+from outsize.storage.checksums import write_document
 from outsize.tables import Embedding, EmbeddingBag
 
 ROWS, WIDTH = 40_000, 19

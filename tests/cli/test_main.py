@@ -8,7 +8,7 @@ import pytest
 from outsize.cli import commands
 from outsize.cli.commands import demo
 from outsize.cli.main import main
-from outsize.cluster import outcomes
+from outsize.cluster import worker
 from outsize.errors import DataError
 
 COMMANDS = [found.name for found in pkgutil.iter_modules(commands.__path__)]
@@ -118,7 +118,7 @@ def test_a_fault_in_the_users_code_names_their_line_and_not_a_librarys(outsize):
 def test_a_fault_in_a_worker_is_one_line_too(outsize):
     with pytest.raises(ValueError, match="invalid format") as caught:
         faulty()
-    error = outcomes.root_cause({1: outcomes.raised(1, caught.value)})
+    error = worker.root_cause({1: worker.raised(1, caught.value)})
     (line,) = outsize("demo", instead=raising(error))[1].splitlines()
     assert line.startswith(f"{FAULT}worker 1 failed with ValueError: invalid format")
 

@@ -1,7 +1,7 @@
 import torch
 from torch.testing import assert_close
 
-from outsize.cluster.rounds import pack, unpack
+from outsize.cluster.collectives import pack, unpack
 
 
 def test_small_tensors_of_a_kind_travel_as_one_and_big_ones_are_not_copied():

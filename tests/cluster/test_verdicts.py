@@ -1,4 +1,4 @@
-from outsize.cluster.verdicts import Farewell, Peer, Wait, find_cycle, verdict
+from outsize.cluster.liveness import Farewell, Peer, Wait, find_cycle, verdict
 
 
 def test_an_old_report_of_a_wait_is_no_deadlock():

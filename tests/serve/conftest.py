@@ -20,7 +20,7 @@ import pytest
 import uvloop
 
 from outsize.serve.formats import FORMATS, Format
-from outsize.serve.processes.launcher import Launcher
+from outsize.serve.processes.children import Launcher
 from outsize.serve.servable import ModelSpec
 from outsize.serve.server import serving
 from outsize.serve.settings import Limits, ModelSettings, Network, Settings

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.serve.batching import audit, scheduler
-from outsize.serve.batching.forming import joinable_rows, next_batch
+from outsize.serve.batching.batches import joinable_rows, next_batch
 from outsize.serve.codes import ServingError
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import Interface, Port, Signature

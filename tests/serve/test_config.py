@@ -6,17 +6,18 @@ from pathlib import Path
 import pytest
 import trustme
 
-from outsize.serve import schema
+from outsize.serve import config, schema
 from outsize.serve.access import server_context
 from outsize.serve.codes import ServingError
-from outsize.serve.config import batching
-from outsize.serve.config.batching import read_batching, read_platform_batching
-from outsize.serve.config.models import read_models, to_base_path
-from outsize.serve.config.network import (
+from outsize.serve.config import (
+    read_batching,
     read_metrics_path,
+    read_models,
+    read_platform_batching,
     read_ssl_config,
     read_tls,
     read_token,
+    to_base_path,
     to_channel,
 )
 from outsize.serve.settings import Batching, Channel, Execution, ModelSettings, Policy
@@ -170,7 +171,7 @@ def test_batching_parameters(file):
 
 
 def test_a_batching_parameter_with_no_meaning_here_gets_one_warning(file, caplog):
-    batching._warn_of_pool.cache_clear()
+    config._warn_of_pool.cache_clear()
     for _ in range(2):
         read_batching(file('num_batch_threads { value: 8 } thread_pool_name { value: "a" }'))
     ignored = [message.partition(" is ignored: ")[0] for message in caplog.messages]

@@ -13,18 +13,12 @@ import socket
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from outsize.serve.codecs import (
-    examples,
-    inference_json,
-    inference_proto,
-    predict_json,
-    predict_proto,
-)
+from outsize.serve.codecs import examples, inference, predict_json, predict_proto
 from outsize.serve.codecs.compression import decompress
-from outsize.serve.codecs.json_parsing import parse_json
+from outsize.serve.codecs.json_arrays import parse_json
 from outsize.serve.codecs.warmup import split_records
 from outsize.serve.codes import ServingError
-from outsize.serve.config.models import read_models
+from outsize.serve.config import read_models
 from outsize.serve.schema import message_class
 from outsize.serve.servable import DTYPE_NAMES, DTYPES, Interface, Port, Signature
 
@@ -126,10 +120,10 @@ binary = objects(
 )
 def test_inference_json(head, tail):
     with or_refused():
-        request = inference_json.decode_request(head + tail, len(head), DEPTH, LIMIT)
+        request = inference.decode_json(head + tail, len(head), DEPTH, LIMIT)
         check(request.inputs)
         named = {f"y{index}": array for index, array in enumerate(request.inputs.values())}
-        json.loads(inference_json.encode_reply(named, "m", 1, request)[0])
+        json.loads(inference.encode_json(named, "m", 1, request)[0])
 
 
 tensor_protos = st.fixed_dictionaries(
@@ -180,9 +174,9 @@ infer_tensors = st.fixed_dictionaries(
 )
 def test_inference_proto(data):
     with or_refused():
-        _, request = inference_proto.decode_request(data, LIMIT)
+        _, request = inference.decode_proto(data, LIMIT)
         check(request.inputs)
-        inference_proto.encode_reply(request.inputs, "m", 1, request)
+        inference.encode_proto(request.inputs, "m", 1, request)
 
 
 @fuzz

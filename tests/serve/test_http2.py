@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from outsize.errors import ArgumentError
 from outsize.serve.codes import invalid
 from outsize.serve.http2 import lifetime
-from outsize.serve.http2.headers import HeaderReader
+from outsize.serve.http2.frames import HeaderReader
 from outsize.serve.http2.lifetime import Lifetime, Step
 from outsize.serve.rpc import wire
 from outsize.serve.schema import message_class

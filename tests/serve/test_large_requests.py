@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from outsize.serve.codecs import inference_json, json_parsing, json_writing, predict_json
-from outsize.serve.codecs.json_parsing import LongList, parse_json
+from outsize.serve.codecs import inference, json_arrays, predict_json
+from outsize.serve.codecs.json_arrays import LongList, parse_json
 from outsize.serve.codes import ServingError
 from outsize.serve.servable import Interface, Port, Signature
 
@@ -29,8 +29,8 @@ piece_sizes = st.integers(1, 40)
 
 def outcome(function, piece_size=1 << 20):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_parsing, "PIECE_BYTES", piece_size)
-        for module in (json_writing, predict_json):
+        patch.setattr(json_arrays, "PIECE_BYTES", piece_size)
+        for module in (json_arrays, predict_json):
             patch.setattr(module, "PIECE_VALUES", piece_size)
         try:
             return function()
@@ -81,7 +81,7 @@ def test_a_request_in_pieces_gives_the_same_arrays(x, size):
 def test_open_inference_data_in_pieces_gives_the_same_array(x, size):
     tensor = {"name": "x", "shape": x.shape, "datatype": "INT16", "data": x.tolist()}
     body = json.dumps({"inputs": [tensor]}).encode()
-    request = outcome(lambda: inference_json.decode_request(body, len(body), 64, LIMIT), size)
+    request = outcome(lambda: inference.decode_json(body, len(body), 64, LIMIT), size)
     np.testing.assert_array_equal(request.inputs["x"], x, strict=True)
 
 

@@ -17,7 +17,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from prometheus_client.parser import text_string_to_metric_families
 
-from outsize.serve.config.network import read_ssl_config
+from outsize.serve.config import read_ssl_config
 from outsize.serve.settings import Tls
 
 WAIT = 60

@@ -322,7 +322,7 @@ def test_instances_run_at_the_same_time(stage):
 def test_stopping_answers_connections_that_the_kernel_had_only_queued(stage, monkeypatch):
     stage.write(1, 3)
     monkeypatch.setattr("outsize.serve.listening.Listener._listen", lambda *_: None)
-    monkeypatch.setattr("outsize.serve.rest.connection._FIRST_REQUEST_SECONDS", WAIT)
+    monkeypatch.setattr("outsize.serve.rest.listener._FIRST_REQUEST_SECONDS", WAIT)
     server = stage.start()
     with server.connect() as one, server.connect() as two:
         for connection in (one, two):

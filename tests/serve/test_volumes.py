@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import bundles, volumes
-from outsize.serve.config.models import read_models
+from outsize.serve.config import read_models
 from outsize.serve.servable import ModelSpec
 from outsize.serve.settings import Batching, Loading
 

@@ -1,7 +1,6 @@
 import pytest
 
-from outsize.storage.checksums import DamagedError
-from outsize.storage.documents import read_document, write_document
+from outsize.storage.checksums import DamagedError, read_document, write_document
 
 
 def test_a_change_to_any_byte_is_noticed(tmp_path):

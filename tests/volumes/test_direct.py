@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from outsize.errors import ArgumentError
-from outsize.kernels import convolution, loader, schedules
+from outsize.kernels import convolution, launch
 from outsize.kernels.blocks import blocks_for, grids_for
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.compiler import compile_object
@@ -33,7 +33,7 @@ def target(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "host", lambda: AVX2)
         for kernel in (Kernel("convolve"), Kernel("correlate")):
-            patch.setitem(loader._functions, kernel, loader._link(compile_object(kernel, AVX2)))
+            patch.setitem(launch._functions, kernel, launch._link(compile_object(kernel, AVX2)))
         yield AVX2
 
 
@@ -117,14 +117,16 @@ def test_bricks_meet_without_seams(target, size, weight_shape, stride):
 
 
 def test_every_block_of_registers_is_right(target, monkeypatch):
-    monkeypatch.setattr(convolution, "schedule_convolve", schedules.schedule_convolve.__wrapped__)
-    monkeypatch.setattr(convolution, "schedule_correlate", schedules.schedule_correlate.__wrapped__)
+    monkeypatch.setattr(convolution, "schedule_convolve", convolution.schedule_convolve.__wrapped__)
+    monkeypatch.setattr(
+        convolution, "schedule_correlate", convolution.schedule_correlate.__wrapped__
+    )
     for block, grid in zip(blocks_for(target), itertools.cycle(grids_for(target))):
         for lagging in (False, True):
-            monkeypatch.setattr(schedules, "_block_cost", lambda _, b, __, own=block: b != own)
+            monkeypatch.setattr(convolution, "_block_cost", lambda _, b, __, own=block: b != own)
             wanted = grid, lagging
             monkeypatch.setattr(
-                schedules, "_grid_cost", lambda *a, own=wanted: (a[-2], a[-1] > 1) != own
+                convolution, "_grid_cost", lambda *a, own=wanted: (a[-2], a[-1] > 1) != own
             )
             weight = torch.randn(5, 3, 2, 2 * block.reach, 3)
             check(torch.randn(1, 3, 3, 33, 37), weight, padding=SAME)

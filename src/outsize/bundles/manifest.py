@@ -15,9 +15,14 @@ from outsize.errors import BundleError
 from outsize.segments import chain
 from outsize.segments.files import FOLDER, Segment
 from outsize.segments.reader import Reader
-from outsize.storage.checksums import Checksum, DamagedError, check_file
+from outsize.storage.checksums import (
+    Checksum,
+    DamagedError,
+    check_file,
+    read_document,
+    write_document,
+)
 from outsize.storage.commits import numbered_folders
-from outsize.storage.documents import read_document, write_document
 from outsize.storage.reports import Report
 from outsize.tables.interface import Initial, Placement, Saved, SavedRows, Shape
 from outsize.units import format_size

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from outsize.cluster.pieces import batches, blank_like, is_packed, packed
-from outsize.cluster.watch import FOREVER, LinkError, Watch
+from outsize.cluster.envelopes import batches, blank_like, is_packed, packed
+from outsize.cluster.liveness import FOREVER, LinkError, Watch
 from outsize.devices.choice import runtime, use
 
 T = TypeVar("T")

@@ -15,13 +15,11 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 
 from outsize.cluster import network
-from outsize.cluster.beacons import Beacon, Probe
 from outsize.cluster.courier import TICK, Courier
+from outsize.cluster.envelopes import Step
+from outsize.cluster.liveness import Beacon, Probe, Watch, name_workers
 from outsize.cluster.nccl import Nccl
-from outsize.cluster.steps import Step
 from outsize.cluster.trust import Signer
-from outsize.cluster.verdicts import name_workers
-from outsize.cluster.watch import Watch
 from outsize.cluster.wire import Wire
 from outsize.devices.choice import runtime
 from outsize.errors import ArgumentError, ClusterError

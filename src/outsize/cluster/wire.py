@@ -18,13 +18,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.cluster import envelopes, steps
-from outsize.cluster.envelopes import Envelope, allocate
+from outsize.cluster import envelopes
+from outsize.cluster.envelopes import (
+    Envelope,
+    Side,
+    Spec,
+    Step,
+    allocate,
+    batches,
+    blank_like,
+    is_packed,
+    packed,
+)
+from outsize.cluster.liveness import FOREVER, LinkError, Watch
 from outsize.cluster.nccl import Nccl
-from outsize.cluster.pieces import batches, blank_like, is_packed, packed
-from outsize.cluster.steps import Side, Spec, Step
 from outsize.cluster.trust import Signer
-from outsize.cluster.watch import FOREVER, LinkError, Watch
 from outsize.devices.choice import HOST, KIND, checked, runtime
 from outsize.errors import ClusterError
 
@@ -105,8 +113,8 @@ class Wire:
         sides, unsent, unfilled, incoming = {}, {}, {}, {}
         by_nccl: tuple[_Parcels, _Parcels] = {}, {}  # what leaves, and what arrives
         for peer in peers:
-            gives = tuple(map(steps.spec, outgoing[peer])) if peer in outgoing else None
-            takes = tuple(map(steps.spec, into[peer])) if peer in into else peer in sources
+            gives = tuple(map(envelopes.spec, outgoing[peer])) if peer in outgoing else None
+            takes = tuple(map(envelopes.spec, into[peer])) if peer in into else peer in sources
             sides[peer] = Side(step, gives, takes)
             header = envelopes.encode(sides[peer])
             by_gloo, by_nccl[0][peer] = self._routes(outgoing.get(peer, ()))
@@ -116,8 +124,8 @@ class Wire:
         self._posted += [(peer, self._arrivals.pop(peer, None)) for peer in peers]
         self._complete(2 * sent)
         for peer, theirs in self._read_sides(sides).items():
-            if not steps.agree(sides[peer], theirs):
-                self.watch.fail(steps.disagreement({self.rank: sides[peer], peer: theirs}))
+            if not envelopes.agree(sides[peer], theirs):
+                self.watch.fail(envelopes.disagreement({self.rank: sides[peer], peer: theirs}))
             if theirs.gives is not None:
                 given = into[peer] if peer in into else self._allocate(theirs.gives, outgoing)
                 incoming[peer] = list(given)
@@ -229,6 +237,6 @@ def _await(works: list[tuple[int, Any]], count: int, watch: Watch) -> None:
 
 
 def _purpose(step: Step, sending: bool) -> str:
-    if step.operation != steps.TRANSFER:
+    if step.operation != envelopes.TRANSFER:
         return f"{{}} in {step}"
     return "{} to receive a tensor" if sending else "a tensor from {}"

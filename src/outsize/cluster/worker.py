@@ -1,22 +1,138 @@
-"""The life of one local worker, from the fork to its exit."""
+"""One local worker: what it inherits, how it runs, and how it ended."""
 
 import atexit
+import contextlib
 import gc
+import importlib
 import mmap
 import os
 import pickle
+import resource
+import signal
 import sys
+import tempfile
 import threading
-from collections.abc import Callable, Sequence
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-from outsize.cluster import inheritance, membership, network, outcomes, shipping, trust
-from outsize.errors import ArgumentError
+from outsize.cluster import membership, network, shipping, trust
+from outsize.errors import ArgumentError, ClusterError, OutsizeError
+from outsize.kernels.threads import usable_cores
+
+# What a worker would inherit, if the caller had started it just now.
+
+_LIMITS = [number for name, number in vars(resource).items() if name.startswith("RLIMIT_")]
+
+
+class Inheritance(NamedTuple):
+    environment: dict[str, str]
+    path: list[str]
+    argv: list[str]
+    folder: Path
+    umask: int
+    limits: dict[int, tuple[int, int]]
+    cores: set[int]
+    threads: int
+
+
+def capture(workers: int) -> Inheritance:
+    threads = max(1, min(torch.get_num_threads(), usable_cores()) // workers)
+    if (chosen := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        threads = max(1, int(chosen))
+    os.umask(umask := os.umask(0o077))  # It cannot be read without being set.
+    limits = {kind: resource.getrlimit(kind) for kind in _LIMITS}
+    cores = os.sched_getaffinity(0)
+    return Inheritance(
+        dict(os.environ), sys.path, sys.argv, Path.cwd(), umask, limits, cores, threads
+    )
+
+
+def adopt(inherited: Inheritance) -> None:
+    os.environ.clear()
+    os.environ.update(inherited.environment, OMP_NUM_THREADS=str(inherited.threads))
+    sys.path[:], sys.argv[:] = inherited.path, inherited.argv
+    os.chdir(inherited.folder)
+    os.umask(inherited.umask)
+    sys.path_importer_cache.clear()
+    importlib.invalidate_caches()
+    tempfile.tempdir = None
+    for kind, limit in inherited.limits.items():
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(kind, limit)
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, inherited.cores)
+    torch.set_num_threads(inherited.threads)
+    # Or every worker of every run would draw the template's numbers.
+    torch.default_generator.seed()
+    np.random.seed()
+    # The old streams remember what kind of file they had. Whole lines survive a kill.
+    for name, number, mode in (("stdin", 0, "r"), ("stdout", 1, "w"), ("stderr", 2, "w")):
+        old = getattr(sys, name)
+        new = open(number, mode, 1, old.encoding, old.errors, closefd=False)  # noqa: SIM115
+        setattr(sys, name, new)
+
+
+# How each local worker ended, and which of several failures the caller is told first.
+
+
+class Failure(NamedTuple):
+    when: float  # 0 for a worker that could not report: the others' errors follow from that
+    summary: str
+    trace: str = ""
+    own_error: bytes | None = None  # pickled, if it is an OutsizeError
+
+
+def raised(rank: int, error: BaseException) -> Failure:
+    when, own_error = time.monotonic(), None
+    if isinstance(error, OutsizeError):
+        with contextlib.suppress(Exception):
+            pickle.loads(pickled := pickle.dumps(error))
+            own_error = pickled
+    summary = f"worker {rank} failed with {type(error).__name__}: {error}".removesuffix(": ")
+    return Failure(when, summary, "".join(traceback.format_exception(error)).rstrip(), own_error)
+
+
+def died(rank: int, pid: int, status: int | None) -> Failure:
+    """`status` is negative for a signal, and None if it is not known."""
+    how = f"exited with status {status} before its function returned."
+    if status is None:
+        how = "was lost with the process that started it."
+    elif status < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        how = f"was killed by {names.get(-status, f'signal {-status}')}."
+        if -status == signal.SIGKILL:
+            how += " If nobody sent that, the machine may have run out of memory."
+    return Failure(0, f"worker {rank} (pid {pid}) {how}")
+
+
+def froze(rank: int, pid: int, timeout: float) -> Failure:
+    return Failure(
+        0, f"worker {rank} (pid {pid}) was frozen, and did not answer for {timeout:g} s."
+    )
+
+
+def root_cause(failures: Mapping[int, Failure]) -> OutsizeError:
+    """The first failure as an error, with the tracebacks of the rest as its notes."""
+    (rank, first), *rest = sorted(failures.items(), key=lambda item: item[1].when)
+    if first.own_error is None:
+        error: OutsizeError = ClusterError(f"{first.summary}\n\n{first.trace}".rstrip())
+    else:
+        error = pickle.loads(first.own_error)
+        error.add_note(f"\nIn worker {rank}:\n{first.trace}")
+    for rank, failure in rest:
+        error.add_note(f"\nThen, in worker {rank}:\n{failure.trace or failure.summary}")
+    return error
+
+
+# The life of one local worker, from the fork to its exit.
 
 started = False  # whether this process is a worker of `run`
 
@@ -31,7 +147,7 @@ def assign(
     stores: Path,
 ) -> None:
     """In the caller, write what `work` reads. `stores` is a folder that is the user's alone."""
-    pickle.dump((inheritance.capture(size), size, timeout, gpus, stores, trust.new_key()), file)
+    pickle.dump((capture(size), size, timeout, gpus, stores, trust.new_key()), file)
     try:
         shipping.dump((function, args), file)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError) as error:
@@ -58,7 +174,7 @@ def work(rank: int, attempt: int, assignment_file: int, outcome_file: int) -> No
         except BaseException as error:
             if os.getpid() != pid:
                 membership.exit_now(1)
-            failure, status = outcomes.raised(rank, error), 1
+            failure, status = raised(rank, error), 1
             sys.last_value = error  # By this, exit handlers know that the exit is not clean.
             membership.announce(error)
             _report(outcome, b"F", failure)
@@ -75,7 +191,7 @@ def _call(rank: int, attempt: int, assignment_file: int) -> Any:
     with mmap.mmap(assignment_file, 0, access=mmap.ACCESS_READ) as pages:
         os.close(assignment_file)
         inherited, size, timeout, gpus, stores, key = pickle.load(pages)
-        inheritance.adopt(inherited)
+        adopt(inherited)
         os.environ.update(
             dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)),
             **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(size)),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from outsize.cluster.placement import nests
+from outsize.cluster.placement import lockstep
 from outsize.devices.choice import use
 from outsize.devices.transfers import link
 
@@ -38,7 +38,7 @@ class Delivery:
         coming = self._coming or self._start()
         assert coming is not None
         # Before the next read, which may reuse this batch's memory on the host.
-        batch = nests.replace(coming.result(), lambda part: part.get(), _Sent)
+        batch = lockstep.replace(coming.result(), lambda part: part.get(), _Sent)
         self._coming = self._start()
         return batch
 
@@ -55,7 +55,7 @@ class Delivery:
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
-        return self._sender.submit(nests.replace, batch, self._send, _Movable)
+        return self._sender.submit(lockstep.replace, batch, self._send, _Movable)
 
     def _send(self, part: _Movable) -> _Sent:
         plain = type(part) is Tensor and part.layout == torch.strided and part.is_cpu

@@ -20,14 +20,14 @@ _ALL = tuple(ITEM_BYTES)
 OPERATIONS = {
     "resolve": Operation("ids", jobs.Resolve),
     "insert": Operation("ids", jobs.Insert),
-    "route": Operation("routing", jobs.Route),
+    "route": Operation("ids", jobs.Route),
     "scatter": Operation("grouping", jobs.Scatter),
     "group": Operation("grouping", jobs.Group),
     "xxh64": Operation("hashing", jobs.Hash),
     "fingerprint": Operation("records", jobs.Fingerprint),
     "read_pieces": Operation("records", jobs.ReadPieces),
     "place": Operation("ids", jobs.Place),
-    "fill": Operation("filling", jobs.Fill, _ALL),
+    "fill": Operation("noise", jobs.Fill, _ALL),
     "pool": Operation("pooling", jobs.Pool, _ALL),
     "pool_max": Operation("pooling", jobs.Pool, _ALL),
     "weight_gradient": Operation("pooling", jobs.Pool, _ALL),
@@ -38,8 +38,8 @@ OPERATIONS = {
     "adagrad": Operation("rules", jobs.Update, _ALL),
     "rowwise_adagrad": Operation("rules", jobs.Update, _ALL),
     "adam": Operation("rules", jobs.Update, _ALL),
-    "convolve": Operation("convolving", jobs.Convolve, tuned=True),
-    "correlate": Operation("correlating", jobs.Correlate, tuned=True),
+    "convolve": Operation("convolution", jobs.Convolve, tuned=True),
+    "correlate": Operation("convolution", jobs.Correlate, tuned=True),
 }
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import uvloop
 
 from outsize.serve.codes import ServingError
-from outsize.serve.config.models import read_models
-from outsize.serve.processes.launcher import Launcher
+from outsize.serve.config import read_models
+from outsize.serve.processes.children import Launcher
 from outsize.serve.rest.listener import RestListener
 from outsize.serve.rpc.listener import GrpcListener
 from outsize.serve.service import Service

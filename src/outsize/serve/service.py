@@ -8,18 +8,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from outsize.kernels.threads import usable_cores
-from outsize.serve.allowance import Allowance
 from outsize.serve.codes import Code, ServingError, invalid, quoted
-from outsize.serve.deadlines import Deadlines
+from outsize.serve.in_flight import Allowance, Deadlines
 from outsize.serve.metrics import ModelMetrics, exposition
-from outsize.serve.processes.launcher import Launcher
+from outsize.serve.processes.children import Launcher
 from outsize.serve.processes.offloading import Offloader
 from outsize.serve.servable import ModelSpec
 from outsize.serve.settings import NO_GPU, ModelSettings, Settings
-from outsize.serve.versions.gpus import Gpus
 from outsize.serve.versions.model import Model, VersionStatus
 from outsize.serve.versions.policy import count_codecs
-from outsize.serve.versions.version import Site, Version
+from outsize.serve.versions.version import Gpus, Site, Version
 
 # How soon the ports open for a first version that has taken longer than the start-up's allowance.
 _LATE_START_SECONDS = 0.1

@@ -1,8 +1,4 @@
-"""Safetensors files, written in bounded chunks and mapped rather than read.
-
-The library's own writer gives no checksum and needs every tensor whole and contiguous, and its
-reader's mapping is refused when the file is larger than memory.
-"""
+"""Tensors in bounded pieces, and the safetensors files that are written from them."""
 
 import itertools
 import json
@@ -13,10 +9,31 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from outsize.storage.checksums import Checksum, DamagedError, write_file
-from outsize.storage.pieces import pieces
 from outsize.storage.raw_files import map_files, opened, read_into
+
+# Cut a tensor into pieces of bounded size, by its shape and dtype alone.
+
+
+def pieces(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views of at most `limit` bytes, in row-major order: contiguous ones, if `tensor` is."""
+    if tensor.nbytes <= limit:
+        if tensor.numel():
+            yield tensor
+    elif rows := limit // (tensor.nbytes // len(tensor)):
+        for start in range(0, len(tensor), rows):
+            yield tensor[start : start + rows]
+    else:
+        for index in range(len(tensor)):
+            yield from pieces(tensor[index], limit)
+
+
+# Safetensors files, written in bounded chunks and mapped rather than read.
+#
+# The library's own writer gives no checksum and needs every tensor whole and contiguous, and its
+# reader's mapping is refused when the file is larger than memory.
 
 DTYPES = {
     torch.float64: "F64",

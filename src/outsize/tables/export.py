@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from outsize.cluster import members
+from outsize.cluster import averaging
 from outsize.cluster.collectives import exchange, gather_objects
 from outsize.cluster.membership import rank, size
 from outsize.cluster.shared_folder import together
@@ -145,7 +145,7 @@ def on_first_worker(write: Callable[[], Path], base: Path) -> Path:
 
 def _obey(order: _Order) -> list[list[Tensor]]:
     """On worker 0, return each worker's number of rows, the rows, and their keys if it has any."""
-    share = share_of(members.find(order.table)[1])
+    share = share_of(averaging.find(order.table)[1])
     wanted = slice(order.start, order.stop)
     answer = [torch.tensor(len(share.matrix)), share.matrix[wanted]]
     if share.keys is not None:
@@ -199,12 +199,12 @@ def _seal(weight: Tensor) -> list[SavedRows]:
     """Put every row of an on-disk table into its segments, which all its workers see."""
     if not is_spread(weight):
         return [_seal_own(weight)]
-    gather_objects(order := _Seal(members.by_identity[id(weight)].number), what=_WHAT)
+    gather_objects(order := _Seal(averaging.by_identity[id(weight)].number), what=_WHAT)
     return _seal_together(order)
 
 
 def _seal_together(order: _Seal) -> list[SavedRows]:
-    weight = members.find(order.table)[1]
+    weight = averaging.find(order.table)[1]
     return together(lambda: _seal_own(weight), subject="a sharded table", what=_WHAT)
 
 
@@ -239,7 +239,7 @@ def gathered(
 
 
 def _write(weight: Tensor, name: str, folder: Path, file: str) -> tuple[Written, Tensor | None]:
-    number, width = members.by_identity[id(weight)].number, weight.shape[1]
+    number, width = averaging.by_identity[id(weight)].number, weight.shape[1]
     counts = [int(answer[0]) for answer in _ask(_Order(number))]
     step = max(_CHUNK_BYTES // (size() * width * weight.itemsize), 1)
     keys = None if share_of(weight).keys is None else [torch.empty(0, dtype=torch.int64)]

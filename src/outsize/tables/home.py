@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from outsize.cluster import members
+from outsize.cluster import averaging
 from outsize.cluster.collectives import gather_objects
 from outsize.cluster.membership import join, rank, size
 from outsize.devices.choice import checked, is_gpu
@@ -110,7 +110,7 @@ def own_placement() -> Placement:
 def sharded_weight(length: int | None, width: int, dtype: torch.dtype) -> nn.Parameter:
     """Its rows are zero until the store is restarted."""
     here = own_placement()
-    members.agree([f"{length} × {width} of {dtype}"], what="creating a sharded table")
+    averaging.agree([f"{length} × {width} of {dtype}"], what="creating a sharded table")
     store: Store
     if length is None:
         store = KeyedStore(width, dtype, Initial(0), here)
@@ -158,7 +158,7 @@ def disk_weight(
         )
     if sharded:
         here = own_placement()
-        members.agree([f"{length} × {width} of {dtype} on disk"], what="creating a sharded table")
+        averaging.agree([f"{length} × {width} of {dtype} on disk"], what="creating a sharded table")
     weight = parameter(store := DiskStore(folder, length, width, dtype, budget, here, resume))
     if store.is_spread:
         enrol(weight)

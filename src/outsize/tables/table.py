@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from outsize.cluster import members
+from outsize.cluster import averaging
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.tables import access, to_device
@@ -370,7 +370,7 @@ def _run(calls: Sequence[Call]) -> Sequence[Tensor]:
     requests = [table._request(ids, offsets, scales) for table, ids, offsets, scales in calls]
     if is_recorded() or any(r.pairs is not None or source_of(r.weight) for r in requests):
         return record(requests)
-    return _run_among_workers(requests) if members.by_identity else look_up(requests)
+    return _run_among_workers(requests) if averaging.by_identity else look_up(requests)
 
 
 def _run_among_workers(requests: Sequence[Request]) -> list[Tensor]:

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
-from outsize.kernels.convolution import convolve, correlate, scratch_bytes
+from outsize.kernels.convolution import Axis, Stencil, convolve, correlate, scratch_bytes
 from outsize.kernels.jobs import View
-from outsize.kernels.stencils import Axis, Stencil
 
 Sizes = Sequence[int]
 Padding = Sequence[Sequence[int]]

@@ -13,11 +13,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import cluster, optim
-from outsize.cluster import rounds
+from outsize.cluster import collectives
 from outsize.cluster.collectives import barrier
 from outsize.errors import ArgumentError, ClusterError, IdError, UnsupportedError
 from outsize.kernels.catalog import Kernel, kernels_for
-from outsize.kernels.loader import load
+from outsize.kernels.launch import load
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection, access
 from outsize.train.parallel import no_sync
 
@@ -253,7 +253,7 @@ def a_collection_takes_three_rounds_and_sends_no_duplicates():
     sizes = {"a": (ROWS, WIDTH), "b": (None, WIDTH), "c": (ROWS, 1)}
     spread, whole = (EmbeddingBagCollection(sizes, seed=0, sharded=s) for s in (True, False))
     ids = torch.randint(ROWS, (WORKERS, 200, 2))
-    with mock.patch.object(rounds, "_swap", wraps=rounds._swap) as swap:
+    with mock.patch.object(collectives, "_swap", wraps=collectives._swap) as swap:
         results = spread(dict.fromkeys(sizes, own(ids)))
         sum(result.square().mean() for result in results.values()).backward()
     asked, _, gradients = (call.args[0] for call in swap.call_args_list)

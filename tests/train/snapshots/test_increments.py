@@ -11,7 +11,7 @@ from torch import nn
 
 from outsize import optim
 from outsize.errors import StorageError
-from outsize.storage.documents import write_document
+from outsize.storage.checksums import write_document
 from outsize.tables import Embedding
 from outsize.train.snapshots import load, save
 

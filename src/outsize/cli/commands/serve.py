@@ -159,7 +159,7 @@ def command(
     if sys.platform == "win32":
         raise UnsupportedError("the server forks its models' processes. On Windows, use WSL.")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy would start one for each core.
-    from outsize.serve.config import batching, models, network
+    from outsize.serve import config
     from outsize.serve.server import run
 
     if not (config_file or (name and base_path)):
@@ -181,30 +181,30 @@ def command(
     is_rest_asked_for = source is not None and source.name != "DEFAULT"
     if ssl_file and rest_port and is_rest_asked_for and not certificate:
         log.warning("--ssl_config_file leaves the REST port without TLS; --tls_cert_file covers it")
-    joining = batching.read_batching(_path(batching_file)) if enable_batching else None
+    joining = config.read_batching(_path(batching_file)) if enable_batching else None
     if platform := _path(platform_file):
         log.warning("of --platform_config_file, only batching_parameters has an effect")
-        joining = batching.read_platform_batching(platform)
-    tls = network.read_tls(_path(certificate), _path(key), _path(authority))
-    config, ssl, token = _path(config_file), _path(ssl_file), _path(token_file)
-    grpc_tls = network.read_ssl_config(ssl) if ssl else tls
+        joining = config.read_platform_batching(platform)
+    tls = config.read_tls(_path(certificate), _path(key), _path(authority))
+    listing, ssl, token = _path(config_file), _path(ssl_file), _path(token_file)
+    grpc_tls = config.read_ssl_config(ssl) if ssl else tls
     if authority and grpc_tls and not grpc_tls.client_authority:
         raise ArgumentError(
             "--ssl_config_file would let any gRPC client in, despite --tls_client_ca_file. "
             "Leave it out, or set its client_verify."
         )
     monitoring = _path(monitoring_file)
-    if config:
-        served = models.read_models(config)
+    if listing:
+        served = config.read_models(listing)
     else:
-        served = (ModelSettings(name, models.to_base_path(base_path, Path.cwd())),)
-    gpus = models.to_gpus(gpus)
+        served = (ModelSettings(name, config.to_base_path(base_path, Path.cwd())),)
+    gpus = config.to_gpus(gpus)
     if gpu_fraction and all((model.execution.gpus or gpus) == NO_GPU for model in served):
         log.warning("--per_process_gpu_memory_fraction is ignored until --gpu gives a model a GPU")
     run(
         Settings(
             models=served,
-            config_file=config,
+            config_file=listing,
             config_poll_seconds=config_poll,
             poll_seconds=poll,
             startup_seconds=startup_seconds,
@@ -240,13 +240,13 @@ def command(
                 rest_port=rest_port or None,
                 grpc_port=grpc_port or None,
                 grpc_socket=_path(grpc_socket),
-                channel=network.to_channel(grpc_options),
+                channel=config.to_channel(grpc_options),
                 rest_tls=tls or (None if is_rest_asked_for else grpc_tls),
                 grpc_tls=grpc_tls,
-                token=network.read_token(token) if token else None,
+                token=config.read_token(token) if token else None,
                 cors=cors,
                 rest_seconds=rest_millis / 1000,
-                metrics_path=network.read_metrics_path(monitoring)
+                metrics_path=config.read_metrics_path(monitoring)
                 if monitoring
                 else Network.metrics_path,
                 tensor_content=tensor_content,

@@ -1,26 +1,153 @@
-"""All workers run the model's Python in step, while each tensor lives only where it is needed.
+"""The lockstep in which workers run a split model, with its views and its random state."""
 
-A worker that does not hold a tensor has a meta tensor in its place. An operation on such tensors
-runs on one worker, its site, which tells the others what came out. So nothing is traced, and shapes
-and control flow may depend on the data. Tensors that owe nothing to a placed one are made by all.
-"""
-
-from collections.abc import Callable, Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from outsize.cluster.collectives import gather_objects
 from outsize.cluster.membership import rank, size
-from outsize.cluster.placement import nests, randomness
 from outsize.cluster.placement.chain import Chain
-from outsize.cluster.placement.views import Views
-from outsize.devices.choice import is_gpu
+from outsize.devices.choice import HOST, KIND, checked, is_gpu, runtime
+from outsize.devices.state import generator_state, set_generator_state
 from outsize.errors import UnsupportedError
+
+# Tensors inside arguments and results. Nothing here makes a cycle that would keep one alive.
+
+
+def replace(value: Any, change: Callable[[Any], Any], kind: type = Tensor) -> Any:
+    """Apply `change` to each `kind` in `value`. A container that holds none is not copied."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, tuple | list) and not isinstance(value, Size):
+        items = [replace(item, change, kind) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, MutableMapping):
+        fields = dict(value)
+    elif isinstance(value, SimpleNamespace):
+        fields = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    else:
+        return value
+    result = value
+    for key, old in fields.items():
+        if (new := replace(old, change, kind)) is not old:
+            result = copy.copy(value) if result is value else result
+            if isinstance(result, MutableMapping):
+                result[key] = new
+            else:
+                object.__setattr__(result, key, new)
+    return result
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Each tensor once, in order."""
+    found: dict[int, Tensor] = {}
+    replace(value, lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
+
+
+def substitute(value: Any, old: list[Tensor], new: list[Tensor]) -> Any:
+    by_id = dict(zip(map(id, old), new, strict=True))
+    return replace(value, lambda tensor: by_id.get(id(tensor), tensor))
+
+
+# A view that is made on another worker than its base is a view of a copy.
+#
+# In one process, a change in place to either shows in both. Here it leaves the other out of date,
+# which matters only if that one is used again.
+
+
+@dataclass
+class _Memory:
+    """What would be one block of memory in one process."""
+
+    changes: int = 0
+    copied_by: str = ""
+
+
+@dataclass
+class _Copy:
+    of: _Memory
+    changes: int = 0
+
+
+class Views:
+    """Every worker makes the same calls, so all refuse together."""
+
+    def __init__(self) -> None:
+        self._copies: Any = WeakIdKeyDictionary()
+
+    def add(self, view: Tensor, base: Tensor, copied_by: str | None) -> None:
+        """`copied_by` names the operation, if it did not have the only copy of `base`."""
+        copy = self._copies.setdefault(base, _Copy(_Memory()))
+        if copied_by is not None:
+            copy.of.copied_by = copied_by
+            copy = _Copy(copy.of, copy.changes)
+        self._copies[view] = copy
+
+    def note_change(self, tensor: Tensor) -> None:
+        if copy := self._copies.get(tensor):
+            copy.changes = copy.of.changes = copy.of.changes + 1
+
+    def require_current(self, tensor: Tensor) -> None:
+        if (copy := self._copies.get(tensor)) and copy.changes != copy.of.changes:
+            raise UnsupportedError(
+                f"{copy.of.copied_by} returned a view of another worker's tensor. One of the two "
+                "was changed in place, and the other is used afterwards. Place it on that worker, "
+                "or make the change out of place."
+            )
+
+
+# Random state that passes between workers, so that they draw as one process would.
+
+
+class RandomState(NamedTuple):
+    host: bytes
+    gpu: bytes | None
+
+
+def gpu_in_use() -> torch.device:
+    """The current GPU, or the CPU in a process that has used none."""
+    return checked(KIND) if runtime().is_initialized() else HOST
+
+
+def capture() -> RandomState:
+    gpu = generator_state(gpu_in_use())
+    return RandomState(_bytes(torch.get_rng_state()), None if gpu is None else _bytes(gpu))
+
+
+def restore(state: RandomState) -> None:
+    torch.set_rng_state(_tensor(state.host))
+    if state.gpu is not None:
+        set_generator_state(gpu_in_use(), _tensor(state.gpu))
+
+
+def _bytes(state: Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _tensor(state: bytes) -> Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+# All workers run the model's Python in step, while each tensor lives only where it is needed.
+#
+# A worker that does not hold a tensor has a meta tensor in its place. An operation on such tensors
+# runs on one worker, its site, which tells the others what came out. So nothing is traced, and
+# shapes and control flow may depend on the data. Tensors that owe nothing to a placed one are made
+# by all.
 
 # What a stand-in can answer for itself.
 _LOCAL = {"shape", "size", "dim", "ndim", "numel", "dtype", "is_floating_point", "__len__"}
@@ -54,7 +181,7 @@ def _refuse_gradient(grad: Tensor | None) -> None:
 
 def _here(device: torch.device) -> torch.device:
     """Each worker makes `torch.ones(3, device=x.device)` itself, and so on its own GPU."""
-    return randomness.gpu_in_use() if is_gpu(device) else device
+    return gpu_in_use() if is_gpu(device) else device
 
 
 def _version(tensor: Tensor) -> int:
@@ -78,7 +205,7 @@ class Lockstep(TorchFunctionMode):
         if name == "__get__":
             name = getattr(func.__self__, "__name__", name)
         if self.following and name not in _LOCAL:
-            operands = nests.tensors_in((args, kwargs))
+            operands = tensors_in((args, kwargs))
             if any(tensor in self.holders for tensor in operands):
                 return self.perform(name, self._cheapest_site(operands), func, args, kwargs)
         return func(*args, **kwargs)
@@ -95,15 +222,15 @@ class Lockstep(TorchFunctionMode):
         """Call `function` on worker `site`. Other holders of `buffers` get their new values."""
         self.following = False
         try:
-            what, operands = f"split: {name}", nests.tensors_in((args, kwargs))
+            what, operands = f"split: {name}", tensors_in((args, kwargs))
             local = [self.bring(tensor, site, what) for tensor in operands]
             known, report = list(operands), None
             if rank() == site:
-                args, kwargs = nests.substitute((args, kwargs), operands, local)
+                args, kwargs = substitute((args, kwargs), operands, local)
                 report = self._call(name, function, args, kwargs, local, known)
             outline, changed, random_state = gather_objects(report, what=what)[site]  # type: ignore[misc]
             if random_state is not None:  # Dropout then draws what it would in one process.
-                randomness.restore(random_state)
+                restore(random_state)
             for index in changed:
                 self._write_back(operands[index], local[index], site, what)
                 self._views.note_change(operands[index])
@@ -111,8 +238,8 @@ class Lockstep(TorchFunctionMode):
                 for buffer in buffers:
                     self._write_back(buffer, buffer, site, what)
             if rank() != site:
-                outline = nests.replace(outline, _here, torch.device)
-            result = nests.replace(outline, partial(self._adopt, name, site, known), _Made)
+                outline = replace(outline, _here, torch.device)
+            result = replace(outline, partial(self._adopt, name, site, known), _Made)
             for tensor in known[len(operands) :]:
                 self.holders[tensor] = [site]
             return result
@@ -159,7 +286,7 @@ class Lockstep(TorchFunctionMode):
     ) -> tuple[Any, list[int], Any]:
         """Return the report for the other workers, and add the new tensors to `known`."""
         before = [(_version(tensor), tensor.shape) for tensor in local]
-        random_state = randomness.capture()
+        random_state = capture()
         result = function(*args, **kwargs)
         if any(tensor.shape != shape for tensor, (_, shape) in zip(local, before, strict=True)):
             raise UnsupportedError(f"{name} changes a shape in place, which split cannot follow.")
@@ -179,7 +306,7 @@ class Lockstep(TorchFunctionMode):
                 known.append(tensor.view_as(tensor) if tensor in self.holders else tensor)
             return _Made(number, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, base)
 
-        outline, after = nests.replace(result, describe), randomness.capture()
+        outline, after = replace(result, describe), capture()
         return outline, changed, None if after == random_state else after
 
     def _write_back(self, tensor: Tensor, changed: Tensor, site: int, what: str) -> None:

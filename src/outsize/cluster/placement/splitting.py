@@ -1,21 +1,180 @@
-"""Place the submodules of an unmodified model on workers."""
+"""Split a model: who owns each part, and the checks on its calls and its gradients."""
 
 import contextlib
+import difflib
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from outsize.cluster import envelopes
 from outsize.cluster.collectives import broadcast, exchange, gather_objects
 from outsize.cluster.membership import check_worker, rank, size
-from outsize.cluster.placement import inputs, nests
+from outsize.cluster.placement import lockstep
 from outsize.cluster.placement.chain import Chain
-from outsize.cluster.placement.layout import Layout, lay_out
-from outsize.cluster.placement.lockstep import Lockstep, stand_in
-from outsize.cluster.placement.shares import guard_share
+from outsize.cluster.placement.lockstep import Lockstep, stand_in, substitute, tensors_in
 from outsize.errors import ArgumentError, ClusterError, UnsupportedError
+
+# Which workers own each module, parameter and buffer of a model.
+
+
+class Layout(NamedTuple):
+    units: dict[nn.Module, tuple[str, int]]  # each runs whole on one worker: its name, that worker
+    owners: dict[Tensor, list[int]]
+    slots: dict[Tensor, list[tuple[nn.Module, str]]]  # where each is registered
+
+
+def own_state(module: nn.Module) -> dict[str, Tensor]:
+    found = {**module._parameters, **module._buffers}
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+
+def lay_out(model: nn.Module, placement: Mapping[str, int]) -> Layout:
+    """A module belongs to its nearest placed ancestor's worker, or else to worker 0."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    placed: dict[nn.Module, str] = {}
+    for name in placement:
+        if name not in modules:
+            close = difflib.get_close_matches(str(name), modules, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else "See model.named_modules()."
+            raise ArgumentError(f"the model has no submodule {name!r}. {hint}")
+        if placement[other := placed.setdefault(modules[name], name)] != placement[name]:
+            raise ArgumentError(
+                f"{other!r} and {name!r} are one module, so they cannot be on two workers. "
+                "Make two modules, and tie their parameters."
+            )
+    layout = Layout({}, {}, {})
+
+    def visit(name: str, module: nn.Module, worker: int) -> None:
+        if module in placed:
+            worker = placement[placed[module]]
+        whole = all(placement[placed[m]] == worker for m in module.modules() if m in placed)
+        if name and whole and (module in placed or any(map(own_state, module.modules()))):
+            layout.units.setdefault(module, (name, worker))
+        for key, tensor in own_state(module).items():
+            layout.owners[tensor] = sorted({*layout.owners.get(tensor, ()), worker})
+            if (module, key) not in layout.slots.setdefault(tensor, []):
+                layout.slots[tensor].append((module, key))
+        for key, child in module._modules.items():
+            if child is not None:
+                visit(f"{name}.{key}" if name else key, child, worker)
+
+    visit("", model, 0)
+    return layout
+
+
+# Check that the workers call a split model alike.
+
+
+class Input(NamedTuple):
+    holders: list[int]
+    needs_grad: bool
+
+
+def compare(tensors: list[Tensor], training: bool, what: str) -> list[Input]:
+    """Find who holds each input, and give every worker the random state of worker 0."""
+    call = (
+        tuple((t.dtype, tuple(t.shape), False) for t in tensors),
+        training,
+        torch.is_grad_enabled(),
+    )
+    samples = [None if t.is_meta else (_sample(t), t.requires_grad) for t in tensors]
+    calls = gather_objects((call, samples, lockstep.capture()), what=what)
+    for worker, (other, _, _) in enumerate(calls):
+        if other != calls[0][0]:
+            raise ClusterError(
+                f"worker 0 calls the split model {_describe(*calls[0][0])}, "
+                f"but worker {worker} calls it {_describe(*other)}."
+            )
+    lockstep.restore(calls[0][2])
+    inputs = []
+    for index in range(len(tensors)):
+        real = {worker: one for worker, (_, given, _) in enumerate(calls) if (one := given[index])}
+        if not real:
+            raise ArgumentError(
+                f"input {index} of the split model is a meta tensor on all workers."
+            )
+        values, needs_grad = real[first := min(real)]
+        for worker, (other_values, other_needs) in real.items():
+            close = torch.isclose(other_values, values, rtol=1e-4, atol=1e-6, equal_nan=True)
+            if other_needs != needs_grad or not close.all():
+                raise ClusterError(
+                    f"input {index} of the split model differs between workers {first} and {worker}"
+                    f" in {'its values' if other_needs == needs_grad else 'requires_grad'}. "
+                    "Pass the same tensor, or a meta tensor."
+                )
+        inputs.append(Input(list(real), needs_grad))
+    return inputs
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """A few values catch the usual mistake: that each worker drew a batch of its own."""
+    grid = tuple(slice(None, None, -(-length // 3) or 1) for length in tensor.shape)
+    return tensor.detach()[grid].flatten()[:256].cpu().to(torch.complex128, copy=True)
+
+
+def _describe(specs: tuple[envelopes.Spec, ...], training: bool, gradients: bool) -> str:
+    mode = "train" if training else "eval"
+    return f"on {envelopes.show(specs)} in {mode} mode with{'' if gradients else 'out'} gradients"
+
+
+# Keep torch's tools that judge all gradients together from judging by one worker's share.
+#
+# A share is ordinary tensors, and these tools have no hooks, so a process that splits wraps them.
+
+_MODELS: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def guard_share(model: nn.Module) -> None:
+    _MODELS.add(model)
+    _refuse_clipping()
+    _share_overflows()
+
+
+def _parameters() -> Iterator[Tensor]:
+    return (parameter for model in _MODELS for parameter in model.parameters())
+
+
+@functools.cache
+def _refuse_clipping() -> None:
+    """It cannot be made right: nothing tells whether the others are clipping the same thing."""
+    clipping: Any = nn.utils.clip_grad
+    total_norm = clipping._get_total_norm
+
+    def checked(gradients: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        given = set(map(id, gradients))
+        if any(id(parameter.grad) in given for parameter in _parameters()):
+            raise UnsupportedError(
+                "torch's clip_grad_norm_ would see only this worker's share of a split model. "
+                "Call cluster.clip_grad_norm_(model, max_norm) on every worker."
+            )
+        return total_norm(gradients, *args, **kwargs)
+
+    clipping._get_total_norm = checked
+
+
+@functools.cache
+def _share_overflows() -> None:
+    """Or one worker would skip a step alone, and then unscale by another scale than the loss's."""
+    scaler: Any = torch.amp.GradScaler
+    unscale = scaler._unscale_grads_
+
+    def shared(self: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        found = unscale(self, optimizer, *args, **kwargs)
+        given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        if any(id(parameter) in given for parameter in _parameters()):
+            anywhere = any(gather_objects(any(found.values()), what="GradScaler's step"))
+            for flag in found.values():
+                flag.fill_(anywhere)
+        return found
+
+    scaler._unscale_grads_ = shared
+
+
+# Place the submodules of an unmodified model on workers.
 
 M = TypeVar("M", bound=nn.Module)
 _MARK = "_outsize_split"
@@ -159,8 +318,8 @@ class _Split:
 
     @contextlib.contextmanager
     def _started(self, call: Any) -> Iterator[Any]:
-        lockstep, given = self._lockstep, nests.tensors_in(call)
-        found = inputs.compare(given, self._model.training, "split: inputs")
+        lockstep, given = self._lockstep, tensors_in(call)
+        found = compare(given, self._model.training, "split: inputs")
         state = [getattr(*slots[0]) for slots, _ in self._slots]
         # New objects, since the caller may pass one tensor again with other holders.
         old = given + state
@@ -180,7 +339,7 @@ class _Split:
         self._register(state, new[len(given) :])
         lockstep.following = True
         try:
-            yield nests.substitute(call, given, new[: len(given)])
+            yield substitute(call, given, new[: len(given)])
         finally:
             lockstep.following = False
             self._register(new[len(given) :], state)
@@ -192,7 +351,7 @@ class _Split:
 
     def _finish(self, result: Any) -> Any:
         lockstep, what = self._lockstep, "split: output"
-        made, outputs, counted = nests.tensors_in(result), [], []
+        made, outputs, counted = tensors_in(result), [], []
         for tensor in made:
             home = lockstep.holders_of(tensor)[0] if self._output is None else self._output
             tensor = lockstep.bring(tensor, home, what)
@@ -206,7 +365,7 @@ class _Split:
             needs = gather_objects([tensor.requires_grad for tensor in outputs], what=what)
             outputs = lockstep.chain.finish(outputs, counted, [*map(any, zip(*needs, strict=True))])
         lockstep.chain = Chain()  # The graph now lives only as long as the outputs do.
-        return nests.substitute(result, made, outputs)
+        return substitute(result, made, outputs)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,11 @@ if importlib.util.find_spec("triton") is None:
         "a table on a GPU needs Triton. Run `pip install triton`, or keep the table on the host."
     )
 
-from outsize.kernels.gpu.filling import fill
 from outsize.kernels.gpu.ids import resolve
+from outsize.kernels.gpu.noise import fill
 from outsize.kernels.gpu.operands import Bags, Gradient, Ids, Lookup, Step
 from outsize.kernels.gpu.pooling import pool, weight_gradient
-from outsize.kernels.gpu.updating import coalesce, update
+from outsize.kernels.gpu.rules import coalesce, update
 
 __all__ = [
     "Bags",

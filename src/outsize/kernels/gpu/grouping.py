@@ -13,17 +13,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from outsize.kernels.gpu.bags import (
-    BAG_WORDS,
-    BAGS,
-    MEAN,
-    ROWS,
-    SIZE,
-    WEIGHTS,
-    bag_spans,
-    bag_words,
-    rows_and_bags,
-)
 from outsize.kernels.gpu.launching import (
     Batch,
     Work,
@@ -35,7 +24,18 @@ from outsize.kernels.gpu.launching import (
     parts,
     pointer,
 )
-from outsize.kernels.gpu.operands import Gradient
+from outsize.kernels.gpu.operands import (
+    BAG_WORDS,
+    BAGS,
+    MEAN,
+    ROWS,
+    SIZE,
+    WEIGHTS,
+    Gradient,
+    bag_spans,
+    bag_words,
+    rows_and_bags,
+)
 
 _VALUES, _ROW_BYTES, _FIRST_ENTRY, _FIRST_KEY, _LIMIT, _FIRST_BAG, _FACTOR = fields(7, BAG_WORDS)
 _TILE = 512

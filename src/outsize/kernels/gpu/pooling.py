@@ -7,17 +7,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from outsize.kernels.gpu.bags import (
-    BAG_WORDS,
-    BAGS,
-    MEAN,
-    ROWS,
-    SIZE,
-    WEIGHTS,
-    bag_spans,
-    bag_words,
-    rows_and_bags,
-)
 from outsize.kernels.gpu.launching import (
     Batch,
     Work,
@@ -29,7 +18,19 @@ from outsize.kernels.gpu.launching import (
     parts,
     pointer,
 )
-from outsize.kernels.gpu.operands import Bags, Lookup
+from outsize.kernels.gpu.operands import (
+    BAG_WORDS,
+    BAGS,
+    MEAN,
+    ROWS,
+    SIZE,
+    WEIGHTS,
+    Bags,
+    Lookup,
+    bag_spans,
+    bag_words,
+    rows_and_bags,
+)
 from outsize.kernels.gpu.rows import STORED, load_rows, store_rows, tile_columns
 
 _TABLE, _POOLED, _WINNERS = fields(3, first=BAG_WORDS)

@@ -1,8 +1,4 @@
-"""From a user's ids and offsets to rows and bounds that the other kernels can trust.
-
-A keyed table's index is an open-addressed array of (key, row + 1) pairs, probed linearly from
-`mix(key)`. A zero in place of the row marks a free pair, so no key is reserved.
-"""
+"""A lookup's ids: resolve them to rows, index new keys, and route them to workers."""
 
 from typing import Any
 
@@ -12,15 +8,22 @@ from outsize.kernels.jobs import (
     ABSENT,
     BAD_ID,
     BAD_OFFSETS,
+    KEY_SCRAMBLER,
     PADDING,
     SOME_ABSENT,
     Insert,
     Place,
     Resolve,
+    Route,
 )
-from outsize.kernels.loops.intrinsics import address_of, jit, prefetch, read_unaligned
+from outsize.kernels.loops.intrinsics import address_of, jit, pointer_to, prefetch, read_unaligned
 from outsize.kernels.loops.noise import mix
 from outsize.kernels.loops.shares import AHEAD, share
+
+# From a user's ids and offsets to rows and bounds that the other kernels can trust.
+#
+# A keyed table's index is an open-addressed array of (key, row + 1) pairs, probed linearly from
+# `mix(key)`. A zero in place of the row marks a free pair, so no key is reserved.
 
 _PROBES_AHEAD = 2 * AHEAD  # A probe is shorter work than a row.
 
@@ -106,4 +109,55 @@ def place(job: Place, part: int, parts: int) -> int:
         _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.size - 1)])
         home = _probe(job, job.ids[position])
         job.pairs[home], job.pairs[home + 1] = job.ids[position], job.rows[position] + 1
+    return 0
+
+
+# Find a lookup's distinct ids, and group them by the worker that holds their rows.
+
+
+@jit
+def _owner(job: Route, key: int) -> Any:
+    if job.limit >= 0:
+        return key % job.workers
+    return (((key * KEY_SCRAMBLER >> 32) & 0xFFFFFFFF) * job.workers) >> 32
+
+
+@jit
+def route(job: Route, part: int, parts: int) -> int:
+    seen = job.scratch
+    places = pointer_to(int64, address_of(seen) + 8 * job.size)
+    buckets = pointer_to(int64, address_of(places) + 8 * job.size)
+    mask = job.capacity - 1
+    for bucket in range(job.capacity):
+        buckets[bucket] = -1
+
+    count = 0
+    for position in range(job.size):
+        key = job.ids[position]
+        if job.limit >= 0 and not 0 <= key < job.limit:
+            return BAD_ID
+        bucket = mix(key) & mask
+        while buckets[bucket] >= 0 and seen[buckets[bucket]] != key:
+            bucket = (bucket + 1) & mask
+        if buckets[bucket] < 0:
+            buckets[bucket], seen[count] = count, key
+            count += 1
+        job.slots[position] = buckets[bucket]
+
+    # A counting sort: `ends[w]` is w's number of ids, then their start, and ends as their end.
+    for worker in range(job.workers):
+        job.ends[worker] = 0
+    for number in range(count):
+        places[number] = _owner(job, seen[number])
+        job.ends[places[number]] += 1
+    start = 0
+    for worker in range(job.workers):
+        job.ends[worker], start = start, start + job.ends[worker]
+    for number in range(count):
+        worker = places[number]
+        places[number] = job.ends[worker]
+        job.ends[worker] += 1
+        job.distinct[places[number]] = seen[number]
+    for position in range(job.size):
+        job.slots[position] = places[job.slots[position]]
     return 0

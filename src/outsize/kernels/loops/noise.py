@@ -1,14 +1,12 @@
-"""Random numbers as a pure function of seed, key and column, and what is made from them.
+"""Random numbers, and the initial values of rows."""
 
-Only exactly rounded operations are used, none of them fused, so every processor gets the same bits.
-Stored tables depend on these functions: their results must never change.
-"""
-
+import dataclasses
 import math
 from typing import Any
 
 from numpy import int64, uint64
 
+from outsize.kernels.jobs import Fill
 from outsize.kernels.loops.intrinsics import (
     Layout,
     jit,
@@ -19,6 +17,12 @@ from outsize.kernels.loops.intrinsics import (
     to_float,
     where_less,
 )
+from outsize.kernels.loops.shares import key_of, share
+
+# Random numbers as a pure function of seed, key and column, and what is made from them.
+#
+# Only exactly rounded operations are used, none of them fused, so every processor gets the same
+# bits. Stored tables depend on these functions: their results must never change.
 
 _ONE_BITS = 0x3F800000
 _ROOT_HALF_BITS = 0x3F3504F3
@@ -100,3 +104,28 @@ def row_writer(layout: Layout) -> Any:
         store(layout, job.table, row, column, where_less(size, math.inf, rounded, value))
 
     return write
+
+
+# Initial values.
+
+
+def fill(layout: Layout) -> Any:
+    # A draw is a long chain of arithmetic, so many run side by side, in blocks of equal length.
+    blocks = math.ceil(layout.width / (10 * layout.lanes))
+    layout = dataclasses.replace(
+        layout, registers=math.ceil(layout.width / (blocks * layout.lanes))
+    )
+    width, block = layout.width, layout.block
+
+    @jit
+    def task(job: Fill, part: int, parts: int) -> int:
+        start, stop = share(job.size, part, parts)
+        for row in range(job.first + start, job.first + stop):
+            state = mix(job.seed ^ mix(key_of(job, row)))
+            for column in range(0, width, block):
+                bits = random_bits(layout, state, column)
+                draw = normal(bits, mix_lanes(bits + state)) if job.normal else uniform(bits)
+                store(layout, job.table, row, column, draw * job.scale + job.shift)
+        return 0
+
+    return task

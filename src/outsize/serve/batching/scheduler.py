@@ -11,8 +11,17 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from outsize.serve.batching.audit import Audit, Check, Kind
-from outsize.serve.batching.forming import count_rows, joinable_rows, layout, next_batch
-from outsize.serve.batching.joining import cut, has_rows, join, padded_bytes, padded_size
+from outsize.serve.batching.batches import (
+    count_rows,
+    cut,
+    has_rows,
+    join,
+    joinable_rows,
+    layout,
+    next_batch,
+    padded_bytes,
+    padded_size,
+)
 from outsize.serve.codes import Code, KilledError, ServingError, invalid, quoted
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface

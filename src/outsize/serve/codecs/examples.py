@@ -5,9 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from outsize.serve.codecs.json_parsing import LongList, parse_json
-from outsize.serve.codecs.json_reading import flatten, to_array
-from outsize.serve.codecs.json_writing import spell, write
+from outsize.serve.codecs.json_arrays import LongList, flatten, parse_json, spell, to_array, write
 from outsize.serve.codecs.predict_json import signature_name
 from outsize.serve.codecs.predict_proto import Answerer, to_spec
 from outsize.serve.codecs.raw import OBJECT_BYTES, Budget, from_values

@@ -5,9 +5,18 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from outsize.serve.codecs.json_parsing import LongList, parse_json
-from outsize.serve.codecs.json_reading import is_base64, join_pieces, read_array
-from outsize.serve.codecs.json_writing import PIECE_VALUES, nested, weigh, write, write_rows
+from outsize.serve.codecs.json_arrays import (
+    PIECE_VALUES,
+    LongList,
+    is_base64,
+    join_pieces,
+    nested,
+    parse_json,
+    read_array,
+    weigh,
+    write,
+    write_rows,
+)
 from outsize.serve.codecs.raw import Budget
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.servable import DEFAULT_SIGNATURE, Array, Arrays, Interface, Port, Signature

@@ -8,12 +8,18 @@ from collections.abc import Callable
 from typing import cast
 
 from outsize.serve.http2 import frames
-from outsize.serve.http2.frames import DATA, HEADERS, LARGEST, Fault, PeerError
-from outsize.serve.http2.headers import Headers
+from outsize.serve.http2.frames import (
+    DATA,
+    HEADERS,
+    LARGEST,
+    Fault,
+    FrameReader,
+    Headers,
+    NotHttp2Error,
+    PeerError,
+)
 from outsize.serve.http2.lifetime import Lifetime, Step
-from outsize.serve.http2.reading import FrameReader, NotHttp2Error
-from outsize.serve.http2.sending import Receiver, Stream
-from outsize.serve.http2.streams import Streams
+from outsize.serve.http2.streams import Receiver, Stream, Streams
 from outsize.serve.listening import Door
 from outsize.serve.settings import Channel
 

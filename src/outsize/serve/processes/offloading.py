@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from outsize.serve.codes import Code, KilledError, ServingError, TooLargeError
-from outsize.serve.processes.child import Child
+from outsize.serve.processes.children import Child, Launcher
 from outsize.serve.processes.frames import uncopied
-from outsize.serve.processes.launcher import Launcher
 
 T = TypeVar("T")
 

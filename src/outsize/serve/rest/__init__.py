@@ -1,3 +1,3 @@
-"""The HTTP port: `listener` accepts, `connection` reads and writes, `routes` picks a handler."""
+"""The HTTP port: `listener` accepts, reads and writes, and `routes` answers."""
 
 __all__: list[str] = []

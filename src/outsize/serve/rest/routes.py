@@ -1,4 +1,4 @@
-"""From a method and a path to a handler, under the token and the deadline."""
+"""The REST routes: the handlers of both APIs, and the router that picks one."""
 
 import dataclasses
 import functools
@@ -10,12 +10,146 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from outsize.serve.access import check_token
 from outsize.serve.call import Call
+from outsize.serve.codecs import (
+    LIGHT_BINARY_BYTES,
+    LIGHT_BINARY_VALUES,
+    LIGHT_JSON_BYTES,
+    LIGHT_JSON_VALUES,
+    count_values,
+    examples,
+    inference,
+    predict_json,
+)
 from outsize.serve.codecs.inference import to_spec
 from outsize.serve.codes import Code, ServingError, explained, invalid, quoted
-from outsize.serve.rest import inference, tensorflow
-from outsize.serve.rest.messages import Reply, Request, failure
-from outsize.serve.servable import ModelSpec
+from outsize.serve.descriptions import (
+    SERVER_METADATA,
+    describe_inference_model,
+    describe_models,
+    describe_repository,
+    describe_signatures,
+    describe_status,
+)
+from outsize.serve.rest.messages import Reply, Request, failure, json_reply
+from outsize.serve.servable import DEFAULT_SIGNATURE, ModelSpec
 from outsize.serve.service import Service
+
+# TensorFlow Serving's REST API.
+
+
+async def predict(call: Call, spec: ModelSpec, request: Request) -> Reply:
+    version = call.lease(spec, "predict")
+    signature, inputs, by_row = await call.decode(
+        len(request.body) > LIGHT_JSON_BYTES,
+        predict_json.decode_request,
+        *(request.body, version.interface, call.service.settings.limits.json_depth),
+    )
+    outputs = await version.scheduler.predict(signature, inputs)
+    del inputs  # The reply may need the room.
+    heavy = count_values(outputs) > LIGHT_JSON_VALUES
+    return Reply(await call.run(heavy, predict_json.encode_reply, outputs, by_row))
+
+
+async def classify(call: Call, spec: ModelSpec, request: Request) -> Reply:
+    return await _run_examples(call, spec, request.body, examples.CLASSIFY)
+
+
+async def regress(call: Call, spec: ModelSpec, request: Request) -> Reply:
+    return await _run_examples(call, spec, request.body, examples.REGRESS)
+
+
+async def status(call: Call, spec: ModelSpec, _: Request) -> Reply:
+    return json_reply(describe_status(call.service.status(spec)))
+
+
+async def metadata(call: Call, spec: ModelSpec, _: Request) -> Reply:
+    version = call.service.find(spec)
+    return json_reply(
+        {
+            "model_spec": {"name": spec.name, "signature_name": "", "version": str(version.number)},
+            "metadata": {"signature_def": describe_signatures(version.interface)},
+        }
+    )
+
+
+async def models(call: Call, *_: object) -> Reply:
+    return json_reply(describe_models(call.service))
+
+
+async def _run_examples(call: Call, spec: ModelSpec, body: bytes, method: str) -> Reply:
+    version = call.lease(spec, examples.verb(method))
+    settings = call.service.settings
+    task, inputs = await call.decode(
+        len(body) > LIGHT_JSON_BYTES // 8,
+        examples.decode_json,
+        *(body, method, settings.limits.json_depth),
+    )
+    examples.check_task(task, version.interface, settings.check_methods)
+    outputs = await version.scheduler.predict(task.signature, inputs)
+    heavy, rows = count_values(outputs) > LIGHT_JSON_VALUES, examples.count_examples(inputs)
+    return Reply(await call.run(heavy, examples.encode_json, method, outputs, rows))
+
+
+# The Open Inference Protocol over REST.
+
+_BINARY_HEADERS = (
+    b"Content-Type: application/octet-stream\r\nInference-Header-Content-Length: %d\r\n"
+)
+
+
+async def infer(call: Call, spec: ModelSpec, request: Request) -> Reply:
+    version, json_bytes = call.lease(spec, "infer"), _json_bytes(request)
+    asked = await call.decode(
+        json_bytes > LIGHT_JSON_BYTES or len(request.body) > LIGHT_BINARY_BYTES,
+        inference.decode_json,
+        *(request.body, json_bytes, call.service.settings.limits.json_depth),
+    )
+    outputs = await version.scheduler.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
+    if heavy := count_values(outputs) > LIGHT_BINARY_VALUES:
+        asked = asked._replace(inputs={})
+    text, binaries = await call.run(
+        heavy, inference.encode_json, outputs, spec.name, version.number, asked
+    )
+    if binaries:
+        return Reply(b"".join([text, *binaries]), headers=_BINARY_HEADERS % len(text))
+    return Reply(text)
+
+
+async def model_metadata(call: Call, spec: ModelSpec, _: Request) -> Reply:
+    return json_reply(describe_inference_model(call.service, spec))
+
+
+async def model_ready(call: Call, spec: ModelSpec, _: Request) -> Reply:
+    is_ready = call.service.is_ready(spec)
+    return json_reply({"name": spec.name, "ready": is_ready}, 200 if is_ready else 400)
+
+
+async def server_metadata(*_: object) -> Reply:
+    return json_reply(SERVER_METADATA)
+
+
+async def live(*_: object) -> Reply:
+    return json_reply({"live": True})
+
+
+async def ready(call: Call, *_: object) -> Reply:
+    is_ready = call.service.is_ready()
+    return json_reply({"ready": is_ready}, 200 if is_ready else 400)
+
+
+async def index(call: Call, *_: object) -> Reply:
+    return json_reply(describe_repository(call.service))
+
+
+def _json_bytes(request: Request) -> int:
+    if (text := request.headers.get(b"inference-header-content-length")) is None:
+        return len(request.body)
+    if not (text.strip().isdigit() and len(text) < 20 and int(text) <= len(request.body)):
+        raise invalid("Inference-Header-Content-Length must be a number of bytes within the body.")
+    return int(text)
+
+
+# From a method and a path to a handler, under the token and the deadline.
 
 Handler = Callable[[Call, ModelSpec, Request], Awaitable[Reply]]
 
@@ -24,19 +158,19 @@ _V1 = (
 )
 _V2 = r"/v2/models/(?P<name>[^/]+)(?:/versions/(?P<version>[^/]+))?"
 _ROUTES: list[tuple[str, str, Handler]] = [
-    ("POST", f"{_V1}:predict", tensorflow.predict),
-    ("POST", f"{_V1}:classify", tensorflow.classify),
-    ("POST", f"{_V1}:regress", tensorflow.regress),
-    ("GET", _V1, tensorflow.status),
-    ("GET", f"{_V1}/metadata", tensorflow.metadata),
-    ("GET", "/v1/models/?", tensorflow.models),
-    ("POST", f"{_V2}/infer", inference.infer),
-    ("GET", _V2, inference.model_metadata),
-    ("GET", f"{_V2}/ready", inference.model_ready),
-    ("GET", "/v2/?", inference.server_metadata),
-    ("GET", "/v2/health/live", inference.live),
-    ("GET", "/v2/health/ready", inference.ready),
-    ("POST", "/v2/repository/index", inference.index),
+    ("POST", f"{_V1}:predict", predict),
+    ("POST", f"{_V1}:classify", classify),
+    ("POST", f"{_V1}:regress", regress),
+    ("GET", _V1, status),
+    ("GET", f"{_V1}/metadata", metadata),
+    ("GET", "/v1/models/?", models),
+    ("POST", f"{_V2}/infer", infer),
+    ("GET", _V2, model_metadata),
+    ("GET", f"{_V2}/ready", model_ready),
+    ("GET", "/v2/?", server_metadata),
+    ("GET", "/v2/health/live", live),
+    ("GET", "/v2/health/ready", ready),
+    ("POST", "/v2/repository/index", index),
 ]
 # A probe has no token, and a browser sends none when it asks for permission. Neither has a body,
 # which would take room from the clients that have the token.

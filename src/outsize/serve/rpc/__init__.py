@@ -1,4 +1,4 @@
-"""The gRPC port. Handlers take and return bytes, so only `exchange` knows the transport."""
+"""The gRPC port. Handlers take and return bytes, so only `listener` knows the transport."""
 
 from collections.abc import Awaitable, Callable
 

@@ -1,12 +1,7 @@
 """The Open Inference Protocol over gRPC."""
 
 from outsize.serve.call import Call
-from outsize.serve.codecs import (
-    LIGHT_BINARY_BYTES,
-    LIGHT_BINARY_VALUES,
-    count_values,
-    inference_proto,
-)
+from outsize.serve.codecs import LIGHT_BINARY_BYTES, LIGHT_BINARY_VALUES, count_values, inference
 from outsize.serve.codecs.inference import to_spec
 from outsize.serve.descriptions import (
     SERVER_METADATA,
@@ -22,14 +17,12 @@ from outsize.serve.servable import DEFAULT_SIGNATURE, ModelSpec
 async def _infer(call: Call, data: bytes) -> bytes:
     call.peek = lambda: peek_name(data, 1)
     heavy = len(data) > LIGHT_BINARY_BYTES
-    spec, asked = await call.decode(heavy, inference_proto.decode_request, data)
+    spec, asked = await call.decode(heavy, inference.decode_proto, data)
     version = call.lease(spec, "infer")
     outputs = await version.scheduler.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
     if heavy := count_values(outputs) > LIGHT_BINARY_VALUES:
         asked = asked._replace(inputs={})
-    return await call.run(
-        heavy, inference_proto.encode_reply, outputs, spec.name, version.number, asked
-    )
+    return await call.run(heavy, inference.encode_proto, outputs, spec.name, version.number, asked)
 
 
 async def _live(call: Call, data: bytes) -> bytes:

@@ -15,7 +15,7 @@ from outsize.serve.codecs import (
 )
 from outsize.serve.codecs.predict_proto import Answerer, to_spec
 from outsize.serve.codes import invalid
-from outsize.serve.config.models import to_models
+from outsize.serve.config import to_models
 from outsize.serve.descriptions import describe_signatures
 from outsize.serve.rpc import Handler
 from outsize.serve.rpc.wire import peek_name

@@ -5,7 +5,7 @@ import struct
 from urllib.parse import quote
 
 from outsize.serve.codes import ServingError, invalid, one_line
-from outsize.serve.http2.headers import NO_TABLE, encode
+from outsize.serve.http2.frames import NO_TABLE, encode
 
 PREFIX = struct.Struct(">BI")
 """Whether the message is compressed, and its length."""

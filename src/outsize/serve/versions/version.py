@@ -1,4 +1,4 @@
-"""One loaded version: its queue, and the processes that run it, restarted when they die."""
+"""One loaded version: its GPUs, its queue, and the processes that run it."""
 
 import asyncio
 import contextlib
@@ -11,19 +11,43 @@ from dataclasses import dataclass
 
 from outsize.serve.batching.scheduler import Scheduler
 from outsize.serve.codes import Code, KilledError, ServingError, explained, one_line, quoted
-from outsize.serve.config.batching import read_version_batching
-from outsize.serve.formats import find_format
+from outsize.serve.config import read_version_batching
+from outsize.serve.formats import PYTORCH, find_format
 from outsize.serve.formats.faults import ProcessUnfitError
+from outsize.serve.in_flight import Occupancy
 from outsize.serve.metrics import ModelMetrics
-from outsize.serve.occupancy import Occupancy
 from outsize.serve.processes import hosting
-from outsize.serve.processes.child import Child
-from outsize.serve.processes.launcher import Launcher
+from outsize.serve.processes.children import Child, Launcher
 from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface
-from outsize.serve.settings import Batching, Gpu, Loading, Settings
-from outsize.serve.versions.gpus import Gpus
+from outsize.serve.settings import NO_GPU, Batching, Gpu, Loading, Settings
 from outsize.serve.versions.policy import plan_instances
 from outsize.serve.versions.source import Candidate
+
+# Find the GPUs that a setting names. A child looks, since this process must not start CUDA.
+
+
+class Gpus:
+    def __init__(self, launcher: Launcher, seconds: float) -> None:
+        self._launcher = launcher
+        self._seconds = seconds
+        self._found: dict[str, tuple[Gpu, ...]] = {NO_GPU: ()}
+
+    async def find(self, names: str) -> tuple[Gpu, ...]:
+        """Raises `ServingError` if one of them does not exist."""
+        if names not in self._found:
+            child = await self._launcher.launch(PYTORCH.module)
+            try:
+                self._found[names] = await child.call(self._seconds, hosting.survey, names)
+            except ServingError as error:
+                if child.alive:
+                    raise
+                raise ServingError(Code.INTERNAL, f"the search for GPUs failed: {error}") from None
+            finally:
+                await child.stop()
+        return self._found[names]
+
+
+# One loaded version: its queue, and the processes that run it, restarted when they die.
 
 log = logging.getLogger(__name__)
 

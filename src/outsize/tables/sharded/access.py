@@ -3,9 +3,14 @@
 import torch
 from torch import Tensor
 
-from outsize.cluster.collectives import broadcast, gather_objects
+from outsize.cluster.collectives import (
+    all_to_all,
+    broadcast,
+    gather_objects,
+    sharing_faults,
+    to_all,
+)
 from outsize.cluster.membership import rank
-from outsize.cluster.rounds import all_to_all, sharing_faults, to_all
 from outsize.errors import UnsupportedError
 from outsize.tables import access as local
 from outsize.tables.parameter import is_paged, is_spread, store_of

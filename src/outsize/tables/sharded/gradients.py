@@ -15,12 +15,17 @@ import torch
 import xxhash
 from torch import Tensor
 
-from outsize.cluster import members
-from outsize.cluster.averaging import average_dense, take_due, watch
-from outsize.cluster.collectives import gather_objects
-from outsize.cluster.members import Member
+from outsize.cluster import averaging
+from outsize.cluster.averaging import Member, average_dense, take_due, watch
+from outsize.cluster.collectives import (
+    Column,
+    all_to_all,
+    by_worker,
+    gather_objects,
+    send_messages,
+    to_all,
+)
 from outsize.cluster.membership import size
-from outsize.cluster.rounds import Column, all_to_all, by_worker, send_messages, to_all
 from outsize.devices.choice import HOST
 from outsize.errors import ClusterError
 from outsize.storage.tensor_files import tensor_bytes
@@ -151,7 +156,7 @@ def average(even_if_paused: Iterable[Member] = ()) -> None:
     """Give every worker the mean of each gradient that any has gained. All workers call this."""
     own = take_due(even_if_paused)
     forms, parcels = _announce(own)
-    named = {number: members.find(number) for number in sorted(forms)}
+    named = {number: averaging.find(number) for number in sorted(forms)}
     _receive({named[number][1]: parcels[number] for number in sorted(parcels)})
     by_form = defaultdict(list)
     for number, (_, parameter) in named.items():
@@ -223,7 +228,7 @@ def _sparse_rows(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _copies() -> dict[int, Tensor]:
     """By number, the trained parameters that every worker holds whole."""
-    held = ((member.number, member.parameter()) for member in list(members.by_identity.values()))
+    held = ((member.number, member.parameter()) for member in list(averaging.by_identity.values()))
     return {n: p for n, p in held if p is not None and p.requires_grad and not is_spread(p)}
 
 

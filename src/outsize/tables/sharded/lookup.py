@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from outsize.cluster import members
+from outsize.cluster import averaging
+from outsize.cluster.collectives import Column, all_to_all, sharing_faults, to_all
 from outsize.cluster.membership import size
-from outsize.cluster.rounds import Column, all_to_all, sharing_faults, to_all
 from outsize.devices.choice import HOST
 from outsize.kernels.jobs import ABSENT, PADDING
 from outsize.tables.parameter import is_keyed, is_paged, is_spread, store_of
@@ -103,7 +103,7 @@ def own_ids(weight: Tensor, ids: Column) -> Tensor:
 
 def look_up_copies(requests: Sequence[Request]) -> Sequence[Tensor]:
     """Look up unsharded tables. That takes a round only if it may write to one."""
-    writing = [r for r in requests if id(r.weight) in members.by_identity and _writes(r)]
+    writing = [r for r in requests if id(r.weight) in averaging.by_identity and _writes(r)]
     if not writing:
         return lookup.look_up(requests)
     bring_inputs(requests)
@@ -148,4 +148,4 @@ def describe(action: str, requests: Sequence[Request]) -> str:
 
 def round_name(label: str, weight: Tensor) -> str:
     """How rounds refer to a table, alike on every worker."""
-    return f"{label} #{members.by_identity[id(weight)].number}"
+    return f"{label} #{averaging.by_identity[id(weight)].number}"

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from outsize.devices.choice import HOST
 from outsize.kernels.jobs import ABSENT, PADDING
-from outsize.kernels.loader import load
+from outsize.kernels.launch import load
 from outsize.segments.chain import Chain
 from outsize.segments.reader import READ_PIECES, Reader
 from outsize.segments.records import Ids

@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from outsize import cluster
-from outsize.cluster import members
+from outsize.cluster import averaging
 from outsize.cluster.membership import connect_gpus
 from outsize.cluster.placement.splitting import is_split
 from outsize.devices.choice import is_gpu
@@ -45,7 +45,7 @@ def parallel(model: Model, *, sync_batch_norm: bool = True) -> Model:
     if cluster.size() == 1:
         return model
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    members.agree([_describe(name, tensor) for name, tensor in tensors], what=_STARTING)
+    averaging.agree([_describe(name, tensor) for name, tensor in tensors], what=_STARTING)
     _check_can_stay_equal(model)
     if gpu := gpu_of(model):
         connect_gpus(gpu)
@@ -64,12 +64,12 @@ def parallel(model: Model, *, sync_batch_norm: bool = True) -> Model:
 
 def no_sync(model: nn.Module) -> AbstractContextManager[None]:
     """Within it, gradients only accumulate. The next `backward()` outside averages them."""
-    return members.paused(model.parameters())
+    return averaging.paused(model.parameters())
 
 
 def average_gradients(model: nn.Module) -> None:
     """Do now what the end of `backward()` does, in place of a `backward()` or after `no_sync`."""
-    if own := members.among(model.parameters()):
+    if own := averaging.among(model.parameters()):
         average(own)
 
 
@@ -121,7 +121,7 @@ def _after_averaging(reference: "weakref.ref[nn.Module]") -> None:
     parts = list(model.modules())
     for part in parts:
         for name, held in part._parameters.items():
-            if held is not None and id(held) not in members.by_identity and held.grad is not None:
+            if held is not None and id(held) not in averaging.by_identity and held.grad is not None:
                 raise ArgumentError(
                     f'"{name}" of {type(part).__name__} was added or replaced after {_STARTING}, '
                     "so its gradient was not averaged. Call that again after such a change."

@@ -9,9 +9,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from outsize.errors import ArgumentError
-from outsize.storage.checksums import Checksum, DamagedError
+from outsize.storage.checksums import Checksum, DamagedError, read_document, write_document
 from outsize.storage.commits import numbered_folders, retire
-from outsize.storage.documents import read_document, write_document
 from outsize.storage.paths import at_home
 from outsize.tables.interface import SavedRows
 

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, in_kernel_invocation_m
 
 from outsize import optim
 from outsize.errors import ArgumentError, StorageError, UnsupportedError
-from outsize.storage.documents import write_document
+from outsize.storage.checksums import write_document
 from outsize.tables import Embedding
 from outsize.train.snapshots import load, save
 

@@ -10,9 +10,8 @@ from pydantic import BaseModel, ValidationError
 from outsize.segments.chain import find_damage
 from outsize.segments.files import FOLDER, Segment
 from outsize.segments.records import Layout
-from outsize.storage.checksums import DamagedError
+from outsize.storage.checksums import DamagedError, read_document, write_document
 from outsize.storage.commits import sync_folder
-from outsize.storage.documents import read_document, write_document
 from outsize.storage.reports import Report
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial
