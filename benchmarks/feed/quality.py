@@ -11,7 +11,7 @@ import torch
 
 from outsize import bundles
 from outsize.feed import Feed, Records
-from outsize.train.jobs.reading import job_from_flags
+from outsize.train.jobs.job_file import job_from_flags
 from outsize.train.jobs.running import run_job
 from outsize.train.metrics import metrics_for
 

@@ -12,7 +12,7 @@ from benchmarks.tables.contenders import RATE, Workload
 from benchmarks.tables.timing import draw_ids, interleave
 from outsize import optim
 from outsize.tables import EmbeddingBagCollection
-from outsize.train.models.pairs import PairProducts
+from outsize.train.models.interactions import PairProducts
 
 NUMERIC = 13
 BOTTOM, TOP = [512, 256, 64], [512, 256, 1]  # the usual sizes for Criteo

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from outsize.cli.demo.server import serving
+from outsize.cli.demo import serving
 
 ROOT = Path(__file__).parents[2]
 BUDGET, STEPS = 256 << 20, 84

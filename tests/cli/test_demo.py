@@ -7,7 +7,7 @@ import tempfile
 import pytest
 from typer.testing import CliRunner
 
-from outsize.cli.demo import tour
+from outsize.cli import demo
 from outsize.cli.main import build_app, main
 from outsize.train.loop import Loop
 
@@ -32,7 +32,7 @@ def test_the_demo_trains_serves_two_versions_and_stops_its_server():
     [
         (Loop, "_step", signal.SIGINT, "Stopped by SIGINT."),
         (Loop, "_step", signal.SIGTERM, ""),
-        (tour, "write_click_log", signal.SIGTERM, ""),
+        (demo, "write_click_log", signal.SIGTERM, ""),
     ],
 )
 def test_a_signal_ends_the_demo_without_a_traceback_or_files(

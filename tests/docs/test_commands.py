@@ -18,7 +18,7 @@ import torch
 import trustme
 from PIL import Image
 
-from outsize.train.jobs.reading import job_from_file
+from outsize.train.jobs.job_file import job_from_file
 from outsize.train.jobs.running import run_job
 
 ROOT = Path(__file__).parents[2]

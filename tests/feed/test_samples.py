@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from outsize.errors import DataError
 from outsize.feed import Feed
-from outsize.feed.plan import Span
+from outsize.feed.order import Span
 from outsize.feed.samples import source_for
-from outsize.feed.stalls import TICKS, Cursor
+from outsize.feed.sources import TICKS, Cursor
 
 Pair = namedtuple("Pair", "left right")
 

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from outsize.errors import OutsizeError
-from outsize.feed.plan import Span
-from outsize.feed.scratch import ScratchFile, scratch_folder
+from outsize.feed.order import Span
+from outsize.feed.scratch import ScratchFile
 from outsize.feed.spool import Spool
+from outsize.storage.scratch import scratch_folder
 
 WINDOW = 1 << 17  # 8,192 rows
 

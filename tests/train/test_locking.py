@@ -2,7 +2,7 @@ import pytest
 
 from outsize import cluster
 from outsize.errors import StorageError
-from outsize.train.locking import locked
+from outsize.train.archive import locked
 
 
 def test_a_folder_takes_one_run_at_a_time(tmp_path):

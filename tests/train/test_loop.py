@@ -18,7 +18,7 @@ from outsize.errors import OutsizeError
 from outsize.feed import Feed
 from outsize.tables import Embedding
 from outsize.train.jobs.built_in import train_built_in
-from outsize.train.jobs.reading import job_from_flags
+from outsize.train.jobs.job_file import job_from_flags
 from outsize.train.jobs.runs import Start
 from outsize.train.jobs.sources import read_records
 from outsize.train.jobs.training import Training

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from outsize.train.models.pairs import PairProducts
+from outsize.train.models.interactions import PairProducts
 
 
 @pytest.mark.parametrize("count", [2, 5])

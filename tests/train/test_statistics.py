@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from outsize.train.statistics import Moments
+from outsize.train.models.scaling import Moments
 
 
 def test_moments_skip_missing_values_and_survive_a_large_mean():

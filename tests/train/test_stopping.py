@@ -1,6 +1,6 @@
 import pytest
 
-from outsize.train.stopping import best_epoch, should_stop
+from outsize.train.validation import best_epoch, should_stop
 
 
 def last_epoch(losses):

@@ -13,7 +13,7 @@ from torch.export import Dim
 
 from outsize import volumes
 from outsize.errors import ArgumentError, OutOfMemoryError, StorageError
-from outsize.volumes import scratch
+from outsize.storage import scratch
 
 
 def network():

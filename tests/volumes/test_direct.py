@@ -195,7 +195,6 @@ def test_a_weight_gradient_is_accurate_over_billions_of_voxels():
     assert found.item() == pytest.approx(x.numel() * x[0, 0, 0, 0, 0].item() ** 2, rel=1e-5)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it maps far more than it touches")
 def test_offsets_are_64_bit():
     no_reserve, gap = 0x4000, 2**32 + 5
     pages = mmap.mmap(-1, 4 * (2 * gap + 4096), flags=mmap.MAP_PRIVATE | no_reserve)
@@ -251,7 +250,6 @@ def test_it_wins_with_few_channels_in_float32():
 
 
 @pytest.mark.big
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_first_call_stays_within_the_working_memory(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIZE_CACHE", str(tmp_path))
     script = """

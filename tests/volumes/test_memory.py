@@ -71,7 +71,6 @@ print(json.dumps({
 )
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("size", "memory"), [(112, 112 << 20), pytest.param(320, 512 << 20, marks=pytest.mark.big)]
 )
@@ -84,7 +83,6 @@ def test_the_resident_size_stays_within_the_budget(size, memory, tmp_path):
     assert max(added.values()) <= memory, added
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_the_budget_holds_with_moved_axes_and_attention_on_whole_tensors():
     child = subprocess.run(
         [sys.executable, "-c", ATTENDING], capture_output=True, text=True, timeout=900

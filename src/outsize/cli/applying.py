@@ -15,13 +15,13 @@ import torch
 from torch import nn
 
 from outsize import cluster, volumes
-from outsize.cli import failures
+from outsize.cli import endings
+from outsize.cli.endings import unwinding_on_sigterm
 from outsize.cli.networks import Network
-from outsize.cli.signals import unwinding_on_sigterm
 from outsize.devices.choice import HOST, gpus
 from outsize.errors import ArgumentError, DataError
 from outsize.storage.paths import at_home
-from outsize.train.display import Display
+from outsize.train.progress import Display
 from outsize.volumes import places, preview
 from outsize.volumes.applying import spatial_axes
 from outsize.volumes.files import VolumeFile
@@ -259,7 +259,7 @@ def _work(task: Task) -> dict[str, str | None]:
                 _apply(setup, case, reporter, together=False)
                 outcomes[case.name] = None
             except Exception as error:
-                outcomes[case.name] = failures.describe(error)[0].removeprefix("error: ")
+                outcomes[case.name] = endings.describe(error)[0].removeprefix("error: ")
                 display.note(f"{case.name} failed")
         if task.network.is_factory and not task.network.weights:
             display.note(f"Without --weights, {task.network.name} was used as it comes.")

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from outsize.train.display import figure, figures
 from outsize.train.jobs.runs import disk_use
+from outsize.train.progress import figure, figures
 from outsize.units import format_size
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typer.core import TyperGroup
 
 from outsize import __version__
 from outsize.cli import commands
-from outsize.cli.failures import TRACEBACK, describe
+from outsize.cli.endings import TRACEBACK, describe
 
 
 class _Commands(TyperGroup):

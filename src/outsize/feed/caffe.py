@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from torch.utils.data import Dataset
 
 from outsize.errors import DataError, UnsupportedError
-from outsize.feed.pictures import decode, pixels
+from outsize.feed.images import decode, pixels
 from outsize.storage.paths import at_home
 
 

@@ -1,10 +1,24 @@
-"""What the readers of single values share: their input, and the error that locates a bad one."""
+"""Read raw values as categories or as numbers, and locate a bad one.
 
+A category becomes a table key: XXH64 of its canonical text. Saved models depend on both the text
+and the hash, so neither may change. A missing number becomes NaN, which is left to the model.
+"""
+
+import datetime
+import decimal
+import math
+import re
 import reprlib
+import unicodedata
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 
 from outsize.errors import DataError
 
@@ -12,6 +26,29 @@ Column: TypeAlias = "Sequence[object] | pa.Array | pa.ChunkedArray"
 T = TypeVar("T")
 
 BLANKS = " \t\r\n"
+
+HASH = "xxh64"
+
+_WHOLE_NUMBER = re.compile(r"(?:\+|(-))?0*([1-9][0-9]*|0)(?:\.0+)?")
+_TRUTH_TEXTS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+# Spreadsheets write a whole number of 12 digits or more in this way, with most of them lost.
+_ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]+)?[eE]\+(?:1[1-9]|[2-9][0-9])")
+# Matches every text that `canonical_text` changes or refuses, and few others.
+_NOT_CANONICAL = (
+    r"^[ \t\r\n+]|[ \t\r\n]$|[^\x00-\x7f]|^(?:-?0[0-9]+|-?[0-9]+\.0+|True|TRUE|False|FALSE)$"
+    r"|[eE]\+[0-9][0-9]$"
+)
+_BULK = 4096  # shorter columns are hashed value by value
+
+MISSING = frozenset(
+    {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "null", "#null!", "none", "nil"}
+    | {"missing", "\\n", "?", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"}
+)
+
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_GROUPED = re.compile(r"[+-]?[0-9]{1,3}(?:[,.'\s][0-9]{2,3})*[,.'\s][0-9]{3}(?:[.,][0-9]+)?")
+_TRUTH_NUMBERS = {"true": 1.0, "false": 0.0}
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class CellError(DataError):
@@ -74,3 +111,148 @@ def plain_array(column: Column) -> pa.Array:
     if pa.types.is_string(array.type) or pa.types.is_string_view(array.type):
         array = array.cast(pa.large_string())
     return array
+
+
+def canonical_text(value: object) -> str:
+    """The spelling that a value keeps through CSV, Parquet, JSON, pandas and spreadsheets.
+
+    Those turn "007" into 7 or 7.0 at will, so a whole number is its bare digits. A missing value
+    is the empty text, which is a category like any other.
+    """
+    if isinstance(value, str):
+        if not value.isascii():
+            value = unicodedata.normalize("NFC", value).replace("\N{NO-BREAK SPACE}", " ")
+        text = value.strip(BLANKS)
+        if number := _WHOLE_NUMBER.fullmatch(text):
+            return (number[1] or "") + number[2]
+        if "+" in text and _ROUNDED.fullmatch(text):
+            raise ValueError(
+                f"{shown(text)} is an id that was rounded, as spreadsheets and floats do. Write it "
+                "with all of its digits, from a column of text or integers."
+            )
+        return _TRUTH_TEXTS.get(text, text)
+    if value is None:
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, int | np.integer):
+        return str(value)
+    if isinstance(value, float | np.floating):
+        return _float_text(value)
+    if isinstance(value, bytes):
+        try:
+            return canonical_text(value.decode())
+        except UnicodeDecodeError:
+            raise ValueError(f"{shown(value)} is not UTF-8 text.") from None
+    if isinstance(value, decimal.Decimal | datetime.date | datetime.time | uuid.UUID):
+        return canonical_text(str(value))
+    raise ValueError(f"{shown(value)} is not a category. Give one text or number.")
+
+
+def _float_text(value: float | np.floating) -> str:
+    if math.isnan(value):
+        return ""
+    if abs(float(value)) >= 2 ** (np.finfo(type(value)).nmant + 1):
+        raise ValueError(
+            f"{value} is a floating-point number too large to tell neighbouring ids apart. "
+            "Give ids as integers or text."
+        )
+    return str(int(value)) if value.is_integer() else str(value)
+
+
+def _unsigned_key(value: object) -> int:
+    try:
+        return xxhash.xxh64_intdigest(canonical_text(value).encode())
+    except UnicodeEncodeError:
+        raise ValueError(f"{shown(value)} is not valid Unicode.") from None
+
+
+def read_keys(name: str, column: Column) -> npt.NDArray[np.int64]:
+    if is_arrow(column):
+        array = plain_array(column)
+        if len(array) >= _BULK and (texts := _canonical_texts(array)) is not None:
+            return _hash_in_bulk(texts)
+        # NumPy's floats keep their width, which decides how large an id they can hold.
+        floats = pa.types.is_floating(array.type)
+        column = array.to_numpy(zero_copy_only=False) if floats else python_values(name, array)
+    return np.array(read_each(_unsigned_key, name, column), np.uint64).view(np.int64)
+
+
+def _canonical_texts(array: pa.Array) -> pa.Array | None:
+    """`canonical_text` of a whole column of integers or text. None leaves it to `read_each`."""
+    if pa.types.is_integer(array.type):
+        return array.cast(pa.large_string()).fill_null("")
+    if not pa.types.is_large_string(array.type):
+        return None
+    array = array.fill_null("")
+    odd = pc.match_substring_regex(array, _NOT_CANONICAL)
+    if not odd.true_count:
+        return array
+    distinct = array.filter(odd).dictionary_encode()
+    try:
+        texts = pa.array(map(canonical_text, distinct.dictionary.to_pylist()), array.type)
+    except ValueError:
+        return None
+    return pc.replace_with_mask(array, odd, texts.take(distinct.indices))
+
+
+def _hash_in_bulk(texts: pa.Array) -> npt.NDArray[np.int64]:
+    # Imported late: a server that only sees small requests need not wait for the compiler.
+    from outsize.kernels.text import hash_texts
+
+    _, offsets, data = texts.buffers()
+    return hash_texts(
+        np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8),
+        np.frombuffer(data or b"", np.uint8),
+    )
+
+
+def read_number(value: object) -> float:
+    number: float | decimal.Decimal | np.number | np.bool_
+    if value is None:
+        return math.nan
+    if isinstance(value, str):
+        text = value.strip().lower().replace("\N{MINUS SIGN}", "-")
+        if text in MISSING:
+            return math.nan
+        if text in _TRUTH_NUMBERS:
+            return _TRUTH_NUMBERS[text]
+        if not _NUMBER.fullmatch(text):
+            hint = " Write it without thousands separators." if _GROUPED.fullmatch(text) else ""
+            raise ValueError(f"{shown(value)} is not a number.{hint}")
+        number = float(text)
+    elif isinstance(value, int):
+        number = value if abs(value) <= _LARGEST else math.inf
+    elif isinstance(value, float | decimal.Decimal | np.integer | np.floating | np.bool_):
+        number = value
+    else:
+        raise ValueError(f"{shown(value)} is not a number.")
+    if abs(float(number)) > _LARGEST:
+        raise ValueError(f"{shown(value)} is too large for a 32-bit float.")
+    return float(number)
+
+
+def read_numbers(name: str, column: Column) -> npt.NDArray[np.float32]:
+    if is_arrow(column):
+        array = plain_array(column)
+        if (numbers := cast_numbers(array)) is not None:
+            return numbers
+        column = python_values(name, array)
+    return np.array(read_each(read_number, name, column), np.float32)
+
+
+def cast_numbers(array: pa.Array) -> npt.NDArray[np.float32] | None:
+    """Arrow's answer if every value is plainly good, else None, for `read_number` to judge."""
+    if pa.types.is_large_string(array.type):
+        array = pc.utf8_trim(array, BLANKS)
+        missing = pc.is_in(pc.ascii_lower(array), pa.array(sorted(MISSING), array.type))
+        array = pc.if_else(missing, None, array)
+    elif not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+        return None
+    try:
+        wide = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    except pa.ArrowInvalid:
+        return None
+    if np.count_nonzero(np.abs(wide) <= _LARGEST) != len(array) - array.null_count:
+        return None
+    return np.asarray(wide, np.float32)

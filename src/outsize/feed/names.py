@@ -1,12 +1,12 @@
 """Column names as users type them: in lists with ranges, and in any letter case."""
 
-import difflib
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from outsize.errors import ArgumentError, DataError
+from outsize.suggestions import closest
 
 MAX_COLUMNS = 10_000
 
@@ -60,9 +60,8 @@ def find_columns(names: Iterable[str], columns: Sequence[str]) -> dict[str, int]
 
 
 def no_such_column(name: str, columns: Sequence[str]) -> str:
-    spelled = {fold(column): column for column in columns}
-    close = difflib.get_close_matches(fold(name), spelled, n=1)
-    hint = f' Did you mean "{spelled[close[0]]}"?' if close else ""
+    close = closest(name, columns, fold=fold)
+    hint = "" if close is None else f' Did you mean "{close}"?'
     return f'there is no column "{name}" among {listed(columns)}.{hint}'
 
 

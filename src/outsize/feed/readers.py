@@ -2,22 +2,32 @@
 
 A reader talks to the training process alone, and is told exactly which batch to make. So readers
 never wait for each other, and whatever one of them leaves undone another can do again.
+A reader's process obeys no signal but a kill, and never outlives the training process.
 """
 
+import contextlib
+import ctypes
+import gc
 import os
 import select
+import signal
 import struct
+import sys
+import threading
+import time
 import traceback
+import warnings
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from outsize.errors import DataError, OutsizeError
-from outsize.feed import forking
-from outsize.feed.plan import Span
+import torch
+
+from outsize.errors import DataError, OutOfMemoryError, OutsizeError
+from outsize.feed.order import Span
 from outsize.feed.slots import Slots
-from outsize.feed.sources import Source
-from outsize.feed.stalls import BATCH, TICKS, Cursor, culprit, stall_error
+from outsize.feed.sources import BATCH, TICKS, Cursor, Source, culprit, stall_error
+from outsize.storage.memory import release_inherited
 
 _ATTEMPTS = 3
 _MOST_AHEAD = 256  # this many orders fit in the smallest pipe, so giving one never blocks
@@ -26,6 +36,13 @@ _ADVICE = {
     "SIGKILL": "If memory ran out, use fewer readers or less prefetch.",
     "SIGSEGV": "If the dataset reads a big embedding table, which readers cannot, use readers=0.",
 }
+
+# Terminals and schedulers send these to the whole process group. The training process may want
+# to finish its step and save, so it alone decides when its readers stop.
+_LEFT_TO_THE_PARENT = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_REAPING_SECONDS = 5
 
 
 class Order(NamedTuple):
@@ -117,13 +134,13 @@ class Reader:
 
     def kill(self) -> None:
         if self._pid:
-            forking.kill(self._pid)
+            _kill(self._pid)
 
     def bury(self) -> str:
         while self._pipes:
             os.close(self._pipes.pop())
         pid, self._pid = self._pid, 0
-        return forking.reap(pid) if pid else ""
+        return _reap(pid) if pid else ""
 
     def _reply(self) -> bytes | None:
         """A byte if a batch is ready, none if the reader has died, and None if it has stalled."""
@@ -140,7 +157,7 @@ class Reader:
         self._pipes += os.pipe()
         self._pipes += os.pipe()
         orders, _, _, replies = self._pipes
-        forking.fork(lambda: self._serve(orders, replies), lambda pid: setattr(self, "_pid", pid))
+        _fork(lambda: self._serve(orders, replies), lambda pid: setattr(self, "_pid", pid))
         os.close(self._pipes.pop())
 
     def _serve(self, orders: int, replies: int) -> None:
@@ -156,7 +173,7 @@ class Reader:
                     lines = traceback.format_exception(error.__cause__)
                     error.add_note("In the reader:\n" + "".join(lines).rstrip())
                 self._slots.put(order.slot, (None, error))
-            forking.flush_output()
+            _flush_output()
             self._cursor.move(BATCH)
             os.write(replies, b"!")
 
@@ -168,3 +185,79 @@ class Reader:
                 f"{self._job.span(order.batch).describe()} cannot be sent from its reader: "
                 f"{error}. Return tensors and other values that pickle, or use readers=0."
             ) from error
+
+
+def _fork(work: Callable[[], None], record: Callable[[int], None]) -> None:
+    """Run `work` in a child. `record` gets its pid before a Ctrl-C can come between."""
+    parent, from_main = os.getpid(), threading.current_thread() is threading.main_thread()
+    _flush_output()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _LEFT_TO_THE_PARENT)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about torch's threads
+            try:
+                pid = os.fork()
+            except OSError as error:
+                raise OutOfMemoryError(
+                    f"the system refused to start a reader: {error.strerror}. Use fewer readers."
+                ) from None
+        if not pid:
+            try:
+                _settle(parent, from_main)
+                work()
+            except BaseException:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+        record(pid)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _settle(parent: int, from_main: bool) -> None:
+    gc.freeze()  # collecting the parent's objects would copy their pages and run their finalizers
+    release_inherited()
+    signal.set_wakeup_fd(-1)
+    for number in _LEFT_TO_THE_PARENT:
+        signal.signal(number, signal.SIG_IGN)
+    torch.set_num_threads(1)  # the parent's OpenMP threads are not here, and would be waited for
+
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):  # keep freed memory, so that each batch need not fault it in anew
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    # Linux ties this signal to the thread that forked, so it suits the main thread alone.
+    if not from_main or libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL):
+        threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _leave_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(1)
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+
+
+def _kill(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def _reap(pid: int) -> str:
+    """Say how a dying child ended. One that is stuck in the kernel is not waited for long."""
+    deadline = time.monotonic() + _REAPING_SECONDS
+    with contextlib.suppress(ChildProcessError, ValueError):
+        while time.monotonic() < deadline:
+            done, status = os.waitpid(pid, os.WNOHANG)
+            if done:
+                code = os.waitstatus_to_exitcode(status)
+                return signal.Signals(-code).name if code < 0 else f"exit status {code}"
+            time.sleep(0.0005)
+    return "an unknown cause"

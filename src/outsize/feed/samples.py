@@ -1,7 +1,15 @@
-"""Make batches from an indexable torch dataset."""
+"""Make batches from an indexable torch dataset.
 
+Each sample gets its own streams from the global generators of torch, NumPy and Python. A worker
+for which no sample is left gets a batch without rows.
+"""
+
+import copy
+import dataclasses
 import os
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,15 +18,23 @@ import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from outsize.errors import ArgumentError, DataError, OutsizeError, UnsupportedError
-from outsize.feed import randomness
-from outsize.feed.empty import without_rows
-from outsize.feed.plan import Span
-from outsize.feed.sources import Source
-from outsize.feed.stalls import BATCH, COLLATING, Cursor, Stalled, alarm, culprit, stall_error
+from outsize.feed.order import Span, draws_at
+from outsize.feed.sources import (
+    BATCH,
+    COLLATING,
+    Cursor,
+    Source,
+    Stalled,
+    alarm,
+    culprit,
+    stall_error,
+)
 
 Collate = Callable[[Any], Any]
 Indices = npt.NDArray[np.int64]
 Seeds = list[list[int]]
+
+SAMPLES, COLLATION = 1, 2
 
 
 def source_for(dataset: Any, collate: Collate | None) -> Source:
@@ -80,7 +96,7 @@ class Samples(Source):
         return len(self._dataset)
 
     def read_here(self, span: Span, timeout: float) -> Any:
-        with randomness.as_in_a_reader():
+        with as_in_a_reader():
             return self._read_in_time(span, timeout, singly=False)
 
     def _read_in_time(self, span: Span, timeout: float, *, singly: bool) -> Any:
@@ -100,15 +116,15 @@ class Samples(Source):
         return without_rows(one, two, self._collate)
 
     def _batch(self, span: Span, indices: Indices, cursor: Cursor, singly: bool) -> Any:
-        seeds = randomness.seeds_for((span.seed, span.epoch, randomness.SAMPLES), indices)
+        seeds = seeds_for((span.seed, span.epoch, SAMPLES), indices)
         if self._batched:
             samples = self._get_items(indices.tolist(), seeds, cursor, singly)
         else:
             samples = _one_by_one(self._dataset.__getitem__, indices.tolist(), seeds, cursor)
 
         cursor.move(COLLATING)
-        key = (span.seed, span.epoch, randomness.COLLATION)
-        randomness.seed_all(randomness.seeds_for(key, indices[:1])[0])
+        key = (span.seed, span.epoch, COLLATION)
+        seed_all(seeds_for(key, indices[:1])[0])
         try:
             return self._collate(samples)
         except Exception as error:
@@ -128,14 +144,14 @@ class Samples(Source):
                     return [part[0] for part in parts]
                 continue
             cursor.move(BATCH)
-            randomness.seed_all(seeds[0])
+            seed_all(seeds[0])
             try:
                 samples = get(indices)
             except Exception as error:
                 _one_by_one(lambda index: get([index]), indices, seeds, cursor)  # names the sample
                 raise DataError(f"reading {_named(indices)} raised {_told(error)}") from error
             divisible = isinstance(samples, list) and len(samples) == len(indices)
-            if not (divisible and randomness.used_since(seeds[0])):
+            if not (divisible and used_since(seeds[0])):
                 break
         return samples
 
@@ -146,7 +162,7 @@ def _one_by_one(
     samples = []
     for index, own in zip(indices, seeds, strict=True):
         cursor.move(index)
-        randomness.seed_all(own)
+        seed_all(own)
         try:
             samples.append(get(index))
         except OutsizeError as error:
@@ -162,3 +178,96 @@ def _named(indices: Indices | list[int]) -> str:
 
 def _told(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def seeds_for(key: tuple[int, ...], indices: npt.NDArray[np.int64]) -> list[list[int]]:
+    """Three seeds for each index: the generators are alike, so one seed would make them agree."""
+    places = indices.view(np.uint64)[:, None] * np.uint64(3) + np.arange(3, dtype=np.uint64)
+    seeds: list[list[int]] = (draws_at(key, places) >> np.uint64(32)).tolist()
+    return seeds
+
+
+def seed_all(seeds: Sequence[int]) -> None:
+    torch.default_generator.manual_seed(seeds[0])  # `torch.manual_seed` would visit every device
+    np.random.seed(seeds[1])
+    random.seed(seeds[2])
+
+
+def used_since(seeds: Sequence[int]) -> bool:
+    """Whether anything has drawn from a generator since `seed_all(seeds)`."""
+    found = _draw()
+    seed_all(seeds)
+    return found != _draw()
+
+
+def _draw() -> tuple[float, float, float]:
+    uniform = torch.rand((), dtype=torch.float64, device="cpu").item()
+    return uniform, np.random.random(), random.random()
+
+
+@contextmanager
+def as_in_a_reader() -> Iterator[None]:
+    """Run on one thread, since a sum's last bits depend on that, and put the generators back."""
+    states = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()
+    threads = torch.get_num_threads()
+    try:
+        if threads > 1:
+            torch.set_num_threads(1)
+        yield
+    finally:
+        if threads > 1:
+            torch.set_num_threads(threads)
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+class _OpaqueError(Exception):
+    pass
+
+
+def without_rows(one: Any, two: Any, collate: Callable[[Any], Any]) -> Any:
+    """Work back from batches of one and of two copies of a sample to a batch of none.
+
+    Whatever grew is cut back by as much. That finds the rows wherever a `collate_fn` has put
+    them: on a later axis, in a list of strings, or end to end with offsets.
+    """
+    try:
+        return _shrink(one, two)
+    except _OpaqueError as opaque:
+        try:
+            return collate([])
+        except Exception as error:
+            raise DataError(
+                f"this worker has no sample in the batch, and a {opaque} cannot be emptied for it. "
+                "Let collate_fn take an empty list, or set drop_last=True and a batch size of at "
+                "least the number of workers."
+            ) from error
+
+
+def _shrink(one: Any, two: Any) -> Any:
+    if isinstance(one, torch.Tensor | np.ndarray):
+        cuts = tuple(slice(max(2 * a - b, 0)) for a, b in zip(one.shape, two.shape, strict=True))
+        return one[cuts] if cuts else one
+    if isinstance(one, Mapping):
+        values = {key: _shrink(value, two[key]) for key, value in one.items()}
+        if not isinstance(one, MutableMapping):
+            return values
+        emptied = copy.copy(one)
+        emptied.update(values)
+        return emptied
+    if isinstance(one, list | tuple):
+        if len(one) != len(two):
+            return one[: max(2 * len(one) - len(two), 0)]
+        items = map(_shrink, one, two)
+        return type(one)(*items) if hasattr(one, "_fields") else type(one)(items)
+    if dataclasses.is_dataclass(one):
+        record = copy.copy(one)
+        for name in (field.name for field in dataclasses.fields(one)):
+            object.__setattr__(record, name, _shrink(getattr(one, name), getattr(two, name)))
+        return record
+    if type(one) is int:
+        return 2 * one - two
+    if one is None or isinstance(one, str | bytes | float | bool):
+        return one
+    raise _OpaqueError(type(one).__name__)

@@ -13,18 +13,10 @@ from outsize.errors import StorageError
 from outsize.storage.raw_files import read_into
 
 
-def scratch_folder(output: Path) -> Path:
-    """$TMPDIR if set, else the disk that `output` goes to, because /tmp is often held in RAM."""
-    if os.environ.get("TMPDIR"):
-        return Path(os.environ["TMPDIR"])
-    output = output.absolute()
-    return next(folder for folder in (output, *output.parents) if folder.exists())
-
-
 class ScratchFile:
     """Moves contiguous arrays to and from the disk without a copy.
 
-    Forked processes can read it at once. So can one on the same Linux host that unpickles it,
+    Forked processes can read it at once. So can one on the same host that unpickles it,
     while the process that pickled it still has it open.
     """
 
@@ -80,9 +72,8 @@ class ScratchFile:
 
     def expect(self, offsets: Sequence[int], size: int) -> None:
         """Let the system start on pieces that will be read soon."""
-        if hasattr(os, "posix_fadvise"):
-            for offset in offsets:
-                os.posix_fadvise(self._number(), offset, size, os.POSIX_FADV_WILLNEED)
+        for offset in offsets:
+            os.posix_fadvise(self._number(), offset, size, os.POSIX_FADV_WILLNEED)
 
     def _number(self) -> int:
         if self._file.closed:

@@ -11,7 +11,6 @@ import os
 import pickle
 import resource
 import struct
-import tempfile
 import weakref
 from typing import Any
 
@@ -38,17 +37,14 @@ class Slots:
         if limit != resource.RLIM_INFINITY:
             room = min(limit // (most_claimed + _LOANS), _LARGEST_SLOT)
             self._stride = max(room // mmap.PAGESIZE, 1) * mmap.PAGESIZE
-        if hasattr(os, "memfd_create"):
-            self._file: Any = io.FileIO(os.memfd_create("outsize-feed"), "r+")
-        else:
-            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._file = io.FileIO(os.memfd_create("outsize-feed"), "r+")
         self._free: list[int] = []
         self._lent: set[int] = set()
         self._made = 0
 
     def close(self) -> None:
         """Batches that were handed out stay valid."""
-        if self._lent and hasattr(mmap, "MADV_REMOVE"):  # their mappings keep the whole file
+        if self._lent:  # their mappings keep the whole file
             for slot in set(range(self._made)) - self._lent:
                 self._discard(slot)
         self._file.close()

@@ -1,7 +1,6 @@
 """Turn the operator's files into settings. Each fault names its file, and where known its line."""
 
 import contextlib
-import difflib
 import functools
 import json
 import logging
@@ -32,6 +31,7 @@ from outsize.serve.settings import (
     Tls,
 )
 from outsize.storage.paths import at_home
+from outsize.suggestions import closest
 from outsize.units import parse_size
 
 # Read the operator's files, as people write and save them: plain text, and protobuf text.
@@ -77,8 +77,8 @@ def _explain(error: text_format.ParseError, text: str) -> str:
     cause = one_line(re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error), flags=re.DOTALL)[:200])
     if unknown := _UNKNOWN_FIELD.match(cause):
         fields = list(POOL.FindMessageTypeByName(unknown[1]).fields_by_name)
-        if close := difflib.get_close_matches(unknown[2], fields, 1, 0.8):
-            return f'there is no field "{unknown[2]}" here. Did you mean {close[0]}?'
+        if close := closest(unknown[2], fields, likeness=0.8):
+            return f'there is no field "{unknown[2]}" here. Did you mean {close}?'
         return f'there is no field "{unknown[2]}" here, only {", ".join(fields)}.'
     line = text.split("\n")[(error.GetLine() or 1) - 1]
     if cause == 'Expected "{".':

@@ -1,29 +1,35 @@
-"""A run's folder: its snapshots, its best weights and its metrics.
+"""A run's folder: its lock, its snapshots, its best weights and its metrics.
 
 snapshots/7/     everything that the next step depends on
 best/1200/       the weights of step 1200, while a snapshot may still return to them
 metrics.jsonl
 """
 
+import inspect
 import json
+import math
+import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
+
+from torch.optim import lr_scheduler
 
 from outsize import cluster
 from outsize.cluster.shared_folder import on_first, require_visible, together
-from outsize.errors import ArgumentError, StorageError
+from outsize.errors import ArgumentError, StorageError, UnsupportedError
 from outsize.feed import Feed
 from outsize.storage.commits import draft_folder, numbered_folders
+from outsize.storage.locks import Lock
 from outsize.train import snapshots
-from outsize.train.differences import differences, schedule_settings
-from outsize.train.journal import Journal
 from outsize.train.learner import Learner
-from outsize.train.locking import LOCK, locked
 from outsize.train.snapshots.manifest import find_snapshots
+
+LOCK = ".lock"
 
 
 @dataclass
@@ -208,3 +214,131 @@ class _FolderArchive(Archive):
             for step, folder in numbered_folders(self._best().parent).items():
                 if step != self.standing.best and step not in self.standing.earlier_best:
                     shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The lock ends with this process. Readers forked from it do not inherit it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        lock = None
+        try:
+            stack.callback((lock := Lock(folder / LOCK)).release)
+            lock.take_all()
+        except BlockingIOError:
+            raise StorageError(f"another run is training in {folder}.") from None
+        except OSError:
+            if lock is None:  # or else the disk has no locks
+                raise
+        yield
+
+
+def data_identity(feed: Feed) -> dict[str, Any]:
+    return {name: feed.state_dict()[name] for name in ("samples", "fingerprint")}
+
+
+def schedule_settings(schedules: Iterable[object], prefix: str = "schedule") -> dict[str, Any]:
+    """The arguments of torch's own schedules, which keep them under their names and unchanged."""
+    found: dict[str, Any] = {}
+    for place, schedule in enumerate(schedules):
+        if type(schedule).__module__ != lr_scheduler.__name__:
+            continue
+        for name in inspect.signature(type(schedule)).parameters:
+            value = getattr(schedule, name, getattr(schedule, f"_{name}", None))
+            if name == "schedulers":
+                found |= schedule_settings(value or (), f"{prefix}.{place}")
+            elif name == "milestones":
+                found[f"{prefix}.{place}.{name}"] = sorted(map(int, value or ()))
+            elif name != "last_epoch" and isinstance(value, int | float | str):
+                found[f"{prefix}.{place}.{name}"] = value
+    return found
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in {**then, **now}:
+        old, new = then.get(key), now.get(key)
+        if isinstance(old, Mapping) and isinstance(new, Mapping):
+            yield from differences(old, new, f"{prefix}{key}.")
+        elif _spelled(old) != _spelled(new) and old != new:
+            yield f"{prefix}{key} was {_spelled(old)} and is now {_spelled(new)}"
+
+
+def _spelled(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False, sort_keys=True)
+
+
+class Journal:
+    """Opening it drops all but the first `keep` bytes: what a resumed run will write again."""
+
+    def __init__(self, folder: Path, keep: int, tensorboard: bool) -> None:
+        self._file = (folder / "metrics.jsonl").open("a+b")
+        self._file.seek(0)
+        kept = self._file.read(keep)
+        kept = kept[: kept.rfind(b"\n") + 1]  # whole lines, even if someone has edited the file
+        self._file.truncate(len(kept))
+        self._board = _Board(folder / "tensorboard") if tensorboard else None
+        if self._board:
+            for line in kept.splitlines():
+                with suppress(ValueError, LookupError, TypeError):  # a line that is not ours
+                    self._board.write(json.loads(line))
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        record = _finite({**record, "time": round(time.time(), 3)})
+        self._file.write(json.dumps(record).encode() + b"\n")
+        self._file.flush()
+        if self._board:
+            self._board.write(record)
+
+    def sync(self) -> int:
+        """Make what is written survive a power cut, and return its length."""
+        os.fsync(self._file.fileno())
+        return os.fstat(self._file.fileno()).st_size
+
+    def close(self) -> None:
+        self._file.close()
+        if self._board:
+            self._board.file.close()
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {name: _finite(part) for name, part in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def require_tensorboard() -> None:
+    try:
+        import tensorboard  # noqa: F401
+    except ImportError:
+        raise UnsupportedError(
+            "writing for TensorBoard needs tensorboard. Run pip install tensorboard, or install "
+            'Outsize with its "tensorboard" extra.'
+        ) from None
+
+
+class _Board:
+    """A new event file in place of the earlier ones. Torch's writer would import TensorFlow."""
+
+    def __init__(self, folder: Path) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        folder.mkdir(exist_ok=True)
+        for earlier in folder.glob("events.out.tfevents.*.outsize"):
+            earlier.unlink()
+        self.file: BinaryIO = (folder / f"events.out.tfevents.{time.time_ns()}.outsize").open("wb")
+        self._event, self._records = Event, RecordWriter(self.file)
+        self._add(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        event = self._event(wall_time=record["time"], step=record["step"])
+        for kind in ("train", "valid"):
+            for name, value in record.get(kind, {}).items():
+                number = math.nan if value is None else value
+                event.summary.value.add(tag=f"{kind}/{name}", simple_value=number)
+        self._add(event)
+
+    def _add(self, event: Any) -> None:
+        self._records.write(event.SerializeToString())
+        self.file.flush()

@@ -18,16 +18,13 @@ from outsize.errors import ArgumentError
 from outsize.feed import Feed, ImageFolder
 from outsize.storage.paths import at_home
 from outsize.train import placing
-from outsize.train.archive import Archive, Keeping, open_archive
-from outsize.train.differences import data_identity
-from outsize.train.display import Display
-from outsize.train.journal import require_tensorboard
+from outsize.train.archive import Archive, Keeping, data_identity, open_archive, require_tensorboard
 from outsize.train.learner import Learner
-from outsize.train.loop import Loop, Result
+from outsize.train.loop import Loop, Pace, Result
 from outsize.train.objective import Forward, Objective, WantedMetrics, forward_batch
-from outsize.train.pace import Pace
 from outsize.train.parallel import parallel
-from outsize.train.parallel.preparing import check_model
+from outsize.train.parallel.replicas import check_model
+from outsize.train.progress import Display
 from outsize.train.signals import Stopped, usual_exception
 from outsize.train.snapshots.parts import parameters_of
 

@@ -1,32 +1,95 @@
-"""The training loop. It knows nothing of job files, tasks or the built-in models."""
+"""The training loop, what is due after which step, and the check that weights stay finite.
+
+It knows nothing of job files, tasks or the built-in models. Steps and epochs count from 1.
+"""
 
 import math
 import time
-from collections.abc import Generator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from signal import SIGINT, SIGTERM
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor, nn
 
 from outsize import cluster
 from outsize.cluster import collectives
 from outsize.cluster.shared_folder import together
-from outsize.errors import OutsizeError
+from outsize.errors import ArgumentError, OutsizeError
 from outsize.feed import Feed
 from outsize.modes import evaluating
+from outsize.tables.interface import is_handle, store_of
 from outsize.train.archive import Archive, Standing
-from outsize.train.divergence import WeightCheck
 from outsize.train.learner import Learner, Share
-from outsize.train.pace import Pace
 from outsize.train.progress import Progress
 from outsize.train.signals import Stopped, StopRequest
-from outsize.train.stopping import best_epoch
-from outsize.train.validation import Validation
+from outsize.train.validation import Validation, best_epoch
+
+_LOG_STEPS = 100
 
 _SNAPSHOT_SECONDS = 600
 _SHOW_SECONDS = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    """A step takes `accumulate` batches, or fewer at the end of an epoch."""
+
+    batches: int  # in an epoch
+    accumulate: int = 1
+    epochs: int | None = None
+    steps: int | None = None
+    log_every: int | None = None
+    snapshot_every: int | None = None
+    validates_at_start: bool = False
+    shows_epochs: bool = True  # whether the training loss of each epoch is of interest
+
+    def __post_init__(self) -> None:
+        if not self.batches:
+            raise ArgumentError(
+                "there is no batch to train on: the data is empty, or drop_last drops all of it."
+            )
+        if self.epochs is None and self.steps is None:
+            raise ArgumentError("say how long to train: give epochs, steps, or both.")
+
+    @property
+    def epoch_steps(self) -> int:
+        return -(-self.batches // self.accumulate)
+
+    @property
+    def length(self) -> int:
+        """In steps. Of two limits, the earlier counts."""
+        return min(filter(None, (self.steps, (self.epochs or 0) * self.epoch_steps)))
+
+    def epoch_of(self, step: int) -> int:
+        return -(-step // self.epoch_steps)
+
+    def batches_after(self, step: int) -> int:
+        return min(self.accumulate, self.batches - step % self.epoch_steps * self.accumulate)
+
+    def stage(self, done: int) -> tuple[str, float]:
+        """What a progress bar shows: the whole run if it is set in steps, else the epoch."""
+        if self.steps:
+            return "training", done / self.length
+        return f"epoch {self.epoch_of(done + 1)}", done % self.epoch_steps / self.epoch_steps
+
+    def logs_at(self, step: int) -> bool:
+        return self._due(step, self.log_every) or (not self.log_every and step % _LOG_STEPS == 0)
+
+    def shows_at(self, step: int) -> bool:
+        return bool(self.log_every or self.shows_epochs) and self._due(step, self.log_every)
+
+    def validates_at(self, step: int, every: int | None) -> bool:
+        return self._due(step, every) if step else self.validates_at_start
+
+    def snapshots_at(self, step: int) -> bool:
+        return self.snapshot_every is not None and step % self.snapshot_every == 0
+
+    def _due(self, step: int, every: int | None) -> bool:
+        return step % (every or self.epoch_steps) == 0 or step == self.length
 
 
 @dataclass(frozen=True)
@@ -208,3 +271,29 @@ class Loop:
 
 class _Cut(Exception):
     """Leaves a validation half way."""
+
+
+class WeightCheck:
+    """Each worker checks the rows that it holds. A row on disk is read once until it changes."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._seen: defaultdict[str, set[str]] = defaultdict(set)
+
+    def fault(self) -> str | None:
+        for name, weight in self._model.named_parameters():
+            for values in self._values(name, weight):
+                if not values.is_floating_point() or not values.numel():
+                    continue
+                ends = [float(end) for end in values.aminmax()]
+                if any(map(math.isnan, ends)):
+                    return f'"{name}" holds NaN'
+                if weight.requires_grad and any(map(math.isinf, ends)):  # Else it may be a mask.
+                    return f'"{name}" holds infinity'
+        return None
+
+    def _values(self, name: str, weight: Tensor) -> Iterator[Tensor]:
+        if is_handle(weight):
+            yield from store_of(weight).values(self._seen[name])
+        elif type(weight) is nn.Parameter:
+            yield weight.detach()

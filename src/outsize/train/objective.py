@@ -11,12 +11,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from outsize.errors import ArgumentError
 from outsize.feed import Feed
+from outsize.suggestions import unknown
 from outsize.train.learner import Learner
 from outsize.train.means import Means, Weighing
 from outsize.train.metrics import METRICS, Mean, Metric
-from outsize.train.stopping import out_of_patience
-from outsize.train.suggestions import unknown
-from outsize.train.validation import Validation
+from outsize.train.validation import Validation, out_of_patience
 
 Forward = Callable[[nn.Module, Any], tuple[Any, Any]]
 WantedMetrics = Sequence[str | Callable[[Any, Any], Any]]

@@ -1,4 +1,4 @@
-"""Measure a model on the validation samples of all workers."""
+"""Measure a model on all workers' validation samples, and decide from the losses when to stop."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -15,6 +15,11 @@ from outsize.train.means import Weighing, are_even, totals
 from outsize.train.metrics import Metric
 from outsize.train.placing import Autocast
 from outsize.train.snapshots import generators
+
+_GAIN = 5e-4  # a smaller relative improvement does not earn more epochs
+_SETBACK = 0.02
+_SETBACK_EPOCHS = 2
+_FLAT_EPOCHS = 12
 
 
 @dataclass(frozen=True)
@@ -73,3 +78,26 @@ class Validation:
         sums = [tensor for metric in metrics for tensor in metric.sums]
         collectives.all_reduce(sums, what="the validation metrics")
         return {name: value for metric in metrics for name, value in metric.result().items()}
+
+
+def best_epoch(losses: Sequence[float]) -> int:
+    """Counted from 1. The earliest wins a tie."""
+    return losses.index(min(losses)) + 1
+
+
+def should_stop(losses: Sequence[float]) -> bool:
+    """Stop soon when the loss climbs steeply, which is overfitting, and late when it is flat.
+
+    On sparse data a factor model can stand still for ten epochs, or drift up by a percent as its
+    biases settle, before its factors grow.
+    """
+    best = min(losses)
+    recent = losses[-_SETBACK_EPOCHS:]
+    if min(recent) > best * (1 + _SETBACK) and list(recent) == sorted(recent):
+        return True
+    earlier = losses[:-_FLAT_EPOCHS]
+    return bool(earlier) and best >= min(earlier) * (1 - _GAIN)
+
+
+def out_of_patience(losses: Sequence[float], patience: int | None) -> bool:
+    return patience is not None and len(losses) - best_epoch(losses) >= patience

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import HOST, Device, checked, is_gpu
 from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
+from outsize.storage.scratch import existing, require_disk
 from outsize.units import format_size
 from outsize.volumes import direct, placement, sharing
 from outsize.volumes.buffers import is_channels_last, resident_bytes
@@ -20,18 +21,15 @@ from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES
 from outsize.volumes.graph import Function, Gathering, Graph, Value
 from outsize.volumes.operators.local import add_local
-from outsize.volumes.planning.costs import CALL_LIMIT, TOO_LARGE, order_of
+from outsize.volumes.planning.costs import CALL_LIMIT, TOO_LARGE, gathered_bytes, order_of
 from outsize.volumes.planning.schedules import Limits, Schedule, make_schedule
-from outsize.volumes.planning.wholes import gathered_bytes
 from outsize.volumes.plans import Plan, describe
-from outsize.volumes.refusals import PATCHES
 from outsize.volumes.regions import even_seams
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.running.halos import ROUND_BYTES
 from outsize.volumes.running.staging import PINNED_BYTES
-from outsize.volumes.scratch import existing, require_disk
 from outsize.volumes.state import undoing
-from outsize.volumes.tracing import trace
+from outsize.volumes.tracing import PATCHES, trace
 
 _SCHEDULES: dict[str, Schedule] = {}
 _MOST_SCHEDULES = 256

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from outsize.cluster import collectives, rank
 from outsize.devices.choice import HOST, Device
 from outsize.errors import ArgumentError, DataError, UnsupportedError
+from outsize.storage.scratch import existing, require_disk
 from outsize.volumes import placement, processing, sharing
 from outsize.volumes.buffers import allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
@@ -31,7 +32,6 @@ from outsize.volumes.predictors import choose_predictor
 from outsize.volumes.processing import Scaling, blocks_in_order, slices, spatial_order
 from outsize.volumes.regions import Region, crop, even_seams, lengths, overlap, slabs, unwrap, whole
 from outsize.volumes.running.forward import Progress
-from outsize.volumes.scratch import existing, require_disk
 
 Size = int | Sequence[int]
 

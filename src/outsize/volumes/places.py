@@ -18,11 +18,11 @@ from outsize.devices.choice import checked
 from outsize.errors import ArgumentError, DataError
 from outsize.modes import evaluating
 from outsize.storage.paths import at_home
+from outsize.storage.scratch import choose_folder, existing
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, formats, open_volume
 from outsize.volumes.files.arrays import ArrayFile, is_array
 from outsize.volumes.files.views import Stacked, best_known, on_one_grid
 from outsize.volumes.programs import Exported
-from outsize.volumes.scratch import choose_folder, existing
 from outsize.volumes.state import undoing
 
 

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError
+from outsize.storage.scratch import choose_folder
 from outsize.units import format_size, parse_size
 from outsize.volumes.graph import Value
 from outsize.volumes.jobs import Job
@@ -17,7 +18,6 @@ from outsize.volumes.placement import parse_budget
 from outsize.volumes.plans import Plan
 from outsize.volumes.running.backward import Backward
 from outsize.volumes.running.forward import Progress, Run
-from outsize.volumes.scratch import choose_folder
 from outsize.volumes.sharing import among_workers
 from outsize.volumes.state import undoing
 from outsize.volumes.tracing import Symbol

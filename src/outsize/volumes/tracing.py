@@ -2,6 +2,8 @@
 
 That takes milliseconds, so it is done on every call, and a graph is never out of date. Whatever
 the model computes from its weights alone runs as usual, under autograd.
+
+The `check_*` functions refuse what a model may do in torch, but a graph would silently get wrong.
 """
 
 import functools
@@ -16,9 +18,8 @@ from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import HOST, checked
 from outsize.errors import ArgumentError, OutsizeError, UnsupportedError
-from outsize.volumes import refusals
-from outsize.volumes.graph import Graph, Value, View
-from outsize.volumes.operators.calls import Call, Result
+from outsize.volumes.graph import Graph, Value, View, version_of
+from outsize.volumes.operators.calls import READS_VALUES, Call, Result
 from outsize.volumes.operators.choice import apply_rule
 from outsize.volumes.operators.composites import COMPOSITES, DECOMPOSED
 from outsize.volumes.operators.convolution import fuse_sums
@@ -27,6 +28,11 @@ from outsize.volumes.operators.local import named_dims
 from outsize.volumes.operators.wholes import gathered, scattered
 
 _AUGMENTED = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
+
+CUSTOM_BACKWARD = "is inside an autograd.Function, whose own backward would be left out"
+PATCHES = "Any network runs on patches, with patch= in apply or --patch."
+_READING = {"item", "is_nonzero", "nonzero_numpy", "tolist", "numpy", "__array__"}
+_READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Symbol(Tensor):
@@ -72,7 +78,7 @@ class Symbol(Tensor):
             return _maybe_copy(args[0])
         if func == Tensor.requires_grad.__get__ and isinstance(args[0].value, Value):  # type: ignore[attr-defined]
             return args[0].value.requires_grad
-        refusals.check_method(func)
+        check_method(func)
         args, kwargs = _with_weights_traced(args, kwargs)
         # Below autograd, operators such as instance_norm arrive in one piece.
         with torch._C.DisableTorchFunctionSubclass(), torch._C._AutoDispatchBelowADInplaceOrView():
@@ -157,7 +163,7 @@ def _value(graph: Graph, tensor: Tensor) -> Value:
     if tensor.grad_fn is not None:  # Only an autograd.Function with weights gives a symbol one.
         raise UnsupportedError(
             f"{tensor.grad_fn.name().removesuffix('Backward')} cannot be tiled exactly: it "
-            f"{refusals.CUSTOM_BACKWARD}."
+            f"{CUSTOM_BACKWARD}."
         )
     return tensor.value
 
@@ -179,7 +185,7 @@ def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     is_weight = call.x in graph.constants and call.x.requires_grad
     if in_place and (first is not args[0] or is_weight):
         call.refuse("writes into a tensor that does not come from the input; do not work in place")
-    refusals.check_call(call, func, in_place)
+    check_call(call, func, in_place)
     result = apply_rule(call, func)
     graph.crosses_batch |= _crosses_batch(call)
     graph.calls.append(repr((name, pytree.tree_map(_label, values))))
@@ -269,7 +275,7 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
 
     Returns a function that gives the model's result, from one thing for each of `graph.outputs`.
     """
-    refusals.check_layers(graph, model)
+    check_layers(graph, model)
     graph.layers = {id(module): name for name, module in model.named_modules()}
     args, kwargs = pytree.tree_map_only(Value, lambda v: Symbol(graph, v, v), (args, kwargs))
     try:
@@ -277,7 +283,7 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
             leaves, structure = pytree.tree_flatten(model(*args, **kwargs))
     except OutsizeError as error:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        advice = f" {refusals.PATCHES}" * (isinstance(error, UnsupportedError) and not graph.learns)
+        advice = f" {PATCHES}" * (isinstance(error, UnsupportedError) and not graph.learns)
         raise type(error)(f"{graph.locate(reversed(frames))}{error}{advice}") from error
 
     @functools.cache
@@ -295,7 +301,7 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
             "or dicts."
         )
     graph.outputs = list(dict.fromkeys(found.values()))
-    refusals.check_constants(graph)
+    check_constants(graph)
     fuse_sums(graph)
 
     def assemble(results: Sequence[Any]) -> Any:
@@ -304,3 +310,70 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
         return pytree.tree_unflatten(filled, structure)
 
     return assemble
+
+
+def check_method(func: Any) -> None:
+    """Some methods of a tensor never become operators."""
+    name = getattr(func, "__name__", "")
+    if name in _READING:
+        raise UnsupportedError(f"{name} cannot be tiled exactly: it {READS_VALUES}.")
+    if name in ("register_hook", "retain_grad"):
+        raise UnsupportedError(f"{name} cannot be tiled exactly: it needs a whole gradient.")
+    if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+        raise UnsupportedError(
+            "assigning to .data cannot be tiled exactly. Write y + (new - y).detach() instead."
+        )
+
+
+def check_call(call: Call, func: Any, in_place: bool) -> None:
+    # Forward-mode gradients are off inside an autograd.Function, and nowhere else in training.
+    learns = any(value.requires_grad for value in call.values)
+    if learns and not torch._C._is_fwd_grad_enabled():
+        call.refuse(CUSTOM_BACKWARD)
+    if _reads_values(call, func):
+        call.refuse(READS_VALUES)
+    if func.namespace != "aten" or (call.schema.is_mutable and not in_place):
+        call.refuse("has no rule")
+    if (device := call.named.get("device")) and device.type != call.graph.home.type:
+        call.refuse(f"moves a tensor to {device}; choose where tiles run with device= or --gpu")
+    if in_place and call.x.requires_grad and not torch.is_grad_enabled():
+        call.refuse("changes a tensor behind autograd's back; write y + (new - y).detach()")
+
+
+def _reads_values(call: Call, func: Any) -> bool:
+    """Whether values become a Python object, or decide a shape."""
+    computed = [value for value in call.values if value not in call.graph.constants]
+    if call.name == "index":
+        return any(v is not call.x and v.dtype in (torch.bool, torch.uint8) for v in computed)
+    if call.name == "one_hot":
+        return bool(call["num_classes"] < 0)
+    if call.name == "repeat_interleave":
+        return call["repeats"] in computed
+    if call.name == "where":
+        return len(call.args) == 1
+    return call.name in _READING or not _READING_TAGS.isdisjoint(func.tags)
+
+
+def check_layers(graph: Graph, model: nn.Module) -> None:
+    for name, layer in model.named_modules():
+        where = f'layer "{name}"' if name else "the model"
+        if isinstance(layer, getattr(torch.jit, "ScriptModule", ())):  # Torch is removing it.
+            raise UnsupportedError(
+                f"{where} is TorchScript, which cannot be tiled. Load its state_dict into the "
+                f"module that it was made from. {PATCHES}"
+            )
+        if graph.learns and (layer._backward_hooks or layer._backward_pre_hooks):
+            raise UnsupportedError(
+                f"{where} has a backward hook, which cannot be tiled exactly: it needs a whole "
+                "gradient. Hooks on parameters, and on Tiled itself, work."
+            )
+
+
+def check_constants(graph: Graph) -> None:
+    """Tiles run after the trace, and would see what a tensor was changed to meanwhile."""
+    for value in graph.live():
+        if value in graph.constants and version_of(graph.constants[value]) != graph.versions[value]:
+            raise UnsupportedError(
+                f"the model changes a tensor of shape {list(value.shape)} in place after using it "
+                "on the volume, which cannot be tiled exactly. Use a clone of it."
+            )

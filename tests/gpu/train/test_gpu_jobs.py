@@ -10,7 +10,7 @@ from outsize import bundles
 from outsize.devices.choice import runtime
 from outsize.errors import ArgumentError
 from outsize.tables import EmbeddingBagCollection
-from outsize.train.jobs.reading import job_from_file, job_from_flags
+from outsize.train.jobs.job_file import job_from_file, job_from_flags
 from outsize.train.jobs.running import run_job
 
 CODE = """\

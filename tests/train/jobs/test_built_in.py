@@ -11,7 +11,7 @@ import torch
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.names import parse_names
 from outsize.train.jobs.built_in import train_built_in
-from outsize.train.jobs.reading import job_from_flags
+from outsize.train.jobs.job_file import job_from_flags
 from outsize.train.jobs.runs import Start
 from outsize.train.jobs.sources import read_records
 from outsize.train.jobs.training import Training

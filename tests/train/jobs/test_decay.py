@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from outsize import optim
 from outsize.errors import ArgumentError
 from outsize.tables import Embedding
-from outsize.train.jobs.decay import add_l1_decay
+from outsize.train.jobs.optimizers import add_l1_decay
 
 
 def test_our_optimizers_apply_it_once_a_step():

@@ -15,7 +15,7 @@ from outsize.bundles.tensors import read_weights
 from outsize.errors import ArgumentError
 from outsize.feed.encoding import Encoding
 from outsize.train.jobs import built_in, origin
-from outsize.train.jobs.reading import job_from_file, job_from_flags
+from outsize.train.jobs.job_file import job_from_file, job_from_flags
 from outsize.train.jobs.running import run_job
 from outsize.train.snapshots import save
 

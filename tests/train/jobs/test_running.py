@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from outsize import bundles, train
 from outsize.errors import ArgumentError
 from outsize.storage.commits import numbered_folders
-from outsize.train.jobs.reading import job_from_file
+from outsize.train.jobs.job_file import job_from_file
 from outsize.train.jobs.running import run_job
 from outsize.train.signals import Stopped
 

@@ -18,9 +18,9 @@ from outsize.bundles.tensors import read_weights
 from outsize.cli.main import main
 from outsize.cli.networks import Network
 from outsize.errors import ArgumentError, DataError
+from outsize.train.jobs.job_file import job_from_file
 from outsize.train.jobs.keys import Loss
 from outsize.train.jobs.losses import make_loss
-from outsize.train.jobs.reading import job_from_file
 from outsize.train.jobs.running import run_job
 from outsize.train.metrics import Dice
 from outsize.volumes.processing import Training

@@ -12,7 +12,7 @@ from outsize import bundles
 from outsize.bundles.manifest import read_manifest
 from outsize.errors import ArgumentError
 from outsize.train.jobs import built_in
-from outsize.train.jobs.reading import job_from_file, job_from_flags
+from outsize.train.jobs.job_file import job_from_file, job_from_flags
 from outsize.train.jobs.running import run_job
 
 USERS = 1500

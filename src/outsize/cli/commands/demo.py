@@ -7,6 +7,6 @@ def command(
     rows: Annotated[int, Option(min=1000, help="The length of the click log.")] = 200_000,
 ) -> None:
     """Generate a click log, train two versions of a model on it, serve them and query them."""
-    from outsize.cli.demo.tour import run_demo
+    from outsize.cli.demo import run_demo
 
     run_demo(rows)

@@ -31,8 +31,8 @@ def command(
     from outsize import bundles
     from outsize.feed.names import parse_names
     from outsize.storage.paths import at_home
-    from outsize.train.display import Display
     from outsize.train.predictions import write_predictions
+    from outsize.train.progress import Display
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")

@@ -117,7 +117,7 @@ def command(
     from outsize import cluster
     from outsize.cli.display import summary
     from outsize.storage.paths import at_home
-    from outsize.train.jobs.reading import FLAGS, job_from_file, job_from_flags
+    from outsize.train.jobs.job_file import FLAGS, job_from_file, job_from_flags
     from outsize.train.jobs.running import run_job
     from outsize.train.signals import Stopped
 

@@ -1,7 +1,6 @@
 """Split a model: who owns each part, and the checks on its calls and its gradients."""
 
 import contextlib
-import difflib
 import functools
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +16,7 @@ from outsize.cluster.placement import lockstep
 from outsize.cluster.placement.chain import Chain
 from outsize.cluster.placement.lockstep import Lockstep, stand_in, substitute, tensors_in
 from outsize.errors import ArgumentError, ClusterError, UnsupportedError
+from outsize.suggestions import closest
 
 # Which workers own each module, parameter and buffer of a model.
 
@@ -38,8 +38,8 @@ def lay_out(model: nn.Module, placement: Mapping[str, int]) -> Layout:
     placed: dict[nn.Module, str] = {}
     for name in placement:
         if name not in modules:
-            close = difflib.get_close_matches(str(name), modules, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else "See model.named_modules()."
+            close = closest(str(name), modules)
+            hint = f"Did you mean {close!r}?" if close else "See model.named_modules()."
             raise ArgumentError(f"the model has no submodule {name!r}. {hint}")
         if placement[other := placed.setdefault(modules[name], name)] != placement[name]:
             raise ArgumentError(

@@ -13,9 +13,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from outsize.errors import DataError
-from outsize.feed.records.decimals import DecimalMarks
 from outsize.feed.records.layout import STAND_IN, Layout, is_blank, split_records
-from outsize.feed.records.rows import Rows, Skipped
+from outsize.feed.records.rows import DecimalMarks, Rows, Skipped
 from outsize.feed.records.text import Text
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from outsize.errors import DataError
+from outsize.feed.cells import MISSING
 from outsize.feed.names import check_width, fold, listed, no_such_column
-from outsize.feed.numbers import MISSING
 
 DELIMITERS = ("\t", "::", ";", ",", "|", " ")
 STAND_IN = "\x1f"  # for "::", since both parsers split at single characters only

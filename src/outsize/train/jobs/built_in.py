@@ -11,42 +11,48 @@ import torch
 
 from outsize import cluster
 from outsize.bundles.manifest import is_bundle
+from outsize.cluster.shared_folder import on_first
 from outsize.errors import ArgumentError
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
 from outsize.feed.names import listed
 from outsize.feed.spool import Batch
+from outsize.storage.commits import draft_folder
 from outsize.train.archive import Archive
+from outsize.train.jobs.keys import Job
 from outsize.train.jobs.optimizers import make_optimizer
 from outsize.train.jobs.origin import Learnt, Origin
 from outsize.train.jobs.sources import blank_example, open_datasets
-from outsize.train.jobs.table_folder import open_storage
 from outsize.train.jobs.training import Report, Trained, Training
 from outsize.train.learner import Learner
-from outsize.train.loop import Loop
+from outsize.train.loop import Loop, Pace
 from outsize.train.metrics import metrics_for
-from outsize.train.models.anchors import Anchors
 from outsize.train.models.memory import Categories, Memory, row_layout
 from outsize.train.models.recipe import (
+    Anchors,
     choose_batch_size,
     decay_to_start,
     make_loss,
     make_optimizers,
 )
-from outsize.train.models.record_model import RecordModel
-from outsize.train.models.scaling import BinaryHead, NumericScaling, RegressionHead, compress
-from outsize.train.models.storage import TableStorage
-from outsize.train.pace import Pace
+from outsize.train.models.record_model import DiskStorage, Footprint, RecordModel, TableStorage
+from outsize.train.models.scaling import (
+    BinaryHead,
+    Moments,
+    NumericScaling,
+    RegressionHead,
+    compress,
+)
 from outsize.train.parallel import parallel
 from outsize.train.progress import Progress
 from outsize.train.signals import Stopped
-from outsize.train.statistics import Moments
-from outsize.train.stopping import out_of_patience, should_stop
-from outsize.train.validation import Validation
+from outsize.train.validation import Validation, out_of_patience, should_stop
+from outsize.units import format_size
 
 _EPOCHS = 40
 _EPOCHS_UNVALIDATED = 5
 _SCAN_ROWS = 4096
+_MIB = 1 << 20
 
 
 def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
@@ -248,3 +254,30 @@ def _describe(name: str, encoding: Encoding, rows: str) -> str:
     if encoding.numeric:
         lines.append(f"  numeric: {listed(encoding.numeric)}")
     return "\n".join(lines)
+
+
+def open_storage(
+    job: Job, columns: int, rows: int, cleanup: ExitStack, *, continues: bool
+) -> TableStorage:
+    """`rows` is the most that are looked up at once, by all workers together.
+
+    The folder of on-disk tables lasts as long as the attempt. Snapshots hold whatever is to be
+    kept, by hard links. So every attempt starts from an empty folder, and the next one removes
+    what a killed one left.
+    """
+    if (budget := job.model.table_memory) is None:
+        return TableStorage()
+    footprint = Footprint.of(job.model.dim, is_rowwise=job.optimizer is None, continues=continues)
+    # All the keys of a batch may belong to one worker.
+    if budget < (least := footprint.least_budget(rows * columns) * cluster.size()):
+        raise ArgumentError(
+            f"a table memory of {format_size(budget)} cannot hold {rows:,} rows of {columns} "
+            f"columns at once. Set --table-memory or model.table_memory to {-(-least // _MIB)}MiB "
+            "or more."
+        )
+    folder = on_first(
+        lambda: cleanup.enter_context(draft_folder(job.out / "runs")),
+        subject=str(job.out),
+        what="making a folder for the tables",
+    )
+    return DiskStorage(folder, budget // cluster.size(), footprint, cleanup)

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from outsize.errors import ArgumentError
-from outsize.train.jobs.arguments import check_arguments
 from outsize.train.jobs.keys import Loss
-from outsize.train.jobs.references import resolve
+from outsize.train.jobs.references import check_arguments, resolve
 
 _SMOOTH = 1e-5
 

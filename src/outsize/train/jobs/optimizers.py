@@ -1,7 +1,13 @@
-"""The optimizer and the rate schedule that a job names."""
+"""The optimizer and the rate schedule that a job names.
 
+A schedule gives the factor on the rate after `step` steps, and `steps` is the whole length. All but
+`cosine` are the `lr_policy` of that name in Caffe's solver. L1 decay is from there too.
+"""
+
+import bisect
 import inspect
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
@@ -13,11 +19,9 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from outsize import optim
 from outsize.errors import ArgumentError
 from outsize.feed.names import listed
+from outsize.tables.interface import is_table
 from outsize.train.jobs import keys
-from outsize.train.jobs.arguments import check_arguments, complaint
-from outsize.train.jobs.decay import add_l1_decay
-from outsize.train.jobs.references import check_name, resolve
-from outsize.train.schedules import SCHEDULES, warmed_up
+from outsize.train.jobs.references import check_arguments, check_name, complaint, resolve
 
 
 def _adamw(
@@ -151,3 +155,74 @@ def make_schedules(
         return function(step, **arguments) * warmed_up(step, section.warmup)
 
     return [LambdaLR(optimizer, factor) for optimizer in optimizers]
+
+
+def add_l1_decay(
+    optimizer: torch.optim.Optimizer, model: nn.Module, decays: Mapping[str, float]
+) -> None:
+    """Before each step, and so after clipping, add to the gradients of the parameters named."""
+    weights = [(model.get_parameter(name), decay) for name, decay in decays.items()]
+    for name, (weight, _) in zip(decays, weights, strict=True):
+        owner = model.get_submodule(name.rpartition(".")[0])
+        if is_table(weight) or getattr(owner, "sparse", False) is True:
+            raise ArgumentError(
+                f'optimizer.l1_decay is for dense parameters, and "{name}" is a table. '
+                "Set it in optimizer.groups, for the others."
+            )
+
+    def add(*_: object) -> None:
+        for weight, decay in weights:
+            if weight.grad is not None:
+                weight.grad.add_(weight.detach().sign(), alpha=decay)
+
+    if weights:
+        optimizer.register_step_pre_hook(add)
+
+
+def fixed(step: int) -> float:
+    return 1.0
+
+
+def stepped(step: int, *, every: int, gamma: float = 0.1) -> float:
+    return gamma ** (step // every)
+
+
+def multistep(step: int, *, at: Sequence[int], gamma: float = 0.1) -> float:
+    return gamma ** bisect.bisect_right(sorted(at), step)
+
+
+def exp(step: int, *, gamma: float) -> float:
+    return gamma**step
+
+
+def inv(step: int, *, gamma: float, power: float) -> float:
+    return math.pow(1 + gamma * step, -power)
+
+
+def poly(step: int, *, steps: int, power: float = 1.0) -> float:
+    return math.pow(max(1 - step / steps, 0), power)
+
+
+def sigmoid(step: int, *, gamma: float, midpoint: int) -> float:
+    return (1 + math.tanh(gamma * (step - midpoint) / 2)) / 2  # which cannot overflow
+
+
+def cosine(step: int, *, steps: int, floor: float = 0.0) -> float:
+    return floor + (1 - floor) * (1 + math.cos(math.pi * min(step / steps, 1))) / 2
+
+
+def warmed_up(step: int, warmup: int) -> float:
+    """A further factor, which rises evenly and is 1 for step number `warmup` and later ones."""
+    return min((step + 1) / warmup, 1.0) if warmup else 1.0
+
+
+SCHEDULES: dict[str, Callable[..., float]] = {
+    "fixed": fixed,
+    "step": stepped,
+    "multistep": multistep,
+    "exp": exp,
+    "inv": inv,
+    "poly": poly,
+    "sigmoid": sigmoid,
+    "cosine": cosine,
+}

@@ -16,7 +16,7 @@ from outsize.bundles.manifest import GRAPH, Manifest, find_versions, is_bundle, 
 from outsize.errors import ArgumentError, BundleError
 from outsize.feed.encoding import Encoding
 from outsize.feed.names import fold, listed
-from outsize.feed.records.reading import is_unnamed
+from outsize.feed.records.dataset import is_unnamed
 from outsize.storage.commits import numbered_folders
 from outsize.train import snapshots
 from outsize.train.archive import has_snapshots
@@ -25,8 +25,7 @@ from outsize.train.jobs.runs import Run, run_to_resume
 from outsize.train.jobs.weights import load_weights
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.models.memory import Categories, Memory, RowLayout
-from outsize.train.models.record_model import RecordModel
-from outsize.train.models.storage import TableStorage
+from outsize.train.models.record_model import RecordModel, TableStorage
 
 _AT_ONCE = 4096  # keys
 _AFRESH = "To train a new model, leave --weights out."

@@ -14,12 +14,11 @@ from torch.utils.data import Subset
 from outsize import cluster
 from outsize.errors import ArgumentError
 from outsize.feed import ImageFolder
-from outsize.train.jobs.arguments import check_arguments
 from outsize.train.jobs.examples import find_example
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.losses import make_loss
 from outsize.train.jobs.optimizers import make_optimizer
-from outsize.train.jobs.references import resolve
+from outsize.train.jobs.references import check_arguments, resolve
 from outsize.train.jobs.sources import blank_example, open_datasets
 from outsize.train.jobs.training import Trained, Training
 from outsize.train.objective import Objective, forward_batch

@@ -13,7 +13,6 @@ from outsize.cluster.shared_folder import on_first
 from outsize.devices.choice import HOST, gpus, on
 from outsize.errors import BundleError
 from outsize.feed import Records
-from outsize.train.display import Display
 from outsize.train.jobs.built_in import train_built_in
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.origin import Origin, find_origin
@@ -21,6 +20,7 @@ from outsize.train.jobs.own import train_own
 from outsize.train.jobs.runs import Start
 from outsize.train.jobs.sources import read_records
 from outsize.train.jobs.training import Report, Trained, Training
+from outsize.train.progress import Display
 from outsize.train.signals import Stopped
 
 

@@ -15,10 +15,9 @@ from outsize.errors import ArgumentError
 from outsize.feed import CaffeLMDB, Feed, ImageFolder, Records
 from outsize.feed.encoding import Encoding
 from outsize.feed.order import held_out
-from outsize.feed.scratch import scratch_folder
-from outsize.train.jobs.arguments import check_arguments
+from outsize.storage.scratch import scratch_folder
 from outsize.train.jobs.keys import Job
-from outsize.train.jobs.references import resolve
+from outsize.train.jobs.references import check_arguments, resolve
 from outsize.train.progress import Progress
 
 SOURCES: dict[str, Callable[..., Any]] = {

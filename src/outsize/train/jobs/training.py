@@ -13,16 +13,14 @@ from outsize.cluster.shared_folder import on_first
 from outsize.devices.choice import HOST
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
-from outsize.train.archive import Keeping, open_archive
-from outsize.train.differences import data_identity
+from outsize.train.archive import Keeping, data_identity, open_archive
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.optimizers import make_schedules, schedule_arguments
 from outsize.train.jobs.origin import Origin
 from outsize.train.jobs.runs import Run, Start, choose_run
 from outsize.train.jobs.weights import load_weights
 from outsize.train.learner import Learner
-from outsize.train.loop import Loop
-from outsize.train.pace import Pace
+from outsize.train.loop import Loop, Pace
 from outsize.train.placing import autocast
 from outsize.train.progress import Progress
 from outsize.train.validation import Validation

@@ -14,8 +14,7 @@ from outsize.kernels.jobs import ABSENT
 from outsize.optim.base import Group, TableOptimizer
 from outsize.tables import Embedding
 from outsize.tables.interface import is_handle, places_of, store_of
-from outsize.train.models.record_model import RecordModel
-from outsize.train.models.storage import TableStorage
+from outsize.train.models.record_model import RecordModel, TableStorage
 
 RowLayout = tuple[tuple[str, str, int], ...]
 """The optimizer's state for one category: "biases" or "factors", the slot's name, and its width."""

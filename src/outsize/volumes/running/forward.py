@@ -20,8 +20,8 @@ from outsize.volumes.files.raw import RawArray
 from outsize.volumes.graph import Function, Gathering, Graph, Reduction, Value
 from outsize.volumes.placement import device_of
 from outsize.volumes.planning.chains import Chain, Halo
+from outsize.volumes.planning.costs import last_uses
 from outsize.volumes.planning.schedules import Pass, Place, Schedule
-from outsize.volumes.planning.wholes import last_uses
 from outsize.volumes.regions import Span, slabs, tile_count, whole
 from outsize.volumes.running import halos
 from outsize.volumes.running.staging import Staging

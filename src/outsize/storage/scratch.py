@@ -1,4 +1,4 @@
-"""Where spills go, and whether a run's files will fit."""
+"""Where scratch files go, and whether a run's files will fit."""
 
 import contextlib
 import os
@@ -10,6 +10,14 @@ from pathlib import Path
 from outsize.errors import ArgumentError, StorageError
 from outsize.storage.paths import at_home
 from outsize.units import format_size
+
+
+def scratch_folder(output: Path) -> Path:
+    """$TMPDIR if set, else the disk that `output` goes to, because /tmp is often held in RAM."""
+    if os.environ.get("TMPDIR"):
+        return Path(os.environ["TMPDIR"])
+    output = output.absolute()
+    return next(folder for folder in (output, *output.parents) if folder.exists())
 
 
 def choose_folder(given: str | os.PathLike[str] | None, near: Sequence[Path] = ()) -> Path:

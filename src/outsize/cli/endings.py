@@ -1,9 +1,13 @@
-"""What a command says, and with which status it exits, when it fails."""
+"""How a command ends: what it says and its status when it fails, and cleaning up on SIGTERM."""
 
+import contextlib
 import re
+import signal
+import sys
 import sysconfig
 import textwrap
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 from outsize.errors import OutsizeError
@@ -49,3 +53,13 @@ def _users_line(trace: str) -> str:
         if path.suffix == ".py" and not installed and ours.isdisjoint(path.parents):
             return f"{path}, line {line}: "
     return ""
+
+
+@contextlib.contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM an exception. By default it would leave drafts and child processes behind."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from outsize.errors import ArgumentError
-from outsize.train.jobs.reading import job_from_file
+from outsize.train.jobs.job_file import job_from_file
 
 JOB = """\
 out = "modèles/my net"

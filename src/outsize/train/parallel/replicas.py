@@ -1,14 +1,16 @@
-"""Prepare a model, so that all workers train it as one."""
+"""The workers' replicas of a model: start them from worker 0's values, and train them as one."""
 
 import functools
 import weakref
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from outsize import cluster
 from outsize.cluster import averaging
+from outsize.cluster.collectives import broadcast, exchange
 from outsize.cluster.membership import connect_gpus
 from outsize.cluster.placement.splitting import is_split
 from outsize.devices.choice import is_gpu
@@ -20,9 +22,9 @@ from outsize.tables.interface import (
     enrol,
     is_handle,
     store_of,
+    take_rows_from_first,
 )
 from outsize.train.parallel.batch_norm import is_joint, join_statistics, keep_statistics_apart
-from outsize.train.parallel.copying import share_buffers, take_from_first
 from outsize.train.placing import gpu_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -127,3 +129,35 @@ def _after_averaging(reference: "weakref.ref[nn.Module]") -> None:
                     "so its gradient was not averaged. Call that again after such a change."
                 )
     share_buffers(parts)
+
+
+def take_from_first(tensor: Tensor, what: str) -> None:
+    if is_handle(tensor):
+        take_rows_from_first(tensor, what)
+    elif tensor.layout is torch.strided:
+        broadcast(tensor.data, 0, what=what)
+
+
+def share_buffers(parts: list[nn.Module]) -> None:
+    """Only those that a `state_dict` holds: the others are caches, which may differ."""
+    places = [
+        (part, name, buffer)
+        for part in parts
+        for name, buffer in part._buffers.items()
+        if buffer is not None
+        and buffer.layout is torch.strided
+        and name not in part._non_persistent_buffers_set
+    ]
+    if not places:
+        return
+    what = "sharing worker 0's buffers"
+    if cluster.rank() == 0:
+        own = [buffer for _, _, buffer in places]
+        exchange(dict.fromkeys(range(1, cluster.size()), own), [], what=what)
+        return
+    for (part, name, buffer), first in zip(places, exchange({}, [0], what=what)[0], strict=True):
+        first = first.to(buffer.device)
+        if first.shape != buffer.shape:
+            setattr(part, name, first.clone())
+        elif not (buffer.is_cpu and torch.equal(first, buffer)):  # Comparing would await a GPU.
+            buffer.data.copy_(first)  # Through `data`: a retained graph must not see a new version.
