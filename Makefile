@@ -84,7 +84,7 @@ schema: .venv/installed
 	sed -n '/^dependencies/,/^dev = /p' pyproject.toml | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/' \
 		> .venv-lowest/bounds.txt
 	.venv-lowest/bin/pip install --quiet --constraint .venv-lowest/bounds.txt --editable '.[dev]'
-	.venv-lowest/bin/pip install --quiet --no-deps 'tensorflow-serving-api==2.19.*'
+	.venv-lowest/bin/pip install --quiet --no-deps 'tensorflow-serving-api==2.20.*'
 	touch $@
 
 # The peers get an environment of their own. TorchRec asks for FBGEMM's CUDA build, hence --no-deps.

@@ -47,7 +47,7 @@ def test_every_kind_of_pixel_becomes_upright_rgb(tmp_path, save):
     exif[0x0112] = 6  # to be shown turned clockwise
     save("a/0.png", Image.fromarray(grey))
     save("a/1.png", Image.fromarray(grey.astype(np.uint16) * 257))
-    save("a/2.pgm", Image.fromarray(grey.astype(np.uint16) * 257))
+    save("a/2.pgm", Image.fromarray(grey.astype(np.int32) * 257))
     save("a/3.png", palette, transparency=b"\x80\xff")
     save("a/4.png", Image.fromarray(np.dstack([PIXELS, grey])))
     save("a/5.tif", Image.fromarray(PIXELS).convert("CMYK"))

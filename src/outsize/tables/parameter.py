@@ -6,6 +6,7 @@ table's. Any other is a `Handle`.
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any, NoReturn, TypeVar
@@ -108,6 +109,12 @@ class Handle(Tensor):
 
     def new_tensor(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise self._no_initialiser("trunc_normal_")
+
+    def uniform_(self, *args: Any, **kwargs: Any) -> Tensor:
+        # In torch 2.11, trunc_normal_ begins with this, and nothing earlier tells it apart.
+        if sys._getframe(1).f_code.co_name == "_no_grad_trunc_normal_":
+            raise self._no_initialiser("trunc_normal_")
+        return super().uniform_(*args, **kwargs)
 
     def _no_initialiser(self, names: str) -> UnsupportedError:
         return UnsupportedError(
