@@ -17,7 +17,7 @@ _NO_RESERVE = 0x4000
 @pytest.fixture(autouse=True)
 def untouched_pages_are_free(monkeypatch):
     monkeypatch.setattr(memory, "available_bytes", lambda: None)
-    monkeypatch.setattr(memory, "_PRIVATE", {"flags": mmap.MAP_PRIVATE | _NO_RESERVE})
+    monkeypatch.setattr(memory, "_MAP_FLAGS", mmap.MAP_PRIVATE | _NO_RESERVE)
 
 
 def around_the_limits(width, dtype):

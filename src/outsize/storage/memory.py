@@ -18,6 +18,7 @@ _HUGE_PAGE = 2 << 20
 _WORTH_CHECKING = 16 << 20
 _WORTH_RELEASING = 16 << 20
 _MAPPED: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+_MAP_FLAGS = mmap.MAP_PRIVATE
 _CGROUP_FILES = {  # by controller: the folder, the limit, the usage, and reclaimable statistics
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
     "memory": (
@@ -143,7 +144,7 @@ class GrowingTensor:
 
     def _map(self, nbytes: int) -> mmap.mmap:
         try:
-            pages = mmap.mmap(-1, _whole_pages(nbytes), flags=mmap.MAP_PRIVATE)
+            pages = mmap.mmap(-1, _whole_pages(nbytes), flags=_MAP_FLAGS)
         except (OSError, OverflowError) as error:
             raise OutOfMemoryError(
                 f"{self._purpose} needs {format_size(nbytes)}, which the system refused: {error}."
