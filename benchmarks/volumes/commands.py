@@ -19,12 +19,14 @@ from benchmarks.volumes.rows import Row
 from outsize.units import format_size
 
 SCAN = (197, 233, 189)  # a head in voxels of 1 mm
-PATCH, MEMORY, ROUNDS = 96, 512 << 20, 3
+PATCH, ROUNDS = 96, 3
+DEFAULT_MEMORY, MEMORY = 2 << 30, 512 << 20
 
 NETWORKS = """
 import sys
 sys.modules["tensorflow"] = None  # MONAI would load it, for its logs.
 from monai.networks import nets
+del sys.modules["tensorflow"]
 
 def UNet():
     return nets.UNet(3, 1, 14, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
@@ -116,8 +118,8 @@ def segmenting() -> Iterator[Row]:
         folder = Path(name)
         (folder / "networks.py").write_text(NETWORKS)
         (folder / "peer.py").write_text(PEER)
-        yield from compare("UNet", SCAN, MEMORY, folder)
-        yield from compare("SwinUNETR", (160, 160, 96), 4 * MEMORY, folder)
+        yield from compare("UNet", SCAN, DEFAULT_MEMORY, folder)
+        yield from compare("SwinUNETR", (160, 96, 96), DEFAULT_MEMORY, folder)
         large = tuple(round(side * 10 ** (1 / 3)) for side in SCAN)
         write_scan(folder / "large.nii.gz", large)
         imports = "import networks, nibabel, outsize.cli.applying; networks.UNet()"

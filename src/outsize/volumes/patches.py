@@ -30,13 +30,24 @@ from outsize.volumes.jobs import check_budget, volumes_among
 from outsize.volumes.plans import Plan
 from outsize.volumes.predictors import choose_predictor
 from outsize.volumes.processing import Scaling, blocks_in_order, slices, spatial_order
-from outsize.volumes.regions import Region, crop, even_seams, lengths, overlap, slabs, unwrap, whole
+from outsize.volumes.regions import (
+    Region,
+    crop,
+    cut,
+    even_seams,
+    lengths,
+    overlap,
+    slabs,
+    unwrap,
+    whole,
+)
 from outsize.volumes.running.forward import Progress
 
 Size = int | Sequence[int]
 
 _SIGMA = 0.125  # of a patch's side
 _LEAST_WEIGHT = 1e-3
+_LINES = 32  # values along the last axis, which fill whole lines of the cache
 _BLOCK_VALUES = 1 << 20
 _BLOCK_BYTES = 24 * _BLOCK_VALUES  # A block of sums, its copies, and its labels as 64-bit indices.
 
@@ -153,16 +164,14 @@ class Blend:
         """With `scratch`, the sums lie in a file there."""
         self._place, self._order, self._done = place, order, self._own[order[0]][0]
         shape = self._ring_shape(self._own, order[0])
-        first, *rest = (axis + 1 for axis in order)
-        axes = (first, *rest, 0) if scratch else (first, 0, *rest)  # A file wants long runs.
         self._ring: Tensor | RawArray
         with contextlib.ExitStack() as stack:
             if scratch and min(shape):
+                axes = (*(axis + 1 for axis in order), 0)  # for long runs
                 ring = RawArray.scratch(scratch, shape, self._sum_dtype, order=axes)
                 self._ring = stack.enter_context(ring)
             else:
-                stored = allocate([shape[axis] for axis in axes], self._sum_dtype, HOST)
-                self._ring = stored.movedim(tuple(range(len(axes))), axes)
+                self._ring = allocate(shape, self._sum_dtype, HOST)
             yield
 
     @contextlib.contextmanager
@@ -178,7 +187,9 @@ class Blend:
         yield held
         ring.write(index, held)
 
-    def _blocks(self, region: Region) -> Iterator[tuple[Region, Region]]:
+    def _blocks(
+        self, region: Region, *, for_place: bool = False
+    ) -> Iterator[tuple[Region, Region]]:
         """Blocks that cover a region of the result, each with its place in the ring."""
         sweep, voxels = self._order[0], _BLOCK_VALUES // (self._channels + 1)
         first = self._own[sweep][0]
@@ -187,8 +198,20 @@ class Blend:
             piece = (*region[:sweep], (first + start, first + stop), *region[sweep + 1 :])
             origin = [own for own, _ in self._own]
             origin[sweep] = first + start - at
-            for block in blocks_in_order(piece, voxels, self._order):
+            for block in self._cut(piece, voxels, for_place):
                 yield block, tuple((a - o, b - o) for (a, b), o in zip(block, origin, strict=True))
+
+    def _cut(self, region: Region, voxels: int, for_place: bool) -> Iterator[Region]:
+        """Sums in memory lie as the patches do, which a file may have the other way round."""
+        last = len(region) - 1
+        if isinstance(self._ring, RawArray) or (for_place and self._order[-1] == last):
+            yield from blocks_in_order(region, voxels, self._order)
+        elif for_place:
+            order = [*(axis for axis in self._order if axis != last), last]
+            for span in cut(region[last], _LINES):
+                yield from blocks_in_order((*region[:last], span), voxels, order)
+        else:
+            yield region
 
     def add(self, region: Region, part: Region, values: Tensor) -> None:
         """`values` are the `part` of the result for the patch at `region`."""
@@ -205,7 +228,7 @@ class Blend:
         stop = min(self.scaled(coming)[sweep][0], last) if coming else last
         if stop > self._done:
             planes = (*self._own[:sweep], (self._done, stop), *self._own[sweep + 1 :])
-            for block, where in self._blocks(planes):
+            for block, where in self._blocks(planes, for_place=True):
                 with self._sums(block, where) as sums:
                     self._write(sample, block, sums[:-1].div_(sums[-1:]))
                     sums.zero_()
@@ -348,6 +371,7 @@ class PatchJob:
             for blend, place in zip(self.blends, places, strict=True):
                 scratch = self._scratch if self._spills else None
                 stack.enter_context(blend.filling(place, self._order, scratch))
+            stack.enter_context(self._predictor.running())
             for done in range(0, self._count(), workers):
                 turn = [*itertools.islice(patches, workers)]
                 for worker, (sample, at) in enumerate(turn):

@@ -80,6 +80,9 @@ class Predictor(Protocol):
     def needs(self, memory: int) -> Needs:
         """Get ready to run in `memory`. If that is too little, return the least that would do."""
 
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        """Calls go inside this, which may keep their memory from one to the next."""
+
     def __call__(self) -> Sequence[Tensor]:
         """The results for what the inputs hold now, on the host. The next call overwrites them."""
 
@@ -141,8 +144,13 @@ class _Tiled:
             return Needs(job.least_memory())
         return Needs(job.memory, job.device_memory, job.disk)
 
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        self._run = self._job.start(None)
+        return self._run.working()
+
     def __call__(self) -> Sequence[Tensor]:
-        return self._job.start(None).forward(self._places)
+        self._run.fill(self._places)
+        return [*self._places.values()]
 
 
 class _Eager:
@@ -190,6 +198,9 @@ class _Eager:
 
     def needs(self, memory: int) -> Needs:
         return self._needs
+
+    def running(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
     def __call__(self) -> Sequence[Tensor]:
         first, self._first = self._first, None

@@ -115,7 +115,7 @@ class TorchServable:
         try:
             with self._running():
                 return self._predict(inputs, outputs)
-        except DamagedError as error:  # Rows of an on-disk table are verified as they are read.
+        except DamagedError as error:  # Rows of a large table are verified as they are read.
             raise ServingError(Code.DATA_LOSS, str(error)) from None
         except (IndexError, RuntimeError, ValueError) as error:
             # The graph has run on its example, so it is these inputs that it cannot take.

@@ -22,7 +22,7 @@ def channel_sums(x: Tensor, axes: int) -> Tensor:
     if x.ndim == axes + 2 and is_channels_last(x):  # Whole rows are added, not short vectors.
         sums = x.movedim(1, -1).sum([*range(1, axes)], dtype=dtype).double().sum(1)
     else:
-        sums = x.sum([*range(-axes, -1)], dtype=dtype).double().sum(-1)
+        sums = x.sum([*range(1 - axes, 0)], dtype=dtype).double().sum(-1)
     return sums.view(*x.shape[:-axes], *[1] * axes)
 
 
