@@ -1,12 +1,10 @@
 """`outsize apply` by patches against a script around MONAI's inferer, from start to exit."""
 
 import itertools
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -53,6 +51,14 @@ with torch.inference_mode():
 nibabel.save(nibabel.Nifti1Image(labels.numpy(), image.affine), out)
 """
 
+# A process starts with the peak of its parent, so that parent must be small.
+STARTER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
 
 class Cost(NamedTuple):
     seconds: float
@@ -60,14 +66,13 @@ class Cost(NamedTuple):
 
 
 def run(arguments: list[object], folder: Path) -> Cost:
-    command, start = [sys.executable, "-W", "ignore", *map(str, arguments)], time.perf_counter()
-    with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as process:
-        assert process.stderr
-        said = process.stderr.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit(f"{command} failed:\n{said}")
-    return Cost(time.perf_counter() - start, usage.ru_maxrss << 10)
+    command = [sys.executable, "-W", "ignore", *map(str, arguments)]
+    starter = [sys.executable, "-S", "-c", STARTER, *command]
+    done = subprocess.run(starter, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{command} failed:\n{done.stderr}")
+    seconds, kibibytes = done.stdout.split()[-2:]
+    return Cost(float(seconds), int(kibibytes) << 10)
 
 
 def write_scan(path: Path, shape: tuple[int, ...]) -> None:

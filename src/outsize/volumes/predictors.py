@@ -14,13 +14,14 @@ from torch.utils import _pytree as pytree
 from outsize.devices import state
 from outsize.devices.choice import HOST, is_gpu, runtime
 from outsize.errors import ArgumentError, OutOfMemoryError, OutsizeError, UnsupportedError
+from outsize.kernels.ahead import peak_bytes
 from outsize.modes import on_threads
 from outsize.volumes.buffers import Buffers, allocate, resident_bytes
 from outsize.volumes.jobs import Job, check_budget, threads_within
 from outsize.volumes.placement import device_of
 from outsize.volumes.processing import main_scores
 
-_WATCH_SECONDS = 0.002
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1  # seconds. Each look stalls one of torch's threads.
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -253,11 +254,13 @@ def _watching(device: torch.device) -> Iterator[list[int]]:
     if is_gpu(device):
         runtime().reset_peak_memory_stats(device)
         allocated = runtime().memory_allocated(device)
-    start = resident_bytes()
+    start, record = resident_bytes(), peak_bytes()
 
     def watch() -> None:
+        pause = _FIRST_PAUSE
         # The first use of a GPU loads its libraries, which no budget includes.
-        while not is_gpu(device) and not done.wait(_WATCH_SECONDS):
+        while not is_gpu(device) and not done.wait(pause):
+            pause = min(pause * 1.1, _LONGEST_PAUSE)
             peak[0] = max(peak[0], resident_bytes() - start)
 
     watcher = threading.Thread(target=watch, daemon=True)
@@ -269,3 +272,5 @@ def _watching(device: torch.device) -> Iterator[list[int]]:
         watcher.join()
     if is_gpu(device):
         peak[1] = runtime().max_memory_allocated(device) - allocated
+    elif peak_bytes() > record:  # The system's own figure is exact, but only for a new record.
+        peak[0] = peak_bytes() - start
