@@ -136,7 +136,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self._chosen = choose_partners(self._all_parameters())
         return self._chosen
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch._compile._disable_dynamo  # which imports nothing until it is called
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
