@@ -52,6 +52,13 @@ def draft_folder(parent: Path, *, for_a_file: bool = False) -> Iterator[Path]:
     The drafts of writers that were killed are removed first. It raises at once if the mount
     cannot rename a folder, or a file if that is all that will leave the draft.
     """
+    with _hidden_folder(parent) as draft:
+        _check_renaming(draft, for_a_file)
+        yield draft
+
+
+@contextlib.contextmanager
+def _hidden_folder(parent: Path) -> Iterator[Path]:
     make_folders(parent)
     for stale in parent.glob(f"{_DRAFT}*.lock"):
         with contextlib.suppress(OSError), stale.open("r+b") as lock:
@@ -61,7 +68,6 @@ def draft_folder(parent: Path, *, for_a_file: bool = False) -> Iterator[Path]:
         lock_path = Path(lock.name)
         try:
             lock_path.with_suffix("").mkdir()
-            _check_renaming(lock_path.with_suffix(""), for_a_file)
             yield lock_path.with_suffix("")
         finally:
             if lock_path.exists():
@@ -103,7 +109,7 @@ def commit(draft: Path) -> Path:
 
 def retire(folder: Path) -> None:
     """Remove a committed folder. If that is cut short, no part of it is left under its number."""
-    with draft_folder(folder.parent) as draft:
+    with _hidden_folder(folder.parent) as draft:
         folder.rename(draft / folder.name)
 
 
