@@ -23,14 +23,13 @@ from outsize.errors import ArgumentError, DataError
 from outsize.storage.paths import at_home
 from outsize.train.progress import Display
 from outsize.volumes import places, preview
-from outsize.volumes.applying import spatial_axes
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.files.formats import split_name
 from outsize.volumes.files.slices import files_in
 from outsize.volumes.geometry import turn_between
 from outsize.volumes.operators.calls import PADDING
-from outsize.volumes.predictors import Onnx
 from outsize.volumes.processing import Turned
+from outsize.volumes.programs import Onnx
 
 _LINE_SECONDS = 10
 _ANY_MEMORY = 1 << 50
@@ -142,7 +141,7 @@ def _set_up(task: Task) -> _Setup:
     if isinstance(model, Onnx) and task.gpu is not None:
         raise ArgumentError("outsize apply runs ONNX models on the CPU. Leave --gpu out.")
     patch = training.patch if task.patch is None else task.patch
-    axes = len(patch) if isinstance(patch, tuple) else spatial_axes(model)
+    axes = len(patch) if isinstance(patch, tuple) else places.spatial_axes(model)
     cases = _cases(task, axes, training.images, partial(_are_separate, task, model, axes, patch))
     if patch is None:
         _check_whole(model, cases, task.scratch)

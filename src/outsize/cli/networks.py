@@ -19,9 +19,8 @@ from outsize.storage.paths import at_home
 from outsize.train.jobs.references import resolve
 from outsize.train.jobs.weights import load_weights, saved_with
 from outsize.volumes.jobs import threads_within
-from outsize.volumes.predictors import Onnx
 from outsize.volumes.processing import Training
-from outsize.volumes.programs import Exported
+from outsize.volumes.programs import Exported, Onnx
 
 
 @dataclass(frozen=True)

@@ -26,10 +26,10 @@ from outsize.volumes.patches import Patching, PatchJob, Size
 from outsize.volumes.placement import parse_budget
 from outsize.volumes.places import Place, Source
 from outsize.volumes.plans import Plan
-from outsize.volumes.predictors import Onnx, OnSlice
+from outsize.volumes.predictors import OnSlice
 from outsize.volumes.preview import check as check_preview
 from outsize.volumes.preview import draw
-from outsize.volumes.programs import Exported
+from outsize.volumes.programs import Exported, Onnx
 from outsize.volumes.running.forward import Progress
 from outsize.volumes.sharing import among_workers
 from outsize.volumes.stacks import StackJob, choose_job
@@ -151,7 +151,7 @@ def _prepared(
     folder = places.scratch_folder(grant.scratch, outs)
     if way.patch is None and way.mirror:
         raise ArgumentError("mirror averages each patch over its flips, so it goes with patch.")
-    axes = len(way.patch) if isinstance(way.patch, Sequence) else spatial_axes(module)
+    axes = len(way.patch) if isinstance(way.patch, Sequence) else places.spatial_axes(module)
     if axes not in (2, 3):
         raise ArgumentError(f"patch must be one length in voxels, or 2 or 3, not {way.patch!r}.")
     with contextlib.ExitStack() as stack:
@@ -204,12 +204,6 @@ def as_module(model: Any) -> nn.Module:
             "it in a module's forward."
         )
     return model
-
-
-def spatial_axes(module: nn.Module) -> int:
-    if isinstance(module, Onnx):
-        return 2 if len(module.inputs[0].shape) == 4 else 3
-    return places.spatial_axes(module)
 
 
 @dataclass(frozen=True)

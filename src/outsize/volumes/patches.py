@@ -272,7 +272,7 @@ class PatchJob:
         workers: int,
     ) -> None:
         self.patching, self.argmax, self._scalings = patching, argmax, scalings
-        self._model, self._sources, self._sharded = model, sources, sharded
+        self._model, self._sharded = model, sharded
         self._volumes = volumes_among(sources)
         shapes = [tuple(volume.shape) for volume in self._volumes.values()]
         self.seams, self.rank = even_seams(shapes[0][2], workers), 0

@@ -22,7 +22,7 @@ from outsize.storage.scratch import choose_folder, existing
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, formats, open_volume
 from outsize.volumes.files.arrays import ArrayFile, is_array
 from outsize.volumes.files.views import Stacked, best_known, on_one_grid
-from outsize.volumes.programs import Exported
+from outsize.volumes.programs import Exported, Onnx
 from outsize.volumes.state import undoing
 
 
@@ -50,6 +50,8 @@ def spatial_axes(model: nn.Module) -> int:
     for module in model.modules():
         if isinstance(module, Exported):
             return 2 if module.examples[0].ndim == 4 else 3
+        if isinstance(module, Onnx):
+            return 2 if len(module.inputs[0].shape) == 4 else 3
     ranks = {parameter.ndim for parameter in model.parameters()}
     if not ranks and isinstance(model, torch.jit.ScriptModule):  # Freezing makes them constants.
         constants = model.code_with_constants[1].const_mapping.values()

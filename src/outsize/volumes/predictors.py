@@ -20,35 +20,9 @@ from outsize.volumes.buffers import Buffers, allocate, resident_bytes
 from outsize.volumes.jobs import Job, check_budget, threads_within
 from outsize.volumes.placement import device_of
 from outsize.volumes.processing import main_scores
+from outsize.volumes.programs import Onnx
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1  # seconds. Each look stalls one of torch's threads.
-_NUMPY_NAMES = {"float": "float32", "double": "float64"}
-
-
-class Onnx(nn.Module):
-    """An `onnxruntime.InferenceSession`, which runs where its providers say."""
-
-    def __init__(self, session: Any) -> None:
-        super().__init__()
-        self._session, self.inputs = session, session.get_inputs()
-
-    def forward(self, *volumes: Tensor) -> Tensor | tuple[Tensor, ...]:
-        if len(volumes) != len(self.inputs):
-            raise ArgumentError(
-                f"the model takes {len(self.inputs)} inputs, but got {len(volumes)}."
-            )
-        feed = {}
-        for node, volume in zip(self.inputs, volumes, strict=True):
-            sizes = zip(node.shape, volume.shape, strict=False)
-            fixed = any(isinstance(size, int) and size != given for size, given in sizes)
-            if fixed or len(node.shape) not in (0, volume.ndim):
-                raise ArgumentError(
-                    f"the model was exported for {node.shape}, but a patch is {[*volume.shape]}."
-                )
-            name = node.type.removeprefix("tensor(").removesuffix(")")
-            feed[node.name] = volume.cpu().numpy().astype(_NUMPY_NAMES.get(name, name), copy=False)
-        results = tuple(map(torch.from_numpy, self._session.run(None, feed)))
-        return results if len(results) > 1 else results[0]
 
 
 class OnSlice(nn.Module):

@@ -91,18 +91,26 @@ def slices(region: Region) -> tuple[slice, ...]:
     return tuple(slice(*span) for span in region)
 
 
-def measure_scaling(volume: Tensor | VolumeFile, *, sharded: bool = False) -> Scaling:
-    """Read the volume once. With `sharded`, a tensor is this worker's slab."""
+def read_blocks(
+    volume: Tensor | VolumeFile, dtype: torch.dtype, values: int
+) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+    """All of a volume in the order of its file: places, and copies of about `values` each."""
     samples, channels, *spatial = volume.shape
-    parts: list[tuple[int, Tensor, Tensor]] = []
-    voxels = _BLOCK_VALUES // (samples * channels)
+    voxels = values // (samples * channels)
     for region in blocks_in_order(whole(spatial), voxels, spatial_order(volume)):
         where = (slice(0, samples), slice(0, channels), *slices(region))
-        block = torch.empty(samples, channels, *lengths(region), dtype=torch.float64, device="cpu")
+        block = torch.empty(samples, channels, *lengths(region), dtype=dtype, device="cpu")
         if isinstance(volume, Tensor):
             block.copy_(volume[where])
         else:
             volume.read(where, block)
+        yield where, block
+
+
+def measure_scaling(volume: Tensor | VolumeFile, *, sharded: bool = False) -> Scaling:
+    """Read the volume once. With `sharded`, a tensor is this worker's slab."""
+    parts: list[tuple[int, Tensor, Tensor]] = []
+    for _, block in read_blocks(volume, torch.float64, _BLOCK_VALUES):
         values = block.flatten(2)
         mean = values.mean(2)
         squares = values.sub_(mean[..., None]).square_().sum(2)
@@ -112,7 +120,7 @@ def measure_scaling(volume: Tensor | VolumeFile, *, sharded: bool = False) -> Sc
     count, mean, squares = _merged(parts)
     if _is_sliced(volume):
         count, mean, squares = _merged(
-            [(count, mean[[at]], squares[[at]]) for at in range(samples)]
+            [(count, mean[[at]], squares[[at]]) for at in range(len(mean))]
         )
     if not squares.isfinite().all():
         name = volume.path if isinstance(volume, VolumeFile) else "the input"

@@ -1,4 +1,4 @@
-"""An exported program as a module that takes only the sizes that it was exported for."""
+"""Exported programs and ONNX sessions, as modules that take only the sizes that they declare."""
 
 import copy
 import re
@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from outsize.errors import ArgumentError
 from outsize.volumes.operators.calls import PADDING
 
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _ADVICE = (
     "Run it on patches of its size, with patch= or --patch, or export it with free sizes, as in "
     "dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
@@ -76,6 +77,32 @@ class Exported(nn.Module):
             return 1, float("inf")
         # Export assumes 2 or more of every free size, but holds for 1 too.
         return float(bounds.lower) if bounds.lower > 2 else 1, float(bounds.upper)
+
+
+class Onnx(nn.Module):
+    """An `onnxruntime.InferenceSession`, which runs where its providers say."""
+
+    def __init__(self, session: Any) -> None:
+        super().__init__()
+        self._session, self.inputs = session, session.get_inputs()
+
+    def forward(self, *volumes: Tensor) -> Tensor | tuple[Tensor, ...]:
+        if len(volumes) != len(self.inputs):
+            raise ArgumentError(
+                f"the model takes {len(self.inputs)} inputs, but got {len(volumes)}."
+            )
+        feed = {}
+        for node, volume in zip(self.inputs, volumes, strict=True):
+            sizes = zip(node.shape, volume.shape, strict=False)
+            fixed = any(isinstance(size, int) and size != given for size, given in sizes)
+            if fixed or len(node.shape) not in (0, volume.ndim):
+                raise ArgumentError(
+                    f"the model was exported for {node.shape}, but a patch is {[*volume.shape]}."
+                )
+            name = node.type.removeprefix("tensor(").removesuffix(")")
+            feed[node.name] = volume.cpu().numpy().astype(_NUMPY_NAMES.get(name, name), copy=False)
+        results = tuple(map(torch.from_numpy, self._session.run(None, feed)))
+        return results if len(results) > 1 else results[0]
 
 
 def _trains(node: torch.fx.Node) -> bool:

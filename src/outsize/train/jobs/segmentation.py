@@ -35,7 +35,6 @@ from outsize.volumes import Tiled, places, processing
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.files.raw import RawArray
 from outsize.volumes.programs import Exported
-from outsize.volumes.regions import lengths, whole
 
 Transform = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 _Reader = Callable[[Sequence[slice], Tensor], None]
@@ -164,25 +163,16 @@ class Library(contextlib.ExitStack):
             label=last.label,
         )
         copy.reserve()
-        for where, block in _blocks(volume, dtype):
+        for where, block in processing.read_blocks(volume, dtype, _BLOCK_VALUES):
             copy.write(where, block)
         return copy
-
-
-def _blocks(volume: VolumeFile, dtype: torch.dtype) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-    samples, channels, *spatial = volume.shape
-    voxels, order = max(_BLOCK_VALUES // (samples * channels), 1), processing.spatial_order(volume)
-    for region in processing.blocks_in_order(whole(spatial), voxels, order):
-        where = (slice(0, samples), slice(0, channels), *processing.slices(region))
-        volume.read(where, block := torch.empty(samples, channels, *lengths(region), dtype=dtype))
-        yield where, block
 
 
 def _survey(labels: VolumeFile) -> dict[int, npt.NDArray[np.int64]]:
     """Each class keeps an even sample of its voxels in the blocks so far."""
     random, seen = np.random.default_rng(0), Counter[int]()
     centres: dict[int, npt.NDArray[np.int64]] = {}
-    for where, block in _blocks(labels, torch.float64):
+    for where, block in processing.read_blocks(labels, torch.float64, _BLOCK_VALUES):
         marked = np.flatnonzero(values := block.numpy().ravel())
         for value in np.unique(found := values[marked]).tolist():
             if not value.is_integer():
