@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
-from torch.utils import _pytree as pytree
 
 from outsize.bundles.capture import explain, tracing
 from outsize.bundles.program import Program
 from outsize.devices.choice import HOST, Device, checked
 from outsize.errors import BundleError
+from outsize.torch_private import loading_graphs_onto, pytree, set_example
 
 _IS_READING = contextvars.ContextVar("is_reading", default=False)
 
@@ -54,20 +54,12 @@ def load_archive(path: Path, device: Device | None = None) -> tuple[Program, boo
 @contextlib.contextmanager
 def _onto_the_host() -> Iterator[None]:
     """Torch would fill the GPU that a file was exported on, which may be absent or another's."""
-    from torch._export.serde import serialize
-    from torch.export.pt2_archive import _package
-
-    readers: tuple[Any, ...] = serialize, _package
-    as_saved = serialize.deserialize_device
     token = _IS_READING.set(True)
     try:
-        for reader in readers:
-            reader.deserialize_device = lambda old: as_saved(old) if old.type == "meta" else HOST
-        yield
+        with loading_graphs_onto(HOST):
+            yield
     finally:
         _IS_READING.reset(token)
-        for reader in readers:
-            reader.deserialize_device = as_saved
 
 
 def _verify(path: Path) -> None:
@@ -94,7 +86,7 @@ def _make_positional(exported: ExportedProgram, example: Any) -> None:
     _, order = signature.in_spec.unflatten(range(signature.in_spec.num_leaves))
     positional: Any = (*args, *(keywords[name] for name in order)), {}
     signature.in_spec = pytree.tree_structure(positional)
-    exported._example_inputs = positional
+    set_example(exported, positional)
 
 
 def _stand_in_example(exported: ExportedProgram) -> Any:

@@ -18,13 +18,12 @@ from typing import Any, Self
 import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as shape_config
-from torch.utils import _pytree as pytree
 
 from outsize.bundles.original import call_untouched
 from outsize.bundles.signature import path_step
 from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError, BundleError, OutsizeError
+from outsize.torch_private import assuming_no_sizes, guards_of, pytree
 
 _TRACING = threading.RLock()
 Axes = Mapping[int, Sequence[int]]
@@ -133,7 +132,7 @@ def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
             # Torch assumes that no size is 1. It lets a plain batch of 1 through all the same,
             # but not the 2 offsets of one closed bag. Without the assumption, though, attention
             # and recurrent layers rule out a batch of 1, so this is not the first choice.
-            with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            with assuming_no_sizes():
                 program = trace()
         return program
     except OutsizeError:
@@ -148,8 +147,7 @@ def explain(error: Exception) -> str:
 
 
 def _rules_out_one(program: ExportedProgram) -> bool:
-    # Torch has no public list of guards. Should this one go, the rehearsal still finds the fault.
-    return any(guard.endswith("!= 1") for guard in getattr(program, "_guards_code", ()))
+    return any(guard.endswith("!= 1") for guard in guards_of(program))
 
 
 def _fixes_crop(program: ExportedProgram) -> bool:
@@ -157,7 +155,7 @@ def _fixes_crop(program: ExportedProgram) -> bool:
 
     Torch asks if a crop of a padded tensor is contiguous, unless it may assume nothing of sizes.
     """
-    guards = getattr(program, "_guards_code", ())
+    guards = guards_of(program)
     return any(re.match(r"\(*max\(1, .*%.* [=!]= .*size\(\)", guard) for guard in guards)
 
 

@@ -18,12 +18,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
-from torch.utils import _pytree as pytree
 
 from outsize.bundles.tensors import TORCH_BAGS, TORCH_LOOKUPS, identity, like
 from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError, IdError
 from outsize.tables.interface import is_stand_in, look_up, verifier_of
+from outsize.torch_private import pytree, set_example
 
 aten = torch.ops.aten
 _LOOKUP = torch.ops.outsize.lookup.default
@@ -52,9 +52,10 @@ def place_tensors(exported: ExportedProgram, device: torch.device) -> set[int]:
             if (key := (identity(tensor), home)) not in moved:
                 moved[key] = tensor, tensor.detach().to(home)
             holder[spec.target] = like(tensor, moved[key][1])
-    exported._example_inputs = pytree.tree_map_only(
+    on_host = pytree.tree_map_only(
         Tensor, lambda each: each if each.is_meta else each.cpu(), exported.example_inputs
     )
+    set_example(exported, on_host)
     return {position for position, node in enumerate(arguments) if _is_only_looked_up(node)}
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from outsize.bundles.table_files import table_file
 from outsize.devices.choice import HOST, is_gpu
@@ -15,6 +14,7 @@ from outsize.errors import BundleError
 from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
 from outsize.tables import EmbeddingBagCollection
 from outsize.tables.interface import Table, Written, is_stand_in
+from outsize.torch_private import own_buffers, own_parameters, pytree
 
 # Counters and statistics are small. A larger buffer is a table or a constant.
 _STATE_BYTES = 1 << 20
@@ -134,10 +134,10 @@ def on_host(
 
 def _holding_gpus(model: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
     for module in model.modules():
-        holders: list[Any] = [module._parameters, module._buffers, vars(module)]
+        holders = own_parameters(module), own_buffers(module), vars(module)
         for holder in holders:
             for name, value in holder.items():
-                is_holder = name in ("_parameters", "_buffers")
+                is_holder = any(value is each for each in holders)
                 if not is_holder and any(map(_is_on_gpu, pytree.tree_leaves(value))):
                     yield holder, name, value
 

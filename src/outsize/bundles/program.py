@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from outsize.bundles.graph import guard_lookups, place_tensors, redirect
 from outsize.bundles.signature import (
@@ -20,6 +19,7 @@ from outsize.bundles.signature import (
 from outsize.devices.choice import HOST, is_gpu
 from outsize.devices.transfers import link
 from outsize.errors import ArgumentError
+from outsize.torch_private import pytree
 
 _ID_DTYPES = ("int32", "int64")
 _MANY_TENSORS = 1000

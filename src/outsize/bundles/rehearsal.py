@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from outsize.bundles.capture import Axes, Example, explain, resized
 from outsize.bundles.original import call_repeatably
 from outsize.bundles.program import Program
 from outsize.errors import ArgumentError, BundleError
+from outsize.torch_private import pytree
 
 # One row is what a server sees most. The last two are for sizes that are declared within bounds.
 _SIZES: tuple[Callable[[int], int], ...] = (lambda n: min(n, 1), lambda n: 3 * n)

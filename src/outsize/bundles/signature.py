@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.utils import _pytree as pytree
+
+from outsize.torch_private import pytree
 
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 _NUMBERS |= {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "float64"}

@@ -32,11 +32,12 @@ from outsize.tables.interface import (
     stand_in,
     verify_on_use,
 )
+from outsize.torch_private import BAG_OPERATORS
 
 # A tensor this large is treated as a table, whichever module it belongs to.
 _TABLE_BYTES = 64 << 20
 aten = torch.ops.aten
-TORCH_BAGS = (aten.embedding_bag, aten._embedding_bag, aten._embedding_bag_forward_only)
+TORCH_BAGS = BAG_OPERATORS
 TORCH_LOOKUPS = (*TORCH_BAGS, aten.embedding)
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from outsize import __version__
 from outsize.bundles.bundle import load
@@ -38,6 +37,7 @@ from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
 from outsize.storage.paths import at_home
 from outsize.tables.interface import TableTensors, exportable, filed, gathered, on_first_worker
+from outsize.torch_private import pytree, set_example
 
 
 def save(
@@ -110,9 +110,8 @@ def _write(
             table_files = TableFiles(draft, earlier, written)
             tensors, files = move_out(exported, every_table, disk_tables, table_files, draft)
         replace_named_tuples(exported)
-        exported._example_inputs = pytree.tree_map_only(
-            torch.Tensor, torch.zeros_like, exported.example_inputs
-        )
+        zeros = pytree.tree_map_only(torch.Tensor, torch.zeros_like, exported.example_inputs)
+        set_example(exported, zeros)
         files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
         manifest = Manifest(
             created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from outsize.cluster.collectives import all_reduce, gather_objects
 from outsize.cluster.membership import size
 from outsize.errors import ClusterError
+from outsize.torch_private import after_backward, backward_number, divide_each, running_node
 
 # The parameters that workers train together, under numbers on which they agree.
 
@@ -132,15 +133,13 @@ def _note(finish: Finish, parameter: Tensor) -> None:
 
 def _schedule(finish: Finish) -> None:
     with _scheduling:
-        if (task := torch._C._current_graph_task_id()) not in _scheduled:
+        if (task := backward_number()) not in _scheduled:
             _scheduled.add(task)
-            torch.autograd.Variable._execution_engine.queue_callback(
-                functools.partial(_finish, finish)
-            )
+            after_backward(functools.partial(_finish, finish))
 
 
 def _finish(finish: Finish) -> None:
-    if (node := torch._C._current_autograd_node()) is None:
+    if (node := running_node()) is None:
         _scheduled.clear()
         finish()
         return
@@ -181,7 +180,7 @@ def average_dense(parameters: Sequence[Tensor]) -> None:
             gradient = parameter.grad = gradient.clone()
         storages.add(gradient.untyped_storage().data_ptr())
         gradients.append(gradient)
-    torch._foreach_div_(gradients, size())  # First, so that a sum of 16-bit values cannot overflow.
+    divide_each(gradients, size())  # First, so that a sum of 16-bit values cannot overflow.
     all_reduce(gradients, what="averaging dense gradients")
 
 

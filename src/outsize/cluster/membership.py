@@ -22,6 +22,7 @@ from outsize.cluster.wire import Wire
 from outsize.devices import choice
 from outsize.devices.lists import GpuList
 from outsize.errors import ArgumentError
+from outsize.torch_private import default_store
 
 _JOINED = "OUTSIZE_JOINED"  # Tells a worker's children that torchrun's variables are not theirs.
 _wire: Wire | None = None
@@ -62,7 +63,7 @@ def _find_workers(timeout: float) -> None:
         master = network.LOOPBACK
     if dist.is_initialized():
         own, count = dist.get_rank(), dist.get_world_size()
-        enter(dist.distributed_c10d._get_default_store, _key(count), own, count, master, timeout)
+        enter(default_store, _key(count), own, count, master, timeout)
     elif _awaited():
         own, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         patience = timedelta(seconds=max(10 * timeout, 60))

@@ -7,7 +7,6 @@ long enough to end the workers, and whatever they started, however the caller di
 import contextlib
 import ctypes
 import gc
-import importlib
 import os
 import select
 import signal
@@ -17,6 +16,7 @@ import traceback
 from typing import NoReturn
 
 from outsize.cluster import worker
+from outsize.torch_private import import_compiler
 
 REQUEST = struct.Struct("<2q")  # a new worker's rank, and the attempt
 NUMBER = struct.Struct("<q")  # a signal on the way in; a pid, then a status, on the way out
@@ -120,7 +120,6 @@ def _become_worker(request: tuple[int, int], descriptors: list[int], parent: int
 def main(control: int, caller: int) -> NoReturn:
     # Blocked, not ignored: a signal that reaches a new worker early is kept for it.
     signal.pthread_sigmask(signal.SIG_SETMASK, (signal.SIGINT, signal.SIGTERM))
-    # The first optimizer or meta tensor in each worker would import this, for over a second.
-    importlib.import_module("torch._dynamo")
+    import_compiler()
     gc.freeze()  # Or a worker's collector would touch, and so copy, every shared page.
     _Template(socket.socket(fileno=control), caller).serve()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from outsize.devices.choice import is_gpu, on, runtime
+from outsize.torch_private import after_scale_is_sent
 
 
 def free_bytes(device: torch.device) -> int:
@@ -40,17 +41,12 @@ def synchronize(device: torch.device) -> None:
 
 def make_scalers_wait() -> None:
     """`GradScaler` would unscale a gradient on the host before its GPU's scale has arrived."""
-    replicator: Any = torch.amp.grad_scaler._MultiDeviceReplicator
-    start_copy = replicator.get
 
-    def get(self: Any, device: torch.device) -> Any:
-        is_new = device not in self._per_device_tensors
-        copy = start_copy(self, device)
-        if is_new and copy.is_cpu:
-            synchronize(self.master.device)
-        return copy
+    def wait(source: torch.device, target: torch.device) -> None:
+        if target.type == "cpu":
+            synchronize(source)
 
-    replicator.get = get
+    after_scale_is_sent(wait)
 
 
 def generator_state(device: torch.device) -> Tensor | None:

@@ -23,6 +23,7 @@ from outsize.tables.interface import (
     store_of,
     update,
 )
+from outsize.torch_private import uncompiled
 
 Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
@@ -136,7 +137,7 @@ class TableOptimizer(torch.optim.Optimizer):
             self._chosen = choose_partners(self._all_parameters())
         return self._chosen
 
-    @torch._compile._disable_dynamo  # which imports nothing until it is called
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

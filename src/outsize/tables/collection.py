@@ -16,6 +16,7 @@ from outsize.tables.home import budget_of, device_of, divide, folder_of, own_pla
 from outsize.tables.modules import EmbeddingBag
 from outsize.tables.stores.disk import store as disk
 from outsize.tables.table import run
+from outsize.torch_private import has_hooks, own_modules
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -88,7 +89,7 @@ class EmbeddingBagCollection(nn.Module):
             raise ArgumentError(f"inputs must map table names to ids, not be a {type(inputs)}.")
         calls: dict[str, Any] = {}
         results: dict[str, Any] = dict.fromkeys(inputs)
-        bags: Any = self.embedding_bags._modules
+        bags = own_modules(self.embedding_bags)
         for name, given in inputs.items():
             if name not in self._attributes:
                 raise ArgumentError(f"there is no table {name!r}. The tables are {list(self)}.")
@@ -109,12 +110,7 @@ class EmbeddingBagCollection(nn.Module):
 
 def _is_ordinary(table: nn.Module) -> bool:
     """Pruning and weight norms compute a table's weight in a hook, which must not be skipped."""
-    return type(table).forward is EmbeddingBag.forward and not (
-        table._forward_pre_hooks
-        or table._forward_hooks
-        or table._backward_pre_hooks
-        or table._backward_hooks
-    )
+    return type(table).forward is EmbeddingBag.forward and not has_hooks(table)
 
 
 def _call_alone(

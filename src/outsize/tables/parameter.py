@@ -13,7 +13,6 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from outsize.cluster.collectives import gather_objects
 from outsize.devices.choice import HOST
@@ -22,6 +21,7 @@ from outsize.tables.rows import Initial, Rows, checked_rows
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.memory import PlainStore
 from outsize.tables.stores.read_only import SOURCE
+from outsize.torch_private import NO_TORCH_FUNCTION, pytree, without_values
 
 aten = torch.ops.aten
 _Kind = TypeVar("_Kind", bound=Tensor)
@@ -36,7 +36,7 @@ def without_storage(
     if torch.is_inference_mode_enabled():  # It may become the alias of an ordinary tensor.
         with torch.inference_mode(False):
             return without_storage(kind, shape, dtype, device)
-    return kind._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+    return without_values(kind, shape, dtype, device)
 
 
 class _Unbounded(tuple[int, ...]):
@@ -60,7 +60,7 @@ class Handle(Tensor):
     store: Store
     taken_at: object = None
     """For an entry of a `state_dict`: the table's `edition` then."""
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, store: Store) -> "Handle":
         matrix = store.rows().matrix
@@ -79,7 +79,9 @@ class Handle(Tensor):
             seed = _next_seed(store, generator) if drawn[2] else store.initial.seed
             store.restart(Initial(seed, *drawn))
             return args[0]
-        [handle, *_] = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Handle))
+        [handle, *_] = (
+            leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Handle)
+        )
         raise handle._refusal(func)
 
     def _refusal(self, operation: object) -> UnsupportedError:
@@ -196,13 +198,13 @@ class _PaddingRow(Tensor):
     """`weight[padding_idx]`, which many models' initialisers set to zero."""
 
     handle: Handle
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        [row, *_] = (leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls))
+        [row, *_] = (leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
         if func in (aten.detach.default, aten.alias.default):
             return row.handle[row.handle.store.padding_idx]
         if _distribution(func, *args[1:]) != (False, 0, 0):

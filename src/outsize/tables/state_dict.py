@@ -27,6 +27,7 @@ from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.store import DiskStore
+from outsize.torch_private import NO_TORCH_FUNCTION, own_parameters
 
 KEYED_NAMES = ("weight", "keys", "seed", "initial")
 _MARK = "_is_hf_initialized"  # also keeps their initialisers off a parameter
@@ -160,7 +161,7 @@ class AnyRows(Sequence[int]):
 class _Keys(Tensor):
     """The entry `keys`, which is also the method of that name."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
     method: Callable[[], Tensor]
 
     @property
@@ -179,7 +180,10 @@ class AlsoEntry:
 
     def __get__(self, table: Any, owner: type | None = None) -> Callable[[], Tensor]:
         method: Callable[[], Tensor] = self._function.__get__(table, owner)
-        if table is None or (keys := keyed_entry(table._parameters.get("weight"), "keys")) is None:
+        if (
+            table is None
+            or (keys := keyed_entry(own_parameters(table).get("weight"), "keys")) is None
+        ):
             return method
         both = keys.as_subclass(_Keys)
         both.method = method

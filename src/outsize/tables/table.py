@@ -41,10 +41,7 @@ from outsize.tables.step.lookup import look_up
 from outsize.tables.step.operator import record
 from outsize.tables.stores.disk import store as disk
 from outsize.tables.stores.read_only import source_of
-
-_TRACING_MODES = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
-# Torch is removing TorchScript, and lookups must outlast it.
-_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
+from outsize.torch_private import convert_tensors, is_compiling, is_traced, own_parameters
 
 
 class Table(nn.Module):
@@ -112,7 +109,7 @@ class Table(nn.Module):
     @property
     def seed(self) -> Any:
         """As it was given; of a keyed table in memory, the `state_dict`'s entry."""
-        entry = keyed_entry(self._parameters.get("weight"), "seed")
+        entry = keyed_entry(own_parameters(self).get("weight"), "seed")
         return self._seed if entry is None else entry
 
     @seed.setter
@@ -122,7 +119,7 @@ class Table(nn.Module):
     @property
     def initial(self) -> Tensor | None:
         """Of a keyed table in memory, the `state_dict`'s entry."""
-        return keyed_entry(self._parameters.get("weight"), "initial")
+        return keyed_entry(own_parameters(self).get("weight"), "initial")
 
     @classmethod
     def from_pretrained(
@@ -228,7 +225,7 @@ class Table(nn.Module):
         if self._settings is None:
             given = {name: vars(self)[name] for name in Settings._fields if name in vars(self)}
             self._settings = Settings(self._label(), **given)
-        own = self._parameters.get("weight")  # The attribute is slow, and this is a hot path.
+        own = own_parameters(self).get("weight")  # The attribute is slow, and this is a hot path.
         weight = self.weight if own is None else own
         pairs = self._buffers.get("index")
         return Request(
@@ -240,7 +237,7 @@ class Table(nn.Module):
             raise ArgumentError(f'mode must be "sum", "mean" or "max", not {value!r}.')
         if name == "padding_idx":
             value = _padding(value, self.num_embeddings)
-        handle = vars(self).get("_parameters", {}).get("weight")
+        handle = own_parameters(self).get("weight")
         if isinstance(handle, Handle) and is_entry(handle, name, value):
             take_entry(handle, name, value)
             return
@@ -251,7 +248,7 @@ class Table(nn.Module):
             self._settings = None
 
     def _note_padding(self) -> None:
-        if isinstance(weight := self._parameters.get("weight"), Handle):
+        if isinstance(weight := own_parameters(self).get("weight"), Handle):
             weight.store.padding_idx = self.padding_idx
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
@@ -272,7 +269,7 @@ class Table(nn.Module):
         self._mark()
 
     def _mark(self) -> None:
-        if (weight := self._parameters.get("weight")) is not None:
+        if (weight := own_parameters(self).get("weight")) is not None:
             mark_table(weight)
             if is_spread(weight):  # A deep copy is a new table.
                 enrol(weight)
@@ -281,16 +278,16 @@ class Table(nn.Module):
         """Carry out `.to()` and its relatives."""
 
         def apply(convert: to_device.Conversion) -> Tensor:
-            nn.Module._apply(self, convert, recurse)
+            convert_tensors(self, convert, recurse)
             self._mark()
-            return self._parameters.get("weight")  # type: ignore[return-value]
+            return own_parameters(self).get("weight")  # type: ignore[return-value]
 
         def all_but_rows(tensor: Tensor) -> Tensor:
             # Under pruning or a parametrisation, whatever the module holds makes up its rows.
             is_rows = weight is None or tensor is weight or tensor is weight.grad
             return to_device.keep_on_host(fn, tensor) if is_rows else fn(tensor)
 
-        weight = self._parameters.get("weight")
+        weight = own_parameters(self).get("weight")
         stays = self.host or isinstance(weight, Handle)
         destination = to_device.destination_after(fn, self._destination) if stays else None
         if isinstance(weight, Handle):
@@ -311,7 +308,7 @@ class Table(nn.Module):
             destination.update(entries_of(self.weight, prefix))
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        handle = self._parameters.get("weight")
+        handle = own_parameters(self).get("weight")
         if not isinstance(handle, Handle):
             super()._load_from_state_dict(state_dict, prefix, *args)
             self._mark()
@@ -324,11 +321,11 @@ class Table(nn.Module):
     @contextlib.contextmanager
     def _without_weight(self) -> Iterator[None]:
         """Hide a handle from torch, while it sees to whatever else the module holds."""
-        handle, self._parameters["weight"] = self._parameters["weight"], None
+        handle, own_parameters(self)["weight"] = own_parameters(self)["weight"], None
         try:
             yield
         finally:
-            self._parameters["weight"] = handle
+            own_parameters(self)["weight"] = handle
 
 
 def _signed(seed: int) -> int:
@@ -358,9 +355,7 @@ Call = tuple[Table, Tensor, Tensor | None, Tensor | None]
 
 def run(calls: Sequence[Call]) -> Sequence[Tensor]:
     """Look up several tables together: by the kernels, or by the operator if a graph records it."""
-    # Under Dynamo, torch 2.11 answers `is_exporting()` with True whether it exports or compiles.
-    exporting = getattr(torch.compiler, "_is_exporting_flag", False)
-    if torch.compiler.is_dynamo_compiling() and not exporting:
+    if is_compiling():
         # A traced lookup would lose the compact gradient, so it runs between compiled graphs.
         return torch.compiler.disable(_run)(calls)  # type: ignore[no-any-return]
     return _run(calls)
@@ -384,6 +379,4 @@ def _run_among_workers(requests: Sequence[Request]) -> list[Tensor]:
 
 def is_recorded() -> bool:
     """A tracer would see only the allocation of a kernel's result."""
-    if torch.compiler.is_exporting() or _is_jit_tracing():
-        return True
-    return any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
+    return torch.compiler.is_exporting() or is_traced()

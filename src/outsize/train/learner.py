@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from outsize import cluster
 from outsize.cluster import collectives
 from outsize.errors import ArgumentError
+from outsize.torch_private import RunningNorm
 from outsize.train.means import Means, Seen, Term, are_even, totals
 from outsize.train.parallel import average_gradients, needs_every_worker, no_sync
 from outsize.train.placing import Autocast
@@ -138,7 +138,7 @@ class Learner:
 
 @contextmanager
 def _keeping_statistics(model: nn.Module) -> Iterator[None]:
-    norms = (module for module in model.modules() if isinstance(module, _NormBase))
+    norms = (module for module in model.modules() if isinstance(module, RunningNorm))
     kept = [(buffer, buffer.clone()) for norm in norms for buffer in norm.buffers()]
     yield
     for buffer, before in kept:

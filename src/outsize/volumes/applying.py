@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from outsize.cluster import rank
 from outsize.devices.choice import Device
 from outsize.errors import ArgumentError
 from outsize.modes import evaluating
 from outsize.storage.paths import at_home
+from outsize.torch_private import pytree
 from outsize.units import parse_size
 from outsize.volumes import places, processing
 from outsize.volumes.files import VolumeFile, VolumeWriter

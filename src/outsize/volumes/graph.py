@@ -9,7 +9,6 @@ the tiles.
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -19,10 +18,9 @@ import numpy as np
 import numpy.typing as npt
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from outsize.devices.choice import HOST
+from outsize.torch_private import TorchDispatchMode, has_imported_compiler, pytree, version_of
 from outsize.volumes.buffers import Buffers
 from outsize.volumes.grids import Link, Ruler, stretch
 from outsize.volumes.regions import Region, lengths
@@ -217,11 +215,6 @@ def pull_through(
     return [next(grads) if want else None for want in wanted]
 
 
-def version_of(tensor: Tensor) -> int:
-    """Rises with each change in place, but for tensors that were made in inference mode."""
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
 @dataclass
 class Graph:
     axes: int
@@ -382,7 +375,7 @@ class Graph:
 
 def loading_bytes() -> int:
     """What torch will import for the next trial."""
-    return 0 if "torch._dynamo" in sys.modules else 128 << 20
+    return 0 if has_imported_compiler() else 128 << 20
 
 
 class _Meter(TorchDispatchMode):

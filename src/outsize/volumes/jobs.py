@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import HOST, Device, checked, is_gpu
 from outsize.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from outsize.storage.scratch import existing, require_disk
+from outsize.torch_private import pytree
 from outsize.units import format_size
 from outsize.volumes import direct, placement, sharing
 from outsize.volumes.buffers import is_channels_last, resident_bytes

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from outsize.devices.choice import checked
 from outsize.errors import ArgumentError, DataError
 from outsize.modes import evaluating
 from outsize.storage.paths import at_home
 from outsize.storage.scratch import choose_folder, existing
+from outsize.torch_private import FakeTensorMode
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, formats, open_volume
 from outsize.volumes.files.arrays import ArrayFile, is_array
 from outsize.volumes.files.views import Stacked, best_known, on_one_grid

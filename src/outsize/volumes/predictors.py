@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from outsize.devices import state
 from outsize.devices.choice import HOST, is_gpu, runtime
 from outsize.errors import ArgumentError, OutOfMemoryError, OutsizeError, UnsupportedError
 from outsize.kernels.ahead import peak_bytes
 from outsize.modes import on_threads
+from outsize.torch_private import pytree
 from outsize.volumes.buffers import Buffers, allocate, resident_bytes
 from outsize.volumes.jobs import Job, check_budget, threads_within
 from outsize.volumes.placement import device_of

@@ -9,10 +9,10 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from pydantic import BaseModel, PositiveInt, ValidationError
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from outsize.cluster import collectives
 from outsize.errors import ArgumentError, BundleError, DataError
+from outsize.torch_private import pytree
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.geometry import Turn
 from outsize.volumes.regions import Region, blocks, lengths, whole

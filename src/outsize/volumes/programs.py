@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.utils import _pytree as pytree
 
 from outsize.errors import ArgumentError
+from outsize.torch_private import guards_of, pytree, schema_of, set_guards
 from outsize.volumes.operators.calls import PADDING
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
@@ -30,8 +30,7 @@ class Exported(nn.Module):
         self.examples = [node.meta.get("val") for node in nodes if node.name in names]
         self._ranges, self._structure = program.range_constraints, program.call_spec.in_spec
         program = copy.copy(program)
-        guards = getattr(program, "_guards_code", ())
-        program._guards_code = [guard for guard in guards if not _ON_STRIDES.match(guard)]
+        set_guards(program, [one for one in guards_of(program) if not _ON_STRIDES.match(one)])
         # Not a submodule, since its mode was fixed when it was exported.
         self._module = [program.module()]
         self.weights = nn.ParameterList(self._module[0].parameters())
@@ -106,7 +105,7 @@ class Onnx(nn.Module):
 
 
 def _trains(node: torch.fx.Node) -> bool:
-    names = [one.name for one in getattr(getattr(node.target, "_schema", None), "arguments", ())]
+    names = [one.name for one in getattr(schema_of(node.target), "arguments", ())]
     given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | node.kwargs
     if given.get("running_mean") is not None:
         return bool(given.get("training") or given.get("use_input_stats"))

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError
 from outsize.storage.scratch import choose_folder
+from outsize.torch_private import backward_keeps_graph, pytree
 from outsize.units import format_size, parse_size
 from outsize.volumes.graph import Value
 from outsize.volumes.jobs import Job
@@ -105,7 +105,7 @@ class _Passes(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         _ = ctx.saved_tensors  # Raises if one was changed in place, or if this ran before.
         run = ctx.run
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not backward_keeps_graph():
             del ctx.run  # The loss may live on, but the stored volumes need not.
         outputs = zip(run.graph.outputs, grads, strict=True)
         found = Backward(run, {v: grad for v, grad in outputs if grad is not None}).run()

@@ -14,11 +14,19 @@ from typing import Any, NamedTuple, Self
 import torch
 import torch.fx.experimental.symbolic_shapes  # Torch would load these 40 MiB during a first run.
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from outsize.devices.choice import HOST, checked
 from outsize.errors import ArgumentError, OutsizeError, UnsupportedError
-from outsize.volumes.graph import Graph, Value, View, version_of
+from outsize.torch_private import (
+    below_autograd,
+    has_backward_hooks,
+    is_in_custom_function,
+    pytree,
+    schema_of,
+    version_of,
+    without_values,
+)
+from outsize.volumes.graph import Graph, Value, View
 from outsize.volumes.operators.calls import READS_VALUES, Call, Result
 from outsize.volumes.operators.choice import apply_rule
 from outsize.volumes.operators.composites import COMPOSITES, DECOMPOSED
@@ -47,9 +55,7 @@ class Symbol(Tensor):
 
     @staticmethod
     def __new__(cls: type[Self], graph: Graph, value: Value | str, like: Value) -> Self:
-        symbol: Self = Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=graph.home
-        )
+        symbol = without_values(cls, like.shape, like.dtype, graph.home)
         symbol.graph, symbol.value, symbol.aliases = graph, value, [symbol]
         return symbol
 
@@ -80,8 +86,7 @@ class Symbol(Tensor):
             return args[0].value.requires_grad
         check_method(func)
         args, kwargs = _with_weights_traced(args, kwargs)
-        # Below autograd, operators such as instance_norm arrive in one piece.
-        with torch._C.DisableTorchFunctionSubclass(), torch._C._AutoDispatchBelowADInplaceOrView():
+        with below_autograd():
             return func(*args, **kwargs or {})
 
     @classmethod
@@ -170,7 +175,7 @@ def _value(graph: Graph, tensor: Tensor) -> Value:
 
 def _record(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     first = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Symbol))
-    graph, name, schema = first.graph, func.overloadpacket.__name__, func._schema
+    graph, name, schema = first.graph, func.overloadpacket.__name__, schema_of(func)
     if (
         parts := _in_parts(func, Call(graph, name, schema, tuple(args), kwargs))
     ) is not NotImplemented:
@@ -326,9 +331,8 @@ def check_method(func: Any) -> None:
 
 
 def check_call(call: Call, func: Any, in_place: bool) -> None:
-    # Forward-mode gradients are off inside an autograd.Function, and nowhere else in training.
     learns = any(value.requires_grad for value in call.values)
-    if learns and not torch._C._is_fwd_grad_enabled():
+    if learns and is_in_custom_function():
         call.refuse(CUSTOM_BACKWARD)
     if _reads_values(call, func):
         call.refuse(READS_VALUES)
@@ -362,7 +366,7 @@ def check_layers(graph: Graph, model: nn.Module) -> None:
                 f"{where} is TorchScript, which cannot be tiled. Load its state_dict into the "
                 f"module that it was made from. {PATCHES}"
             )
-        if graph.learns and (layer._backward_hooks or layer._backward_pre_hooks):
+        if graph.learns and has_backward_hooks(layer):
             raise UnsupportedError(
                 f"{where} has a backward hook, which cannot be tiled exactly: it needs a whole "
                 "gradient. Hooks on parameters, and on Tiled itself, work."

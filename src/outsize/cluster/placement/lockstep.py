@@ -19,6 +19,7 @@ from outsize.cluster.placement.chain import Chain
 from outsize.devices.choice import HOST, KIND, checked, is_gpu, runtime
 from outsize.devices.state import generator_state, set_generator_state
 from outsize.errors import UnsupportedError
+from outsize.torch_private import shares_memory, version_of
 
 # Tensors inside arguments and results. Nothing here makes a cycle that would keep one alive.
 
@@ -151,7 +152,6 @@ def _tensor(state: bytes) -> Tensor:
 
 # What a stand-in can answer for itself.
 _LOCAL = {"shape", "size", "dim", "ndim", "numel", "dtype", "is_floating_point", "__len__"}
-_shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class _Made(NamedTuple):
@@ -182,10 +182,6 @@ def _refuse_gradient(grad: Tensor | None) -> None:
 def _here(device: torch.device) -> torch.device:
     """Each worker makes `torch.ones(3, device=x.device)` itself, and so on its own GPU."""
     return gpu_in_use() if is_gpu(device) else device
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class Lockstep(TorchFunctionMode):
@@ -285,12 +281,12 @@ class Lockstep(TorchFunctionMode):
         known: list[Tensor],
     ) -> tuple[Any, list[int], Any]:
         """Return the report for the other workers, and add the new tensors to `known`."""
-        before = [(_version(tensor), tensor.shape) for tensor in local]
+        before = [(version_of(tensor), tensor.shape) for tensor in local]
         random_state = capture()
         result = function(*args, **kwargs)
         if any(tensor.shape != shape for tensor, (_, shape) in zip(local, before, strict=True)):
             raise UnsupportedError(f"{name} changes a shape in place, which split cannot follow.")
-        changed = [i for i, tensor in enumerate(local) if _version(tensor) != before[i][0]]
+        changed = [i for i, tensor in enumerate(local) if version_of(tensor) != before[i][0]]
         numbers = {id(tensor): number for number, tensor in enumerate(local)}
 
         def describe(tensor: Tensor) -> _Made:
@@ -301,7 +297,7 @@ class Lockstep(TorchFunctionMode):
                 )
             base = None
             if (number := numbers.setdefault(id(tensor), len(known))) == len(known):
-                bases = (i for i, one in enumerate(local) if _shares_memory(one, tensor))
+                bases = (i for i, one in enumerate(local) if shares_memory(one, tensor))
                 base = next(bases, None)
                 known.append(tensor.view_as(tensor) if tensor in self.holders else tensor)
             return _Made(number, tuple(tensor.shape), tensor.dtype, tensor.requires_grad, base)

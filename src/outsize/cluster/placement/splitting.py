@@ -17,6 +17,14 @@ from outsize.cluster.placement.chain import Chain
 from outsize.cluster.placement.lockstep import Lockstep, stand_in, substitute, tensors_in
 from outsize.errors import ArgumentError, ClusterError, UnsupportedError
 from outsize.suggestions import closest
+from outsize.torch_private import (
+    after_unscaling,
+    before_clipping,
+    innermost_function_mode,
+    own_buffers,
+    own_modules,
+    own_parameters,
+)
 
 # Which workers own each module, parameter and buffer of a model.
 
@@ -28,7 +36,7 @@ class Layout(NamedTuple):
 
 
 def own_state(module: nn.Module) -> dict[str, Tensor]:
-    found = {**module._parameters, **module._buffers}
+    found = own_parameters(module) | own_buffers(module)
     return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
@@ -58,7 +66,7 @@ def lay_out(model: nn.Module, placement: Mapping[str, int]) -> Layout:
             layout.owners[tensor] = sorted({*layout.owners.get(tensor, ()), worker})
             if (module, key) not in layout.slots.setdefault(tensor, []):
                 layout.slots[tensor].append((module, key))
-        for key, child in module._modules.items():
+        for key, child in own_modules(module).items():
             if child is not None:
                 visit(f"{name}.{key}" if name else key, child, worker)
 
@@ -141,37 +149,30 @@ def _parameters() -> Iterator[Tensor]:
 @functools.cache
 def _refuse_clipping() -> None:
     """It cannot be made right: nothing tells whether the others are clipping the same thing."""
-    clipping: Any = nn.utils.clip_grad
-    total_norm = clipping._get_total_norm
 
-    def checked(gradients: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+    def check(gradients: list[Tensor]) -> None:
         given = set(map(id, gradients))
         if any(id(parameter.grad) in given for parameter in _parameters()):
             raise UnsupportedError(
                 "torch's clip_grad_norm_ would see only this worker's share of a split model. "
                 "Call cluster.clip_grad_norm_(model, max_norm) on every worker."
             )
-        return total_norm(gradients, *args, **kwargs)
 
-    clipping._get_total_norm = checked
+    before_clipping(check)
 
 
 @functools.cache
 def _share_overflows() -> None:
     """Or one worker would skip a step alone, and then unscale by another scale than the loss's."""
-    scaler: Any = torch.amp.GradScaler
-    unscale = scaler._unscale_grads_
 
-    def shared(self: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-        found = unscale(self, optimizer, *args, **kwargs)
+    def share(optimizer: torch.optim.Optimizer, flags: list[Tensor]) -> None:
         given = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if any(id(parameter) in given for parameter in _parameters()):
-            anywhere = any(gather_objects(any(found.values()), what="GradScaler's step"))
-            for flag in found.values():
+            anywhere = any(gather_objects(any(flags), what="GradScaler's step"))
+            for flag in flags:
                 flag.fill_(anywhere)
-        return found
 
-    scaler._unscale_grads_ = shared
+    after_unscaling(share)
 
 
 # Place the submodules of an unmodified model on workers.
@@ -347,7 +348,8 @@ class _Split:
     def _register(self, old: list[Tensor], new: list[Tensor]) -> None:
         for (slots, _), before, after in zip(self._slots, old, new, strict=True):
             for module, key in slots if before is not after else ():
-                (module._parameters if key in module._parameters else module._buffers)[key] = after  # type: ignore[assignment]
+                holder = own_parameters if key in own_parameters(module) else own_buffers
+                holder(module)[key] = after
 
     def _finish(self, result: Any) -> Any:
         lockstep, what = self._lockstep, "split: output"
@@ -371,7 +373,7 @@ class _Split:
 @contextlib.contextmanager
 def _without(mode: Lockstep) -> Iterator[None]:
     """A placed module runs as in one process, where torch's fast paths see no mode."""
-    if torch.overrides._get_current_function_mode() is not mode:  # The model has entered another.
+    if innermost_function_mode() is not mode:  # The model has entered another.
         yield
         return
     mode.__exit__(None, None, None)

@@ -11,12 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-# Loading a graph would import these, a second's work, in every child rather than in the template.
-import torch._dynamo
-import torch.export._unlift
-import torch.export.pt2_archive._package
-from torch.utils import _pytree as pytree
-
 from outsize import bundles
 from outsize.bundles.archives import load_archive
 from outsize.bundles.manifest import is_bundle, read_manifest
@@ -37,6 +31,9 @@ from outsize.serve.servable import (
 )
 from outsize.serve.settings import Loading
 from outsize.storage.checksums import DamagedError
+from outsize.torch_private import import_graph_loader, pytree
+
+import_graph_loader()  # in the template, rather than in every child
 
 _VOLUME_BYTES = 2 << 30
 _FOR_TILES = 0.75  # of a process's share of its GPU

@@ -37,6 +37,7 @@ from outsize.tables.sharded.lookup import own_ids
 from outsize.tables.step.gradient import Pending, RowGradient, is_compact
 from outsize.tables.step.resolve import resolve
 from outsize.tables.step.update import Change, Numbers, Piece, update
+from outsize.torch_private import version_of
 
 _writes_before = 0  # when the copies were last seen to be equal
 
@@ -234,7 +235,7 @@ def _copies() -> dict[int, Tensor]:
 
 def _count_writes() -> int:
     """How often this worker has changed its copies. If all have alike, they are not compared."""
-    return sum(parameter._version for parameter in _copies().values()) - _writes_before
+    return sum(map(version_of, _copies().values())) - _writes_before
 
 
 def _compare_copies() -> None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from outsize.cluster.collectives import exchange
 from outsize.cluster.membership import size
@@ -21,6 +20,7 @@ from outsize.storage.memory import require
 from outsize.tables.parameter import Handle, is_paged, without_storage
 from outsize.tables.step.update import Kept, Piece, coalesce
 from outsize.tables.stores.base import Store
+from outsize.torch_private import NO_TORCH_FUNCTION, pytree, schema_of, uncompiled
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
@@ -123,7 +123,7 @@ class RowGradient(Tensor):
     """A gradient with the shape of its table, whose value is `pending`."""
 
     pending: Pending  # shared with every detached alias
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = NO_TORCH_FUNCTION
 
     def __new__(cls, pending: Pending) -> "RowGradient":
         self = without_storage(cls, pending.shape, pending.dtype, pending.device)
@@ -174,7 +174,7 @@ def is_compact(value: object) -> bool:
 
 
 # Unlike torch.compiler.disable, this imports nothing until it is called.
-@torch._compile._disable_dynamo
+@uncompiled
 def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = func.overloadpacket.__name__
     if name == "_amp_foreach_non_finite_check_and_unscale_":
@@ -303,9 +303,9 @@ def _run_dense(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def unwrap(value: Any, parameter: Any) -> Any:
         # Only ATen's schemas can be trusted: the collectives write without declaring it.
         may_write = parameter.alias_info or func.namespace != "aten"
-        return tree_map_only(RowGradient, dense_for_good if may_write else dense, value)
+        return pytree.tree_map_only(RowGradient, dense_for_good if may_write else dense, value)
 
-    parameters = func._schema.arguments
+    parameters = schema_of(func).arguments
     by_name = {parameter.name: parameter for parameter in parameters}
     return func(
         *map(unwrap, args, parameters),

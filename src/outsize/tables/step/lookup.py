@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from outsize.errors import UnsupportedError
 from outsize.kernels.jobs import ABSENT, PADDING
@@ -19,6 +18,7 @@ from outsize.tables.step.pool import limit_norms, pool, scale_gradient
 from outsize.tables.step.resolve import Check, resolve
 from outsize.tables.step.transfers import keep_gradients
 from outsize.tables.step.update import Kept, Piece, keep_values
+from outsize.torch_private import backward_keeps_graph, is_under_ddp
 
 
 def look_up(requests: Sequence[Request]) -> Sequence[Tensor]:
@@ -58,7 +58,7 @@ class _Lookup(torch.autograd.Function):
         requests, tables = resolved
         ctx.set_materialize_grads(False)
         ctx.requests, ctx.limits = requests, [rows.count for rows in tables]
-        ctx.under_ddp = _is_under_ddp(requests)
+        ctx.under_ddp = _is_for_ddp(requests)
         weighted = [r for r in requests if r.scales is not None and r.scales.requires_grad]
         # Only the gradient of per-sample weights reads the rows again, and needs them unchanged.
         ctx.save_for_backward(*[tensor for r in weighted for tensor in (r.weight, r.scales)])
@@ -152,15 +152,15 @@ def _let_go(ctx: Any) -> None:
         for r in ctx.requests
         if type(r.weight) is Handle and r.fetched is None and r.weight.store.is_paged
     ]
-    if paged and not torch._C._autograd._get_current_graph_task_keep_graph():
+    if paged and not backward_keeps_graph():
         ctx.has_let_go = True
         for request in paged:
             store_of(request.weight).release(request)
 
 
-def _is_under_ddp(requests: Sequence[Request]) -> bool:
+def _is_for_ddp(requests: Sequence[Request]) -> bool:
     """DDP reduces only the layout that `sparse=` promised it, which needs a fixed set of rows."""
-    if DistributedDataParallel._get_active_ddp_module() is None:
+    if not is_under_ddp():
         return False
     for request in requests:
         if type(request.weight) is Handle and request.weight.requires_grad:

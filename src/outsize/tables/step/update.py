@@ -20,9 +20,9 @@ from outsize.kernels.jobs import Group, Scatter, Update
 from outsize.kernels.launch import Work, launch
 from outsize.tables.placement import Deal
 from outsize.tables.rows import Rows, address, moved_error, readable
+from outsize.torch_private import CAN_CLONE_LAZILY, lazy_clone
 
 _WORTH_SHARING = 1 << 15  # elements
-_CAN_SHARE = hasattr(torch, "_lazy_clone") and hasattr(Tensor, "const_data_ptr")
 _SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
 _IDS_PER_CHUNK = 4096
 _MOST_CHUNKS = 128
@@ -59,7 +59,7 @@ def keep_values(matrix: Tensor) -> Kept:
     """Share a big matrix copy-on-write where torch can, and copy it otherwise."""
     row_stride, column_stride = matrix.stride()
     if (
-        _CAN_SHARE
+        CAN_CLONE_LAZILY
         and type(matrix) is Tensor
         and matrix.dtype is torch.float32
         and column_stride == 1
@@ -68,7 +68,7 @@ def keep_values(matrix: Tensor) -> Kept:
         and matrix.untyped_storage().resizable()
     ):
         try:
-            twin: Any = torch._lazy_clone(matrix)
+            twin: Any = lazy_clone(matrix)
             return Kept(twin, twin.const_data_ptr(), 4 * row_stride)
         except RuntimeError:  # torch did not allocate the memory, or shares it with a process.
             pass

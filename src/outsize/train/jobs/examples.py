@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
-from torch.fx.experimental import _config as shape_config
-from torch.utils import _pytree as pytree
 from torch.utils.data import Subset
 
 from outsize import cluster
 from outsize.errors import ArgumentError
 from outsize.feed import Feed, Records
+from outsize.torch_private import assuming_no_sizes, pytree
 from outsize.train.jobs.sources import Datasets
 from outsize.train.objective import Forward
 
@@ -32,7 +31,7 @@ class Example(NamedTuple):
         """Torch would tie a U-Net's graph to whether the crops of its example were contiguous."""
         if not self.takes_whole_volumes:
             return nullcontext()
-        return shape_config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+        return assuming_no_sizes()
 
 
 def find_example(

@@ -18,13 +18,13 @@ import numpy.typing as npt
 import torch
 import xxhash
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from outsize import cluster
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.order import permutation
 from outsize.modes import evaluating
 from outsize.storage.scratch import scratch_folder
+from outsize.torch_private import FakeTensorMode
 from outsize.train.jobs.examples import of_any_size
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.references import resolve

@@ -17,7 +17,6 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from outsize.bundles.manifest import find_versions, is_bundle, read_manifest
 from outsize.bundles.tensors import read_weights
@@ -25,6 +24,7 @@ from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.storage.commits import numbered_folders
 from outsize.tables.interface import is_handle, load_table, store_of
+from outsize.torch_private import pytree
 from outsize.train import snapshots
 
 _KEYED_ENTRIES = ("keys", "seed", "initial")

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from outsize import cluster
 from outsize.cluster.collectives import all_reduce
 from outsize.errors import ArgumentError
 from outsize.tables.interface import is_recorded
+from outsize.torch_private import BatchNorm, check_dimensions, uncompiled
 
 # Each layer's name in its model. A copy of a layer is not here, and so works alone.
 _names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
@@ -21,7 +21,7 @@ _kept_apart: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 def join_statistics(model: nn.Module) -> None:
     for name, layer in model.named_modules():
-        is_torchs = type(layer).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+        is_torchs = type(layer).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward)
         if is_torchs and layer not in _kept_apart:
             _names[layer] = name
             layer.forward = functools.partial(_forward, layer)
@@ -39,15 +39,15 @@ def is_joint(layer: Any) -> bool:
     return layer in _names and (layer.training or layer.running_mean is None)
 
 
-def _forward(layer: _BatchNorm, input: Tensor) -> Any:
+def _forward(layer: BatchNorm, input: Tensor) -> Any:
     if not is_joint(layer) or (not torch.compiler.is_dynamo_compiling() and is_recorded()):
         return type(layer).forward(layer, input)
     return _normalise(layer, input)
 
 
-@torch._compile._disable_dynamo
-def _normalise(layer: _BatchNorm, x: Tensor) -> Any:
-    layer._check_input_dim(x)
+@uncompiled
+def _normalise(layer: BatchNorm, x: Tensor) -> Any:
+    check_dimensions(layer, x)
     what = f'batch normalisation in "{_names[layer]}"'
     count, mean, variance = _statistics(x.detach(), what)
     if layer.training and layer.track_running_stats:

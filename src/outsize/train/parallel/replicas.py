@@ -24,6 +24,7 @@ from outsize.tables.interface import (
     store_of,
     take_rows_from_first,
 )
+from outsize.torch_private import is_persistent, own_buffers, own_parameters
 from outsize.train.parallel.batch_norm import is_joint, join_statistics, keep_statistics_apart
 from outsize.train.placing import gpu_of
 
@@ -122,7 +123,7 @@ def _after_averaging(reference: "weakref.ref[nn.Module]") -> None:
         return
     parts = list(model.modules())
     for part in parts:
-        for name, held in part._parameters.items():
+        for name, held in own_parameters(part).items():
             if held is not None and id(held) not in averaging.by_identity and held.grad is not None:
                 raise ArgumentError(
                     f'"{name}" of {type(part).__name__} was added or replaced after {_STARTING}, '
@@ -143,10 +144,8 @@ def share_buffers(parts: list[nn.Module]) -> None:
     places = [
         (part, name, buffer)
         for part in parts
-        for name, buffer in part._buffers.items()
-        if buffer is not None
-        and buffer.layout is torch.strided
-        and name not in part._non_persistent_buffers_set
+        for name, buffer in own_buffers(part).items()
+        if buffer is not None and buffer.layout is torch.strided and is_persistent(part, name)
     ]
     if not places:
         return

@@ -13,6 +13,7 @@ from outsize.bundles.original import unwrapped
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, StorageError
 from outsize.tables.interface import follow_snapshot, is_handle, is_table
+from outsize.torch_private import own_parameters
 
 
 class Parts:
@@ -110,7 +111,7 @@ def state_of(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict(keep_vars=True)
     for path, owner in module.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
-        if is_handle(weight := owner._parameters.get("weight")):
+        if is_handle(weight := own_parameters(owner).get("weight")):
             for name in ("keys", "seed", "initial", "share"):
                 state.pop(prefix + name, None)
             state[f"{prefix}weight"] = weight

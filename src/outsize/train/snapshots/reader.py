@@ -19,6 +19,7 @@ from outsize.optim.base import ROW_ORDERS, TableOptimizer
 from outsize.segments.files import FOLDER
 from outsize.storage.checksums import DamagedError, TooNewError
 from outsize.tables.interface import StateMemory, is_handle, load_table, note_loaded_with, store_of
+from outsize.torch_private import set_state_metadata
 from outsize.train.snapshots import generators, manifest
 from outsize.train.snapshots.inspection import Verifier
 from outsize.train.snapshots.manifest import Contents, distrust, trust, verified_files
@@ -195,7 +196,7 @@ def _restore_module(
 ) -> None:
     """Tensors are filled where they lie. `load_state_dict` then runs hooks and sets the rest."""
     state: Any = OrderedDict()
-    state._metadata = source.decode(Found(own.tree["metadata"], own.contents))
+    set_state_metadata(state, source.decode(Found(own.tree["metadata"], own.contents)))
     for name, found in entries.items():
         value = live[name]
         if tagged(found.tree, "$tensor") and _is_own(value, name):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
+from outsize.torch_private import sparse_parts
 
 _COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
@@ -27,7 +28,7 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
         return [inner(item, place) for place, item in enumerate(items)]
 
     if isinstance(value, Tensor) and value.is_sparse:
-        return {"$sparse": each([value._indices(), value._values(), list(value.shape)])}
+        return {"$sparse": each([*sparse_parts(value), list(value.shape)])}
     if isinstance(value, Tensor):
         _check_plain(value, path)
         while path in tensors:

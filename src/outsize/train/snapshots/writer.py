@@ -23,6 +23,7 @@ from outsize.storage.commits import commit, draft_folder
 from outsize.storage.raw_files import sync_files
 from outsize.storage.tensor_files import DTYPES, tensor_bytes, write_tensors
 from outsize.tables.interface import KEY, WEIGHT, Saved, SavedRows, StateColumn, store_of
+from outsize.torch_private import state_metadata
 from outsize.train.snapshots import generators, manifest
 from outsize.train.snapshots.manifest import (
     Contents,
@@ -214,7 +215,7 @@ class Capture:
                 entries[name] = {"$table": table}
             elif not torch.nn.parameter.is_lazy(value):
                 entries[name] = self._encode(value, f"{part}.{name}")
-        return {"entries": entries, "metadata": self._encode(getattr(state, "_metadata", {}), part)}
+        return {"entries": entries, "metadata": self._encode(state_metadata(state), part)}
 
     def _optimizer(self, optimizer: Optimizer, part: str) -> Any:
         settled = optimizer._settle() if isinstance(optimizer, TableOptimizer) else {}

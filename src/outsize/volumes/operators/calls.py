@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from outsize.errors import ArgumentError, UnsupportedError
+from outsize.torch_private import pytree
 from outsize.volumes.graph import Function, Graph, Value
 
 READS_VALUES = "makes the model's course depend on the values in the volume"

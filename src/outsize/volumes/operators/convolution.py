@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
+from outsize.torch_private import onednn_transposed_convolution
 from outsize.volumes import direct
 from outsize.volumes.buffers import Buffers
 from outsize.volumes.graph import Gradients, Graph, Tile, Value
@@ -183,10 +184,9 @@ class Dense(Convolution):
     def _spread(self, coarse: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         zeros, stride, dilation = [0] * len(self.stride), self.stride, self.dilation
         if self._onednn:
-            fine: Tensor = torch.ops.mkldnn._convolution_transpose_pointwise(
-                coarse, weight, bias, zeros, zeros, stride, dilation, self.groups, "none", [], ""
+            return onednn_transposed_convolution(
+                coarse, weight, bias, zeros, zeros, stride, dilation, self.groups
             )
-            return fine
         options = (stride, zeros, dilation, True, zeros, self.groups)
         return torch.convolution(coarse, weight, bias, *options)
 

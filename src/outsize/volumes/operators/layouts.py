@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from outsize.torch_private import schema_of
 from outsize.volumes.graph import Function, Graph, Value, View
 from outsize.volumes.operators.calls import Call, Result, Rule, each_of, rule
 from outsize.volumes.operators.local import Local, add_local, named_dims
@@ -269,7 +270,7 @@ def expand_view(call: Call, apply: Rule) -> Result:
             call.mixes("widens merged spatial axes")
         target[group[0]] = target[group[0]] if old == new else new
     args = _conformed(call, call.x, like), target
-    result = apply(Call(call.graph, "expand", torch.ops.aten.expand.default._schema, args, {}))
+    result = apply(Call(call.graph, "expand", schema_of(torch.ops.aten.expand.default), args, {}))
     return each_of(result, lambda value: arranged(call.graph, value, dims))
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from outsize.devices.choice import is_gpu
+from outsize.torch_private import schema_of
 from outsize.volumes.graph import Gradients, Graph, Operator, Tile, Value
 from outsize.volumes.operators.calls import Call, Result, each_result, rule
 
@@ -134,7 +135,7 @@ def fill_where(call: Call) -> Result:
     is_mask = mask is not None and (mask.dtype, mask.shape) == (torch.bool, x.shape)
     if others or not is_mask or fill.shape or call["accumulate"]:
         call.mixes("assigns at indices")
-    schema = torch.ops.aten.where.self._schema
+    schema = schema_of(torch.ops.aten.where.self)
     return pointwise(Call(call.graph, "where", schema, (mask, fill, x), {}))
 
 

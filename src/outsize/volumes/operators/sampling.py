@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
+from outsize.torch_private import schema_of
 from outsize.volumes.buffers import is_channels_last
 from outsize.volumes.graph import Gradients, Indices, Operator, Tile, Value
 from outsize.volumes.grids import Link, stretch
@@ -168,7 +169,7 @@ def index(call: Call) -> Result:
         if before < len(x.leading):
             return local(call)
     elif len(keys) == 1 and layout(keys[0])[0].volume and before == 0:
-        schema = torch.ops.aten.index.Tensor._schema
+        schema = schema_of(torch.ops.aten.index.Tensor)
         return look_up(Call(call.graph, "index", schema, (x, keys), {}), keys[0])
     elif layout(keys[0])[0].volume and call.named.get("indices") == keys[:1]:
         return look_up(call, keys[0])

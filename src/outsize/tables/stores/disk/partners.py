@@ -16,7 +16,8 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-_CALL = nn.Module._call_impl.__code__
+from outsize.torch_private import backward_number, called_module
+
 _MOST = 16  # parameters
 _SAMPLE = 4096  # elements of each
 
@@ -38,12 +39,12 @@ class Partners:
     def note_model(self) -> None:
         """Remember the outermost module that is being called."""
         frames = traceback.walk_stack(sys._getframe())
-        if calls := [frame for frame, _ in frames if frame.f_code is _CALL]:
-            self._model = weakref.ref(calls[-1].f_locals["self"])
+        if called := [one for frame, _ in frames if (one := called_module(frame)) is not None]:
+            self._model = weakref.ref(called[-1])
 
     def of_model(self) -> list[Tensor]:
         """Within `backward()`."""
-        chosen = _of_model(self._model, torch._C._current_graph_task_id())
+        chosen = _of_model(self._model, backward_number())
         return [parameter for reference in chosen if (parameter := reference()) is not None]
 
     @property

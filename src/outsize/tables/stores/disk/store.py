@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from outsize.errors import ArgumentError, OutsizeError, StorageError, UnsupportedError
 from outsize.kernels.jobs import ABSENT
@@ -50,6 +49,7 @@ from outsize.tables.stores.disk.manifest import UNFLUSHED, SavedShare
 from outsize.tables.stores.disk.pager import ColdRows, Pager, chunk_bytes
 from outsize.tables.stores.disk.partners import Partners
 from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory, columns, misfit
+from outsize.torch_private import outside_tracing
 
 _open: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
 
@@ -423,7 +423,8 @@ class DiskStore(Store):
         """
         if not self._is_open or os.getpid() != self._process:
             return
-        with _on_real_tensors(), _logging_loss():
+        # The garbage collector may run while torch traces something else.
+        with outside_tracing(), _logging_loss():
             unsaved, is_sound = None, False
             try:
                 if is_clean and not ending.has_failed(self._writer) and self.unit.is_sound:
@@ -463,19 +464,6 @@ def _sorted(ids: Tensor, values: Mapping[str, Tensor]) -> Batch:
 
 def _kind(state: Layout) -> str:
     return state[0].name if state else ""
-
-
-@contextlib.contextmanager
-def _on_real_tensors() -> Iterator[None]:
-    """The garbage collector may run while torch traces something else, even in a meta kernel."""
-    c: Any = torch._C
-    usual = c.DispatchKeySet(c.DispatchKey.BackendSelect).add(c.DispatchKey.ADInplaceOrView)
-    with (
-        _disable_current_modes(),
-        c.DisableTorchFunction(),
-        c._ForceDispatchKeyGuard(usual, c._dispatch_tls_local_exclude_set()),
-    ):
-        yield
 
 
 @contextlib.contextmanager
