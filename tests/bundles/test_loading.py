@@ -1,6 +1,7 @@
 import shutil
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from outsize import bundles
 from outsize.bundles import manifest
 from outsize.bundles.manifest import inspect
 from outsize.errors import ArgumentError, BundleError
+from outsize.storage import checksums
 from outsize.storage.checksums import write_document
 
 FILES = ["bundle.json", "graph.pt2", "weights.safetensors", "tables/0.safetensors"]
@@ -85,8 +87,9 @@ def test_load_samples_a_large_table_and_inspect_reads_all_of_it(folder, monkeypa
 def test_a_newer_format_is_refused_by_name(folder):
     path = folder / "bundle.json"
     path.unlink()
-    write_document(path, "outsize.bundle", 2, {})
-    with pytest.raises(BundleError, match=r'version 2 of the format "outsize\.bundle".*Upgrade'):
+    with mock.patch.object(checksums, "VERSION", 3):
+        write_document(path, "outsize.bundle", {})
+    with pytest.raises(BundleError, match=r'version 3 of the format "outsize\.bundle".*Upgrade'):
         bundles.load(folder)
 
 

@@ -18,7 +18,8 @@ KEYS = torch.tensor([-(2**63), 2**63 - 1, 7, 0])
 
 
 def tables_in(folder):
-    return [tensor.names for tensor in read_manifest(folder).tensors if tensor.is_table]
+    tables = read_manifest(folder).tables
+    return [names for table in tables for names in (table.names, table.index) if names]
 
 
 @pytest.mark.parametrize("closed", [False, True])

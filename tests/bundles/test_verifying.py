@@ -96,7 +96,7 @@ def test_a_table_without_digests_of_blocks_is_verified_at_load_and_gains_them(tm
         del checksum["blocks"]
     del document["checksum"]
     (folder / "bundle.json").unlink()
-    write_document(folder / "bundle.json", "outsize.bundle", 1, document)
+    write_document(folder / "bundle.json", "outsize.bundle", document)
     later = bundles.save(table, (EVERY[:2],), tmp_path)
     flip(later / "tables/0.safetensors", 100_000)  # The two share it.
     with pytest.raises(BundleError, match="is damaged"):

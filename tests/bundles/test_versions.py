@@ -1,5 +1,6 @@
 """What a version shares with the one before."""
 
+import json
 import shutil
 import subprocess
 
@@ -9,9 +10,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import bundles
-from outsize.bundles.manifest import inspect
+from outsize.bundles.manifest import inspect, read_manifest
 from outsize.errors import IdError
+from outsize.storage.tensor_files import map_tensor, write_tensors
 from outsize.tables import Embedding, EmbeddingBag
+from outsize.tables.index import build_index
+from outsize.tables.interface import look_up, open_table, read_table
+from outsize.tables.saved import Matrix
 from outsize.train.jobs.weights import load_weights
 
 ROWS, WIDTH = 20_000, 75
@@ -94,8 +99,11 @@ def test_neither_a_lost_key_nor_damage_is_inherited(tmp_path, on_disk):
     state = {"weight": model.table.take(IDS[:ROWS]), "keys": IDS[:ROWS].clone()}
     state["keys"][5] = ROWS + 1
     model.table.load_state_dict(state | {"seed": torch.tensor(0), "initial": torch.ones(3)})
-    second, _ = save(model, base)
+    second, added = save(model, base)
+    assert added < 0.02
     assert_same(second, model)
+    load_weights(other := Model(None, tmp_path / "other" if on_disk else None), second, strict=True)
+    assert other.table.keys().sort().values.equal(state["keys"].sort().values)
 
     largest = max(second.glob("*/*"), key=lambda path: path.stat().st_size)
     with largest.open("r+b") as file:
@@ -126,3 +134,27 @@ def test_a_table_that_torch_reads_too_is_shared_only_if_unchanged(tmp_path):
     assert save(model, base)[1] < 0.02
     model.change(IDS[:1])
     assert_same(save(model, base)[0], model)
+
+
+def test_the_last_of_several_patches_counts(tmp_path):
+    model, base = Model(None), tmp_path / "model"
+    save(model, base)
+    model.change(IDS[[1, 2, -1]])
+    second, wanted = save(model, base)[0], model(IDS)[0]
+    [saved] = read_manifest(second).tables
+    files = {"rows": torch.ones(2, WIDTH), "index": build_index(IDS[[2, 3, 1, 4]])}
+    for name, tensor in files.items():
+        write_tensors(second / name, {name: tensor})
+    matrices = (*saved.matrices, Matrix(file="rows", index="index"))
+    saved = saved.model_copy(update={"matrices": matrices})
+    wanted[[2, 3]], wanted[[1, 4]] = 1, 0
+
+    pairs = map_tensor(second / matrices[0].index)
+    layout = [
+        {"settings": {"label": "", "padding_idx": 100}, "tensors": ["weight", "pairs", "ids"]}
+    ]
+    [found] = look_up([open_table(second, saved, {}), pairs, IDS], json.dumps(layout), None)
+    assert torch.equal(found, wanted)
+    rows, keys = read_table(second, saved)
+    assert set(keys.tolist()) == {*range(ROWS), len(IDS) - 1} - {1, 4}
+    assert torch.equal(rows[keys != 100], wanted[keys[keys != 100]])

@@ -8,9 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import bundles, cluster, optim
-from outsize.bundles import table_files
 from outsize.errors import ArgumentError, BundleError
-from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
+from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection, bundled
 from outsize.tables import export as workers
 from outsize.train.parallel import parallel
 
@@ -52,14 +51,14 @@ def train_and_save(base):
     with pytest.raises(BundleError, match="the model fails on example_args"):
         bundles.save(model, (EVERY.float(),), base)
     with (
-        mock.patch.object(workers, "write_pieces", side_effect=OSError("no space left")),
+        mock.patch.object(bundled, "write_pieces", side_effect=OSError("no space left")),
         pytest.raises(BundleError if cluster.rank() else OSError, match="no space left"),
     ):
         bundles.save(model, (EVERY,), base)
     step()
     with (
         mock.patch.object(workers, "_CHUNK_BYTES", 6 * WIDTH * 4),
-        mock.patch.object(table_files, "WORTH_SHARING", 1),
+        mock.patch.object(bundled, "WORTH_SHARING", 1),
     ):
         bundles.save(model, (EVERY[:2],), base)
         for tables in (model.many, model.filed):

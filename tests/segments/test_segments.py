@@ -2,13 +2,14 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outsize.segments import reader
 from outsize.segments.chain import Chain, find_damage, first_to_merge
-from outsize.segments.files import write_segment
-from outsize.segments.records import Batch, Column, fields, fingerprints
+from outsize.segments.files import write_removals, write_segment
+from outsize.segments.records import Batch, Column, as_bytes, convert, fields, fingerprints
 from outsize.storage.checksums import DamagedError
 
 LAYOUT = (Column("weight", "bfloat16", (5,)), Column("sum", "float32", ()))
@@ -123,3 +124,35 @@ def test_merging_bounds_a_chain_and_what_is_rewritten(pattern, fan_in):
         assert sum(chain) < 2 * distinct
         assert len(chain) <= 64
     assert rewritten <= 6 * added
+
+
+def test_a_removal_hides_the_records_before_it_and_no_later_one(tmp_path):
+    random, every = np.random.default_rng(0), np.arange(3000)
+    first, expected = write(tmp_path, every[::2], random)
+    removals = write_removals(tmp_path, [every[:999:3], every[999::3]], with_parity=True)
+    last, again = write(tmp_path, every[::5], random)
+    expected = {key: record for key, record in expected.items() if key % 3} | again
+    chain = Chain.open(tmp_path, [first, *removals, last])
+    for batches in (chain.scan(LAYOUT, 1000), [chain.read(every, LAYOUT)[1]]):
+        pairs = (zip(b.ids.tolist(), map(bytes, b.records), strict=True) for b in batches)
+        assert [pair for some in pairs for pair in some] == sorted(expected.items())
+    removed = np.concatenate([ids for ids, *_ in chain.entries(300, removed=True)])
+    assert removed.tolist() == [key for key in every[::3] if key % 5]
+    assert chain.readers[0].ids_at(np.array([0, 255, 256, 1499])).tolist() == [0, 510, 512, 2998]
+
+    assert find_damage(tmp_path, *removals) is None
+    with (tmp_path / f"{removals[0].name}.index").open("r+b") as file:
+        file.write(b"damage")
+    assert "is damaged" in find_damage(tmp_path, *removals)
+
+
+def test_integers_with_a_scale_read_as_their_product_and_other_columns_are_carried():
+    stored = Column("weight", "int8", (2,)), Column("scale", "float32", ())
+    stored += (count := Column("count", "int64", ()),)
+    values = torch.tensor([[-127, 3]], dtype=torch.int8), torch.tensor([0.5]), torch.tensor([9])
+    wanted = Column("weight", "float32", (2,)), count, Column("age", "int64", (), fill=-1)
+    records = convert(np.concatenate([*map(as_bytes, values)], axis=1), stored, wanted)
+    found = [
+        c.tensor(part).tolist() for c, part in zip(wanted, fields(records, wanted), strict=True)
+    ]
+    assert found == [[[-63.5, 1.5]], [9], [-1]]

@@ -7,7 +7,8 @@ from torch import nn
 from outsize import bundles, optim, train
 from outsize.kernels.jobs import ABSENT
 from outsize.tables import EmbeddingBag
-from outsize.tables.interface import Initial, Rows, Store, build_index, parameter
+from outsize.tables.index import build_index
+from outsize.tables.interface import Initial, Rows, Store, parameter
 
 WIDTH = 4
 
@@ -23,7 +24,7 @@ class MappedStore(Store):
     def _hold(self, keys):
         self._places = {key: place for place, key in enumerate(keys)}
         keys = torch.tensor(keys, dtype=torch.int64)
-        self._rows = Rows(self._file[: len(keys)], build_index(keys, len(keys)), keys)
+        self._rows = Rows(self._file[: len(keys)], build_index(keys), keys)
 
     def rows(self):
         return self._rows

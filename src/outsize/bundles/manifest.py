@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
@@ -24,75 +24,34 @@ from outsize.storage.checksums import (
 )
 from outsize.storage.commits import numbered_folders
 from outsize.storage.reports import Report
-from outsize.tables.interface import Initial, Placement, Saved, SavedRows, Shape
+from outsize.tables.interface import Earlier, SavedRows
 from outsize.units import format_size
 
 MANIFEST = "bundle.json"
 GRAPH = "graph.pt2"
 WEIGHTS = "weights.safetensors"
 _FORMAT = "outsize.bundle"
-_FORMAT_VERSION = 1
 # How many bytes of tables a load reads in order to verify them in full.
 _LOAD_CHECK_BYTES = 256 << 20
 _SAMPLE_PAGES = 16
 
 
-class Patch(BaseModel, frozen=True):
-    """Two files: rows that replace or add to a table's, and the hash index of their ids."""
-
-    rows: str
-    index: str
-
-
 class Stored(BaseModel, frozen=True):
-    """Where one tensor is kept. Its key in the file is the first of `names`."""
+    """Where a tensor outside the tables is kept. Its key in the file is the first of `names`."""
 
     names: tuple[str, ...]
     """What the graph calls it. Tied weights have several names."""
     file: str
     dtype: str
     shape: tuple[int, ...]
-    patch: Patch | None = None
-
-    @property
-    def is_table(self) -> bool:
-        return self.file != WEIGHTS
 
 
-class DiskTable(BaseModel, frozen=True):
-    """An on-disk table's weights. The second segment, if there is one, patches the first."""
+class StoredTable(SavedRows, frozen=True):
+    """A table's rows, and what the graph calls them."""
 
     names: tuple[str, ...]
-    shape: Shape
-    initial: Initial
-    rows: int
-    """The distinct ids in the segments."""
-    segments: tuple[Segment, ...]
-
-    @classmethod
-    def of(cls, names: tuple[str, ...], saved: SavedRows) -> "DiskTable":
-        """The entry for a whole table's saved rows."""
-        assert saved.initial is not None
-        return cls(
-            names=names,
-            shape=saved.shape,
-            initial=saved.initial,
-            rows=saved.rows,
-            segments=saved.segments,
-        )
-
-    def saved(self, version: Path) -> Saved:
-        """The reverse of `of`, for the entry of this `version` folder."""
-        rows = SavedRows(
-            length=self.shape.length,
-            on_disk=True,
-            placement=Placement(),
-            initial=self.initial,
-            layout=self.shape.layout,
-            rows=self.rows,
-            segments=self.segments,
-        )
-        return Saved(version / FOLDER, rows)
+    index: tuple[str, ...] = ()
+    """The names of the first matrix's index."""
 
 
 class Manifest(BaseModel, frozen=True):
@@ -107,33 +66,26 @@ class Manifest(BaseModel, frozen=True):
     encoding: dict[str, Any] | None
     metadata: dict[str, Any]
     tensors: tuple[Stored, ...]
-    disk_tables: tuple[DiskTable, ...]
+    tables: tuple[StoredTable, ...]
     files: dict[str, Checksum]
     example_runs: bool = True
     """Whether the graph takes the zeros that stand for its example."""
 
     @property
     def segments(self) -> list[Segment]:
-        return [segment for table in self.disk_tables for segment in table.segments]
-
-
-class Version(NamedTuple):
-    """A version folder, and what its manifest says."""
-
-    folder: Path
-    manifest: Manifest
+        return [segment for table in self.tables for segment in table.segments]
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     """Write and sync the manifest of a draft."""
-    write_document(folder / MANIFEST, _FORMAT, _FORMAT_VERSION, manifest.model_dump())
+    write_document(folder / MANIFEST, _FORMAT, manifest.model_dump())
 
 
 def read_manifest(folder: Path) -> Manifest:
     """Raise `BundleError` if it is missing, damaged or too new."""
     path = folder / MANIFEST
     try:
-        return Manifest.model_validate(read_document(path, _FORMAT, _FORMAT_VERSION))
+        return Manifest.model_validate(read_document(path, _FORMAT))
     except DamagedError as error:
         raise BundleError(str(error)) from None
     except ValidationError as error:
@@ -157,11 +109,13 @@ def find_versions(path: Path) -> list[Path]:
     raise BundleError(f"{path} holds neither {MANIFEST} nor a numbered version folder.")
 
 
-def last_version(base: Path) -> Version | None:
+def last_version(base: Path) -> Earlier | None:
     """The newest version whose manifest this release can read."""
     for folder in reversed(numbered_folders(base).values()):
         with contextlib.suppress(BundleError):
-            return Version(folder, read_manifest(folder))
+            manifest = read_manifest(folder)
+            tables = {name: table for table in manifest.tables for name in table.names}
+            return Earlier(folder, tables, manifest.files)
     return None
 
 
@@ -177,7 +131,7 @@ def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterat
             check_file(folder / name, checksum, whole=name not in sampled)
         except DamagedError as error:
             yield str(error)
-    budget = _LOAD_CHECK_BYTES - sum(manifest.files[t.file].size for t in _tables(manifest))
+    budget = _LOAD_CHECK_BYTES - sum(manifest.files[name].size for name in _large_files(manifest))
     for segment in sorted(manifest.segments, key=lambda segment: segment.nbytes):
         budget -= segment.nbytes
         find = chain.find_damage if every_byte or budget >= 0 else _find_in_sample
@@ -187,16 +141,18 @@ def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterat
 
 def sampled_files(manifest: Manifest) -> set[str]:
     """The files of rows beyond the smallest, if they can be verified block by block."""
-    names = [table.file for table in _tables(manifest)]
-    names += [table.patch.rows for table in manifest.tensors if table.patch]
-    names.sort(key=lambda name: manifest.files[name].size)
+    names = sorted(_large_files(manifest), key=lambda name: manifest.files[name].size)
     totals = itertools.accumulate(manifest.files[name].size for name in names)
     beyond = (name for name, total in zip(names, totals, strict=True) if total > _LOAD_CHECK_BYTES)
     return {name for name in beyond if manifest.files[name].blocks}
 
 
-def _tables(manifest: Manifest) -> Iterator[Stored]:
-    return (tensor for tensor in manifest.tensors if tensor.is_table)
+def _large_files(manifest: Manifest) -> Iterator[str]:
+    """A patch's index is not among them, since a load reads all of it."""
+    yield from (tensor.file for tensor in manifest.tensors if tensor.file != WEIGHTS)
+    for table in manifest.tables:
+        yield from (matrix.file for matrix in table.matrices)
+        yield from (matrix.index for matrix in table.matrices[:1] if matrix.index)
 
 
 def _find_in_sample(folder: Path, segment: Segment) -> str | None:
@@ -235,16 +191,18 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     yield from (("outputs", f"{spec.name}: {spec}") for spec in manifest.outputs)
     if manifest.independent_rows:
         yield "rows", "independent"
-    for table in (tensor for tensor in manifest.tensors if tensor.is_table):
-        where = f"{format_size(manifest.files[table.file].size)} in {table.file}"
-        if patch := table.patch:
-            where += f", patched by {format_size(manifest.files[patch.rows].size)} in {patch.rows}"
-        yield "tables", f"{' = '.join(table.names)}: {table.dtype} {list(table.shape)}, {where}"
-    for filed in manifest.disk_tables:
-        size = format_size(sum(segment.nbytes for segment in filed.segments))
-        where = f"{filed.rows:,} rows stored, {size} in segments/"
-        yield "tables", f"{' = '.join(filed.names)}: on disk, {filed.shape}, {where}"
-    if dense := sum(math.prod(tensor.shape) for tensor in manifest.tensors if not tensor.is_table):
+    for table in manifest.tables:
+        yield "tables", f"{' = '.join(table.names)}: {_describe(table, manifest)}"
+    if dense := sum(math.prod(tensor.shape) for tensor in manifest.tensors):
         yield "weights", f"{dense:,} outside the tables"
     for key, value in manifest.metadata.items():
         yield "metadata", f"{key}: {json.dumps(value, ensure_ascii=False)}"
+
+
+def _describe(table: SavedRows, manifest: Manifest) -> str:
+    if table.on_disk:
+        size = format_size(sum(segment.nbytes for segment in table.segments))
+        return f"on disk, {table.shape}, {table.rows:,} rows stored, {size} in segments/"
+    files = (f"{format_size(manifest.files[m.file].size)} in {m.file}" for m in table.matrices)
+    shape = [table.rows, table.shape.width]
+    return f"{table.layout[0].dtype} {shape}, {', patched by '.join(files)}"

@@ -2,18 +2,16 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from outsize.bundles.table_files import table_file
 from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import BundleError
-from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
+from outsize.storage.tensor_files import DTYPES
 from outsize.tables import EmbeddingBagCollection
-from outsize.tables.interface import Table, Written, is_stand_in
+from outsize.tables.interface import Table, TableFiles, is_stand_in
 from outsize.torch_private import own_buffers, own_parameters, pytree
 
 # Counters and statistics are small. A larger buffer is a table or a constant.
@@ -92,19 +90,17 @@ def _restore_buffer(
 
 
 @contextlib.contextmanager
-def on_host(
-    model: nn.Module, tables: Iterable[Tensor], folder: Path, written: list[Written]
-) -> Iterator[None]:
+def on_host(model: nn.Module, tables: Iterable[Tensor], files: TableFiles) -> Iterator[None]:
     """Put stand-ins in place of the tensors and devices that the modules hold. None is moved.
 
-    The stand-in for one of `tables` is its file in the bundle, which is added to `written`.
+    The stand-in for one of `tables` is its file in the bundle.
     """
     stand_ins: dict[int, Tensor] = {}  # Tied weights stay tied.
     to_file = {id(weight) for weight in tables if _is_on_gpu(weight) and _can_be_mapped(weight)}
     for name, weight in model.named_parameters():
         if id(weight) in to_file:
-            written.append(_write_table(weight, name, folder, table_file(len(written))))
-            stand_ins[id(weight)] = nn.Parameter(written[-1].tensor, requires_grad=False)
+            mapped = files.place(name, weight, [weight.detach()])
+            stand_ins[id(weight)] = nn.Parameter(mapped, requires_grad=False)
 
     def stand_in(value: Any) -> Any:
         if not _is_on_gpu(value):
@@ -149,9 +145,3 @@ def _is_on_gpu(value: object) -> bool:
 
 def _can_be_mapped(weight: Tensor) -> bool:
     return type(weight) is nn.Parameter and weight.dtype in DTYPES and weight.numel() > 0
-
-
-def _write_table(weight: Tensor, name: str, folder: Path, file: str) -> Written:
-    (folder / file).parent.mkdir(exist_ok=True)
-    checksum = write_tensors(folder / file, {name: weight.detach()})
-    return Written(name, file, checksum, map_tensors(folder / file)[name])

@@ -1,6 +1,6 @@
 """Move a program's tensors out to files and back in, or read those files as a `state_dict`."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +11,28 @@ from torch.fx import Node
 
 from outsize.bundles.manifest import (
     WEIGHTS,
-    DiskTable,
     Manifest,
     Stored,
+    StoredTable,
     find_damage,
     read_manifest,
     sampled_files,
 )
 from outsize.bundles.signature import dtype_name
-from outsize.bundles.table_files import Named, TableFiles
 from outsize.errors import BundleError
 from outsize.storage.checksums import Checksum, check_file
-from outsize.storage.tensor_files import DTYPES, map_tensors, write_tensors
+from outsize.storage.tensor_files import DTYPES, map_tensor, map_tensors, write_tensors
 from outsize.tables.interface import (
-    Blocks,
-    FiledStore,
-    PatchedStore,
-    ReadOnlyStore,
+    SavedRows,
+    TableFiles,
     TableTensors,
-    stand_in,
-    verify_on_use,
+    open_table,
+    read_table,
+    verify_blocks_on_use,
 )
 from outsize.torch_private import BAG_OPERATORS
 
-# A tensor this large is treated as a table, whichever module it belongs to.
+# A tensor this large gets a file of its own, whichever module it belongs to.
 _TABLE_BYTES = 64 << 20
 aten = torch.ops.aten
 TORCH_BAGS = BAG_OPERATORS
@@ -44,37 +42,42 @@ TORCH_LOOKUPS = (*TORCH_BAGS, aten.embedding)
 def move_out(
     program: ExportedProgram,
     tables: Iterable[TableTensors],
-    disk_tables: Sequence[DiskTable],
+    on_disk: Mapping[tuple[str, ...], SavedRows],
     files: TableFiles,
     folder: Path,
-) -> tuple[list[Stored], dict[str, Checksum]]:
+) -> dict[str, Any]:
     """Write the tensors under `folder`, and leave one-element stand-ins in `program`.
 
-    What safetensors cannot hold as it is (sparse, complex, strided, a subclass) stays in.
+    Return the manifest's fields that describe them. What safetensors cannot hold as it is (sparse,
+    complex, strided, a subclass) stays in.
     """
     known = {identity(table.weight): table for table in tables if _is_plain(table.weight)}
-    on_disk = {name for table in disk_tables for name in table.names}
-    tied: dict[object, Named] = {}
+    written = {name for names in on_disk for name in names}
+    tied: dict[object, tuple[list[str], Tensor]] = {}
     for holder, name, tensor in _tensors(program):
-        if not (_is_plain(tensor) and (tensor.is_contiguous() or identity(tensor) in known)):
-            continue
-        holder[name] = like(tensor, torch.zeros(1, dtype=tensor.dtype))
-        if name not in on_disk:
-            names, _ = tied.get(identity(tensor), ((), None))
-            tied[identity(tensor)] = Named((*names, name), tensor.detach())
+        if _is_plain(tensor) and (tensor.is_contiguous() or identity(tensor) in known):
+            holder[name] = like(tensor, torch.zeros(1, dtype=tensor.dtype))
+            if name not in written:
+                tied.setdefault(identity(tensor), ([], tensor.detach()))[0].append(name)
 
-    indexes = {k: tied.pop(identity(t.pairs)) for k, t in known.items() if t.pairs is not None}
+    indexes = {k: tied.pop(identity(t.pairs))[0] for k, t in known.items() if t.pairs is not None}
+    stored_tables = [StoredTable(names=names, **dict(rows)) for names, rows in on_disk.items()]
     stored, dense, looked_up = [], {}, _only_looked_up(program)
-    for key, named in tied.items():
-        names, tensor = named
+    for key, (names, tensor) in tied.items():
+        if key in known and tensor.ndim == 2:
+            table = known[key]._replace(weight=tensor)
+            rows = files.add_table(names, table, may_patch=looked_up.issuperset(names))
+            index = tuple(indexes.get(key, ()))
+            stored_tables.append(StoredTable(names=tuple(names), index=index, **dict(rows)))
+            continue
         if key in known or tensor.nbytes >= _TABLE_BYTES:
-            keys = known[key].keys if key in known else None
-            may_patch = key in known and looked_up.issuperset(names)
-            stored += files.add(named, indexes.get(key), keys, may_patch=may_patch)
+            file = files.add_tensor(names, tensor)
         else:
-            dense[names[0]], dtype = tensor, dtype_name(tensor.dtype)
-            stored.append(Stored(names=names, file=WEIGHTS, dtype=dtype, shape=tuple(tensor.shape)))
-    return stored, {WEIGHTS: write_tensors(folder / WEIGHTS, dense), **files.checksums}
+            dense[names[0]], file = tensor, WEIGHTS
+        dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+        stored.append(Stored(names=tuple(names), file=file, dtype=dtype, shape=shape))
+    checksums: dict[str, Checksum] = {WEIGHTS: write_tensors(folder / WEIGHTS, dense)}
+    return {"tensors": stored, "tables": stored_tables, "files": checksums | files.checksums}
 
 
 def move_in(program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gpu: bool) -> None:
@@ -83,32 +86,34 @@ def move_in(program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gp
     Of the `sampled_files`, those that only lookups read are verified on use, and the others now.
     """
     holders = {name: holder for holder, name, _ in _tensors(program)}
-    dense = map_tensors(folder / WEIGHTS)
     unverified = {folder / name: manifest.files[name] for name in sampled_files(manifest)}
     looked_up = _only_looked_up(program, torchs_too=not on_gpu) if unverified else set()
-    sources: list[tuple[Sequence[str], ReadOnlyStore]] = [
-        (table.names, FiledStore(table.saved(folder))) for table in manifest.disk_tables
-    ]
-    for entry in manifest.tensors:
-        path, key = folder / entry.file, entry.names[0]
-        if patch := entry.patch:
-            [index] = map_tensors(folder / patch.index).values()
-            (count, width), dtype = entry.shape, getattr(torch, entry.dtype)
-            rows = PatchedStore(path, folder / patch.rows, index, (count, width), dtype, unverified)
-            sources.append((entry.names, rows))
-            continue
-        tensor = map_tensors(path)[key] if entry.is_table else dense[key].clone()
-        for name in entry.names:
+
+    def put(names: tuple[str, ...], tensor: Tensor) -> list[Tensor]:
+        for name in names:
             holders[name][name] = like(holders[name][name], tensor)
-        if path in unverified and tensor.ndim == 2 and looked_up.issuperset(entry.names):
-            blocks = Blocks(path, unverified[path], tensor)
-            for name in entry.names:
-                verify_on_use(holders[name][name], blocks)
+        return [holders[name][name] for name in names]
+
+    def put_mapped(names: tuple[str, ...], file: str) -> None:
+        tensors = put(names, map_tensor(path := folder / file))
+        if path in unverified and tensors[0].ndim == 2 and looked_up.issuperset(names):
+            verify_blocks_on_use(tensors, path, unverified[path])
         elif path in unverified:
             check_file(path, unverified[path], whole=True)
-    for names, source in sources:
-        for name in names:
-            holders[name][name] = stand_in(source)
+
+    dense = map_tensors(folder / WEIGHTS)
+    for entry in manifest.tensors:
+        if entry.file == WEIGHTS:
+            put(entry.names, dense[entry.names[0]].clone())
+        else:
+            put_mapped(entry.names, entry.file)
+    for table in manifest.tables:
+        if (weight := open_table(folder, table, unverified)) is None:
+            put_mapped(table.names, table.matrices[0].file)
+        for name in () if weight is None else table.names:
+            holders[name][name] = weight
+        if table.matrices and (index := table.matrices[0].index):
+            put_mapped(table.index, index)
 
 
 def _only_looked_up(program: ExportedProgram, *, torchs_too: bool = False) -> set[str]:
@@ -160,38 +165,14 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=True):
         raise BundleError(damage)
-    files = {file: map_tensors(folder / file) for file in {each.file for each in manifest.tensors}}
-    entries = {name: each for each in manifest.tensors for name in each.names}
-    state = {name: files[each.file][each.names[0]] for name, each in entries.items()}
+    dense = map_tensors(folder / WEIGHTS)
+    state: dict[str, Tensor] = {}
     for entry in manifest.tensors:
-        index = entry.names[0].removesuffix("weight") + "index"
-        is_keyed = entry.is_table and index in entries and entries[index].is_table
-        keys = _keys_of(state[index]) if is_keyed else None
-        state |= _named(entry.names, *_patched(folder, entry, state[entry.names[0]], keys))
+        tensor = dense[entry.names[0]] if entry.file == WEIGHTS else map_tensor(folder / entry.file)
+        state |= dict.fromkeys(entry.names, tensor)
+    for table in (table for table in manifest.tables if table.matrices):
+        rows, keys = read_table(folder, table)
+        state |= dict.fromkeys(table.names, rows)
+        if keys is not None:
+            state |= {name.removesuffix("weight") + "keys": keys for name in table.names}
     return state
-
-
-def _named(names: tuple[str, ...], rows: Tensor, keys: Tensor | None) -> dict[str, Tensor]:
-    state = dict.fromkeys(names, rows)
-    return state if keys is None else state | {f"{name[:-6]}keys": keys for name in names}
-
-
-def _keys_of(index: Tensor) -> Tensor:
-    """The slots of a hash index hold a key and its row plus one."""
-    used = index[index[:, 1] > 0]
-    return used[used[:, 1].argsort(), 0]
-
-
-def _patched(
-    folder: Path, entry: Stored, rows: Tensor, keys: Tensor | None
-) -> tuple[Tensor, Tensor | None]:
-    if entry.patch is None:
-        return rows, keys
-    [patch], [index] = (
-        map_tensors(folder / file).values() for file in (entry.patch.rows, entry.patch.index)
-    )
-    ids = _keys_of(index)
-    if keys is None:
-        return rows.index_put_((ids,), patch), None  # The mapping is private.
-    kept = ~torch.isin(keys, ids)
-    return torch.cat([rows[kept], patch]), torch.cat([keys[kept], ids])

@@ -1,6 +1,5 @@
 """Write a bundle."""
 
-import functools
 import io
 import json
 import os
@@ -19,7 +18,6 @@ from outsize.bundles.graph import replace_named_tuples
 from outsize.bundles.manifest import (
     GRAPH,
     MANIFEST,
-    DiskTable,
     Manifest,
     is_bundle,
     last_version,
@@ -28,7 +26,6 @@ from outsize.bundles.manifest import (
 from outsize.bundles.original import on_host, unwrapped
 from outsize.bundles.rehearsal import rehearse, takes_its_example
 from outsize.bundles.signature import input_specs, output_specs
-from outsize.bundles.table_files import TableFiles, table_file, write_segments
 from outsize.bundles.tensors import move_out
 from outsize.errors import ArgumentError, BundleError, UnsupportedError
 from outsize.feed.encoding import Encoding
@@ -36,7 +33,13 @@ from outsize.modes import evaluating
 from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
 from outsize.storage.paths import at_home
-from outsize.tables.interface import TableTensors, exportable, filed, gathered, on_first_worker
+from outsize.tables.interface import (
+    TableFiles,
+    TableTensors,
+    exportable,
+    made_whole,
+    on_first_worker,
+)
 from outsize.torch_private import pytree, set_example
 
 
@@ -93,13 +96,9 @@ def _write(
         evaluating(model),
         torch.autocast("cpu", enabled=False),
         draft_folder(base) as draft,
-        filed(
-            model, functools.partial(write_segments, draft, earlier := last_version(base))
-        ) as saved,
-        gathered(model, draft, table_file) as written,
-        on_host(model, _torch_tables(model), draft, written),
+        made_whole(model, files := TableFiles(draft, last_version(base))) as on_disk,
+        on_host(model, _torch_tables(model), files),
     ):
-        disk_tables = [DiskTable.of(names, rows) for names, rows in saved.items()]
         args = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
         example = Example.of(model, args)
         shapes, axes = free_sizes(model, args, dynamic_shapes)
@@ -107,21 +106,18 @@ def _write(
         with exportable(model) as tables:
             exported = export(model, grown, shapes)
             every_table = [*map(TableTensors, _torch_tables(model)), *tables]
-            table_files = TableFiles(draft, earlier, written)
-            tensors, files = move_out(exported, every_table, disk_tables, table_files, draft)
+            stored = move_out(exported, every_table, on_disk, files, draft)
         replace_named_tuples(exported)
         zeros = pytree.tree_map_only(torch.Tensor, torch.zeros_like, exported.example_inputs)
         set_example(exported, zeros)
-        files[GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
+        stored["files"][GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
         manifest = Manifest(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             outsize_version=__version__,
             torch_version=str(torch.__version__),
             inputs=tuple(input_specs(exported).values()),
             outputs=tuple(output_specs(exported).values()),
-            tensors=tuple(tensors),
-            disk_tables=tuple(disk_tables),
-            files=files,
+            **stored,
             **described,
         )
         write_manifest(draft, manifest)

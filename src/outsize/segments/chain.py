@@ -41,7 +41,7 @@ def first_to_merge(rows: Sequence[int], distinct: int, fan_in: int) -> int:
 
 
 class Chain:
-    """Segments read as one, in which the newest record of an id counts."""
+    """Segments read as one, in which the newest record or removal of an id counts."""
 
     def __init__(self, readers: Sequence[Reader] = ()) -> None:
         """The oldest segment comes first."""
@@ -64,7 +64,7 @@ class Chain:
                 break
             places[missing], prints[missing] = self.readers[source].locate(ids[missing])
             found = places[missing] >= 0
-            sources[missing[found]] = source
+            sources[missing[found]] = -1 if self.readers[source].segment.removes else source
             missing = missing[~found]
         return sources, places, prints
 
@@ -82,9 +82,10 @@ class Chain:
                 ids, sources, places, prints = (array[start : start + step] for array in found)
                 yield self._gather(ids, sources, places, prints, layout)
 
-    def entries(self, step: int) -> Iterator[tuple[Ids, Ids, Ids, Ids]]:
-        """Every id, with what `find` would say of it, roughly `step` at a time."""
-        if not self.readers:
+    def entries(self, step: int, *, removed: bool = False) -> Iterator[tuple[Ids, Ids, Ids, Ids]]:
+        """Every id that is held, or else `removed`, with its entry, roughly `step` at a time."""
+        removes = np.array([reader.segment.removes for reader in self.readers])
+        if not self.readers or (removed and not removes.any()):
             return
         fences = np.sort(np.concatenate([reader.first_ids for reader in self.readers]))
         cuts = np.unique(fences[:: step // PAGE_ENTRIES + 1])[1:].tolist()
@@ -96,6 +97,8 @@ class Chain:
             order = entries[:, 0].argsort(kind="stable")
             ids = entries[order, 0]
             newest = order[np.append(ids[1:] != ids[:-1], True)[: len(ids)]]
+            if removes.any():
+                newest = newest[removes[sources[newest]] == removed]
             yield entries[newest, 0], sources[newest], places[newest], entries[newest, 1]
 
     def _gather(self, ids: Ids, sources: Ids, places: Ids, prints: Ids, layout: Layout) -> Batch:

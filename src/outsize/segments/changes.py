@@ -6,14 +6,15 @@ Rows are compared by fingerprint, not tracked, so it does not matter what change
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import xxhash
 from torch import Tensor
 
 from outsize.segments.chain import Chain, find_damage, first_to_merge
-from outsize.segments.files import Segment, add_parity, remove, share, write_segment
+from outsize.segments.files import Segment, add_parity, remove, share, write_removals, write_segment
+from outsize.segments.reader import Reader
 from outsize.segments.records import (
     Batch,
     Bytes,
@@ -31,6 +32,64 @@ from outsize.storage.checksums import DamagedError
 _FAN_IN = 16
 _WORTH_SHARING = 64 << 10
 _COMPARED_BYTES = 64 << 20
+
+
+class Held(Protocol):
+    """Rows that were saved before: a segment's `Reader`, or a bundle's matrix."""
+
+    count: int
+
+    def locate(self, ids: Ids) -> tuple[Ids, Ids]:
+        """The place of each id, or a negative number, and the fingerprints there."""
+
+    def ids_at(self, places: Ids) -> Ids: ...
+
+
+class TooDifferent(Exception):
+    """More rows have changed than sharing the rest is worth."""
+
+
+class Difference:
+    """Between what is held, oldest first, and rows that are shown to it a chunk at a time."""
+
+    def __init__(self, held: Sequence[Held], most: int | None = None) -> None:
+        """With more than `most` changes, it raises `TooDifferent`."""
+        self._held, self._room = held, most
+        self._is_met = [np.zeros(each.count, bool) for each in held]
+
+    def among(self, ids: Ids, prints: Ids, gap: int | None = None) -> Ids:
+        """The positions of those rows that are not held, or held with other bytes.
+
+        A `gap` promises that the ids rise by that much, and that no other is held among them.
+        """
+        differs = np.ones(len(ids), bool)
+        for held, is_met in zip(self._held, self._is_met, strict=True):
+            own: Ids | slice
+            if gap and isinstance(held, Reader):
+                first, entries = held.between(int(ids[0]), int(ids[-1]))
+                own = slice(None) if len(entries) == len(ids) else (entries[:, 0] - ids[0]) // gap
+                differs[own] = prints[own] != entries[:, 1]
+                is_met[first : first + len(entries)] = True
+            else:
+                places, found = held.locate(ids)
+                own = np.flatnonzero(places >= 0)
+                differs[own] = prints[own] != found[own]
+                is_met[places[own]] = True
+        return self._counted(np.flatnonzero(differs))
+
+    def removed(self) -> Ids:
+        """The ascending ids that are held, and have not been shown."""
+        pairs = zip(self._held, self._is_met, strict=True)
+        lost = [(held, self._counted(np.flatnonzero(~is_met))) for held, is_met in pairs]
+        ids = [held.ids_at(places) for held, places in lost if len(places)]
+        return np.unique(np.concatenate([np.empty(0, np.int64), *ids]))
+
+    def _counted(self, changes: Ids) -> Ids:
+        if self._room is not None:
+            self._room -= len(changes)
+            if self._room < 0:
+                raise TooDifferent
+        return changes
 
 
 def write_changes(
@@ -57,8 +116,8 @@ def write_changes(
         kept = list(segments[: first_to_merge([s.rows for s in segments], count, _FAN_IN)])
         if kept and all(segment.layout == layout for segment in kept):
             try:
-                chain = Chain.open(source, kept)
-                new = write(_differences(_in_memory(layout, columns, numbering), chain))
+                difference = Difference(Chain.open(source, kept).readers)
+                new = write(_changed(_in_memory(layout, columns, numbering), difference))
             except DamagedError:
                 pass  # The rows are all in memory, so the new chain need not inherit the damage.
             else:
@@ -67,7 +126,7 @@ def write_changes(
                 for segment in kept:
                     add_parity(segment, folder)
                 return kept + new
-    return write(_differences(_in_memory(layout, columns, numbering), Chain()))
+    return write(_changed(_in_memory(layout, columns, numbering), Difference(())))
 
 
 def write_patch(
@@ -75,22 +134,24 @@ def write_patch(
 ) -> list[Segment] | None:
     """Link the first of the `old` segments, which lie in `source`, and write what differs from it.
 
-    Return None, and leave no file, if more than `most` rows differ, if the batches lack one of its
-    ids, or if it is damaged. Whatever is linked has been verified.
+    Return None, and leave no file, if more than `most` rows differ, or if it is damaged.
+    Whatever is linked has been verified.
     """
     base = old[0]
     patch: list[Segment] = []
     try:
-        changed = _differences(map(_Chunk.of, batches), Chain.open(source, [base]), most)
-        patch = write_segment(folder, base.layout, changed)
+        difference = Difference([Reader(source, base)], most)
+        patch += write_segment(folder, base.layout, _changed(map(_Chunk.of, batches), difference))
+        patch += write_removals(folder, [difference.removed()])
         _link(base, source, folder)
-    except (_TooDifferent, DamagedError, FileNotFoundError):
+    except (TooDifferent, DamagedError, FileNotFoundError):
         # If it was the table that was damaged, writing it whole will say so.
         remove([base, *patch], folder)
         return None
-    if patch and [segment.checksum for segment in old[1:]] == [patch[0].checksum]:
+    if patch and [segment[1:] for segment in old[1:]] == [segment[1:] for segment in patch]:
         try:
-            _link(old[1], source, folder)
+            for segment in old[1:]:
+                _link(segment, source, folder)
         except (DamagedError, FileNotFoundError):
             remove(old[1:], folder)
         else:
@@ -117,10 +178,6 @@ def _chunks(layout: Layout, columns: Sequence[Tensor]) -> Iterator[tuple[int, li
     step = chunk_rows(layout, _COMPARED_BYTES)
     for start in range(0, len(columns[0]), step):
         yield start, [as_bytes(column[start : start + step]) for column in columns]
-
-
-class _TooDifferent(Exception):
-    pass
 
 
 class _Chunk(NamedTuple):
@@ -154,31 +211,6 @@ def _in_memory(layout: Layout, columns: Sequence[Tensor], numbering: range) -> I
         yield _Chunk(ids, prints, functools.partial(pick, ids, chunk), some.step)
 
 
-def _differences(
-    chunks: Iterable[_Chunk], chain: Chain, most: int | None = None
-) -> Iterator[Batch]:
-    """The records that `chain` lacks, or holds with other bytes.
-
-    With `most`, raise if there are more, or if an id of the chain's one segment never comes: a
-    later segment cannot take a row away.
-    """
-    met = changed = 0
+def _changed(chunks: Iterable[_Chunk], difference: Difference) -> Iterator[Batch]:
     for ids, prints, pick, gap in chunks:
-        differs = np.ones(len(ids), bool)
-        for reader in chain.readers:
-            places: Ids | slice
-            if gap is None:
-                found, held = reader.locate(ids)
-                held = held[places := np.flatnonzero(found >= 0)]
-            else:
-                _, entries = reader.between(int(ids[0]), int(ids[-1]))
-                held = entries[:, 1]
-                places = slice(None) if len(held) == len(ids) else (entries[:, 0] - ids[0]) // gap
-            differs[places] = prints[places] != held
-            met += len(held)
-        changed += len(picks := np.flatnonzero(differs))
-        if most is not None and changed > most:
-            raise _TooDifferent
-        yield from pick(picks)
-    if most is not None and met != chain.segments[0].rows:
-        raise _TooDifferent
+        yield from pick(difference.among(ids, prints, gap))

@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -32,6 +32,11 @@ class Segment(NamedTuple):
     rows: int
     layout: Layout
     checksum: str
+
+    @property
+    def removes(self) -> bool:
+        """One without columns lists ids that no longer have a record."""
+        return not self.layout
 
     @property
     def pages(self) -> int:
@@ -96,6 +101,12 @@ def write_segment(
     return [Segment(name, count, layout, xxhash.xxh3_128_hexdigest(tail.data))]
 
 
+def write_removals(folder: Path, runs: Iterable[Ids], **options: Any) -> list[Segment]:
+    """As `write_segment`, one that takes these ascending ids out of the segments before it."""
+    batches = (Batch(ids, np.empty((len(ids), 0), np.uint8), np.zeros_like(ids)) for ids in runs)
+    return write_segment(folder, (), batches, **options)
+
+
 class _Covered(NewFile):
     """Parity is taken from memory, so that it cannot inherit what a disk does to the file."""
 
@@ -105,7 +116,7 @@ class _Covered(NewFile):
 
     def write(self, data: bytes | memoryview) -> None:
         super().write(data)
-        if self.parity:
+        if self.parity and memoryview(data).nbytes:
             self.parity.add(data)
 
 

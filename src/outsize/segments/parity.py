@@ -53,7 +53,8 @@ class Parity:
             self.add(bytes(BLOCK - len(self._rest)))
         count = _lane_count(self._blocks)
         folded = self._lanes[: -(-self._blocks // count) * count].reshape(-1, count, BLOCK)
-        return np.concatenate(self._prints), np.bitwise_xor.reduce(folded)
+        prints = np.concatenate([np.empty(0, np.int64), *self._prints])
+        return prints, np.bitwise_xor.reduce(folded)
 
     @classmethod
     def of_file(cls, path: Path, size: int) -> "Parity":

@@ -58,7 +58,7 @@ class Reader:
     """Holds 16 bytes for every 256 rows. If it `holds_files` too, it outlives their deletion."""
 
     def __init__(self, folder: Path, segment: Segment, *, holds_files: bool = False) -> None:
-        self.segment = segment
+        self.segment, self.count = segment, segment.rows
         self._index, self._rows = (
             _File(folder / name, segment.sizes()[name], is_held=holds_files)
             for name in (segment.name + INDEX, segment.name + ROWS)
@@ -125,11 +125,21 @@ class Reader:
             places[some], prints[some] = np.where(held[at] == wanted, found, -1), entries[at, 1]
         return places, prints
 
+    def ids_at(self, places: Ids) -> Ids:
+        """The ids at the ascending `places`."""
+        pages, homes = np.unique(places // PAGE_ENTRIES, return_inverse=True)
+        starts, ids = range(0, len(pages), _PAGES_AT_ONCE), np.empty_like(places)
+        for start in starts:
+            own = slice(*homes.searchsorted([start, start + _PAGES_AT_ONCE]))
+            entries = self._pages(pages[start : start + _PAGES_AT_ONCE])
+            ids[own] = entries[(homes[own] - start) * PAGE_ENTRIES + places[own] % PAGE_ENTRIES, 0]
+        return ids
+
     def records(self, places: Ids, expected: Ids) -> Bytes:
         """The records at the ascending `places`, whose fingerprints are `expected`."""
         layout = self.segment.layout
         records = _read(self._rows, places, record_size(layout))
-        if (wrong := fingerprints(fields(records, layout)) != expected).any():
+        if layout and (wrong := fingerprints(fields(records, layout)) != expected).any():
             self._pages(places[wrong][:1] // PAGE_ENTRIES)  # The fault may be the index's.
             raise _mismatch(self._rows)
         return records
@@ -154,8 +164,8 @@ def _mismatch(file: _File) -> DamagedError:
 
 def _read(file: _File, places: Ids, size: int) -> Bytes:
     """Read the pieces of `size` bytes with these ascending numbers."""
-    if not len(places):
-        return np.empty((0, size), np.uint8)
+    if not len(places) or not size:
+        return np.empty((len(places), size), np.uint8)
     first, span = int(places[0]), int(places[-1] - places[0]) + 1
     with file.opened() as descriptor:
         if len(places) >= span * _DENSE:

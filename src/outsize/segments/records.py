@@ -52,6 +52,8 @@ class Column(NamedTuple):
 
 
 Layout = tuple[Column, ...]
+SCALE = "scale"
+"""A column by which the first, if that holds integers, is multiplied to give the row."""
 
 
 class Batch(NamedTuple):
@@ -110,7 +112,10 @@ def convert(records: Bytes, source: Layout, target: Layout) -> Bytes:
             continue
         old, values = held[column.name]
         if old.dtype != column.dtype:
-            values = as_bytes(old.tensor(values).to(column.torch_dtype))
+            numbers = old.tensor(values)
+            if old is source[0] and not numbers.is_floating_point():
+                numbers = numbers * Column.tensor(*held[SCALE])[:, None]
+            values = as_bytes(numbers.to(column.torch_dtype))
         field[:] = values
     return result
 

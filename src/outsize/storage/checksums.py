@@ -11,6 +11,7 @@ from typing import Any
 import xxhash
 
 from outsize.errors import StorageError
+from outsize.migration import VERSION, upgraded
 
 # Write a file with its checksums, and tell later whether it is still that file.
 
@@ -86,6 +87,14 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview]) -> Checksum:
     return digests.checksum(path)
 
 
+def digest_of(chunks: Iterable[bytes | memoryview]) -> str:
+    """The `whole` of a file with these bytes."""
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
 def check_file(path: Path, expected: Checksum, *, whole: bool) -> Checksum:
     """Raise `DamagedError` unless the size and the sample, or with `whole` every byte, match.
 
@@ -135,14 +144,14 @@ def _sample_digest(path: Path, size: int) -> str:
 _BLANK = "0" * 32
 
 
-def write_document(path: Path, kind: str, version: int, body: Mapping[str, Any]) -> None:
-    header = {"format": kind, "format_version": version, "checksum": _BLANK}
+def write_document(path: Path, kind: str, body: Mapping[str, Any]) -> None:
+    header = {"format": kind, "format_version": VERSION, "checksum": _BLANK}
     blank = (json.dumps({**header, **body}, indent=2) + "\n").encode()
     write_file(path, [blank.replace(_BLANK.encode(), xxhash.xxh3_128_hexdigest(blank).encode(), 1)])
 
 
-def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
-    """Raise `DamagedError` unless the file is whole, of this kind and no newer than `newest`."""
+def read_document(path: Path, kind: str) -> dict[str, Any]:
+    """In today's version. Raise `DamagedError` unless it is whole, of this kind and no newer."""
     try:
         data = path.read_bytes()
         document = json.loads(data)
@@ -159,9 +168,12 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     if xxhash.xxh3_128_hexdigest(data.replace(checksum, _BLANK.encode(), 1)).encode() != checksum:
         raise DamagedError(f"{path} is damaged: its bytes do not match their checksum.")
     version = document.get("format_version")
-    if isinstance(version, int) and version > newest:
+    if isinstance(version, int) and version > VERSION:
         raise TooNewError(
             f'{path} has version {version} of the format "{kind}", but this release reads '
-            f"up to version {newest}. Upgrade Outsize."
+            f"up to version {VERSION}. Upgrade Outsize."
         )
-    return document
+    try:
+        return upgraded(document)
+    except (LookupError, TypeError, ValueError) as error:
+        raise DamagedError(f'{path} does not follow the format "{kind}": {error!r}.') from None

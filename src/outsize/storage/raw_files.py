@@ -55,7 +55,8 @@ class NewFile:
                 self._path.unlink()
 
     def write(self, data: bytes | memoryview) -> None:
-        rest = memoryview(data).cast("B")
+        rest = memoryview(data)
+        rest = rest.cast("B") if rest.nbytes else memoryview(b"")
         self._waiting += len(rest)
         with self._named():
             while rest:

@@ -58,14 +58,14 @@ _WORTH_MAPPING = 64 << 10
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> Checksum:
     """Create and sync `path`. No more than a chunk is ever copied."""
-    return write_file(path, _chunks(tensors))
+    return write_file(path, file_chunks(tensors))
 
 
 def write_pieces(
     path: Path, name: str, like: torch.Tensor, runs: Iterable[torch.Tensor]
 ) -> Checksum:
     """Write one tensor, with the shape and dtype of `like`, from runs of its rows."""
-    header = next(_chunks({name: like}))
+    header = next(file_chunks({name: like}))
     body = itertools.chain.from_iterable(map(tensor_bytes, runs))
     return write_file(path, itertools.chain([header], body))
 
@@ -94,6 +94,12 @@ def map_tensors(path: Path) -> dict[str, torch.Tensor]:
     except (KeyError, TypeError, ValueError, struct.error) as error:
         raise DamagedError(f"{path} is not a whole safetensors file: {error!r}.") from None
     return tensors
+
+
+def map_tensor(path: Path) -> torch.Tensor:
+    """That of a file which holds only one."""
+    [tensor] = map_tensors(path).values()
+    return tensor
 
 
 def tensor_offsets(path: Path) -> dict[str, int]:
@@ -130,7 +136,8 @@ def _map(path: Path) -> mmap.mmap | bytearray:
     return map_files(size, {path: 0}) if size > _WORTH_MAPPING else bytearray(path.read_bytes())
 
 
-def _chunks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+def file_chunks(tensors: Mapping[str, torch.Tensor]) -> Iterator[bytes | memoryview]:
+    """The bytes of a file that holds these tensors."""
     # The format allows no gaps, so only this order leaves every tensor aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
     entries, end = {}, 0

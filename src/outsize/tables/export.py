@@ -1,7 +1,7 @@
 """Present a model's tables for a bundle: each whole, in one process, and as tensors to a graph.
 
-`filed` and `gathered` write the tables that are not whole in memory to files, and put stand-ins
-over those in their place. `exportable` then shows `torch.export` plain tensors. Among workers,
+`made_whole` writes the tables that are not whole in memory to files, and puts stand-ins over those
+in their place. `exportable` then shows `torch.export` plain tensors. Among workers,
 worker 0 does all that, and the others send it the rows that it asks for.
 """
 
@@ -10,7 +10,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,42 +19,19 @@ from outsize.cluster.collectives import exchange, gather_objects
 from outsize.cluster.membership import rank, size
 from outsize.cluster.shared_folder import together
 from outsize.errors import ArgumentError, BundleError, StorageError
-from outsize.segments.records import Batch
-from outsize.storage.checksums import Checksum
-from outsize.storage.tensor_files import map_tensors, write_pieces
 from outsize.tables.access import share_of
+from outsize.tables.bundled import TableFiles, TableTensors
+from outsize.tables.index import build_index
 from outsize.tables.parameter import Handle, is_spread, parameter, store_of
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows
-from outsize.tables.saved import Saved, SavedRows
+from outsize.tables.saved import SavedRows
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.store import DiskStore, disk_store
-from outsize.tables.stores.memory import build_index
-from outsize.tables.stores.read_only import FiledStore, stand_in
 from outsize.tables.table import Table
 
 _WHAT = "bundles.save()"
 _CHUNK_BYTES = 16 << 20  # from all workers together
-
-Scan = Callable[[], Iterator[Batch]]
-"""Goes through a table's stored rows by ascending id, each time that it is called."""
-
-
-class Written(NamedTuple):
-    """A table that is in its file already."""
-
-    name: str
-    file: str
-    checksum: Checksum
-    tensor: Tensor  # mapped
-
-
-class TableTensors(NamedTuple):
-    """What a graph holds of one table."""
-
-    weight: Tensor
-    pairs: Tensor | None = None  # the index of a keyed table
-    keys: Tensor | None = None  # of its rows
 
 
 @contextlib.contextmanager
@@ -63,14 +39,16 @@ def exportable(model: nn.Module) -> Iterator[list[TableTensors]]:
     """Yield every table's tensors, without copying them.
 
     Inside the context a keyed table's `weight` is its rows and its buffer `index` is its hash
-    index. It then answers as in eval mode, and cannot be trained. A table that is spread over
-    workers must be `gathered`, and one on disk `filed`.
+    index. It then answers as in eval mode, and cannot be trained. The tables must have been
+    `made_whole`.
     """
     tensors: dict[int, TableTensors] = {}  # Tied tables stay tied.
     with contextlib.ExitStack() as undo:
         for table in model.modules():
             if not isinstance(table, Table):
                 continue
+            undo.callback(delattr, table, "_exported")
+            table._exported = store_of(table.weight)
             if not isinstance(weight := table.weight, Handle):
                 tensors[id(weight)] = TableTensors(weight)
                 continue
@@ -88,7 +66,7 @@ def exportable(model: nn.Module) -> Iterator[list[TableTensors]]:
 
 def _whole_weight(sharded: Tensor, matrix: Tensor, keys: Tensor | None) -> nn.Parameter:
     """A stand-in for a sharded weight in eval mode, over all its rows. It does not copy them."""
-    pairs = None if keys is None else build_index(keys, len(keys))
+    pairs = None if keys is None else build_index(keys)
     return parameter(_Gathered(Rows(matrix, pairs, keys), store_of(sharded).initial), False)
 
 
@@ -161,14 +139,17 @@ def _ask(order: _Order) -> list[list[Tensor]]:
 
 
 @contextlib.contextmanager
-def filed(
-    model: nn.Module, write: Callable[[str, SavedRows, Scan], Saved]
-) -> Iterator[dict[tuple[str, ...], SavedRows]]:
-    """Have each on-disk table written, and meanwhile let `model` read it from those files.
+def made_whole(model: nn.Module, files: TableFiles) -> Iterator[dict[tuple[str, ...], SavedRows]]:
+    """Write the on-disk and the sharded tables, and meanwhile let `model` read those files alone.
 
-    `write` gets the weight's name, a description that lacks only the segments, and the rows without
-    their optimizer state. Yield what it returned, under all the names of each table.
+    Yield what was saved of the on-disk ones, under all the names of each.
     """
+    with _filed(model, files) as saved, _gathered(model, files):
+        yield saved
+
+
+@contextlib.contextmanager
+def _filed(model: nn.Module, files: TableFiles) -> Iterator[dict[tuple[str, ...], SavedRows]]:
     tied: dict[DiskStore, dict[str, Table]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Table) and (store := disk_store(module.weight)):
@@ -180,15 +161,15 @@ def filed(
             shares = _seal(first.weight)
             whole = SavedRows(
                 length=store.length,
+                dtype=shares[0].dtype,
                 on_disk=True,
                 placement=Placement(),
                 initial=store.initial,
                 layout=shares[0].shape.layout,
                 rows=sum(share.rows for share in shares),
-                segments=(),
             )
-            saved = write(name, whole, functools.partial(store.scan, shares))
-            written[tuple(tables)], weight = saved.rows, stand_in(FiledStore(saved))
+            saved = files.add_scanned(name, whole, functools.partial(store.scan, shares))
+            written[tuple(tables)], weight = saved, files.open(saved)
             for table in tables.values():
                 undo.callback(setattr, table, "weight", table.weight)
                 table.weight = weight
@@ -211,15 +192,11 @@ def _seal_together(order: _Seal) -> list[SavedRows]:
 def _seal_own(weight: Tensor) -> SavedRows:
     store = disk_store(weight)
     assert store is not None
-    return store.seal().described(store.length)
+    return store.seal()
 
 
 @contextlib.contextmanager
-def gathered(
-    model: nn.Module, folder: Path, file_name: Callable[[int], str]
-) -> Iterator[list[Written]]:
-    """Write each sharded table to its file, and meanwhile let `model` read it from there alone."""
-    written: list[Written] = []
+def _gathered(model: nn.Module, files: TableFiles) -> Iterator[None]:
     stand_ins: dict[int, nn.Parameter] = {}  # Tied tables stay tied.
     spread = [
         (path, table, table.weight)
@@ -230,15 +207,13 @@ def gathered(
         for path, table, weight in spread:
             if id(weight) not in stand_ins:
                 name = f"{path}.weight".removeprefix(".")
-                entry, keys = _write(weight, name, folder, file_name(len(written)))
-                stand_ins[id(weight)] = _whole_weight(weight, entry.tensor, keys)
-                written.append(entry)
+                stand_ins[id(weight)] = _whole_weight(weight, *_write(weight, name, files))
             undo.callback(setattr, table, "weight", weight)
             table.weight = stand_ins[id(weight)]
-        yield written
+        yield
 
 
-def _write(weight: Tensor, name: str, folder: Path, file: str) -> tuple[Written, Tensor | None]:
+def _write(weight: Tensor, name: str, files: TableFiles) -> tuple[Tensor, Tensor | None]:
     number, width = averaging.by_identity[id(weight)].number, weight.shape[1]
     counts = [int(answer[0]) for answer in _ask(_Order(number))]
     step = max(_CHUNK_BYTES // (size() * width * weight.itemsize), 1)
@@ -254,11 +229,9 @@ def _write(weight: Tensor, name: str, folder: Path, file: str) -> tuple[Written,
                 keys.append(torch.cat([answer[2] for answer in answers]))
                 yield from parts
 
-    (folder / file).parent.mkdir(exist_ok=True)
     like = torch.empty(sum(counts), width, dtype=weight.dtype, device="meta")
-    checksum = write_pieces(folder / file, name, like, pieces())
-    entry = Written(name, file, checksum, map_tensors(folder / file)[name])
-    return entry, None if keys is None else torch.cat(keys)
+    matrix = files.place(name, like, pieces())
+    return matrix, None if keys is None else torch.cat(keys)
 
 
 def _in_turn(parts: list[Tensor]) -> Tensor:

@@ -4,15 +4,8 @@ They reach a table's rows through `store_of(weight)`, and never ask which class 
 """
 
 from outsize.tables.access import load_table, places_of
-from outsize.tables.export import (
-    Scan,
-    TableTensors,
-    Written,
-    exportable,
-    filed,
-    gathered,
-    on_first_worker,
-)
+from outsize.tables.bundled import Earlier, TableFiles, TableTensors, open_table, read_table
+from outsize.tables.export import exportable, made_whole, on_first_worker
 from outsize.tables.parameter import claim, is_handle, is_table, parameter, store_of
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows
@@ -27,23 +20,13 @@ from outsize.tables.stores.disk.cache import SLOT_BYTES
 from outsize.tables.stores.disk.manifest import inspect_table, is_table_folder
 from outsize.tables.stores.disk.partners import choose_partners
 from outsize.tables.stores.disk.store import follow_snapshot, note_loaded_with
-from outsize.tables.stores.memory import build_index
-from outsize.tables.stores.read_only import (
-    Blocks,
-    FiledStore,
-    PatchedStore,
-    ReadOnlyStore,
-    is_stand_in,
-    stand_in,
-    verifier_of,
-    verify_on_use,
-)
+from outsize.tables.stores.read_only import is_stand_in, verifier_of, verify_blocks_on_use
 from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory
 from outsize.tables.table import Table, is_recorded
 
 __all__ = [  # noqa: RUF022
     # Any table's rows
-    "Initial", "Placement", "Rows", "Store", "Table", "build_index", "is_handle", "is_recorded",
+    "Initial", "Placement", "Rows", "Store", "Table", "is_handle", "is_recorded",
     "is_table", "parameter", "places_of", "store_of",
     # Optimizers
     "Change", "Numbers", "Piece", "RowGradient", "RowState", "Slot", "choose_partners", "claim",
@@ -54,8 +37,7 @@ __all__ = [  # noqa: RUF022
     "KEY", "SLOT_BYTES", "Saved", "SavedRows", "Shape", "StateColumn", "StateMemory", "WEIGHT",
     "follow_snapshot", "inspect_table", "is_table_folder", "load_table", "note_loaded_with",
     # Writing a bundle
-    "Scan", "TableTensors", "Written", "exportable", "filed", "gathered", "on_first_worker",
+    "Earlier", "TableFiles", "TableTensors", "exportable", "made_whole", "on_first_worker",
     # Running a bundle
-    "Blocks", "FiledStore", "PatchedStore", "ReadOnlyStore", "is_stand_in", "look_up", "stand_in",
-    "verifier_of", "verify_on_use",
+    "is_stand_in", "look_up", "open_table", "read_table", "verifier_of", "verify_blocks_on_use",
 ]  # fmt: skip

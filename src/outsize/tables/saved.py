@@ -1,7 +1,6 @@
 """The one description of saved rows, and how any worker reads its own out of any such.
 
-Snapshots store `SavedRows` as it is. The manifests of bundles and of on-disk tables have fields of
-their own, which they translate to it.
+Bundles, snapshots and on-disk tables all store `SavedRows` as it is. See docs/formats.md.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,11 +38,21 @@ class Shape(NamedTuple):
         return f"{'keyed' if self.length is None else self.length} × {self.width} of {self.dtype}"
 
 
+class Matrix(BaseModel, frozen=True):
+    """Rows as the one tensor of a safetensors file: how a bundle holds a table from memory."""
+
+    file: str
+    index: str | None
+    """The file that leads from an id to its place. A place past the last row removes the id."""
+
+
 class SavedRows(BaseModel, frozen=True):
-    """One worker's rows of a table, with any optimizer state, as a chain of segments."""
+    """One worker's rows of a table, with any optimizer state, in segments or else in matrices."""
 
     length: int | None
     """Of the whole table; None if it is keyed."""
+    dtype: str
+    """Of the table. The `layout` may store its rows in a smaller one."""
     on_disk: bool = False
     """If so, records go by id even if it is keyed, and rows that never changed may be absent."""
     placement: Placement
@@ -52,13 +61,24 @@ class SavedRows(BaseModel, frozen=True):
     layout: Layout
     """The row's column first."""
     rows: int
-    """The distinct ids in the segments."""
-    segments: tuple[Segment, ...]
+    """The distinct ids that have a record."""
+    segments: tuple[Segment, ...] = ()
+    matrices: tuple[Matrix, ...] = ()
+    """The whole table, and then patches of it. As among segments, the last with an id counts."""
+    steps: dict[str, int] = {}
+    """Of an on-disk table: how many each kind of optimizer has taken, by its first column."""
+    partners: tuple[str, ...] = ()
+    """Of an on-disk table: digests of parameters that were trained with the rows."""
 
     @property
     def shape(self) -> Shape:
         """That of the whole table."""
-        return Shape(self.length, self.layout[0].shape[0], self.layout[0].dtype)
+        return Shape(self.length, self.layout[0].shape[0], self.dtype)
+
+    @property
+    def step(self) -> int:
+        """How many steps optimizers have taken in all."""
+        return sum(self.steps.values())
 
 
 class Saved(NamedTuple):

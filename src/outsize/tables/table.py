@@ -39,9 +39,16 @@ from outsize.tables.state_dict import (
 )
 from outsize.tables.step.lookup import look_up
 from outsize.tables.step.operator import record
+from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk import store as disk
 from outsize.tables.stores.read_only import source_of
-from outsize.torch_private import convert_tensors, is_compiling, is_traced, own_parameters
+from outsize.torch_private import (
+    convert_tensors,
+    is_compiling,
+    is_traced,
+    outside_tracing,
+    own_parameters,
+)
 
 
 class Table(nn.Module):
@@ -54,6 +61,7 @@ class Table(nn.Module):
     host: bool = False  # whether the rows stay on the host, wherever the model goes
     _destination: torch.device | None = None  # the GPU that then gets the results
     _settings: Settings | None = None
+    _exported: Store | None = None  # while an export has put a tensor in place of the weight
 
     def __init__(
         self,
@@ -159,20 +167,21 @@ class Table(nn.Module):
     @property
     def row_count(self) -> int:
         """The number of rows; for a keyed table, of the keys that it has seen."""
-        if not is_keyed(self.weight):
-            return len(self.weight)
-        if not is_spread(self.weight):
-            return store_of(self.weight).count()
-        return joint.row_count(self._label(), self.weight)
+        store = self._exported or store_of(self.weight)
+        if store.length is not None:
+            return store.length
+        return joint.row_count(self._label(), self.weight) if store.is_spread else store.count()
 
     @AlsoEntry
     def keys(self) -> Tensor:
         """The id of every row. Keys come worker by worker: by arrival, or if on disk ascending."""
-        if not is_keyed(self.weight):
-            return torch.arange(self.row_count)
-        if is_spread(self.weight):
+        store = self._exported or store_of(self.weight)
+        if store.length is not None:
+            return torch.arange(store.length)
+        if store.is_spread:
             return joint.keys(self._label(), self.weight)
-        return store_of(self.weight).keys()
+        with outside_tracing():  # A graph holds them as a constant.
+            return store.keys()
 
     def take(self, ids: Tensor) -> Tensor:
         """Copy rows out. A key not seen yet gives its initial value, and is not inserted."""

@@ -92,8 +92,8 @@ def test_a_table_on_a_gpu_is_shared_and_patched_as_any_other(gpu, tmp_path):
     bundles.save(table, (IDS,), tmp_path)
     table.to(gpu).put(tensor([3]), torch.ones(1, WIDTH))
     folder = bundles.save(table, (IDS,), tmp_path)
-    [entry] = read_manifest(folder).tensors
-    assert entry.patch
+    [saved] = read_manifest(folder).tables
+    entry, _patch = saved.matrices
     assert (folder / entry.file).samefile(tmp_path / "1" / entry.file)
     assert torch.equal(bundles.load(folder, gpu)(IDS), table(IDS))
 

@@ -46,7 +46,9 @@ def test_the_model_is_that_of_tables_in_memory_also_when_resumed(job, monkeypatc
         found = run_job(job("disk", table_memory="190KiB"), **options)
         assert found.report == wanted.report
         assert_close(predictions(found), predictions(wanted), rtol=0, atol=0)
-    assert len(read_manifest(found.version).disk_tables) == 5  # with the counts
+    assert (
+        sum(table.on_disk for table in read_manifest(found.version).tables) == 5
+    )  # with the counts
     assert sorted(path.name for path in found.run.parent.iterdir()) == ["1", "2"]
     assert torch.unique(predictions(found)).numel() > USERS / 2
 

@@ -174,7 +174,7 @@ def test_a_newer_format_is_refused_not_passed_over(tmp_path):
 def test_a_flipped_bit_in_the_version_is_damage(tmp_path, caplog):
     save(tmp_path, step=1)
     path = save(tmp_path, step=2) / "snapshot.json"
-    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))
+    path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3'))
     assert load(tmp_path) == {"step": 1}
     assert f"{path} is damaged" in caplog.text
 

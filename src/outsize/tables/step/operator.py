@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from outsize.errors import BundleError, UnsupportedError
+from outsize.tables.index import probed_slots
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Rows, readable
 from outsize.tables.step.pool import limit_norms, pool
 from outsize.tables.step.resolve import resolve
 from outsize.tables.step.transfers import bring_inputs
-from outsize.tables.stores.read_only import probed_slots, source_of, verifier_of
+from outsize.tables.stores.read_only import source_of, verifier_of
 
 _ROLES = ("weight", "pairs", "ids", "offsets", "scales")
 _TABLES_IN_A_CALL = 256  # Torch saves and loads a call in the square of its number of tensors.

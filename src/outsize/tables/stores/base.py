@@ -277,6 +277,7 @@ class Store(abc.ABC):
         segments = changes.write_changes(folder, layout, columns, numbering, base, unsynced)
         return SavedRows(
             length=self.length,
+            dtype=layout[0].dtype,
             placement=self.here,
             initial=self.initial if self.has_initial else None,
             layout=layout,

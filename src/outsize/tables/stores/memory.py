@@ -6,11 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from outsize.errors import ArgumentError
-from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import ABSENT, Insert
-from outsize.kernels.launch import launch
+from outsize.kernels.jobs import ABSENT
 from outsize.storage.memory import GrowingTensor, zeros
+from outsize.tables.index import build_index, insert_keys
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows, checked_rows
 from outsize.tables.stores.base import Store
@@ -79,7 +77,7 @@ class KeyedStore(Store):
                 if 2 * (before + absent) > len(self._pairs):
                     self._pairs = build_index(self._keys.tensor, before + absent)
                 self._resize(before + absent)
-                _insert(keys, places.data_ptr(), self._pairs, self._keys.tensor, used)
+                insert_keys(keys, places.data_ptr(), self._pairs, self._keys.tensor, used)
             finally:
                 count = int(used)  # Smaller than reserved if a new key came twice.
                 self._resize(count)
@@ -93,7 +91,7 @@ class KeyedStore(Store):
 
     def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
         keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        pairs = build_index(keys, len(keys))
+        pairs = build_index(keys)
         with self._lock:
             common = min(len(keys), len(self._keys.tensor))
             moved = (keys[:common] != self._keys.tensor[:common]).nonzero()
@@ -136,27 +134,3 @@ class NumberedStore(Store):
         )
         twin._matrix.copy_(self._matrix)
         return twin
-
-
-def build_index(keys: Tensor, room: int) -> Tensor:
-    """Index `keys`, with space for `room` keys at no more than half full."""
-    pairs = zeros((2 << max(room - 1, 0).bit_length(), 2), torch.int64, f"the index of {_PURPOSE}")
-    used = torch.zeros(1, dtype=torch.int64, device="cpu")
-    if len(keys):
-        _insert(keys, 0, pairs, keys, used)
-    if int(used) != len(keys):
-        raise ArgumentError(f"{len(keys) - int(used)} of the {len(keys)} keys repeat another.")
-    return pairs
-
-
-def _insert(ids: Tensor, rows: int, pairs: Tensor, keys: Tensor, used: Tensor) -> None:
-    job = Insert(
-        ids.data_ptr(),
-        len(ids),
-        rows,
-        pairs.data_ptr(),
-        len(pairs),
-        keys.data_ptr(),
-        used.data_ptr(),
-    )
-    launch(Kernel("insert"), [(job, 1)])

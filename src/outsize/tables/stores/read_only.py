@@ -9,7 +9,7 @@ import abc
 import base64
 import math
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from outsize.devices.choice import HOST
 from outsize.kernels.jobs import ABSENT, PADDING
 from outsize.kernels.launch import load
 from outsize.segments.chain import Chain
+from outsize.segments.files import FOLDER
 from outsize.segments.reader import READ_PIECES, Reader
 from outsize.segments.records import Ids
 from outsize.storage.checksums import (
@@ -33,17 +34,16 @@ from outsize.storage.checksums import (
     mismatch,
 )
 from outsize.storage.raw_files import map_files
-from outsize.storage.splitmix import GAMMA, mix
-from outsize.storage.tensor_files import tensor_offsets
+from outsize.storage.tensor_files import map_tensor, tensor_offsets
+from outsize.tables.index import entries_of
 from outsize.tables.request import Request, Settings, outside_error
 from outsize.tables.rows import Initial, Rows, readable
-from outsize.tables.saved import Saved, initial_records
+from outsize.tables.saved import SavedRows, initial_records
 from outsize.tables.stores.base import Store
 
 Verifier = Callable[[Ids], None]
 """Raises `DamagedError` if one of these rows is damaged. Rows that do not exist are ignored."""
 _VERIFIER = "_outsize_verifier"
-_LONGEST_PROBE = 2048  # slots; the chance of a longer one is below 1e-30
 SOURCE = "_outsize_source"  # the attribute of a stand-in that holds its store
 _SIEVE_PER_SLOT = 8
 
@@ -86,12 +86,11 @@ class Blocks:
         self._is_whole = not self._unseen[self._unseen.argmax()]
 
 
-def probed_slots(keys: Tensor, slots: int) -> Ids:
-    """The first and last slot of an index that the search for each key can reach."""
-    homes = mix(keys.numpy().astype(np.uint64).reshape(-1, 1) + np.uint64(GAMMA)).view(np.int64)
-    found: Ids = (homes + np.array([0, _LONGEST_PROBE])) & (slots - 1)
-    # The header pushes the last slots into a block of their own, which a search may pass through.
-    return np.append(found, slots - 1)
+def verify_blocks_on_use(views: Sequence[Tensor], path: Path, checksum: Checksum) -> None:
+    """As `verify_on_use`, for views of the one matrix in a file."""
+    blocks = Blocks(path, checksum, views[0])
+    for view in views:
+        verify_on_use(view, blocks)
 
 
 class Plan(NamedTuple):
@@ -145,8 +144,8 @@ class FiledStore(ReadOnlyStore):
     It holds its files open, and so outlives their deletion.
     """
 
-    def __init__(self, saved: Saved) -> None:
-        folder, rows = saved
+    def __init__(self, version: Path, rows: SavedRows) -> None:
+        folder, self._count = version / FOLDER, rows.rows
         assert rows.on_disk
         assert rows.initial is not None
         super().__init__(rows.length, rows.initial)
@@ -157,6 +156,13 @@ class FiledStore(ReadOnlyStore):
         load(READ_PIECES)
         if rows.length is not None:
             initial_records(rows.initial, np.zeros(1, np.int64), self.layout)
+
+    def count(self) -> int:
+        return self._count
+
+    def keys(self) -> Tensor:
+        found = [ids for ids, *_ in self.chain.entries(1 << 18)]
+        return torch.from_numpy(np.concatenate([np.empty(0, np.int64), *found]))
 
     def plan(self, request: Request) -> Plan:
         """The same lookup, in a table of the distinct rows."""
@@ -196,72 +202,87 @@ class FiledStore(ReadOnlyStore):
         return self.layout[0].tensor(records), absent
 
 
-class PatchedStore(ReadOnlyStore):
-    """A mapped table, of which some rows are replaced by those of a second file, its patch.
+class _Part(NamedTuple):
+    """One matrix among those that are mapped together."""
 
-    The two files are mapped side by side as one matrix, so the usual kernels pool from both.
+    first: int
+    rows: Tensor
+    pairs: Tensor | None
+
+
+class PatchedStore(ReadOnlyStore):
+    """A mapped table, of which some rows are replaced or removed by further files, its patches.
+
+    The files are mapped side by side as one matrix, so the usual kernels pool from all of them.
     """
 
     has_initial = False
 
     def __init__(
-        self,
-        base: Path,
-        patch: Path,
-        index: Tensor,
-        shape: tuple[int, int],
-        dtype: torch.dtype,
-        unverified: Mapping[Path, Checksum],
+        self, version: Path, saved: SavedRows, unverified: Mapping[Path, Checksum]
     ) -> None:
-        """`shape` is the base's. `index` leads from an id or a key to its row in the patch."""
-        super().__init__(shape[0], Initial(0))
-        self.shape, self.dtype, self._index = shape, dtype, index
-        matrix, self._first = _map_together(base, patch, shape[1], dtype)
-        self._rows = Rows(matrix)
-        self._base, self._patch = matrix[: shape[0]], matrix[self._first :]
-        parts = [
-            (Blocks(path, unverified[path], rows), first)
-            for path, rows, first in ((base, self._base, 0), (patch, self._patch, self._first))
-            if path in unverified
+        super().__init__(saved.length, Initial(0))
+        paths = [version / matrix.file for matrix in saved.matrices]
+        whole, spans = _map_together(paths)
+        self._rows = Rows(whole)
+        self._base, *self._patches = parts = [
+            _Part(span.start, whole[span], map_tensor(version / m.index) if m.index else None)
+            for span, m in zip(spans, saved.matrices, strict=True)
+        ]
+        self.shape, self.dtype = (len(self._base.rows), whole.shape[1]), whole.dtype
+        checks = [
+            (Blocks(path, unverified[path], part.rows), part.first)
+            for path, part in zip(paths, parts, strict=True)
+            if path in unverified and len(part.rows)
         ]
 
         def verify(rows: Ids) -> None:
-            for blocks, first in parts:
+            for blocks, first in checks:
                 blocks(rows - first)
 
-        if parts:
-            verify_on_use(matrix, verify)
-        # By the low bits of an id, whether it may be in the patch. A probe costs ten times as much.
-        self._sieve = np.zeros(_SIEVE_PER_SLOT * len(index), bool)
-        for slots in (chunk.numpy() for chunk in index.split(1 << 18)):
-            self._sieve[slots[slots[:, 1] > 0, 0] & (len(self._sieve) - 1)] = True
+        if checks:
+            verify_on_use(whole, verify)
+        # By the low bits of an id, whether it may be in a patch. A probe costs ten times as much.
+        indexes = [part.pairs for part in self._patches if part.pairs is not None]
+        self._sieve = np.zeros(_SIEVE_PER_SLOT * max(map(len, indexes)), bool)
+        for ids, _ in (chunk for index in indexes for chunk in entries_of(index)):
+            self._sieve[ids & (len(self._sieve) - 1)] = True
+        # A probe refuses a place past its weight's last row, and a removal has such a place.
+        self._probed = [(index.view(torch.float32), index) for index in indexes]
 
     def plan(self, request: Request) -> Plan:
-        request.weight = self._base
+        request.weight = self._base.rows
         ids = readable(request.ids).numpy().reshape(-1)
         [suspects] = self._sieve.take(ids & (len(self._sieve) - 1)).nonzero()
         if not len(suspects):
             return Plan([request], self._rows, lambda: None)
-        padding = request.skipped_id(keyed=request.pairs is not None)
+        padding = request.skipped_id(keyed=self.is_keyed)
         settings = Settings(request.settings.label, padding_idx=padding)
-        probe = Request(settings, self._patch, torch.from_numpy(ids[suspects]), pairs=self._index)
+        some = torch.from_numpy(ids[suspects])
+        probes = [Request(settings, wide, some, pairs=index) for wide, index in self._probed]
 
         def redirect() -> None:
             memory = request.memory.numpy()
-            places = memory[probe.start : probe.start + probe.count]
-            [found] = (places >= 0).nonzero()
-            memory[request.start :][suspects[found]] = places[found] + self._first
+            for probe, (first, rows, _) in zip(probes, self._patches, strict=True):
+                places = memory[probe.start : probe.start + probe.count]
+                places = places[found := np.flatnonzero(places >= 0)]
+                moved = np.where(places < len(rows), places + first, ABSENT)
+                memory[request.start :][suspects[found]] = moved
 
-        return Plan([request, probe], self._rows, redirect)
+        return Plan([request, *probes], self._rows, redirect)
 
 
-def _map_together(base: Path, patch: Path, width: int, dtype: torch.dtype) -> tuple[Tensor, int]:
-    """A matrix that starts with the base and ends with the patch, and where that begins."""
-    [start], [patch_start] = (tensor_offsets(path).values() for path in (base, patch))
-    if start != patch_start:
-        raise DamagedError(f"{patch} does not belong to {base}: their headers differ in length.")
-    row_bytes = width * dtype.itemsize
-    unit = math.lcm(row_bytes, mmap.PAGESIZE)
-    place = -(-base.stat().st_size // unit) * unit
-    pages = map_files(place + patch.stat().st_size, {base: 0, patch: place})
-    return torch.frombuffer(pages, dtype=dtype, offset=start).view(-1, width), place // row_bytes
+def _map_together(paths: Sequence[Path]) -> tuple[Tensor, list[slice]]:
+    """One matrix, and the stretch of it that holds each file's rows."""
+    [start, *others] = (offset for path in paths for offset in tensor_offsets(path).values())
+    if set(others) - {start}:
+        raise DamagedError(f"the patches of {paths[0]} have headers of another length.")
+    base = map_tensor(paths[0])
+    row_bytes = base.shape[1] * base.itemsize
+    unit, places, spans, end = math.lcm(row_bytes, mmap.PAGESIZE), {}, [], 0
+    for path in paths:
+        places[path] = place = -(-end // unit) * unit
+        end = place + path.stat().st_size
+        spans.append(slice(place // row_bytes, (end - start) // row_bytes))
+    pages = map_files(end, places)
+    return torch.frombuffer(pages, dtype=base.dtype, offset=start).view(-1, base.shape[1]), spans

@@ -22,6 +22,7 @@ from outsize.bundles.manifest import find_versions, is_bundle, read_manifest
 from outsize.bundles.tensors import read_weights
 from outsize.errors import ArgumentError
 from outsize.feed.names import listed
+from outsize.segments.files import FOLDER
 from outsize.storage.commits import numbered_folders
 from outsize.tables.interface import is_handle, load_table, store_of
 from outsize.torch_private import pytree
@@ -70,13 +71,12 @@ def _newest_version(path: Path) -> Path | None:
 def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> list[str]:
     """Its on-disk tables are streamed. Until all is seen to fit, meta tensors stand for them."""
     state, filed = read_weights(version), {}
-    for table in read_manifest(version).disk_tables:
-        length, width, _ = table.shape
-        folder, saved = table.saved(version)
+    for table in (table for table in read_manifest(version).tables if table.on_disk):
+        (length, width, _), saved = table.shape, table
         if length is None:  # New keys start as this model's do.
             saved = saved.model_copy(update={"initial": None})
         for name in table.names:
-            filed[name] = [saved], folder
+            filed[name] = [saved], version / FOLDER
             state[name] = torch.empty(
                 table.rows if length is None else length, width, device="meta"
             )

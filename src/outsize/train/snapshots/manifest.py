@@ -15,7 +15,6 @@ from outsize.storage.paths import at_home
 from outsize.tables.interface import SavedRows
 
 MANIFEST = "snapshot.json"
-_FORMAT_VERSION = 1
 # By folder, the snapshot last written or verified. Only such a one is built upon.
 _trusted: dict[Path, Path] = {}
 _damaged: set[Path] = set()
@@ -74,13 +73,13 @@ def tensors_file(snapshot: Path, worker: int) -> Path:
 
 def write(path: Path, document: Manifest | Contents) -> None:
     """Write and sync a document."""
-    write_document(path, _FORMATS[type(document)], _FORMAT_VERSION, document.model_dump())
+    write_document(path, _FORMATS[type(document)], document.model_dump())
 
 
 def read(path: Path, kind: type[_Document]) -> _Document:
     """Raise `DamagedError` unless the file is a whole document of this kind."""
     try:
-        return kind.model_validate(read_document(path, _FORMATS[kind], _FORMAT_VERSION))
+        return kind.model_validate(read_document(path, _FORMATS[kind]))
     except ValidationError as error:
         raise DamagedError(f"{path} does not describe a snapshot: {error}") from None
 

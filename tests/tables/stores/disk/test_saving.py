@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, in_kernel_invocation_m
 
 from outsize import optim
 from outsize.errors import ArgumentError, StorageError, UnsupportedError
+from outsize.storage import checksums
 from outsize.storage.checksums import write_document
 from outsize.tables import Embedding
 from outsize.train.snapshots import load, save
@@ -172,8 +174,9 @@ def test_what_would_lose_data_is_refused(tmp_path):
 
     manifest = path / "table.json"
     manifest.unlink()
-    write_document(manifest, "outsize.table", 2, {})
-    with pytest.raises(StorageError, match=r'version 2 of the format "outsize\.table"'):
+    with mock.patch.object(checksums, "VERSION", 3):
+        write_document(manifest, "outsize.table", {})
+    with pytest.raises(StorageError, match=r'version 3 of the format "outsize\.table"'):
         Embedding(ROWS, WIDTH, path=path)
     manifest.unlink()
     with pytest.raises(StorageError, match=r"table\.json is missing"):

@@ -19,14 +19,13 @@ from outsize.storage.commits import make_folders, sync_folder
 from outsize.storage.locks import Lock, is_held_here
 from outsize.storage.raw_files import writing
 from outsize.tables.placement import Placement
-from outsize.tables.saved import Shape
+from outsize.tables.saved import SavedRows, Shape
 from outsize.tables.stores.disk.manifest import (
     LOCK,
     MANIFEST,
     UNFINISHED,
     UNFLUSHED,
     Manifest,
-    SavedShare,
     is_table_folder,
     newest_manifest,
     read_manifest,
@@ -150,7 +149,7 @@ class Folder:
             self._lock = None
 
 
-def commit(seals: Mapping[Folder, Callable[[], SavedShare]], *, is_asked: bool = True) -> None:
+def commit(seals: Mapping[Folder, Callable[[], SavedRows]], *, is_asked: bool = True) -> None:
     """Make what the `seals` return on every worker the saved state of their folders, at one stroke.
 
     A save that was not asked for leaves the last one that was in place, beneath it.
@@ -170,7 +169,7 @@ def commit(seals: Mapping[Folder, Callable[[], SavedShare]], *, is_asked: bool =
             folder._protected = {segment.name: segment for segment in new.segments}
 
 
-def commit_at_exit(own: Mapping[Folder, SavedShare]) -> None:
+def commit_at_exit(own: Mapping[Folder, SavedRows]) -> None:
     """Commit unasked and without a message, since other workers may be gone or may never come.
 
     Each leaves its shares in files. The first that finds them all, at the same step, commits.
@@ -215,11 +214,11 @@ class Unit:
 
     def __init__(self, count: int = 1) -> None:
         self._staying = count
-        self._waiting: dict[Folder, SavedShare] = {}
+        self._waiting: dict[Folder, SavedRows] = {}
         self.is_sound = True
         """Whether every table may be saved unasked. If one may not, none is."""
 
-    def leave(self, folder: Folder, unsaved: SavedShare | None) -> None:
+    def leave(self, folder: Folder, unsaved: SavedRows | None) -> None:
         if unsaved is None:
             folder.release()
         else:

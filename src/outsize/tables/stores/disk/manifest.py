@@ -9,12 +9,9 @@ from pydantic import BaseModel, ValidationError
 
 from outsize.segments.chain import find_damage
 from outsize.segments.files import FOLDER, Segment
-from outsize.segments.records import Layout
 from outsize.storage.checksums import DamagedError, read_document, write_document
 from outsize.storage.commits import sync_folder
 from outsize.storage.reports import Report
-from outsize.tables.placement import Placement
-from outsize.tables.rows import Initial
 from outsize.tables.saved import SavedRows, Shape
 
 MANIFEST = "table.json"
@@ -25,36 +22,14 @@ UNFINISHED = ".unfinished-"
 _COMMIT = "commit-"
 _TOKEN = "[0-9a-f]" * 16
 _FORMAT = "outsize.table"
-_FORMAT_VERSION = 1
 _ATTEMPTS = 3
-
-
-class SavedShare(BaseModel, frozen=True):
-    """One worker's rows, with their optimizer state."""
-
-    placement: Placement
-    initial: Initial
-    layout: Layout
-    step: int
-    """How many steps optimizers have taken."""
-    steps: dict[str, int] = {}
-    """Those of each kind of optimizer, by its first column. If empty, there is one kind."""
-    partners: tuple[str, ...] = ()
-    """Digests of parameters that were trained with the rows."""
-    rows: int
-    """The distinct ids in the segments."""
-    segments: tuple[Segment, ...]
-
-    def described(self, length: int | None) -> SavedRows:
-        """The same rows, of a table of this `length`."""
-        return SavedRows(length=length, on_disk=True, **dict(self))
 
 
 class Manifest(BaseModel, frozen=True):
     """A table's saved state."""
 
     shape: Shape
-    shares: tuple[SavedShare, ...]
+    shares: tuple[SavedRows, ...]
     """Empty until the first flush."""
 
     @property
@@ -65,7 +40,7 @@ class Manifest(BaseModel, frozen=True):
 def read_manifest(path: Path) -> Manifest:
     """Raise `DamagedError` unless the file is a whole manifest."""
     try:
-        return Manifest.model_validate(read_document(path, _FORMAT, _FORMAT_VERSION))
+        return Manifest.model_validate(read_document(path, _FORMAT))
     except ValidationError as error:
         raise DamagedError(f"{path} does not describe a table: {error}") from None
 
@@ -74,7 +49,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     """Write beside, sync, rename."""
     draft = path.with_name(f"{UNFINISHED}{secrets.token_hex(8)}")
     try:
-        write_document(draft, _FORMAT, _FORMAT_VERSION, manifest.model_dump())
+        write_document(draft, _FORMAT, manifest.model_dump())
         draft.replace(path)
     finally:
         with contextlib.suppress(OSError):

@@ -9,7 +9,7 @@ import numpy as np
 from outsize.errors import OutOfMemoryError
 from outsize.kernels.jobs import ABSENT
 from outsize.segments.chain import Chain, first_to_merge
-from outsize.segments.files import Segment, write_segment
+from outsize.segments.files import Segment, write_removals, write_segment
 from outsize.segments.reader import Reader
 from outsize.segments.records import (
     CHUNK_BYTES,
@@ -58,7 +58,11 @@ class ColdRows:
             merged = Chain(self.chain.readers[first:])
             if len(merged.readers) < 2 or not self._has_room(sum(counts[first:]), layout):
                 return
-            self.chain.readers[first:] = self._write(layout, merged.scan(layout, self._chunk_bytes))
+            new = self._write(layout, merged.scan(layout, self._chunk_bytes))
+            if first:  # An older segment may still have a record that these remove.
+                entries = merged.entries(chunk_rows(layout, self._chunk_bytes), removed=True)
+                new += self._write_removals(ids for ids, *_ in entries)
+            self.chain.readers[first:] = new
             self._folder.discard(merged.segments)
 
     def _has_room(self, rows: int, layout: Layout) -> bool:
@@ -69,6 +73,11 @@ class ColdRows:
     def _write(self, layout: Layout, batches: Iterable[Batch]) -> list[Reader]:
         folder = self._folder.segments
         written = write_segment(folder, layout, batches, with_parity=True)  # Snapshots share them.
+        return [Reader(folder, segment) for segment in written]
+
+    def _write_removals(self, runs: Iterable[Ids]) -> list[Reader]:
+        folder = self._folder.segments
+        written = write_removals(folder, runs, with_parity=True)
         return [Reader(folder, segment) for segment in written]
 
     def keep_columns(self, layout: Layout) -> None:

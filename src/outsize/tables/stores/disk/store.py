@@ -45,7 +45,7 @@ from outsize.tables.saved import (
 from outsize.tables.stores.base import ON_DISK, PAGING, Holder, Store
 from outsize.tables.stores.disk import ending
 from outsize.tables.stores.disk.folder import Folder, Unit, commit
-from outsize.tables.stores.disk.manifest import UNFLUSHED, SavedShare
+from outsize.tables.stores.disk.manifest import UNFLUSHED
 from outsize.tables.stores.disk.pager import ColdRows, Pager, chunk_bytes
 from outsize.tables.stores.disk.partners import Partners
 from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory, columns, misfit
@@ -86,8 +86,8 @@ class DiskStore(Store):
         self._places: dict[Layout, list[int]] = {}  # of each optimizer's columns in the layout
         layout: Layout = (Column(WEIGHT, DTYPE_NAMES[dtype], (width,)),)
         if shares:
-            self.initial, layout = shares[0].initial, shares[0].layout
-            self.steps = dict(shares[0].steps) or {_kind(layout[1:]): shares[0].step}
+            self.initial, layout = shares[0].initial or self.initial, shares[0].layout
+            self.steps = dict(shares[0].steps)
         try:
             most = None if length is None else here.count(length)
             self._pager = Pager(folder.subject, budget, most, layout)
@@ -336,7 +336,7 @@ class DiskStore(Store):
                 source = earlier.folder if is_there else source
             share([segment], source, folder)
             add_parity(segment, folder)
-        return sealed.described(self.length)
+        return sealed
 
     def load(
         self, folder: Path, shares: Sequence[SavedRows], layout: Layout
@@ -390,7 +390,7 @@ class DiskStore(Store):
         if before is not None:
             self._folder.discard([s for s in before.chain.segments if s.name not in kept])
 
-    def seal(self, *, compact: bool = True) -> SavedShare:
+    def seal(self, *, compact: bool = True) -> SavedRows:
         """Write every changed row, and describe the files. The saved state is not yet replaced."""
         with self._working():
             self._pager.write_all(self._cold)
@@ -398,19 +398,21 @@ class DiskStore(Store):
                 self._cold.compact(self.layout)
         return self._sealed()
 
-    def _sealed(self) -> SavedShare:
-        return SavedShare(
+    def _sealed(self) -> SavedRows:
+        return SavedRows(
+            length=self.length,
+            dtype=self.layout[0].dtype,
+            on_disk=True,
             placement=self.here,
             initial=self.initial,
             layout=self.layout,
-            step=sum(self.steps.values()),
             steps={kind: count for kind, count in self.steps.items() if count},
             partners=self.partners.digests(),
             rows=self._cold.rows,
             segments=tuple(self._cold.chain.segments),
         )
 
-    def _shut(self, unsaved: SavedShare | None = None) -> None:
+    def _shut(self, unsaved: SavedRows | None = None) -> None:
         self._is_open = False
         self._pager.close()
         self.unit.leave(self._folder, unsaved)
@@ -437,7 +439,7 @@ class DiskStore(Store):
 
     __del__ = leave
 
-    def _check_finite(self, sealed: SavedShare) -> SavedShare:
+    def _check_finite(self, sealed: SavedRows) -> SavedRows:
         """Only what has changed since the last save is judged."""
         saved = self._folder.saved.segments
         known = {segment.name for segment in saved}
@@ -494,7 +496,7 @@ def unite(stores: Sequence[DiskStore]) -> None:
 
 def flush(stores: Iterable[DiskStore], *, is_sealed: bool = False, is_asked: bool = True) -> None:
     """Save the tables, unit by unit. `is_sealed` promises that no row has changed since `seal`."""
-    units: dict[Unit, dict[Folder, Callable[[], SavedShare]]] = {}
+    units: dict[Unit, dict[Folder, Callable[[], SavedRows]]] = {}
     for store in stores:
         units.setdefault(store.unit, {})[store._folder] = store._sealed if is_sealed else store.seal
     for seals in units.values():
