@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from outsize import optim
 from outsize.errors import StorageError
+from outsize.storage import checksums
 from outsize.storage.checksums import write_document
 from outsize.tables import Embedding
 from outsize.train.snapshots import load, save
@@ -166,7 +168,8 @@ def test_a_newer_format_is_refused_not_passed_over(tmp_path):
     save(tmp_path, step=1)
     path = save(tmp_path, step=2) / "snapshot.json"
     path.unlink()
-    write_document(path, "outsize.snapshot", 7, {})
+    with mock.patch.object(checksums, "VERSION", 7):
+        write_document(path, "outsize.snapshot", {})
     with pytest.raises(StorageError, match=r'version 7 of the format "outsize\.snapshot"'):
         load(tmp_path)
 
