@@ -109,6 +109,9 @@ def test_scratch_files_leave_nothing_behind(filled, tmp_path):
 def test_scratch_goes_beside_the_output_unless_tmpdir_is_set(tmp_path, monkeypatch):
     monkeypatch.delenv("TMPDIR", raising=False)
     assert scratch_folder(tmp_path / "models" / "new") == tmp_path
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "chosen"))
+    assert scratch_folder(tmp_path / "new") == tmp_path
+    (tmp_path / "chosen").mkdir()
+    assert scratch_folder(tmp_path / "new") == tmp_path / "chosen"
     with pytest.raises(OutsizeError, match=r"scratch file in .*absent: No such file.*Set TMPDIR"):
-        ScratchFile(scratch_folder(tmp_path))
+        ScratchFile(tmp_path / "absent")

@@ -203,8 +203,8 @@ def test_scratch_is_not_in_memory_by_default(tmp_path, monkeypatch):
     if " /dev/shm tmpfs " not in Path("/proc/mounts").read_text():
         pytest.skip("there is no tmpfs to avoid")
     monkeypatch.setenv("TMPDIR", "/dev/shm")
-    assert scratch.choose_folder(None) != Path("/dev/shm")
-    assert scratch.choose_folder("/dev/shm") == Path("/dev/shm")
+    assert scratch.scratch_folder() != Path("/dev/shm")
+    assert scratch.scratch_folder(given="/dev/shm") == Path("/dev/shm")
 
 
 @pytest.mark.parametrize("fails", ["always", "at the end"])

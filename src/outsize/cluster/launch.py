@@ -21,11 +21,11 @@ from typing import IO, Any, TypeVar
 
 from outsize.cluster import membership, worker
 from outsize.cluster.courier import TICK
-from outsize.cluster.template import NUMBER, REQUEST
-from outsize.cluster.worker import Failure
+from outsize.cluster.worker import REQUEST, Failure
 from outsize.devices import choice
 from outsize.devices.lists import GpuList
 from outsize.errors import ArgumentError, ClusterError
+from outsize.forks import NUMBER
 
 # The caller's handles on the template and on the workers that it forks.
 
@@ -35,8 +35,8 @@ _READ_AT_START = (
     *("MKL_", "NPY_", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTHON", "PYTORCH_", "THP_", "TORCH_"),
 )
 _PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[3:]; from outsize.cluster.template import main; "
-    "main(int(sys.argv[1]), int(sys.argv[2]))"
+    "import sys; sys.path[:] = sys.argv[3:]; from outsize.cluster.worker import be_template; "
+    "be_template(int(sys.argv[1]), int(sys.argv[2]))"
 )
 _lock = threading.Lock()
 _template: "_Template | None" = None

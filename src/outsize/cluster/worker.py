@@ -9,6 +9,7 @@ import os
 import pickle
 import resource
 import signal
+import struct
 import sys
 import tempfile
 import threading
@@ -25,10 +26,13 @@ from torch.distributed import FileStore  # type: ignore[attr-defined]
 
 from outsize.cluster import membership, network, shipping, trust
 from outsize.errors import ArgumentError, ClusterError, OutsizeError
+from outsize.forks import Template, signal_name
 from outsize.kernels.threads import usable_cores
+from outsize.torch_private import import_compiler
 
 # What a worker would inherit, if the caller had started it just now.
 
+REQUEST = struct.Struct("<2q")  # to the template: a new worker's rank, and the attempt
 _LIMITS = [number for name, number in vars(resource).items() if name.startswith("RLIMIT_")]
 
 
@@ -106,8 +110,7 @@ def died(rank: int, pid: int, status: int | None) -> Failure:
     if status is None:
         how = "was lost with the process that started it."
     elif status < 0:
-        names = {number.value: number.name for number in signal.Signals}
-        how = f"was killed by {names.get(-status, f'signal {-status}')}."
+        how = f"was killed by {signal_name(-status)}."
         if -status == signal.SIGKILL:
             how += " If nobody sent that, the machine may have run out of memory."
     return Failure(0, f"worker {rank} (pid {pid}) {how}")
@@ -215,3 +218,26 @@ def _report(file: IO[bytes], kind: bytes, value: object) -> None:
     file.write(kind)
     shipping.dump(value, file)
     file.flush()
+
+
+def be_template(control: int, caller: int) -> NoReturn:
+    """The program of the process that imports torch once, and forks the local workers."""
+    # Blocked, not ignored: a signal that reaches a new worker early is kept for it.
+    signal.pthread_sigmask(signal.SIG_SETMASK, (signal.SIGINT, signal.SIGTERM))
+    import_compiler()
+    Template(control, caller, _begin, REQUEST.size).serve()
+
+
+def _begin(request: bytes, descriptors: list[int]) -> None:
+    *streams, assignment, outcome = descriptors
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.set_inheritable(outcome, False)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    rank, attempt = REQUEST.unpack(request)
+    with contextlib.suppress(KeyboardInterrupt):  # It came before the worker could report it.
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        work(rank, attempt, assignment, outcome)
+    os._exit(1)

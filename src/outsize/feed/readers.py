@@ -27,6 +27,7 @@ from outsize.errors import DataError, OutOfMemoryError, OutsizeError
 from outsize.feed.order import Span
 from outsize.feed.slots import Slots
 from outsize.feed.sources import BATCH, TICKS, Cursor, Source, culprit, stall_error
+from outsize.forks import ask_to_die_with_parent, signal_name
 from outsize.storage.memory import release_inherited
 
 _ATTEMPTS = 3
@@ -40,7 +41,6 @@ _ADVICE = {
 # Terminals and schedulers send these to the whole process group. The training process may want
 # to finish its step and save, so it alone decides when its readers stop.
 _LEFT_TO_THE_PARENT = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _REAPING_SECONDS = 5
 
@@ -227,7 +227,7 @@ def _settle(parent: int, from_main: bool) -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     # Linux ties this signal to the thread that forked, so it suits the main thread alone.
-    if not from_main or libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL):
+    if not from_main or not ask_to_die_with_parent():
         threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
     if os.getppid() != parent:
         os._exit(1)
@@ -253,11 +253,11 @@ def _kill(pid: int) -> None:
 def _reap(pid: int) -> str:
     """Say how a dying child ended. One that is stuck in the kernel is not waited for long."""
     deadline = time.monotonic() + _REAPING_SECONDS
-    with contextlib.suppress(ChildProcessError, ValueError):
+    with contextlib.suppress(ChildProcessError):
         while time.monotonic() < deadline:
             done, status = os.waitpid(pid, os.WNOHANG)
             if done:
                 code = os.waitstatus_to_exitcode(status)
-                return signal.Signals(-code).name if code < 0 else f"exit status {code}"
+                return signal_name(-code) if code < 0 else f"exit status {code}"
             time.sleep(0.0005)
     return "an unknown cause"

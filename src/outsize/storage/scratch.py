@@ -12,21 +12,16 @@ from outsize.storage.paths import at_home
 from outsize.units import format_size
 
 
-def scratch_folder(output: Path) -> Path:
-    """$TMPDIR if set, else the disk that `output` goes to, because /tmp is often held in RAM."""
-    if os.environ.get("TMPDIR"):
-        return Path(os.environ["TMPDIR"])
-    output = output.absolute()
-    return next(folder for folder in (output, *output.parents) if folder.exists())
+def scratch_folder(*outputs: Path, given: str | os.PathLike[str] | None = None) -> Path:
+    """By default the first usable one of $TMPDIR, the outputs' folders and the system's own.
 
-
-def choose_folder(given: str | os.PathLike[str] | None, near: Sequence[Path] = ()) -> Path:
-    """By default the first folder that is on a disk: a tmpfs would hold spills in memory."""
+    One that is held in memory, as /tmp often is, comes last.
+    """
     if given is not None:
         if not (folder := at_home(given)).is_dir():
             raise ArgumentError(f"scratch must be a folder that exists, and {folder} is not.")
         return folder
-    folders = [*map(Path, filter(None, [os.environ.get("TMPDIR")])), *near]
+    folders = [*map(Path, filter(None, [os.environ.get("TMPDIR")])), *map(existing, outputs)]
     folders += [Path("/var/tmp"), Path("/tmp"), Path()]
     usable = [folder for folder in folders if folder.is_dir() and os.access(folder, os.W_OK)]
     return next((folder for folder in usable if not _in_memory(folder)), [*usable, Path()][0])

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -18,9 +17,9 @@ from outsize.errors import ArgumentError
 from outsize.feed import Feed, ImageFolder
 from outsize.storage.paths import at_home
 from outsize.train import placing
-from outsize.train.archive import Archive, Keeping, data_identity, open_archive, require_tensorboard
+from outsize.train.archive import Keeping, data_identity, require_tensorboard
 from outsize.train.learner import Learner
-from outsize.train.loop import Loop, Pace, Result
+from outsize.train.loop import Pace, Result, run_loop
 from outsize.train.objective import Forward, Objective, WantedMetrics, forward_batch
 from outsize.train.parallel import parallel
 from outsize.train.parallel.replicas import check_model
@@ -119,7 +118,7 @@ def fit(
         "valid": None if valid is None else {**data_identity(valid), "every": valid_every},
     }
     with Display(quiet=quiet) as display, on(device), placing.feeding(device, (feed, valid)):
-        opened: Any = nullcontext(Archive())
+        keeping = None
         if folder is not None:
             keeping = Keeping(
                 folder=at_home(folder),
@@ -128,10 +127,8 @@ def fit(
                 keep=keep_snapshots,
                 tensorboard=tensorboard,
             )
-            opened = open_archive(keeping, learner, feed, display.note)
         try:
-            with opened as archive:
-                return Loop(learner, feed, pace, validation, archive, display).run()
+            return run_loop(learner, feed, pace, validation, keeping, display)[0]
         except Stopped as stop:
             display.note(f"{stop} To go on, pass resume=True." if stop.snapshot else str(stop))
             raise usual_exception(stop.number) from None

@@ -6,9 +6,11 @@ It knows nothing of job files, tasks or the built-in models. Steps and epochs co
 import math
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from signal import SIGINT, SIGTERM
 from typing import Any, NoReturn
 
@@ -21,8 +23,8 @@ from outsize.cluster.shared_folder import together
 from outsize.errors import ArgumentError, OutsizeError
 from outsize.feed import Feed
 from outsize.modes import evaluating
-from outsize.tables.interface import is_handle, store_of
-from outsize.train.archive import Archive, Standing
+from outsize.tables.interface import is_table, store_of
+from outsize.train.archive import Archive, Keeping, Standing, open_archive
 from outsize.train.learner import Learner, Share
 from outsize.train.progress import Progress
 from outsize.train.signals import Stopped, StopRequest
@@ -102,6 +104,26 @@ class Result:
     metrics: Mapping[str, float]
     history: Sequence[Mapping[str, Any]]
     """Every validation, as in `metrics.jsonl`."""
+
+
+def run_loop(
+    learner: Learner,
+    feed: Feed,
+    pace: Pace,
+    validation: Validation | None,
+    keeping: Keeping | None,
+    progress: Progress,
+    at_start: Callable[[], None] = lambda: None,
+) -> tuple[Result, Path | None]:
+    """Open or resume the run's folder, and train. Return the result, and the last snapshot.
+
+    `at_start` is called only if the run is at its very beginning.
+    """
+    opened = open_archive(keeping, learner, feed, progress.note) if keeping else None
+    with opened or nullcontext(Archive()) as archive:
+        if not archive.standing.step:
+            at_start()
+        return Loop(learner, feed, pace, validation, archive, progress).run(), archive.newest
 
 
 @dataclass
@@ -293,7 +315,7 @@ class WeightCheck:
         return None
 
     def _values(self, name: str, weight: Tensor) -> Iterator[Tensor]:
-        if is_handle(weight):
+        if is_table(weight):
             yield from store_of(weight).values(self._seen[name])
         elif type(weight) is nn.Parameter:
             yield weight.detach()

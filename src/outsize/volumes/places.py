@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from outsize.devices.choice import checked
 from outsize.errors import ArgumentError, DataError
 from outsize.modes import evaluating
+from outsize.storage import scratch
 from outsize.storage.paths import at_home
-from outsize.storage.scratch import choose_folder, existing
 from outsize.torch_private import FakeTensorMode
 from outsize.volumes.files import VolumeFile, VolumeWriter, create_volume, formats, open_volume
 from outsize.volumes.files.arrays import ArrayFile, is_array
@@ -62,7 +62,7 @@ def spatial_axes(model: nn.Module) -> int:
 
 def scratch_folder(given: str | os.PathLike[str] | None, outs: Sequence[Any]) -> Path:
     paths = [at_home(one) for one in outs if isinstance(one, str | os.PathLike)]
-    return choose_folder(given, [*map(existing, paths)])
+    return scratch.scratch_folder(*paths, given=given)
 
 
 @contextlib.contextmanager

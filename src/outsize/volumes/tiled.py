@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from outsize.devices.choice import Device, checked
 from outsize.errors import ArgumentError
-from outsize.storage.scratch import choose_folder
+from outsize.storage.scratch import scratch_folder
 from outsize.torch_private import backward_keeps_graph, pytree
 from outsize.units import format_size, parse_size
 from outsize.volumes.graph import Value
@@ -77,7 +77,7 @@ class Tiled(nn.Module):
     def _job(self, args: Any, kwargs: Any) -> Job:
         sharded = self._sharded and among_workers()
         job = Job(self.model, args, kwargs, self._device, sharded=sharded, may_change=True)
-        job.prepare(self._memory, self._device_memory, choose_folder(self._scratch), {})
+        job.prepare(self._memory, self._device_memory, scratch_folder(given=self._scratch), {})
         return job
 
     def extra_repr(self) -> str:

@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import os
-import signal
 import socket
+import struct
 import subprocess
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from outsize.forks import NUMBER, signal_name
 from outsize.kernels.threads import usable_cores
 from outsize.serve.codes import Code, KilledError, ServingError
 from outsize.serve.processes.frames import LENGTH, frame, unframe
@@ -32,6 +33,8 @@ class Child(asyncio.Protocol):
         self._received = bytearray()
         self._reply: asyncio.Future[tuple[bool, Any] | None] | None = None
         self.alive = True
+        self.pid = 0
+        """Known once it has started."""
         self.ended: asyncio.Future[str] = self._loop.create_future()
         """Says how it ended, once its memory has been returned."""
         self._loop.add_reader(leash.fileno(), self._read_fate)
@@ -92,24 +95,26 @@ class Child(asyncio.Protocol):
         self._reply = None
 
     def _read_fate(self) -> None:
-        status = b""
-        with contextlib.suppress(OSError):
-            status = self._leash.recv(16)
+        number = None  # if the template has died
+        with contextlib.suppress(OSError, struct.error):
+            (number,) = NUMBER.unpack(self._leash.recv(NUMBER.size))
+        if not self.pid and number is not None and number > 0:
+            self.pid = number
+            return
         self._loop.remove_reader(self._leash.fileno())
         self._leash.close()
         self.alive = False
-        self.ended.set_result(_fate(status))
+        self.ended.set_result(_fate(number, has_started=bool(self.pid)))
 
 
-def _fate(status: bytes) -> str:
-    if not status:
+def _fate(number: int | None, *, has_started: bool) -> str:
+    if number is None:
         return _ORPHANED
-    if status.startswith(b"E"):
-        return f"could not start: {os.strerror(int(status[1:]))}"
-    if (code := int(status)) >= 0:
-        return f"exited with status {code}"
-    names = {int(number): number.name for number in signal.Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    if not has_started:
+        return f"could not start: {os.strerror(-number)}"
+    return (
+        f"exited with status {number}" if number >= 0 else f"was killed by {signal_name(-number)}"
+    )
 
 
 # Start children, each from the template that has imported what it needs.
@@ -176,6 +181,6 @@ class Launcher:
         control.close()
         try:
             process.wait(0.5)
-        except subprocess.TimeoutExpired:  # It is still importing.
+        except subprocess.TimeoutExpired:  # It is still importing, or a child lives on.
             process.kill()
             process.wait()

@@ -13,14 +13,14 @@ from outsize.cluster.shared_folder import on_first
 from outsize.devices.choice import HOST
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
-from outsize.train.archive import Keeping, data_identity, open_archive
+from outsize.train.archive import Keeping, data_identity
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.optimizers import make_schedules, schedule_arguments
 from outsize.train.jobs.origin import Origin
 from outsize.train.jobs.runs import Run, Start, choose_run
 from outsize.train.jobs.weights import load_weights
 from outsize.train.learner import Learner
-from outsize.train.loop import Loop, Pace
+from outsize.train.loop import Pace, run_loop
 from outsize.train.placing import autocast
 from outsize.train.progress import Progress
 from outsize.train.validation import Validation
@@ -125,14 +125,16 @@ class Training:
             beside=beside,
             before_snapshot=self.run.reopen,
         )
-        with open_archive(keeping, learner, feed, self.progress.note) as archive:
-            if not archive.standing.step:
-                step = {"subject": str(self.run.folder), "what": "noting where the run starts"}
-                on_first(lambda: self.run.start_from(origin), **step)
-                if job.model.weights and not (origin and job.model.is_built_in):
-                    self._start_from(job.model.weights, learner)
-            result = Loop(learner, feed, pace, validation, archive, self.progress).run()
-        self.snapshot = archive.newest
+
+        def begin() -> None:
+            step = {"subject": str(self.run.folder), "what": "noting where the run starts"}
+            on_first(lambda: self.run.start_from(origin), **step)
+            if job.model.weights and not (origin and job.model.is_built_in):
+                self._start_from(job.model.weights, learner)
+
+        result, self.snapshot = run_loop(
+            learner, feed, pace, validation, keeping, self.progress, begin
+        )
         return Report(
             model=name,
             train_rows=len(feed.dataset),
