@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from outsize.errors import DataError
-from outsize.train.jobs.segmentation import Library, Samples, list_pairs
+from outsize.train.jobs.scans import Library, Samples, list_pairs
 from outsize.volumes.files.reading import PackedFile
 
 

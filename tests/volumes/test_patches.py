@@ -182,7 +182,7 @@ def test_integers_are_normalised_as_floats(patch):
 
 
 @pytest.mark.parametrize("patch", [None, 8])
-@pytest.mark.parametrize("classes", [1, 3])
+@pytest.mark.parametrize("classes", [1, 3, 256])
 def test_nan_gets_no_label(patch, classes, tmp_path):
     x, out = torch.randn(1, 1, 9, 8, 7), tmp_path / "out.npy"
     x[0, 0, 8, 2, 3] = torch.nan

@@ -50,11 +50,9 @@ def test_modalities_are_grouped_by_nnunets_names(tmp_path):
     touch(tmp_path, "atlas.nii")
     assert [*map(len, names_in(tmp_path).values())] == [2, 1, 2]
     touch(tmp_path, "c_0001.nii")
-    with pytest.raises(DataError, match="has c_0001, but not c_0000"):
-        names_in(tmp_path)
     touch(tmp_path, "b_0003.nii.gz")
-    with pytest.raises(DataError, match="has b_0003, but not b_0002"):
-        names_in(tmp_path)
+    assert names_in(tmp_path)["c"] == ["c_0000.nii", "c_0001.nii"]
+    assert names_in(tmp_path)["b"][2] == "b_0002.nii.gz"
 
 
 def test_numbers_that_start_at_one_count_scans(tmp_path):

@@ -14,6 +14,7 @@ from torch import nn
 
 from outsize import bundles
 from outsize.bundles.archives import load_archive
+from outsize.cli.imports import importing
 from outsize.errors import ArgumentError, BundleError
 from outsize.storage.paths import at_home
 from outsize.train.jobs.references import resolve
@@ -66,7 +67,8 @@ class Network:
         return next(filter(Path.is_file, inside), path)
 
     def _made(self) -> nn.Module:
-        factory, arguments = resolve(self.name, "the model"), self._keywords()
+        with importing():
+            factory, arguments = resolve(self.name, "the model"), self._keywords()
         try:
             inspect.signature(factory).bind(**arguments)
         except TypeError as error:

@@ -247,7 +247,7 @@ class _Results:
 
 class _Whole:
     def __init__(
-        self, job: Job | StackJob, results: _Results, grant: _Grant, check: Callable[[Tensor], None]
+        self, job: Job | StackJob, results: _Results, grant: _Grant, check: Callable[[], None]
     ) -> None:
         self.job, self.assemble, self._results = job, job.assemble, results
         self._check = check
@@ -257,7 +257,6 @@ class _Whole:
             if not isinstance(place, Tensor):
                 shape = _file_shape(value)
                 place = results.writer(place, shape, value.dtype, job.graph.voxel_map(value))
-                place.check = check
             self._given[value] = place
         places.check_apart([*self._given.values()], results.sources)
         job.prepare(grant.memory, grant.device_memory, results.scratch, self._given)
@@ -268,8 +267,7 @@ class _Whole:
             for value, place in self._given.items():
                 self._results.open(stack, place, run.shape(value), value.dtype)
             results = run.forward(self._given)
-        for result in filter(torch.is_tensor, results):
-            self._check(result)
+            self._check()
         return results
 
 

@@ -7,10 +7,12 @@ crops where it is negative. `out` may be `add`, but must not overlap any other o
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from outsize.errors import ArgumentError
 from outsize.kernels.convolution import Axis, Stencil, convolve, correlate, scratch_bytes
@@ -22,6 +24,8 @@ Padding = Sequence[Sequence[int]]
 _FIXED_BYTES = 32 << 20  # the loaded kernels, their schedules and the totals of a weight gradient
 _THREAD_BYTES = 2 << 20
 _MOST_WEIGHTS = 1 << 17
+_LEAST_VOXELS = 1 << 15  # Less is not worth loading a kernel for.
+_NONE = ((0, 0, 0), [0, 0, 0])
 _ONES = (1, 1, 1)
 _NO_PADDING = ((0, 0), (0, 0), (0, 0))
 
@@ -119,6 +123,41 @@ def conv_weight_grad(
         return torch.zeros(tuple(weight_shape), dtype=torch.float32, device="cpu")
     totals = correlate(stencil, _view(x), _view(grad))
     return torch.from_numpy(totals).view(tuple(weight_shape)).float()
+
+
+class Preferred(TorchFunctionMode):
+    """While this is entered, a model's large convolutions run here if that is faster."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = None
+        if func is torch.conv3d and len(args) == 7:  # as torch's modules call them
+            result = _instead(conv, *args)
+        elif func is torch.conv_transpose3d and len(args) == 8 and args[5] in _NONE:
+            result = _instead(conv_input_grad, *args[:5], args[7], args[6])
+        return func(*args, **kwargs or {}) if result is None else result
+
+
+def _instead(
+    function: Callable[..., Tensor], x: Any, weight: Any, bias: Any, *settings: Any
+) -> Tensor | None:
+    stride, padding, dilation, groups = settings
+    tensors = (x, weight) if bias is None else (x, weight, bias)
+    if (
+        torch.is_grad_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or not all(type(one) in (Tensor, nn.Parameter) and one.is_cpu for one in tensors)
+        or not all(one.dtype == torch.float32 for one in tensors)
+        or not all(isinstance(one, tuple) and len(one) == 3 for one in (stride, padding, dilation))
+        or not x.ndim == weight.ndim == 5
+        or math.prod(x.shape[2:]) < _LEAST_VOXELS
+        or not (x.is_contiguous() and weight.is_contiguous())
+        # Here torch also reorders the channels, so this wins with more of them than `wins` says.
+        or weight.shape[1] * weight.shape[0] // groups > 64 * 32
+        or not _fits(weight.shape, _settings(weight.shape, _NO_PADDING, stride, dilation), groups)
+    ):
+        return None
+    both = [(side, side) for side in padding]
+    return function(x, weight, bias, padding=both, stride=stride, dilation=dilation, groups=groups)
 
 
 _Settings = tuple[tuple[int, int, int, int, int], ...]  # filter, stride, dilation, before, after

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,8 +121,7 @@ class Job:
             value.requires_grad = self.graph.learns and source.requires_grad
             value.channels_last = is_channels_last(source)
         else:
-            weights = (p.dtype for p in self._model.parameters() if p.is_floating_point())
-            value = self.graph.add(None, shape, next(weights, torch.float32))
+            value = self.graph.add(None, shape, input_dtype(self._model))
         value.volume = True
         return value
 
@@ -220,8 +219,7 @@ class Job:
 
     def start(self, progress: Progress | None) -> Run:
         """Check that all will fit."""
-        outputs = [(existing(file.path), file.disk_bytes) for file in self._writers.values()]
-        require_disk([(self._scratch, self.disk), *outputs])
+        check_disk(self._scratch, self.disk, self._writers.values())
         if is_gpu(device := self.graph.device):
             placement.require(device, self.device_memory, self._results_on(device))
         placement.require_host(self.memory, self._results_on(HOST))
@@ -230,6 +228,15 @@ class Job:
         return Run(
             self.graph, self.schedule, self.seams, self.sources, room, self._scratch, progress
         )
+
+
+def input_dtype(model: nn.Module) -> torch.dtype:
+    """What a file's values become."""
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
+
+
+def check_disk(scratch: Path, spilled: int, writers: Iterable[VolumeWriter]) -> None:
+    require_disk([(scratch, spilled), *((existing(one.path), one.disk_bytes) for one in writers)])
 
 
 def check_budget(kind: str, needed: int, granted: int, origin: str = "") -> None:

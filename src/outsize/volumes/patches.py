@@ -21,12 +21,11 @@ from torch import Tensor, nn
 from outsize.cluster import collectives, rank
 from outsize.devices.choice import HOST, Device
 from outsize.errors import ArgumentError, DataError, UnsupportedError
-from outsize.storage.scratch import existing, require_disk
 from outsize.volumes import placement, processing, sharing
 from outsize.volumes.buffers import allocate
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES, RawArray
-from outsize.volumes.jobs import check_budget, volumes_among
+from outsize.volumes.jobs import check_budget, check_disk, input_dtype, volumes_among
 from outsize.volumes.plans import Plan
 from outsize.volumes.predictors import choose_predictor
 from outsize.volumes.processing import Scaling, blocks_in_order, slices, spatial_order
@@ -181,8 +180,7 @@ class Blend:
             yield ring[index]
             return
         shape = [self._channels + 1, *lengths(block)]
-        held = torch.empty([shape[axis] for axis in ring.order], dtype=ring.dtype, device=HOST)
-        held = held.movedim(tuple(range(held.ndim)), ring.order)
+        held = ring.laid_out(shape, lambda s, dtype: torch.empty(s, dtype=dtype, device=HOST))
         ring.read(index, held)
         yield held
         ring.write(index, held)
@@ -285,8 +283,7 @@ class PatchJob:
             )
         self.samples, self.spatial = shapes[0][0], shapes[0][2:]
         self._device = placement.choose(model, self._volumes.values(), device)[1]
-        weights = (p.dtype for p in model.parameters() if p.is_floating_point())
-        dtype = next(weights, torch.float32)
+        dtype = input_dtype(model)
         self._inputs = [*sources]
         for at, volume in self._volumes.items():
             is_kept = isinstance(volume, Tensor) and (
@@ -349,8 +346,7 @@ class PatchJob:
         return Plan(1, self._count(), *needs, self._scratch, False, [row])
 
     def check_room(self, places: Mapping[int, Tensor | VolumeWriter]) -> None:
-        outputs = [(existing(file.path), file.disk_bytes) for file in self._writers]
-        require_disk([(self._scratch, self.disk), *outputs])
+        check_disk(self._scratch, self.disk, self._writers)
         fresh = [blend for at, blend in enumerate(self.blends) if at not in places]
         placement.require_host(
             self.memory, sum(math.prod(b.slab_shape) * b.dtype.itemsize for b in fresh)

@@ -239,7 +239,8 @@ def list_scans(
     """The scans of a folder by name, without their suffixes, each as the paths of its channels.
 
     `case_0000` and `case_0001` are the channels of `case`, as in nnU-Net, unless `are_separate`
-    says otherwise of such files. `[paths]` is a `source`.
+    says otherwise of such files. `[paths]` is a `source`. A channel that is missing gets the path
+    that it should have, so that only its scan fails to open.
     """
     named = scans_by_name(folder := at_home(folder), axes)
     cases: dict[str, list[str]] = {}
@@ -255,11 +256,16 @@ def list_scans(
         is_counted = len(from_zero) < len(cases)
     if is_counted:  # The numbers count scans, as in scan_0001, scan_0002.
         return {name: [path] for name, path in named.items()}
-    for case, names in cases.items():
-        for number, name in enumerate(names):
-            if name not in (case, f"{case}_{number:04}"):
-                raise DataError(f"{folder} has {name}, but not {case}_{number:04}.")
-    return {case: [named[name] for name in names] for case, names in cases.items()}
+    return {case: _channels(case, {n: named[n] for n in names}) for case, names in cases.items()}
+
+
+def _channels(case: str, named: dict[str, Path]) -> list[Path]:
+    paths = [*named.values()]
+    for number, (name, path) in enumerate(named.items()):
+        if name not in (case, f"{case}_{number:04}"):
+            stem, suffix = formats.split_name(path)
+            return [*paths[:number], path.with_name(f"{stem[:-4]}{number:04}{suffix}"), path]
+    return paths
 
 
 def result_suffix(scan: Path, axes: int = 3, *, labels: bool = False) -> str:

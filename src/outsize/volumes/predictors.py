@@ -16,6 +16,7 @@ from outsize.errors import ArgumentError, OutOfMemoryError, OutsizeError, Unsupp
 from outsize.kernels.ahead import peak_bytes
 from outsize.modes import on_threads
 from outsize.torch_private import pytree
+from outsize.volumes import direct
 from outsize.volumes.buffers import Buffers, allocate, resident_bytes
 from outsize.volumes.jobs import Job, check_budget, threads_within
 from outsize.volumes.placement import device_of
@@ -196,6 +197,7 @@ class _Eager:
             on_threads(self._threads),
             state.exact_float32(),
             torch.autocast(self._device.type, enabled=False),
+            contextlib.nullcontext() if is_gpu(self._device) else direct.Preferred(),
         ):
             # Copies, since a network may work in place.
             moved = pytree.tree_map_only(

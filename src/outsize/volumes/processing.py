@@ -1,6 +1,7 @@
 """The steps around a network: turning and normalising a scan, and making labels of scores."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,9 @@ from outsize.errors import ArgumentError, BundleError, DataError
 from outsize.torch_private import pytree
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.geometry import Turn
+from outsize.volumes.operators.statistics import Moments
 from outsize.volumes.regions import Region, blocks, lengths, whole
+from outsize.volumes.tracing import on_tiles
 
 NAN_SCORES = "the model's scores are NaN in places. Does the scan hold NaN?"
 _BLOCK_VALUES = 1 << 19
@@ -107,21 +110,26 @@ def read_blocks(
         yield where, block
 
 
+def with_moments(total: Tensor | None, values: Tensor) -> Tensor:
+    """The `Moments` so far, with those along the last axis of `values`, which are overwritten."""
+    mean = values.mean(-1)
+    squares = values.sub_(mean[..., None]).square_().sum(-1)
+    own = torch.stack([torch.full_like(mean, values.shape[-1]), mean, squares])
+    return own if total is None else Moments().merge(total, own)
+
+
 def measure_scaling(volume: Tensor | VolumeFile, *, sharded: bool = False) -> Scaling:
     """Read the volume once. With `sharded`, a tensor is this worker's slab."""
-    parts: list[tuple[int, Tensor, Tensor]] = []
+    total = None
     for _, block in read_blocks(volume, torch.float64, _BLOCK_VALUES):
-        values = block.flatten(2)
-        mean = values.mean(2)
-        squares = values.sub_(mean[..., None]).square_().sum(2)
-        parts = [_merged([*parts, (values.shape[2], mean, squares)])]
+        total = with_moments(total, block.flatten(2))
+    parts = [total]
     if sharded and isinstance(volume, Tensor):
-        parts = [p for own in collectives.gather_objects(parts, what="normalising") for p in own]
-    count, mean, squares = _merged(parts)
+        parts = collectives.gather_objects(total, what="normalising")
+    total = functools.reduce(Moments().merge, (part for part in parts if part is not None))
     if _is_sliced(volume):
-        count, mean, squares = _merged(
-            [(count, mean[[at]], squares[[at]]) for at in range(len(mean))]
-        )
+        total = functools.reduce(Moments().merge, total.split(1, 1))
+    count, mean, squares = total
     if not squares.isfinite().all():
         name = volume.path if isinstance(volume, VolumeFile) else "the input"
         raise DataError(f"{name} holds values that are not finite, so it cannot be normalised.")
@@ -136,14 +144,6 @@ def any_scaling(volume: Tensor | VolumeFile) -> Scaling:
 
 def _is_sliced(volume: Tensor | VolumeFile) -> bool:
     return isinstance(volume, VolumeFile) and volume.layout.axes[0] == "z"
-
-
-def _merged(parts: Sequence[tuple[int, Tensor, Tensor]]) -> tuple[int, Tensor, Tensor]:
-    """Each part is a count, a mean, and the sum of squared differences from that mean."""
-    count = sum(size for size, _, _ in parts)
-    mean = torch.stack([size / count * own for size, own, _ in parts]).sum(0)
-    spreads = [squares + size * (own - mean) ** 2 for size, own, squares in parts]
-    return count, mean, torch.stack(spreads).sum(0)
 
 
 def main_scores(result: Any, rank: int) -> Tensor:
@@ -177,15 +177,22 @@ def threshold(scores: Tensor) -> Tensor:
 @contextlib.contextmanager
 def hooked(
     model: nn.Module, scalings: Mapping[int, Scaling], argmax: bool
-) -> Iterator[Callable[[Tensor], None]]:
+) -> Iterator[Callable[[], None]]:
     """Make the steps a part of the model, by hooks: a wrapper would rename its layers in errors.
 
-    A graph cannot raise, so NaN gets a label that no class has. What this yields refuses that one.
+    What this yields is to be called after the run. It refuses scores that were NaN, which tiles
+    only note, so that the host need not wait for a GPU.
     """
-    of_nan: int | None = None
+    seen: dict[torch.device, Tensor] = {}
 
-    def check(labels: Tensor) -> None:
-        if of_nan is not None and labels.numel() and int(labels.amax()) == of_nan:
+    def noted(best: Tensor) -> Tensor:
+        is_nan = best.isnan()
+        if not best.is_meta:
+            seen[best.device] = is_nan.any() | seen.get(best.device, False)
+        return is_nan
+
+    def check() -> None:
+        if any(seen.values()):
             raise DataError(NAN_SCORES)
 
     def scaled(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -194,15 +201,11 @@ def hooked(
         )
 
     def labelled(_model: nn.Module, inputs: tuple[Any, ...], result: Any) -> Tensor:
-        nonlocal of_nan
         scores = main_scores(result, max(getattr(x, "ndim", 0) for x in inputs))
         channels = scores.shape[1]
         labels = scores > threshold(scores) if channels == 1 else scores.argmax(1, keepdim=True)
-        labels = labels.to(label_dtype(channels))
-        if channels > torch.iinfo(labels.dtype).max:
-            return labels
-        of_nan = max(channels, 2)
-        return labels.masked_fill(scores.amax(1, keepdim=True).isnan(), of_nan)
+        is_nan = on_tiles("isnan", noted, scores.amax(1, keepdim=True))
+        return labels.to(label_dtype(channels)).masked_fill(is_nan, 0)  # So the graph needs it.
 
     with contextlib.ExitStack() as stack:
         if not isinstance(model, torch.jit.ScriptModule):  # It takes no hooks, and is not tiled.

@@ -138,7 +138,7 @@ def _depth_axis(value: Value) -> int:
 
 
 class _FileSlice:
-    """One slice of a file, for a store to read or write."""
+    """One slice of a file, for a holder to read or write."""
 
     def __init__(self, file: Any, axis: int, at: int) -> None:
         self._file, self._axis, self._at = file, axis, slice(at, at + 1)

@@ -32,7 +32,7 @@ from outsize.volumes.operators.choice import apply_rule
 from outsize.volumes.operators.composites import COMPOSITES, DECOMPOSED
 from outsize.volumes.operators.convolution import fuse_sums
 from outsize.volumes.operators.layouts import layout
-from outsize.volumes.operators.local import named_dims
+from outsize.volumes.operators.local import add_local, named_dims
 from outsize.volumes.operators.wholes import gathered, scattered
 
 _AUGMENTED = {"__iand__": "__and__", "__ior__": "__or__", "__ixor__": "__xor__"}
@@ -273,6 +273,20 @@ def _overwrite(call: Call, symbol: Symbol, result: Result) -> Symbol:
     for alias, value in changed:
         alias.value = value
     return symbol
+
+
+def on_tiles(name: str, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Have `function`, which treats each voxel alone, called with the real tiles of `x`."""
+    if not isinstance(x, Symbol):
+        return function(x)
+    graph, source = x.graph, _value(x.graph, x)
+    if source.volume:
+        value = add_local(graph, name, function, source)
+    else:
+        cause = f"{name} cannot be tiled: the spatial axes of its input do not come last."
+        value = graph.compute(name, function, gathered(graph, source, cause))
+    graph.calls.append(repr((name, source.index)))
+    return Symbol(graph, value, value)
 
 
 def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[Sequence[Any]], Any]:

@@ -13,6 +13,7 @@ import torch
 
 from outsize.errors import ArgumentError, DataError, UnsupportedError
 from outsize.volumes.files import open_volume
+from outsize.volumes.files.raw import WORKING_BYTES
 from outsize.volumes.geometry import RAS
 
 ITK = ["a.nii.gz", "a.nrrd", "a.nhdr", "a.mha", "a.mhd", "a.hdr", "a.img.gz"]
@@ -196,4 +197,11 @@ def test_a_compressed_scan_is_never_held_whole(tmp_path, name):
             peak = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    assert peak < 1.5 * volume.working_bytes < volume.layout.nbytes / 2
+    assert peak < 1.5 * WORKING_BYTES < volume.layout.nbytes / 2
+
+
+def test_damage_inside_a_compressed_metaimage_is_found(tmp_path, scan):
+    whole = (path := saved(oblique(), tmp_path / "a.mha", compressed=True)).read_bytes()
+    path.write_bytes(whole[:-60] + b"x" * 20 + whole[-40:])
+    with pytest.raises(DataError, match=r"a\.mha is truncated or damaged"):
+        scan(path)

@@ -1,13 +1,10 @@
-import contextlib
-import gc
 import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from outsize.cli.imports import importing
 from outsize.errors import ArgumentError
 
 
@@ -95,7 +92,7 @@ def command(
     sides = _numbers(patch, "--patch", "whole", "96,96,64")
     axes = _numbers(mirror, "--mirror", "all", "0,1")
 
-    with _importing():
+    with importing():
         from outsize.cli.applying import Task, describe, run
         from outsize.cli.networks import Network
 
@@ -119,20 +116,6 @@ def command(
         print(describe(task))
     else:
         run(task)
-
-
-@contextlib.contextmanager
-def _importing() -> Iterator[None]:
-    """The collector would spend seconds on torch's modules, as they load and again at exit."""
-    if "torch" in sys.modules:
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _numbers(text: str | None, flag: str, word: str, examples: str) -> tuple[int, ...]:

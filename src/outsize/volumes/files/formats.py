@@ -51,7 +51,13 @@ _UNWRITTEN = {
     ),
     **dict.fromkeys((".jpg", ".jpeg"), "JPEG would change the result's values. Write .png or .tif"),
 }
-_LIBRARY_BYTES = {nifti: 20 << 20, dicom: 16 << 20, hdf5: 20 << 20, zarr: 8 << 20}
+_LIBRARY_BYTES = {
+    nifti: 20 << 20,
+    dicom: 16 << 20,
+    hdf5: 20 << 20,
+    zarr: 8 << 20,
+    metaimage: 104 << 20,
+}
 """What a reader's library takes once it is loaded. A writer's allowance has room for its own."""
 _FEW = 4
 _BOTH = ".nii, .nii.gz, .nrrd, .mha, .mgz, .hdr, .tif, .zarr, .h5, .mrc, .npy, .png"

@@ -1,10 +1,15 @@
 """ITK's MetaImage: lines of `Name = value`, then the values or the name of their file.
 
-No library is used, since each one unpacks a compressed scan whole in memory.
+SimpleITK reads the header. The values are read as those of any other format are, since SimpleITK
+unpacks a compressed scan whole in memory, and returns wrong voxels for a damaged one. It does not
+tell where they are stored, so those few fields are looked up here.
 """
 
 import codecs
+import os
+import re
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,82 +18,71 @@ import numpy as np
 
 from outsize.errors import DataError
 from outsize.volumes.files.layout import Request, layout_of, numpy_dtype, storable
-from outsize.volumes.files.reading import VolumeFile, open_values
+from outsize.volumes.files.reading import VolumeFile, library, open_values
 from outsize.volumes.files.writing import Pair, Recipe, Result, after
 from outsize.volumes.geometry import XYZ, Geometry
 
 _TYPES = {
-    "MET_CHAR": "i1", "MET_UCHAR": "u1", "MET_SHORT": "i2", "MET_USHORT": "u2",
-    "MET_INT": "i4", "MET_UINT": "u4", "MET_LONG": "i4", "MET_ULONG": "u4",
-    "MET_LONG_LONG": "i8", "MET_ULONG_LONG": "u8", "MET_FLOAT": "f4", "MET_DOUBLE": "f8",
+    "i1": "MET_CHAR", "u1": "MET_UCHAR", "i2": "MET_SHORT", "u2": "MET_USHORT", "i4": "MET_INT",
+    "u4": "MET_UINT", "i8": "MET_LONG_LONG", "u8": "MET_ULONG_LONG", "f4": "MET_FLOAT",
+    "f8": "MET_DOUBLE",
 }  # fmt: skip
-_LONGEST_LINE = 1 << 20
-
-
-class _Header:
-    def __init__(self, path: Path) -> None:
-        self._path, self._fields = path, dict[str, str]()
-        with path.open("rb") as file:
-            while "elementdatafile" not in self._fields and (line := file.readline(_LONGEST_LINE)):
-                text = line.removeprefix(codecs.BOM_UTF8).decode(errors="surrogateescape")
-                name, equals, value = text.partition("=")
-                if equals:
-                    self._fields[name.strip().lower()] = value.strip()
-                elif "\0" in text:
-                    break
-            self.end = file.tell()
-
-    def text(self, *names: str, default: str | None = None) -> str:
-        """Of the first of several names for one field."""
-        found = next(filter(None, (self._fields.get(name.lower()) for name in names)), default)
-        if found is None:
-            raise DataError(f"{self._path} is truncated or is not MetaImage: it has no {names[0]}.")
-        return found
-
-    def flag(self, *names: str, default: str = "False") -> bool:
-        return self.text(*names, default=default)[0] in "Tt1"
-
-    def numbers(self, *names: str, default: np.ndarray) -> np.ndarray:
-        text = self.text(*names, default="")
-        try:
-            return np.array(text.split(), float).reshape(default.shape) if text else default
-        except ValueError:
-            raise DataError(
-                f'{self._path}: {names[0]} must be {default.size} numbers, not "{text}".'
-            ) from None
+_LONGEST_HEADER = 1 << 20
 
 
 def open_file(path: Path, request: Request) -> VolumeFile:
-    header = _Header(path)
-    name, sizes = header.text("ElementDataFile"), [*map(int, header.text("DimSize").split())]
-    kind = header.text("ElementType").upper().removesuffix("_ARRAY")
-    values, start = (path, header.end) if name.upper() == "LOCAL" else (path.parent / name, 0)
+    with path.open("rb") as file:
+        header = file.read(_LONGEST_HEADER)
+    if not (last := _field(header, "ElementDataFile", "[^\r\n]*[^\\s]")):
+        raise DataError(f"{path} is truncated or is not MetaImage: it has no ElementDataFile.")
+    header, name = header[: last.end()], os.fsdecode(last[1])
+    values, start = (path, len(header)) if name.upper() == "LOCAL" else (path.parent / name, 0)
     if name.split()[0] == "LIST" or ("%" in name and not values.exists()):
         raise DataError(f"{path} keeps its values in several files. Save it as one .mha.")
-    if kind not in _TYPES or not header.flag("BinaryData", default="True"):
-        raise DataError(f"{path} holds values of type {kind} or as text, which cannot be read.")
-    is_big = header.flag("BinaryDataByteOrderMSB", "ElementByteOrderMSB")
-    dtype = np.dtype((">" if is_big else "<") + _TYPES[kind])
-    channels = int(header.text("ElementNumberOfChannels", default="1"))
+    if _field(header, "BinaryData", "[Ff0]"):
+        raise DataError(f"{path} holds its values as text, which cannot be read.")
+    image, dtype = _described(path, header)
+    if _field(header, "(?:BinaryData|Element)ByteOrderMSB", "[Tt1]"):
+        dtype = dtype.newbyteorder(">")
+    sizes, channels = image.GetSize(), image.GetNumberOfComponents()
     labels = ("xyzt" if channels > 1 else "xyzc").ljust(len(sizes), "-")[: len(sizes)]
     layout = layout_of(path, [*sizes[::-1], channels], labels[::-1] + "c", dtype, request, XYZ)
-    is_packed = header.flag("CompressedData")
-    if (skip := int(header.text("HeaderSize", default="0"))) > 0:
-        start = skip
-    elif skip < 0 and not is_packed:  # The values end the file.
+    is_packed = _field(header, "CompressedData", "[Tt1]")
+    if skip := _field(header, "HeaderSize", r"[1-9]\d*"):
+        start = int(skip[1])
+    elif _field(header, "HeaderSize", "-1") and not is_packed:  # The values end the file.
         start = max(values.stat().st_size - layout.nbytes, start)
-    geometry = _geometry(header, len(sizes))
     volume = open_values(values, layout, request.scratch, "zlib" if is_packed else None, start)
     volume.paths = [path, values]
-    return volume.locate(geometry)
+    return volume.locate(_geometry(image))
 
 
-def _geometry(header: _Header, rank: int) -> Geometry:
-    rows = header.numbers("TransformMatrix", "Orientation", "Rotation", default=np.eye(rank))
-    spacing = header.numbers("ElementSpacing", "ElementSize", default=np.ones(rank))
-    origin = header.numbers("Offset", "Position", "Origin", default=np.zeros(rank))
+def _field(header: bytes, name: str, value: str) -> re.Match[bytes] | None:
+    line = rf"^(?:\xef\xbb\xbf)?[ \t]*{name}[ \t]*[=:][ \t]*({value}).*\n?"
+    return re.search(line.encode(), header, re.MULTILINE)
+
+
+def _described(path: Path, header: bytes) -> tuple[Any, np.dtype[Any]]:
+    """SimpleITK gets a copy, since it takes no byte order mark, and no name that is not UTF-8."""
+    itk = library("SimpleITK", path)
+    reader = itk.ImageFileReader()
+    with tempfile.NamedTemporaryFile(suffix=".mhd", buffering=0) as copy:
+        copy.write(header.removeprefix(codecs.BOM_UTF8))
+        reader.SetImageIO("MetaImageIO")
+        reader.SetFileName(copy.name)
+        try:
+            reader.ReadImageInformation()
+        except RuntimeError:  # It has printed the cause, and its message names the copy.
+            raise DataError(f"{path} has a header that SimpleITK cannot read.") from None
+    voxel = itk.GetArrayFromImage(itk.Image([1, 1], reader.GetPixelID()))
+    return reader, voxel.dtype.newbyteorder("<")
+
+
+def _geometry(image: Any) -> Geometry:
+    rank = image.GetDimension()
+    steps = np.reshape(image.GetDirection(), (rank, rank)) * image.GetSpacing()
     affine, kept = np.eye(4), min(rank, 3)
-    affine[:kept, :kept], affine[:kept, 3] = (rows.T * spacing)[:kept, :kept], origin[:kept]
+    affine[:kept, :kept], affine[:kept, 3] = steps[:kept, :kept], image.GetOrigin()[:kept]
     return Geometry.oriented(affine)
 
 
@@ -110,7 +104,7 @@ def recipe(result: Result) -> Recipe:
         "ElementSpacing": spacing,
         "DimSize": [result.sizes[axis] for axis in XYZ[:rank]],
         "ElementNumberOfChannels": result.sizes["c"],
-        "ElementType": next(n for n, code in _TYPES.items() if code == numpy_dtype(dtype)),
+        "ElementType": _TYPES[numpy_dtype(dtype).str[1:]],
         "ElementDataFile": values.name if is_pair else "LOCAL",
     }
     lines = (f"{n} = {' '.join(map(str, np.ravel(v).tolist()))}\n" for n, v in fields.items())

@@ -10,7 +10,7 @@ import io
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -116,6 +116,11 @@ class RawArray:
                     held = _shaped(buffer, piece).copy_(held)
                 for offset, run in self._runs(piece, held):
                     self.write_bytes(offset, run)
+
+    def laid_out(self, shape: Sequence[int], take: Callable[..., Tensor]) -> Tensor:
+        """A tensor from `take(shape, dtype)` that lies as the file does, to be filled directly."""
+        stored = take([shape[axis] for axis in self.order], self.dtype)
+        return stored.movedim(tuple(range(stored.ndim)), self.order)
 
     def chunks(self) -> Iterator[memoryview]:
         """All the bytes in the file's order. Each piece is valid until the next."""

@@ -141,8 +141,6 @@ class VolumeWriter:
         """All that it replaces."""
         self.result: Any = path
         """What the caller gets back."""
-        self.check: Callable[[Tensor], None] = lambda _: None
-        """Sees each part before it is written, and may refuse it."""
 
     def __enter__(self) -> Self:
         return self
@@ -154,7 +152,6 @@ class VolumeWriter:
         raise NotImplementedError
 
     def _check_values(self, tensor: Tensor) -> None:
-        self.check(tensor)
         if tensor.is_floating_point() or self.dtype.is_floating_point or not tensor.numel():
             return
         if not np.can_cast(numpy_dtype(tensor.dtype), numpy_dtype(self.dtype)):

@@ -17,7 +17,7 @@ from outsize.volumes.planning.chains import Chain
 from outsize.volumes.planning.schedules import Pass
 from outsize.volumes.running import halos
 from outsize.volumes.running.forward import Run
-from outsize.volumes.running.stores import Store
+from outsize.volumes.running.holders import Holder
 
 
 class Backward:
@@ -28,9 +28,9 @@ class Backward:
             learning = [value for value in run.graph.outputs if value.requires_grad]
             zeros = {v: torch.zeros((), dtype=v.dtype).expand(run.shape(v)) for v in learning}
             seeds = zeros | dict(seeds)
-        self._stores: dict[Value, Store] = {}
+        self._holders: dict[Value, Holder] = {}
         self._seeds = {
-            value: run.store(value, grad) for value, grad in seeds.items() if value.volume
+            value: run.holder(value, grad) for value, grad in seeds.items() if value.volume
         }
         self._wholes = {value: grad.to(HOST) for value, grad in seeds.items() if not value.volume}
         self._reached = set(seeds)
@@ -43,7 +43,7 @@ class Backward:
         run = self._run
         inputs = [value for value in self._reached if value.volume and not value.op]
         grads = {v: allocate(run.shape(v), v.dtype, device_of([run.inputs[v]])) for v in inputs}
-        self._stores = {value: run.store(value, grad) for value, grad in grads.items()}
+        self._holders = {value: run.holder(value, grad) for value, grad in grads.items()}
         with run.working():
             return grads | self._constants()
 
@@ -80,13 +80,13 @@ class Backward:
     def _pass(self, one: Pass, chain: Chain) -> None:
         run, root, buffers = self._run, chain.root, self._run.buffers
         seeds = [self._seeds[root]] if root in self._seeds else []
-        if root in run.stored and root in self._stores:
-            seeds.append(self._stores.pop(root))
+        if root in run.stored and root in self._holders:
+            seeds.append(self._holders.pop(root))
         reductions = [
             (v, op, self._take(v)) for v, op in run.reductions[root] if v in self._reached
         ]
         gathered = [self._take(v).contiguous() for v in run.gathered[root] if v in self._reached]
-        seeds += [Store.of_all(root, grad) for grad in gathered]
+        seeds += [Holder.of_all(root, grad) for grad in gathered]
         if not seeds and not reductions:
             return
         if run.sharded:
@@ -96,12 +96,12 @@ class Backward:
         wholes = [v for v in (*chain.reads, *chain.wholes) if v.requires_grad and not v.volume]
         sums = {v: torch.zeros(v.shape, dtype=torch.float64, device=run.device) for v in wholes}
         for value in chain.reads:
-            if value.requires_grad and value.volume and value not in self._stores:
-                self._stores[value] = Store(value, run.new_slab(value, ("gradient", value.index)))
+            if value.requires_grad and value.volume and value not in self._holders:
+                self._holders[value] = Holder(value, run.new_slab(value, ("gradient", value.index)))
         found = [halo for halo in run.halos(chain) if halo.value.requires_grad]
-        stores = run.widened(self._stores, found, ("gradient halo", root.index))
+        holders = run.widened(self._holders, found, ("gradient halo", root.index))
         for value in sums.keys() & chain.reads:
-            stores[value] = Store.of_all(value, sums[value])
+            holders[value] = Holder.of_all(value, sums[value])
         for visit in run.visits(one, chain):
             visit.recompute()
             grads = [seed.read(visit.region, buffers) for seed in seeds]
@@ -109,7 +109,7 @@ class Backward:
                 x = visit.root()
                 grads += [op.pull(x, visit.region, result, g, buffers) for op, result, g in pulls]
                 del x
-            visit.backward(grads, stores, sums)
-        halos.move(found, stores, buffers.host, back=True)
+            visit.backward(grads, holders, sums)
+        halos.move(found, holders, buffers.host, back=True)
         for value, total in sums.items():
             self._give(value, total)

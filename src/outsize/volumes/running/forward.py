@@ -24,8 +24,8 @@ from outsize.volumes.planning.costs import last_uses
 from outsize.volumes.planning.schedules import Pass, Place, Schedule
 from outsize.volumes.regions import Span, slabs, tile_count, whole
 from outsize.volumes.running import halos
+from outsize.volumes.running.holders import Holder, Slab, spill
 from outsize.volumes.running.staging import Staging
-from outsize.volumes.running.stores import Slab, Store, spill
 from outsize.volumes.running.sweeps import Sweep, Visit
 
 Progress = Callable[[float], object]
@@ -61,17 +61,17 @@ class Run:
                 self.reductions[value.inputs[0]].append((value, value.op))
 
     def read_from(self, inputs: Mapping[Value, Tensor | VolumeFile]) -> None:
-        self.stores = {value: self.store(value, data) for value, data in inputs.items()}
+        self.holders = {value: self.holder(value, data) for value, data in inputs.items()}
 
     def span(self, value: Value) -> Span:
         """This worker's slab."""
         return slabs(self._seams, value.spatial[0])[rank() if self.sharded else 0]
 
-    def store(self, value: Value, data: Tensor | VolumeFile | VolumeWriter) -> Store:
+    def holder(self, value: Value, data: Tensor | VolumeFile | VolumeWriter) -> Holder:
         """A tensor holds this worker's slab, and a file the whole volume."""
         if isinstance(data, Tensor):
-            return Store(value, Slab(self.span(value), data.detach()))
-        return Store.of_all(value, data)
+            return Holder(value, Slab(self.span(value), data.detach()))
+        return Holder.of_all(value, data)
 
     def shape(self, value: Value) -> tuple[int, ...]:
         """Of this worker's slab, or of a whole value."""
@@ -120,32 +120,32 @@ class Run:
         return chain.halos(self._seams, self._spread)
 
     def widened(
-        self, stores: Mapping[Value, Store], found: Sequence[Halo], place: Place
-    ) -> dict[Value, Store]:
-        """The stores, with room for this worker's halos."""
-        wide = dict(stores)
+        self, holders: Mapping[Value, Holder], found: Sequence[Halo], place: Place
+    ) -> dict[Value, Holder]:
+        """The holders, with room for this worker's halos."""
+        wide = dict(holders)
         for halo in found:
             if halo.reader == rank():
                 slab = self.new_slab(halo.value, place, halo.span)
-                wide[halo.value] = Store(halo.value, *wide[halo.value].slabs, slab)
+                wide[halo.value] = Holder(halo.value, *wide[halo.value].slabs, slab)
         return wide
 
     def visits(self, one: Pass, chain: Chain) -> Iterator[Visit]:
         """This worker's tiles in a pass. Its halos are fetched first."""
         found = self.halos(chain)
         place: Place = ("gradient halo" if one.backward else "halo", one.root)
-        stores = self.widened(self.stores, found, place)
-        halos.move(found, stores, self.buffers.host)
+        holders = self.widened(self.holders, found, place)
+        halos.move(found, holders, self.buffers.host)
         for value in chain.reads:
             if not value.volume:
-                stores[value] = Store.of_all(value, self.wholes[value])
+                holders[value] = Holder.of_all(value, self.wholes[value])
         make_room = functools.partial(self.buffers.make_room, one.choice.memory * 2 // 3)
         region = (self.span(chain.root), *whole(chain.root.spatial[1:]))
         peers = [other for other in self.schedule.passes if other.backward == one.backward]
         times = [other.choice.time for other in peers]
         before, count = sum(times[: peers.index(one)]), tile_count(region, one.choice.tile)
         wholes = {value: self.wholes[value].to(self.device) for value in chain.wholes}
-        sweep = Sweep(chain, stores, wholes, self.buffers, make_room)
+        sweep = Sweep(chain, holders, wholes, self.buffers, make_room)
         for done, visit in enumerate(sweep.visits(region, one.choice.tile), 1):
             yield visit
             self.buffers.end_tile()
@@ -167,12 +167,12 @@ class Run:
 
     def fill(self, results: Mapping[Value, Tensor | VolumeWriter]) -> None:
         """Compute every output into its place, while `working`."""
-        self._forward({v: self.store(v, data) for v, data in results.items() if v.volume})
+        self._forward({v: self.holder(v, data) for v, data in results.items() if v.volume})
         for value, result in results.items():
             if isinstance(result, Tensor) and not value.volume:
                 result.copy_(self.wholes[value])
 
-    def _forward(self, outputs: Mapping[Value, Store]) -> None:
+    def _forward(self, outputs: Mapping[Value, Holder]) -> None:
         """Stored volumes remain only if a backward pass reads them."""
         passes = self.passes(backward=False)
         last = {v: root for root, (_, chain) in passes.items() for v in (root, *chain.reads)}
@@ -189,19 +189,19 @@ class Run:
                 self._pass(*passes[value], outputs)
                 for done in self.stored - kept:
                     if last[done] is value:
-                        del self.stores[done]
+                        del self.holders[done]
         self.report(1.0)
 
-    def _pass(self, one: Pass, chain: Chain, outputs: Mapping[Value, Store]) -> None:
+    def _pass(self, one: Pass, chain: Chain, outputs: Mapping[Value, Holder]) -> None:
         root = chain.root
         sinks = [outputs[root]] if root in outputs else []
         if root in self.stored:
-            self.stores[root] = Store(root, self.new_slab(root, ("value", root.index)))
-            sinks.insert(0, self.stores[root])
+            self.holders[root] = Holder(root, self.new_slab(root, ("value", root.index)))
+            sinks.insert(0, self.holders[root])
         if gathered := self.gathered[root]:
             self.buffers.host.make_room(root.nbytes)
             self.wholes |= dict.fromkeys(gathered, allocate(root.shape, root.dtype, HOST))
-            sinks.append(Store.of_all(root, self.wholes[gathered[0]]))
+            sinks.append(Holder.of_all(root, self.wholes[gathered[0]]))
         found: dict[Value, list[Tensor]] = {value: [] for value, _ in self.reductions[root]}
         for visit in self.visits(one, chain):
             target = sinks[0].view(visit.region, self.device) if sinks else None

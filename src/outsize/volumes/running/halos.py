@@ -9,18 +9,18 @@ from outsize.volumes.buffers import Buffers
 from outsize.volumes.graph import Value
 from outsize.volumes.planning.chains import Halo
 from outsize.volumes.regions import Region, blocks, whole
-from outsize.volumes.running.stores import Store
+from outsize.volumes.running.holders import Holder
 
 ROUND_BYTES = 4 << 20
 """The most that a worker sends, or receives, at once."""
 
 
 def move(
-    halos: Sequence[Halo], stores: Mapping[Value, Store], buffers: Buffers, *, back: bool = False
+    halos: Sequence[Halo], holders: Mapping[Value, Holder], buffers: Buffers, *, back: bool = False
 ) -> None:
     """Copy halos from their owners to their readers; or add them `back` to their owners'.
 
-    Every worker passes the same halos, and stores that have room for its own.
+    Every worker passes the same halos, and holders that have room for its own.
     """
     pairs = {(halo.owner, halo.reader) for halo in halos}
     ends = [worker for pair in pairs for worker in pair]
@@ -34,12 +34,12 @@ def move(
         outgoing, expected = {}, {}
         for (sender, receiver), block in zip(queues, turn, strict=True):
             if block and sender == rank():
-                outgoing[receiver] = [stores[block[0]].read(block[1], buffers)]
+                outgoing[receiver] = [holders[block[0]].read(block[1], buffers)]
             elif block and receiver == rank():
                 expected[sender] = block
         incoming = collectives.exchange(outgoing, expected, what="exchanging halos")
         for sender, (value, region) in expected.items():
             if back:
-                stores[value].add(region, incoming[sender][0], buffers)
+                holders[value].add(region, incoming[sender][0], buffers)
             else:
-                stores[value].write(region, incoming[sender][0], buffers)
+                holders[value].write(region, incoming[sender][0], buffers)

@@ -11,13 +11,13 @@ from outsize.volumes.buffers import Buffers
 from outsize.volumes.graph import Tile, Value
 from outsize.volumes.planning.chains import Chain, Spans, as_spans
 from outsize.volumes.regions import Region, Span, crop, cut
-from outsize.volumes.running.stores import Store
+from outsize.volumes.running.holders import Holder
 
 
 @dataclass
 class Sweep:
     chain: Chain
-    stores: Mapping[Value, Store]
+    holders: Mapping[Value, Holder]
     wholes: Mapping[Value, Tensor]
     buffers: Buffers
     before_step: Callable[[], None]
@@ -64,7 +64,7 @@ class Visit:
 
     def _get(self, value: Value) -> Tensor:
         if value not in self.tensors:
-            self.tensors[value] = self.sweep.stores[value].read(
+            self.tensors[value] = self.sweep.holders[value].read(
                 self.held[value], self.sweep.buffers
             )
         return self.tensors[value]
@@ -101,10 +101,12 @@ class Visit:
         """After `recompute`."""
         root = self.sweep.chain.root
         self.sweep.before_step()
-        return self._get(root) if root in self.sweep.stores else root.operator.run(self._task(root))
+        return (
+            self._get(root) if root in self.sweep.holders else root.operator.run(self._task(root))
+        )
 
     def backward(
-        self, seeds: list[Tensor], stores: Mapping[Value, Store], totals: dict[Value, Tensor]
+        self, seeds: list[Tensor], holders: Mapping[Value, Holder], totals: dict[Value, Tensor]
     ) -> None:
         """Pull the sum of `seeds` through the chain, and add to the gradients of what it read."""
         chain, buffers = self.sweep.chain, self.sweep.buffers
@@ -113,7 +115,7 @@ class Visit:
         def give(value: Value, region: Region, grad: Tensor) -> None:
             holds = self.held[value]
             if value in chain.reads:
-                stores[value].add(region, grad, buffers)
+                holders[value].add(region, grad, buffers)
             elif value not in grads and region == holds:
                 grads[value] = grad.to(value.dtype)
             else:  # Into a new tensor, since a gradient may be shared among values.

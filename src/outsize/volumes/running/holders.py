@@ -32,7 +32,7 @@ def spill(value: Value, shape: Sequence[int], folder: Path) -> RawArray:
     return array
 
 
-class Store:
+class Holder:
     """Regions are in the whole volume's coordinates, and wrap around where they leave it."""
 
     def __init__(self, value: Value, *slabs: Slab) -> None:
@@ -40,7 +40,7 @@ class Store:
         self._regions = [(slab.span, *whole(value.spatial[1:])) for slab in slabs]
 
     @classmethod
-    def of_all(cls, value: Value, data: Any) -> "Store":
+    def of_all(cls, value: Value, data: Any) -> "Holder":
         """`data` holds the whole volume, on whichever worker."""
         return cls(value, Slab((0, value.spatial[0]), data))
 
@@ -87,7 +87,7 @@ class Store:
 
     def _buffer(self, shape: Sequence[int], buffers: Buffers) -> Tensor:
         if isinstance(data := self.slabs[0].data, RawArray) and not isinstance(buffers, Staging):
-            return _as_spilled(data, shape, buffers)
+            return data.laid_out(shape, buffers.take)
         return buffers.take(shape, self.value.dtype, self.value.channels_last)
 
     def _parts(self, region: Region, tile: Tensor) -> Iterator[tuple[Any, Where, Tensor]]:
@@ -112,12 +112,6 @@ def _order(data: Any) -> Sequence[int]:
     return tuple(data.order)
 
 
-def _as_spilled(array: RawArray, shape: Sequence[int], buffers: Buffers) -> Tensor:
-    """Laid out as the file is, so that the system can fill it directly."""
-    tile = buffers.take([shape[axis] for axis in array.order], array.dtype)
-    return tile.movedim(tuple(range(tile.ndim)), array.order)
-
-
 def _read(data: Any, where: Where, part: Tensor) -> None:
     if isinstance(data, Tensor):
         part.copy_(data[where])
@@ -136,6 +130,6 @@ def _add(host: Buffers, data: Any, where: Where, part: Tensor) -> None:
     if isinstance(data, Tensor):
         data[where].add_(part.to(data.device))
     else:
-        total = _as_spilled(data, part.shape, host)
+        total = data.laid_out(part.shape, host.take)
         data.read(where, total)
         data.write(where, total.add_(part))
