@@ -16,7 +16,7 @@ CASES = {
     for case in (
         *(layers.kernel, layers.layers),
         *(networks.forward, networks.training, networks.unet, networks.scaling),
-        commands.segmenting,
+        *(commands.segmenting, commands.untiled, commands.tenfold),
     )
 }
 

@@ -1,5 +1,6 @@
 """`outsize apply` by patches against a script around MONAI's inferer, from start to exit."""
 
+import contextlib
 import itertools
 import statistics
 import subprocess
@@ -91,10 +92,7 @@ def ours(name: str, source: str, memory: int) -> list[object]:
 
 
 def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Iterator[Row]:
-    run(
-        ["-c", f"import networks, torch; torch.save(networks.{name}().state_dict(), '{name}.pt')"],
-        folder,
-    )
+    save_weights(name, folder)
     write_scan(folder / "scan.nii.gz", shape)
     peers = [
         ["peer.py", name, PATCH, batch, layout, "scan.nii.gz", "peer.nii.gz"]
@@ -118,13 +116,33 @@ def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Ite
     yield Row(case, cells[0], f"MONAI {cells[1]}", there.seconds / here.seconds, 1)
 
 
-def segmenting() -> Iterator[Row]:
+@contextlib.contextmanager
+def scripts() -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "networks.py").write_text(NETWORKS)
         (folder / "peer.py").write_text(PEER)
+        yield folder
+
+
+def save_weights(name: str, folder: Path) -> None:
+    code = f"import networks, torch; torch.save(networks.{name}().state_dict(), '{name}.pt')"
+    run(["-c", code], folder)
+
+
+def segmenting() -> Iterator[Row]:
+    with scripts() as folder:
         yield from compare("UNet", SCAN, DEFAULT_MEMORY, folder)
+
+
+def untiled() -> Iterator[Row]:
+    with scripts() as folder:
         yield from compare("SwinUNETR", (160, 96, 96), DEFAULT_MEMORY, folder)
+
+
+def tenfold() -> Iterator[Row]:
+    with scripts() as folder:
+        save_weights("UNet", folder)
         large = tuple(round(side * 10 ** (1 / 3)) for side in SCAN)
         write_scan(folder / "large.nii.gz", large)
         imports = "import networks, nibabel, outsize.cli.applying; networks.UNet()"

@@ -13,7 +13,6 @@ from torch.export import Dim
 
 from outsize import bundles
 from outsize.cli import applying
-from outsize.cli.main import main
 
 NETWORK = """
 from torch import nn
@@ -37,17 +36,6 @@ def case(tmp_path, monkeypatch):
     torch.save(model.state_dict(), "weights.pt")
     with torch.no_grad():
         return model, volume, model(volume)[0].permute(1, 2, 3, 0).numpy()
-
-
-@pytest.fixture
-def outsize(monkeypatch, capfd):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["outsize", "apply", *arguments])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capfd.readouterr()
-
-    return call
 
 
 NETWORK_ONLY = ("my network.py:make", "--weights=weights.pt", '--args={"width": 6}')

@@ -264,3 +264,24 @@ assert peak_bytes() - before < direct.working_bytes(torch.get_num_threads())
 assert "numba" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+@torch.no_grad()
+def test_an_untiled_models_large_convolutions_run_directly(monkeypatch):
+    model = torch.nn.Sequential(
+        torch.nn.Conv3d(1, 4, 3, padding=(1, 0, 2), dilation=(1, 1, 2)),
+        torch.nn.ConvTranspose3d(4, 4, 4, 2, 1, groups=2),
+        torch.nn.Conv3d(4, 2, 3, padding="same"),  # This one and the last two are left to torch.
+        torch.nn.Conv3d(2, 2, 2, 2, bias=False),
+        torch.nn.ConvTranspose3d(2, 2, 3, 2, output_padding=1),
+        torch.nn.AvgPool3d(4),
+        torch.nn.Conv3d(2, 2, 1),
+    )
+    x, calls, run = torch.randn(1, 1, 33, 35, 32), [], direct._run
+    monkeypatch.setattr(direct, "_run", lambda *args: calls.append(1) or run(*args))
+    with direct.Preferred():
+        found = model(x)
+        with torch.enable_grad():
+            assert model[0](x).requires_grad
+    assert len(calls) == 3
+    torch.testing.assert_close(found, model(x))

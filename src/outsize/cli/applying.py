@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -25,11 +25,16 @@ from outsize.train.progress import Display
 from outsize.volumes import places, preview
 from outsize.volumes.files import VolumeFile
 from outsize.volumes.files.formats import split_name
+from outsize.volumes.files.reading import library
 from outsize.volumes.files.slices import files_in
 from outsize.volumes.geometry import turn_between
+from outsize.volumes.nnunet.plans import Plans
 from outsize.volumes.operators.calls import PADDING
 from outsize.volumes.processing import Turned
 from outsize.volumes.programs import Onnx
+
+if TYPE_CHECKING:
+    from outsize.volumes.nnunet.prediction import Prediction
 
 _LINE_SECONDS = 10
 _ANY_MEMORY = 1 << 50
@@ -41,8 +46,8 @@ class Task:
     source: str
     out: str  # not a Path, which would lose the final slash that asks for a folder
     patch: tuple[int, ...] | int | Literal["whole"] | None
-    overlap: float
-    mirror: tuple[int, ...] | bool
+    overlap: float | None
+    mirror: tuple[int, ...] | bool | None
     normalize: bool | None
     argmax: bool
     preview: Path | None
@@ -70,7 +75,19 @@ class _Setup(NamedTuple):
     orientation: str | None
     """Of the scans that the model learnt on."""
 
-    def arguments(self, case: _Case) -> dict[str, Any]:
+    def plan(self, case: _Case, device: torch.device, workers: int) -> volumes.Plan:
+        return volumes.plan(**self._arguments(case), device=device, workers=workers)
+
+    def apply(self, case: _Case, progress: Callable[[float], None]) -> None:
+        volumes.apply(
+            **self._arguments(case),
+            preview=case.preview,
+            device=cluster.device(),
+            sharded=case.name is None,
+            progress=progress,
+        )
+
+    def _arguments(self, case: _Case) -> dict[str, Any]:
         """Those for one scan. If it is stored another way, the model still sees its own."""
         arguments = {"model": self.model, "source": case.source, "out": case.out, **self.options}
         if not (wanted := self.orientation):
@@ -95,14 +112,26 @@ class _Setup(NamedTuple):
         return arguments | {"model": Turned(self.model, turn)}
 
 
+class _ByPlans(NamedTuple):
+    """In place of a `_Setup`, for an nnU-Net checkpoint."""
+
+    cases: list[_Case]
+    prediction: Callable[..., "Prediction"]
+    """For a device."""
+
+    def plan(self, case: _Case, device: torch.device, workers: int) -> volumes.Plan:
+        return self.prediction(device=device).plan(case.source, case.out)
+
+    def apply(self, case: _Case, progress: Callable[[float], None]) -> None:
+        self.prediction(device=cluster.device()).run(case.source, case.out, case.preview, progress)
+
+
 def describe(task: Task) -> str:
     devices = _devices(task)
     setup = _set_up(task)
     cases = setup.cases
     workers = len(devices) if len(cases) == 1 else 1
-    plans = (
-        volumes.plan(**setup.arguments(case), device=devices[0], workers=workers) for case in cases
-    )
+    plans = (setup.plan(case, devices[0], workers) for case in cases)
     headings = (f"{case.name}\n" if case.name else "" for case in cases)
     return "\n\n".join(f"{heading}{plan}" for heading, plan in zip(headings, plans, strict=True))
 
@@ -136,8 +165,10 @@ def _devices(task: Task) -> list[torch.device]:
     return found
 
 
-def _set_up(task: Task) -> _Setup:
+def _set_up(task: Task) -> _Setup | _ByPlans:
     model, training = task.network.load(task.memory)
+    if isinstance(training, Plans):
+        return _by_plans(task, model, training)
     if isinstance(model, Onnx) and task.gpu is not None:
         raise ArgumentError("outsize apply runs ONNX models on the CPU. Leave --gpu out.")
     patch = training.patch if task.patch is None else task.patch
@@ -152,14 +183,45 @@ def _set_up(task: Task) -> _Setup:
     options = {
         "memory": task.memory,
         "patch": None if patch == "whole" else patch,
-        "overlap": task.overlap,
-        "mirror": task.mirror,
+        "overlap": 0.25 if task.overlap is None else task.overlap,
+        "mirror": task.mirror or False,
         "normalize": training.normalize if task.normalize is None else task.normalize,
         "argmax": task.argmax,
         "device_memory": task.gpu_memory,
         "scratch": task.scratch,
     }
     return _Setup(model, cases, axes, options, training.orientation)
+
+
+def _by_plans(task: Task, model: nn.Module, plans: Plans) -> _ByPlans:
+    weights = task.network.weights
+    assert weights
+    given = {"--patch": task.patch, "--normalize": task.normalize, "--mirror": task.mirror or None}
+    for flag in (flag for flag, value in given.items() if value is not None):
+        advice = ", or give --mirror none" * (flag == "--mirror")
+        raise ArgumentError(f"the nnU-Net plans in {weights} settle {flag}. Leave it out{advice}.")
+    library("scipy.ndimage", weights)
+    from outsize.volumes.nnunet.prediction import Prediction
+
+    on_images = plans.image_reader_writer == "NaturalImage2DIO"
+    is_single = len(plans.normalization_schemes) == 1
+    cases = _cases(task, 2 if on_images else 3, on_images, lambda _: is_single)
+    if cases[0].name is None and max(len(_devices(task)), cluster.size()) > 1:
+        raise ArgumentError(
+            "with nnU-Net plans, workers take a scan each. Give a folder of scans, or one worker."
+        )
+    prediction = partial(
+        Prediction,
+        model=model,
+        plans=plans,
+        overlap=0.5 if task.overlap is None else task.overlap,
+        mirror=task.mirror is None,
+        argmax=task.argmax,
+        memory=task.memory,
+        device_memory=task.gpu_memory,
+        scratch=task.scratch,
+    )
+    return _ByPlans(cases, prediction)
 
 
 def _are_separate(task: Task, model: nn.Module, axes: int, patch: Any, paths: list[Path]) -> bool:
@@ -252,10 +314,10 @@ def _work(task: Task) -> dict[str, str | None]:
         for case in mine:
             reporter.begin()
             if case.name is None:
-                _apply(setup, case, reporter, together=True)
+                _apply(setup, case, reporter)
                 continue
             try:
-                _apply(setup, case, reporter, together=False)
+                _apply(setup, case, reporter)
                 outcomes[case.name] = None
             except Exception as error:
                 outcomes[case.name] = endings.describe(error)[0].removeprefix("error: ")
@@ -265,14 +327,8 @@ def _work(task: Task) -> dict[str, str | None]:
     return outcomes
 
 
-def _apply(setup: _Setup, case: _Case, reporter: "_Reporter", *, together: bool) -> None:
-    volumes.apply(
-        **setup.arguments(case),
-        preview=case.preview,
-        device=cluster.device(),
-        sharded=together,
-        progress=reporter.report,
-    )
+def _apply(setup: _Setup | _ByPlans, case: _Case, reporter: "_Reporter") -> None:
+    setup.apply(case, reporter.report)
     for path in filter(None, (case.out, case.preview)):
         reporter.display.note(f"Wrote {path}")
 

@@ -20,6 +20,7 @@ from outsize.storage.paths import at_home
 from outsize.train.jobs.references import resolve
 from outsize.train.jobs.weights import load_weights, saved_with
 from outsize.volumes.jobs import threads_within
+from outsize.volumes.nnunet.plans import Plans
 from outsize.volumes.processing import Training
 from outsize.volumes.programs import Exported, Onnx
 
@@ -34,11 +35,16 @@ class Network:
     def is_factory(self) -> bool:
         return ":" in self.name and not at_home(self.name).exists()
 
-    def load(self, memory: int) -> tuple[nn.Module, Training]:
+    def load(self, memory: int) -> tuple[nn.Module, Training | Plans]:
         """The model, and what it or its weights record of its training."""
         if self.is_factory:
             model, weights = self._made(), self.weights and at_home(self.weights)
-            return model, Training.recorded(saved_with(weights), weights) if weights else Training()
+            if not weights:
+                return model, Training()
+            saved = saved_with(weights)
+            if weights.is_file():
+                return model, Plans.recorded(saved, weights) or Training()
+            return model, Training.recorded(saved, weights)
         path = self._path()
         if path.suffix == ".onnx":
             return _onnx(path, threads_within(memory)), Training()

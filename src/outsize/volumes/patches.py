@@ -10,7 +10,7 @@ import itertools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
@@ -72,8 +72,8 @@ class Patching:
             raise ArgumentError(f"mirror names spatial axes from 0 to {axes - 1}, not {mirror}.")
         return cls(tuple(map(int, size)), overlap, tuple(flipped))
 
-    def over_slices(self) -> "Patching":
-        return Patching((1, *self.size), self.overlap, tuple(axis + 1 for axis in self.mirror))
+    def over_slices(self) -> Self:
+        return replace(self, size=(1, *self.size), mirror=tuple(axis + 1 for axis in self.mirror))
 
     def starts(self, axis: int, length: int) -> list[int]:
         """The last patch ends with the volume. One that is longer has the volume at its middle."""

@@ -74,7 +74,7 @@ def choose_predictor(
 ) -> Predictor:
     """The caller fills `inputs` for each patch. With `argmax`, the main result is the only one."""
     rank = max(one.ndim for one in inputs if isinstance(one, Tensor))
-    network = _Main(model, rank) if argmax else model
+    network = MainScores(model, rank) if argmax else model
     try:
         # Whole tensors would be computed on the host. Torch runs such a patch on the device.
         job = Job(network, inputs, {}, device, sharded=False, may_gather=False)
@@ -85,7 +85,7 @@ def choose_predictor(
     return _Tiled(job, device_memory, scratch)
 
 
-class _Main(nn.Module):
+class MainScores(nn.Module):
     def __init__(self, model: nn.Module, rank: int) -> None:
         super().__init__()
         self.model, self._rank = model, rank

@@ -31,10 +31,19 @@ def command(
             "[default: what a bundle records]",
         ),
     ] = None,
-    overlap: Annotated[float, Option(help="The fraction of each side that patches share.")] = 0.25,
+    overlap: Annotated[
+        float | None,
+        Option(
+            help="The fraction of each side that patches share. [default: 0.25, or 0.5 for nnU-Net]"
+        ),
+    ] = None,
     mirror: Annotated[
         str | None,
-        Option(metavar="0,1|all", help="Average each patch over its flips along these axes."),
+        Option(
+            metavar="0,1|all|none",
+            help="Average each patch over its flips along these axes. "
+            "[default: what an nnU-Net checkpoint allows, or none]",
+        ),
     ] = None,
     normalize: Annotated[
         bool | None,
@@ -87,10 +96,11 @@ def command(
     gpu_budget = None if gpu_memory is None else parse_size(gpu_memory, "--gpu-memory")
     if gpu_budget and gpu is None:
         raise ArgumentError("--gpu-memory goes with --gpu, which names the GPUs, as in --gpu 0.")
-    if not 0 <= overlap < 1:
+    if overlap is not None and not 0 <= overlap < 1:
         raise ArgumentError(f"--overlap is a fraction from 0 to below 1, not {overlap}.")
     sides = _numbers(patch, "--patch", "whole", "96,96,64")
-    axes = _numbers(mirror, "--mirror", "all", "0,1")
+    is_off = mirror is not None and mirror.strip().lower() == "none"
+    axes = () if is_off else _numbers(mirror, "--mirror", "all", "0,1")
 
     with importing():
         from outsize.cli.applying import Task, describe, run
@@ -102,7 +112,7 @@ def command(
         out=out,
         patch=None if patch is None else sides[0] if len(sides) == 1 else sides or "whole",
         overlap=overlap,
-        mirror=axes or bool(mirror),
+        mirror=None if mirror is None else axes or not is_off,
         normalize=normalize,
         argmax=argmax,
         preview=preview,

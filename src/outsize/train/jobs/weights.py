@@ -55,9 +55,10 @@ def load_weights(model: nn.Module, path: Path, *, strict: bool, advice: str = ""
 
 
 def saved_with(path: Path) -> Mapping[str, Any]:
-    """What lies beside the weights: a bundle's metadata, or a snapshot's plain values."""
+    """What lies beside the weights: a bundle's metadata, or the entries of a snapshot or file."""
     if path.is_file():
-        return {}
+        content = _read(path)
+        return content if isinstance(content, Mapping) else {}
     if version := _newest_version(path):
         return read_manifest(version).metadata
     return snapshots.load(path, random_state=False) or {}
