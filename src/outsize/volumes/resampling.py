@@ -46,12 +46,16 @@ class Resizing:
             after if before == after else min(after, max(_LONGEST * after // max(before, after), 1))
             for before, after, _ in axes
         ]
-        while max(sides) > 1:
+        # A block that is much shorter than a spline's reach would save little.
+        least = [
+            1 if a == b else max(_REACH[order] // 2 * b // max(a, b), 1) for a, b, order in axes
+        ]
+        while longer := [at for at, side in enumerate(sides) if side > least[at]]:
             widths = [widest(side, *axis) for side, axis in zip(sides, axes, strict=True)]
             if math.prod(widths) <= voxels:
                 break
             widths[-1] //= 3  # Long rows are read and written faster.
-            at = max((at for at, side in enumerate(sides) if side > 1), key=widths.__getitem__)
+            at = max(longer, key=widths.__getitem__)
             sides[at] = -(-sides[at] // 2)
         return itertools.product(*(cut((0, n), s) for n, s in zip(self.after, sides, strict=True)))
 

@@ -18,6 +18,7 @@ from outsize.volumes import places
 from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.layout import Layout
 from outsize.volumes.files.raw import RawArray
+from outsize.volumes.files.writing import FileWriter
 from outsize.volumes.jobs import check_disk, threads_within
 from outsize.volumes.nnunet.frames import Frame
 from outsize.volumes.nnunet.plans import Plans
@@ -109,6 +110,7 @@ class Prediction:
                 del job
                 preparation.restore(scores.array, result, argmax=self.argmax)
             if preview:
+                assert isinstance(result, FileWriter)
                 draw(frame.scan, result, preview, folder)
 
     @contextlib.contextmanager
