@@ -310,7 +310,9 @@ def test_compiling_is_told_from_running():
 
 
 def test_a_graph_loads_with_no_more_imports(tmp_path):
-    torch.export.save(torch.export.export(nn.Linear(2, 2), (torch.ones(1, 2),)), tmp_path / "m.pt2")
+    free = [{0: torch.export.Dim.AUTO}]
+    exported = torch.export.export(nn.Linear(2, 2), (torch.ones(2, 2),), dynamic_shapes=free)
+    torch.export.save(exported, tmp_path / "m.pt2")
     program = """if True:
         import sys, torch
         from outsize import torch_private as private
@@ -319,7 +321,7 @@ def test_a_graph_loads_with_no_more_imports(tmp_path):
         assert private.has_imported_compiler()
         private.import_graph_loader()
         before = set(sys.modules)
-        torch.export.load(sys.argv[1]).module()
+        torch.export.load(sys.argv[1]).module()(torch.ones(3, 2))
         assert len(set(sys.modules) - before) < 10, set(sys.modules) - before
     """
     subprocess.run([sys.executable, "-c", program, tmp_path / "m.pt2"], check=True, timeout=120)
@@ -349,3 +351,34 @@ def test_a_graphs_guards_example_and_devices_can_be_changed(tmp_path):
     with private.loading_graphs_onto(torch.device("meta")):
         loaded = torch.export.load(tmp_path / "m.pt2")
     assert loaded.graph.find_nodes(op="placeholder")[0].meta["val"].device.type == "meta"
+
+
+def test_a_saved_graph_is_edited_as_it_loads(tmp_path):
+    def edit(saved):
+        saved.graph_module.module_call_graph[0].signature.forward_arg_names = ["renamed"]
+        return False
+
+    torch.export.save(torch.export.export(nn.ReLU(), (torch.ones(2),)), tmp_path / "m.pt2")
+    with private.editing_saved_graphs(edit):
+        edited = torch.export.load(tmp_path / "m.pt2")
+    assert edited.module_call_graph[0].signature.forward_arg_names == ["renamed"]
+    assert edited.example_inputs is None
+    assert torch.export.load(tmp_path / "m.pt2").example_inputs is not None
+
+
+def test_an_operator_written_in_python_gives_its_function():
+    def same(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    torch.library.custom_op("tests::same", same, mutates_args=())
+    assert private.python_operator("tests::same") == (same, "(Tensor x) -> Tensor")
+    assert private.python_operator("aten::add") is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_file_knows_its_inputs_and_is_no_compiled_package(tmp_path):
+    torch.jit.save(torch.jit.trace(nn.ReLU(), torch.ones(2, 3).half()), path := tmp_path / "m.pt")
+    *_, given = private.load_torchscript(path, torch.device("cpu")).inlined_graph.inputs()
+    assert (given.type().dtype(), given.type().sizes()) == (torch.half, [2, 3])
+    with pytest.raises(RuntimeError, match="model"):
+        private.load_compiled_package(path, torch.device("cpu"))

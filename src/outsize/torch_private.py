@@ -6,8 +6,10 @@
 import contextlib
 import importlib
 import sys
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -274,8 +276,11 @@ def has_imported_compiler() -> bool:
 def import_graph_loader() -> None:
     """All that `torch.export.load` and `ExportedProgram.module` would import."""
     import_compiler()
-    importlib.import_module("torch.export._unlift")
-    importlib.import_module("torch.export.pt2_archive._package")
+    for name in (
+        *("torch.export._unlift", "torch.export.pt2_archive._package"),
+        *("torch.export._trace", "torch._inductor.sizevars", "sympy.tensor.tensor"),  # free sizes
+    ):
+        importlib.import_module(name)
 
 
 def assuming_no_sizes() -> AbstractContextManager[Any]:
@@ -311,3 +316,38 @@ def loading_graphs_onto(device: torch.device) -> Iterator[None]:
     finally:
         for reader in readers:
             reader.deserialize_device = as_saved
+
+
+@contextlib.contextmanager
+def editing_saved_graphs(edit: Callable[[Any], bool]) -> Iterator[None]:
+    """`torch.export.load` lets `edit` change a graph's JSON, and say if the example is read."""
+    reader = importlib.import_module("torch._export.serde.serialize").ExportedProgramDeserializer
+    as_saved = reader.deserialize
+
+    def edited(self: Any, saved: Any, weights: Any, constants: Any, example: Any, **kw: Any) -> Any:
+        return as_saved(self, saved, weights, constants, example if edit(saved) else None, **kw)
+
+    reader.deserialize = edited
+    try:
+        yield
+    finally:
+        reader.deserialize = as_saved
+
+
+def python_operator(name: str) -> tuple[Callable[..., Any], str] | None:
+    """The function and the schema of an operator, if `torch.library.custom_op` defined it."""
+    found = torch._library.custom_ops.OPDEFS.get(name)
+    return (found._init_fn, found._schema) if found else None
+
+
+def load_torchscript(path: Path, device: torch.device) -> Any:
+    """As `torch.jit.load`, but a traced graph's inputs get back their types and sizes."""
+    with zipfile.ZipFile(path) as archive:  # Torch would warn of their absence.
+        is_traced = any(name.endswith("/traced_inputs.pkl") for name in archive.namelist())
+    return torch.jit.load(path, device, _restore_shapes=is_traced)
+
+
+def load_compiled_package(path: Path, device: torch.device) -> Any:
+    """An AOTInductor package, with `boxed_run`. Torch's public loader would run a C++ compiler."""
+    number = -1 if device.index is None else device.index
+    return _C._aoti.AOTIModelPackageLoader(str(path), "model", False, 1, number)

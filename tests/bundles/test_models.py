@@ -280,3 +280,16 @@ def test_a_model_of_very_many_tensors_answers_alike(tmp_path, monkeypatch):
     model[3].weight = model[2].weight
     model(ids := torch.arange(5))
     assert_close(round_trip(model, (ids,), tmp_path)(ids), model.eval()(ids))
+
+
+def test_keywords_are_saved_in_the_order_of_forward_which_is_left_as_it_was(tmp_path):
+    class Keywords(nn.Module):
+        def forward(self, x, skipped=None, shift=0, **more):
+            return x * more["gain"] + shift
+
+    model, example = Keywords(), {"gain": torch.ones(1), "shift": 1, "x": torch.ones(1)}
+    bundle = round_trip(model, example, tmp_path)
+    assert bundle(torch.ones(3), gain=torch.arange(3.0), shift=1).tolist() == [1, 2, 3]
+    assert "forward" not in vars(model)
+    with pytest.raises(ArgumentError, match=r"missing a required argument: 'x'.*\(example,\)"):
+        bundles.save(model, {"item": torch.ones(1)}, tmp_path)

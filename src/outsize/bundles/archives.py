@@ -1,7 +1,9 @@
-"""Read a plain `.pt2`, as `torch.export.save` writes it."""
+"""Write and read a `.pt2`: a bundle's graph, or a plain one from `torch.export.save`."""
 
 import contextlib
 import contextvars
+import io
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,11 +15,20 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 
 from outsize.bundles.capture import explain, tracing
+from outsize.bundles.libraries import Needs
 from outsize.bundles.program import Program
 from outsize.devices.choice import HOST, Device, checked
 from outsize.errors import BundleError
-from outsize.torch_private import loading_graphs_onto, pytree, set_example
+from outsize.torch_private import (
+    editing_saved_graphs,
+    guards_of,
+    loading_graphs_onto,
+    pytree,
+    set_example,
+    set_guards,
+)
 
+_NEEDS = "outsize.json"
 _IS_READING = contextvars.ContextVar("is_reading", default=False)
 
 # Examples and tensor subclasses are pickled. A storage is on the host until this step moves it.
@@ -28,19 +39,33 @@ torch.serialization.register_package(
 )
 
 
+def graph_bytes(exported: ExportedProgram) -> memoryview:
+    """In memory, because torch's archive writer aborts the process when a write fails."""
+    buffer = io.BytesIO()
+    try:
+        needs = Needs.of(exported).model_dump_json()
+        torch.export.save(exported, buffer, extra_files={_NEEDS: needs})
+    except Exception as error:
+        raise BundleError(f"torch.export cannot save the graph: {explain(error)}") from error
+    return buffer.getbuffer()
+
+
+def read_graph(path: Path) -> ExportedProgram:
+    """A bundle's graph, whether or not the model's library is imported. Call it in `tracing`."""
+    return _read(path)[0]
+
+
 def load_archive(path: Path, device: Device | None = None) -> tuple[Program, bool]:
     """The program, and whether its example is real. If the file has none, zeros stand in.
 
     An archive is code: load only what you would run.
     """
     place = checked(device)
-    _verify(path)
+    verify_archive(path)
     with tracing():
         try:
             with _onto_the_host():
-                exported = torch.export.load(path)
-            has_example = exported.example_inputs is not None
-            _make_positional(exported, exported.example_inputs or _stand_in_example(exported))
+                exported, has_example = _read(path)
             return Program(exported, place), has_example
         except torch.OutOfMemoryError:
             raise
@@ -49,6 +74,28 @@ def load_archive(path: Path, device: Device | None = None) -> tuple[Program, boo
                 f"torch {torch.__version__} cannot run {path}, which must come from "
                 f"torch.export.save. {explain(error)}"
             ) from error
+
+
+def _read(path: Path) -> tuple[ExportedProgram, bool]:
+    with zipfile.ZipFile(path) as archive:
+        notes = [name for name in archive.namelist() if name.endswith(f"/extra/{_NEEDS}")]
+        needs = Needs.model_validate_json(archive.read(notes[0])) if notes else Needs()
+    needs.provide_operators()
+
+    def edit(saved: Any) -> bool:
+        """Unpickling an example would import its classes."""
+        signatures = [call.signature for call in saved.graph_module.module_call_graph]
+        arguments = signatures[0].in_spec
+        for each in filter(None, signatures):
+            each.in_spec, each.out_spec = map(needs.readable, (each.in_spec, each.out_spec))
+        return bool(signatures[0].in_spec == arguments)
+
+    with editing_saved_graphs(edit), path.open("rb") as file:
+        exported = torch.export.load(file)
+    if not (has_example := exported.example_inputs is not None):
+        set_example(exported, _stand_in_example(exported))
+    _make_positional(exported)
+    return exported, has_example
 
 
 @contextlib.contextmanager
@@ -62,7 +109,7 @@ def _onto_the_host() -> Iterator[None]:
         _IS_READING.reset(token)
 
 
-def _verify(path: Path) -> None:
+def verify_archive(path: Path, kind: str = ".pt2") -> None:
     """Torch does not look at the archive's checksums."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -73,20 +120,30 @@ def _verify(path: Path) -> None:
             is_checksummed = any(member.CRC for member in archive.infolist())
             damaged = archive.testzip() if is_checksummed else None
     except (EOFError, NotImplementedError, OSError, zipfile.BadZipFile, zlib.error) as error:
-        raise BundleError(f"{path} is not a whole .pt2 archive: {error}.") from None
+        raise BundleError(f"{path} is not a whole {kind} archive: {error}.") from None
     if damaged:
         raise BundleError(f"{path} is damaged: the checksum of {damaged} is wrong.")
 
 
-def _make_positional(exported: ExportedProgram, example: Any) -> None:
+def _make_positional(program: ExportedProgram) -> None:
     """`Program` knows only positional arguments. Keywords flatten to the same leaves, in order."""
-    args, keywords = example
-    signature = exported.module_call_graph[0].signature
+    args, keywords = program.example_inputs
+    signature = program.module_call_graph[0].signature
     assert signature is not None
+    if not keywords:
+        return
     _, order = signature.in_spec.unflatten(range(signature.in_spec.num_leaves))
     positional: Any = (*args, *(keywords[name] for name in order)), {}
     signature.in_spec = pytree.tree_structure(positional)
-    set_example(exported, positional)
+    set_example(program, positional)
+
+    def direct(found: re.Match[str]) -> str:
+        """A guard reaches what went to `**kwargs` through that."""
+        is_rest = found[1] not in (signature.forward_arg_names or ()) and found[2] in order
+        return f"L['{found[2]}']" if is_rest else found[0]
+
+    path = re.compile(r"L\['(\w+)'\]\['(\w+)'\]")
+    set_guards(program, [path.sub(direct, guard) for guard in guards_of(program)])
 
 
 def _stand_in_example(exported: ExportedProgram) -> Any:
@@ -99,6 +156,6 @@ def _stand_in_example(exported: ExportedProgram) -> Any:
             leaves.append(spec.arg.value)
         else:
             value = node.meta["val"]
-            shape = [size if isinstance(size, int) else 2 for size in value.shape]
+            shape = [size if isinstance(size, int) else size.node.hint or 2 for size in value.shape]
             leaves.append(torch.zeros((), dtype=value.dtype).expand(shape))
     return exported.call_spec.in_spec.unflatten(leaves)

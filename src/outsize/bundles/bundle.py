@@ -1,6 +1,5 @@
 """A loaded bundle, and `load`."""
 
-import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from outsize.bundles.archives import read_graph
 from outsize.bundles.capture import explain, tracing
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program
@@ -36,6 +36,7 @@ class Bundle:
         self.encoding = Encoding.from_json(manifest.encoding) if manifest.encoding else None
         self.metadata = manifest.metadata
         self.independent_rows = manifest.independent_rows
+        self.ragged = manifest.ragged
         self.example_runs = manifest.example_runs
         self.program, self.device = program, program.device
 
@@ -73,12 +74,14 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
         raise BundleError(damage)
     with tracing():
         try:
-            exported = torch.export.load(io.BytesIO((folder / GRAPH).read_bytes()))
+            exported = read_graph(folder / GRAPH)
+        except BundleError:
+            raise
         except Exception as error:
             raise BundleError(
                 f"{folder / GRAPH} was written by torch {manifest.torch_version}, and torch "
-                f"{torch.__version__} cannot read it. If the model has operators or input types "
-                f"of its own, import them first. {explain(error)}"
+                f"{torch.__version__} cannot read it. If the model has operators of its own, "
+                f"import them first. {explain(error)}"
             ) from error
         try:
             move_in(exported, manifest, folder, on_gpu=is_gpu(place))

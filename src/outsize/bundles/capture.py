@@ -138,7 +138,10 @@ def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
     except OutsizeError:
         raise
     except Exception as error:
-        raise BundleError(f"torch.export cannot capture the model: {explain(error)}") from error
+        failure = BundleError(f"torch.export cannot capture the model: {explain(error)}")
+        if "transformers.cache_utils" in str(error):
+            failure.add_note('Give example_args as a mapping, with "use_cache": False in it.')
+        raise failure from error
 
 
 def explain(error: Exception) -> str:

@@ -91,7 +91,7 @@ def _is_only_looked_up(node: Node) -> bool:
     def is_harmless(user: Node) -> bool:
         if user.target in (_LOOKUP, aten.sym_size.int):
             return True
-        if inner := _within_branches(node, user):
+        if inner := within_branches(node, user):
             return all(map(_is_only_looked_up, inner))
         is_view = user.target is operator.getitem or getattr(user.target, "is_view", False)
         return is_view and user.args[0] is node and not _devices(user) and _is_only_looked_up(user)
@@ -99,7 +99,7 @@ def _is_only_looked_up(node: Node) -> bool:
     return all(map(is_harmless, node.users))
 
 
-def _within_branches(node: Node, user: Node) -> list[Node]:
+def within_branches(node: Node, user: Node) -> list[Node]:
     """What `node` becomes as an operand of a `cond`, or of a block such as `no_grad`."""
     inner = []
     leaves = pytree.tree_leaves(user.args)

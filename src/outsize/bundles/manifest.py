@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from outsize.bundles.signature import TensorSpec
+from outsize.bundles.signature import Ragged, TensorSpec
 from outsize.errors import BundleError
 from outsize.segments import chain
 from outsize.segments.files import FOLDER, Segment
@@ -70,6 +70,8 @@ class Manifest(BaseModel, frozen=True):
     files: dict[str, Checksum]
     example_runs: bool = True
     """Whether the graph takes the zeros that stand for its example."""
+    ragged: tuple[Ragged, ...] | None = None
+    """The inputs that are lists. None if only the graph can tell."""
 
     @property
     def segments(self) -> list[Segment]:

@@ -1,14 +1,15 @@
 """Use the caller's model for a while, on the host, and hand it back as it was."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from outsize.devices.choice import HOST, is_gpu
-from outsize.errors import BundleError
+from outsize.errors import ArgumentError, BundleError
 from outsize.storage.tensor_files import DTYPES
 from outsize.tables import EmbeddingBagCollection
 from outsize.tables.interface import Table, TableFiles, is_stand_in
@@ -24,6 +25,40 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     compiled = dict(model.named_children()).get("_orig_mod")
     return model if compiled is None else unwrapped(compiled)
+
+
+@contextlib.contextmanager
+def by_position(model: nn.Module, example: Any) -> Iterator[Any]:
+    """If `example` holds keywords, yield their values, which `model` meanwhile takes by position.
+
+    Torch cannot free the sizes of what goes to `**kwargs`.
+    """
+    if not isinstance(example, Mapping):
+        yield example
+        return
+    own, forward = vars(model).get("forward"), model.forward
+    try:
+        named = inspect.signature(forward).bind(**example).arguments
+        names = sorted(example, key=lambda name: [*named, name].index(name))
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"example_args is a mapping, so it holds the keywords of `forward`, but: {error}. "
+            "For one argument, write (example,)."
+        ) from None
+
+    def positional(*values: Any) -> Any:
+        return forward(**dict(zip(names, values, strict=True)))
+
+    positional.__signature__ = signature  # type: ignore[attr-defined]
+    model.forward = positional
+    try:
+        yield tuple(example[name] for name in names)
+    finally:
+        del model.forward
+        if own:
+            model.forward = own
 
 
 def call_repeatably(function: Any, args: tuple[Any, ...]) -> Any:

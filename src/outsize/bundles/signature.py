@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.export import ExportedProgram
@@ -10,6 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from outsize.torch_private import pytree
 
+Form = Literal["starts", "ends", "bounds", "lengths", "other"]
 _NUMBERS = {bool: "bool", int: "int64", float: "float64"}
 _NUMBERS |= {torch.SymBool: "bool", torch.SymInt: "int64", torch.SymFloat: "float64"}
 
@@ -26,6 +27,18 @@ class TensorSpec:
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
         return f"{self.dtype} [{sizes}]"
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """One input that divides others into rows."""
+
+    divider: str
+    form: Form
+    """Each row's start, end or length; or with "bounds", the starts and the last end. "other" is
+    none of these, or the outputs do not go by its rows."""
+    values: tuple[str, ...]
+    """The ids, and whatever has one item for each id."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -47,7 +60,7 @@ def input_specs(program: ExportedProgram) -> dict[int, TensorSpec]:
     A tensor inside an argument is named by its path, as in `features.item.0`.
     """
     arguments = dict(zip(argument_names(program), program.example_inputs[0], strict=True))
-    names = [_dotted(path) for path, _ in pytree.tree_leaves_with_path(arguments)]
+    names = input_names(arguments)
     nodes = program.graph.find_nodes(op="placeholder")
     specs = zip(nodes, program.graph_signature.input_specs, strict=True)
     return _tensor_specs(names, [node for node, spec in specs if spec.kind == InputKind.USER_INPUT])
@@ -59,15 +72,24 @@ def output_specs(program: ExportedProgram, *, numbers: bool = False) -> dict[int
     With `numbers`, those too, as scalars.
     """
     structure = program.call_spec.out_spec
-    paths = pytree.tree_leaves_with_path(structure.unflatten(range(structure.num_leaves)))
-    names = [
-        _dotted(path) if path and not hasattr(path[0], "idx") else f"output_{index}"
-        for path, index in paths
-    ]
+    names = result_names(structure.unflatten(range(structure.num_leaves)))
     nodes = program.graph.find_nodes(op="output")[0].args[0]
     specs = zip(nodes, program.graph_signature.output_specs, strict=True)
     results = [node for node, spec in specs if spec.kind == OutputKind.USER_OUTPUT]
     return _tensor_specs(names, results, numbers)
+
+
+def input_names(arguments: dict[str, Any]) -> list[str]:
+    """One for each leaf."""
+    return [_dotted(path) for path, _ in pytree.tree_leaves_with_path(arguments)]
+
+
+def result_names(results: Any) -> list[str]:
+    """One for each leaf."""
+    return [
+        _dotted(path) if path and not hasattr(path[0], "idx") else f"output_{index}"
+        for index, (path, _) in enumerate(pytree.tree_leaves_with_path(results))
+    ]
 
 
 def _tensor_specs(

@@ -1,19 +1,19 @@
 """Write a bundle."""
 
-import io
 import json
 import os
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.export import ExportedProgram
 
 from outsize import __version__
+from outsize.bundles.archives import graph_bytes
 from outsize.bundles.bundle import load
-from outsize.bundles.capture import Example, explain, export, free_sizes, traceable_example, tracing
+from outsize.bundles.capture import Example, export, free_sizes, traceable_example, tracing
 from outsize.bundles.graph import replace_named_tuples
 from outsize.bundles.manifest import (
     GRAPH,
@@ -23,11 +23,12 @@ from outsize.bundles.manifest import (
     last_version,
     write_manifest,
 )
-from outsize.bundles.original import on_host, unwrapped
+from outsize.bundles.original import by_position, on_host, unwrapped
+from outsize.bundles.ragged import find_ragged
 from outsize.bundles.rehearsal import rehearse, takes_its_example
 from outsize.bundles.signature import input_specs, output_specs
 from outsize.bundles.tensors import move_out
-from outsize.errors import ArgumentError, BundleError, UnsupportedError
+from outsize.errors import ArgumentError, UnsupportedError
 from outsize.feed.encoding import Encoding
 from outsize.modes import evaluating
 from outsize.storage.checksums import write_file
@@ -45,7 +46,7 @@ from outsize.torch_private import pytree, set_example
 
 def save(
     model: nn.Module,
-    example_args: tuple[Any, ...],
+    example_args: tuple[Any, ...] | Mapping[str, Any],
     base_path: str | os.PathLike[str],
     *,
     dynamic_shapes: Any = None,
@@ -61,8 +62,8 @@ def save(
     Among workers, all call this, and worker 0 writes its model and everyone's sharded rows.
 
     Args:
-        example_args: Positional arguments for `model`; one row is enough. The bundle keeps
-            their shapes, but not their tensors' values.
+        example_args: A tuple of arguments for `model`, or a mapping of keyword arguments. One row
+            is enough. The bundle keeps their shapes, but not their tensors' values.
         dynamic_shapes: As for `torch.export.export`. By default the first axis of every tensor
             is free.
         encoding: How raw columns become the arguments, for `predict` and the server.
@@ -73,13 +74,15 @@ def save(
     base = at_home(base_path)
 
     def write() -> Path:
-        _check_arguments(model, example_args, base, encoding)
+        _check_arguments(model, example_args, base)
         described = {
             "independent_rows": independent_rows,
             "encoding": encoding.to_json() if encoding else None,
             "metadata": _as_json(metadata or {}),
         }
-        return _write(unwrapped(model), example_args, base, dynamic_shapes, described)
+        with by_position(inner := unwrapped(model), example_args) as args:
+            _check_encoding(encoding, args)
+            return _write(inner, args, base, dynamic_shapes, described)
 
     return on_first_worker(write, base)
 
@@ -105,18 +108,20 @@ def _write(
         grown = traceable_example(model, example, axes)
         with exportable(model) as tables:
             exported = export(model, grown, shapes)
+            ragged = find_ragged(exported)
             every_table = [*map(TableTensors, _torch_tables(model)), *tables]
             stored = move_out(exported, every_table, on_disk, files, draft)
         replace_named_tuples(exported)
         zeros = pytree.tree_map_only(torch.Tensor, torch.zeros_like, exported.example_inputs)
         set_example(exported, zeros)
-        stored["files"][GRAPH] = write_file(draft / GRAPH, [_serialize(exported)])
+        stored["files"][GRAPH] = write_file(draft / GRAPH, [graph_bytes(exported)])
         manifest = Manifest(
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             outsize_version=__version__,
             torch_version=str(torch.__version__),
             inputs=tuple(input_specs(exported).values()),
             outputs=tuple(output_specs(exported).values()),
+            ragged=ragged,
             **stored,
             **described,
         )
@@ -129,13 +134,13 @@ def _write(
         return commit(draft)
 
 
-def _check_arguments(model: object, args: object, base: Path, encoding: Encoding | None) -> None:
+def _check_arguments(model: object, args: object, base: Path) -> None:
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"the model must be a torch.nn.Module, not a {type(model).__name__}.")
-    if not isinstance(args, tuple):
+    if not isinstance(args, tuple | Mapping):
         raise ArgumentError(
-            f"example_args must be a tuple of the model's arguments, not a {type(args).__name__}. "
-            "For one argument, write (example,)."
+            "example_args must be a tuple of the model's arguments, or a mapping of keyword "
+            f"arguments, not a {type(args).__name__}. For one argument, write (example,)."
         )
     if is_bundle(base):
         raise ArgumentError(f"{base} is one version of a model. Save to the folder that holds it.")
@@ -144,6 +149,9 @@ def _check_arguments(model: object, args: object, base: Path, encoding: Encoding
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta:
             raise UnsupportedError(f'"{name}" is on meta, so it has no values to save.')
+
+
+def _check_encoding(encoding: Encoding | None, args: tuple[Any, ...]) -> None:
     if encoding is not None:
         encoded = encoding.encode({name: [None] for name in encoding.inputs}).values()
         wanted = [(tensor.dtype, list(tensor.shape[1:])) for tensor in encoded]
@@ -167,13 +175,3 @@ def _torch_tables(model: nn.Module) -> list[torch.Tensor]:
         table for table in model.modules() if isinstance(table, nn.Embedding | nn.EmbeddingBag)
     )
     return [weight for table in tables for weight in table.parameters()]
-
-
-def _serialize(exported: ExportedProgram) -> memoryview:
-    # In memory, because torch's archive writer aborts the process when a write fails.
-    buffer = io.BytesIO()
-    try:
-        torch.export.save(exported, buffer)
-    except Exception as error:
-        raise BundleError(f"torch.export cannot save the graph: {explain(error)}") from error
-    return buffer.getbuffer()

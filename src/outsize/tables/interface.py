@@ -13,7 +13,7 @@ from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, Shape
 from outsize.tables.sharded.access import check_can_stay_equal, take_rows_from_first
 from outsize.tables.sharded.gradients import average, enrol
 from outsize.tables.step.gradient import RowGradient, pieces_of
-from outsize.tables.step.operator import look_up
+from outsize.tables.step.operator import bags_of, look_up
 from outsize.tables.step.update import Change, Numbers, Piece, update
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.cache import SLOT_BYTES
@@ -39,5 +39,6 @@ __all__ = [  # noqa: RUF022
     # Writing a bundle
     "Earlier", "TableFiles", "TableTensors", "exportable", "made_whole", "on_first_worker",
     # Running a bundle
-    "is_stand_in", "look_up", "open_table", "read_table", "verifier_of", "verify_blocks_on_use",
+    "bags_of", "is_stand_in", "look_up", "open_table", "read_table", "verifier_of",
+    "verify_blocks_on_use",
 ]  # fmt: skip

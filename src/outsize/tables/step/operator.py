@@ -6,7 +6,8 @@ each table, its settings and the roles of the tensors that it takes, in order, f
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,6 +55,14 @@ def _requests(tensors: list[Tensor], layout: str) -> list[Request]:
         Request(settings, **dict(zip(roles, remaining, strict=False)))  # type: ignore[arg-type]
         for settings, roles in _parse(layout)
     ]
+
+
+def bags_of(tensors: Sequence[Any], layout: str) -> Iterator[tuple[Any, Any, bool]]:
+    """Among the operator's arguments, each bag's ids and offsets, and whether those are closed."""
+    remaining = iter(tensors)
+    for settings, roles in _parse(layout):
+        if "offsets" in (given := dict(zip(roles, remaining, strict=False))):
+            yield given["ids"], given["offsets"], settings.include_last_offset
 
 
 def _check_index(request: Request, pairs: Tensor) -> None:
