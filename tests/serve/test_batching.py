@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.serve.batching import audit, scheduler
-from outsize.serve.batching.batches import joinable_rows, next_batch
+from outsize.serve.batching.batches import count_rows, next_batch
 from outsize.serve.codes import ServingError
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import Interface, Port, Signature
@@ -203,19 +203,18 @@ def test_a_request_whose_client_has_left_is_never_run(stage):
     ("ids", "second", "rows"),
     [
         ([5, 6], [7, 8], 2),
-        ([5], [0], 0),
-        ([5, 6], [0, 1], 0),
-        ([5, 6], [1, 2], 0),
-        ([5, 6], [[0], [1]], 0),
+        ([5], [0], 1),
+        ([5, 6], [0, 1], 2),
+        ([5, 6], [[0], [1]], 2),
         ([5, 6, 7], [4, 4], 0),
         ([5, 6], [[0, 0], [0, 1]], 2),
         ([5, 6], [0.0, 1.0], 2),
         ([5], 3, 0),
     ],
 )
-def test_what_may_be_offsets_runs_alone(ids, second, rows):
+def test_rows_are_counted_by_shapes_whatever_the_values(ids, second, rows):
     signature = Signature((Port("a", "int64", None), Port("b", "int64", None)), ())
-    assert joinable_rows(signature, {"a": np.array(ids), "b": np.array(second)}, Batching()) == rows
+    assert count_rows(signature, {"a": np.array(ids), "b": np.array(second)}, Batching()) == rows
 
 
 @dataclass(eq=False)

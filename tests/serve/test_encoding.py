@@ -30,7 +30,7 @@ def test_a_number_has_six_digits_if_they_are_enough(value, text):
 @given(
     st.booleans(),
     arrays.arrays(
-        arrays.floating_dtypes(endianness="=", sizes=(32, 64)),
+        arrays.floating_dtypes(endianness="=", sizes=(16, 32, 64)),
         arrays.array_shapes(min_side=0, max_side=3),
     ),
 )

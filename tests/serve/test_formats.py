@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import zipfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -150,17 +149,6 @@ def test_damage_to_a_table_on_disk_fails_only_the_requests_that_read_it(tmp_path
     assert 'outsize_restart_count{model_name="m"} 0.0' in metrics
 
 
-def test_bags_of_one_id_are_not_joined_even_with_batching_on(tmp_path, start_server):
-    bag = torch.nn.EmbeddingBag.from_pretrained(torch.arange(9.0)[:, None], mode="sum")
-    bundles.save(bag, (torch.tensor([1, 2]), torch.tensor([0])), tmp_path, independent_rows=True)
-    # Requests that may be joined would wait here until all 8 were.
-    server = start_server({"m": tmp_path}, batching=Batching(8, wait_seconds=3600))
-    bodies = [{"inputs": {"input": [row], "offsets": [0]}} for row in range(1, 9)]
-    with ThreadPoolExecutor(8) as pool:
-        replies = list(pool.map(lambda body: server.json("m:predict", body)[1], bodies))
-    assert replies == [{"outputs": [[row]]} for row in range(1, 9)]
-
-
 def save_onnx(version):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["" : 20]>
@@ -271,6 +259,28 @@ def test_a_saved_model_that_cannot_answer_displaces_nothing(tmp_path, start_serv
     server.refresh()
     assert "no signature of dense tensors" in server.failure("m", 3)[1]
     assert server.json("m:predict", {"instances": [[1, 2]]}) == (200, {"predictions": [[3]]})
+
+
+def test_a_tf1_variable_is_an_output_and_an_absent_operator_is_named(tmp_path, start_server, tfs):
+    v1 = tfs.tf.compat.v1
+    with v1.Graph().as_default(), v1.Session() as session:
+        total, step = v1.Variable(1.0, use_resource=False), v1.placeholder("float32", [])
+        session.run(total.initializer)
+        outputs = {"total": v1.assign_add(total, step)}
+        v1.saved_model.simple_save(session, str(tmp_path / "1"), {"step": step}, outputs)
+    graph = shutil.copytree(tmp_path / "1", tmp_path / "2") / "saved_model.pb"
+    graph.write_bytes(graph.read_bytes().replace(b"AssignAdd", b"AssignOdd"))
+    server = start_server({"m": tmp_path})
+    assert "operators that TensorFlow lacks: AssignOdd" in server.failure("m", 2)[1]
+    assert server.json("m:predict", {"inputs": 2}) == (200, {"outputs": 3})
+
+
+def test_tensorflow_texts_operators_are_served_where_it_is_installed(tmp_path, start_server, tfs):
+    tf, text = tfs.tf, pytest.importorskip("tensorflow_text")
+    fold = tf.function(lambda x: {"y": text.case_fold_utf8(x)}, [tf.TensorSpec([None], tf.string)])
+    tf.saved_model.save(tf.Module(), tmp_path / "1", fold)
+    reply = start_server({"m": tmp_path}).json("m:predict", {"instances": ["Straße"]})
+    assert reply == (200, {"predictions": ["strasse"]})
 
 
 def test_a_missing_extra_is_named(tmp_path, start_server, monkeypatch):

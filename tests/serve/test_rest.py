@@ -123,6 +123,7 @@ def test_metadata_lists_tensors_or_raw_columns(server):
             '{"outputs": [2.5, 3.0]}',
         ),
         ("half", '{"inputs": {"x": [1]}}', '{"outputs": [2.5]}'),
+        ("narrow", '{"inputs": [1, NaN]}', '{"outputs": [2.5, NaN]}'),
         ("half", '{"inputs": []}', '{"outputs": []}'),
         (
             "half",
@@ -187,7 +188,7 @@ def mixed(**changes):
         ("half", {"inputs": [1], "signature_name": "other"}, 'no signature "other"'),
         ("half", {"inputs": {"x": [1], "z": [2]}}, 'there is no input "z"'),
         ("half", {"inputs": [1], "signatureName": "other"}, 'Write "signature_name"'),
-        ("narrow", {"inputs": [1]}, "bfloat16, which the REST API does not carry"),
+        ("narrow", {"inputs": [3.4e38]}, "that bfloat16 cannot hold"),
         ("mixed", {"inputs": [1]}, "The model's inputs are pair, count, flag"),
         ("mixed", {"inputs": {"pair": [[1, 2]]}}, 'lacks "count"'),
         ("mixed", mixed(pair=[[1, 2], [3]]), "ragged"),

@@ -46,6 +46,10 @@ class Port:
     """None if even the rank is unknown."""
     raw: bool = False
     """The model parses this column itself, so it takes values of any type."""
+    is_list: bool = False
+    """A raw column whose cells are lists. A request may give it as padded rows."""
+    any_number: bool = False
+    """The file does not say its type, so `dtype` is a guess, and any numbers are passed on."""
     node: str = ""
     """What a TensorFlow graph calls it."""
     default: bytes = b""
@@ -56,13 +60,25 @@ class Port:
             return self.dtype
         return f"{self.dtype} [{', '.join('?' if n is None else str(n) for n in self.shape)}]"
 
+    def takes(self, dtype: np.dtype[Any]) -> bool:
+        return self.raw or dtype == DTYPES[self.dtype] or (self.any_number and not dtype.hasobject)
+
     def fits(self, shape: tuple[int, ...]) -> bool:
-        if self.shape is None:
+        if self.shape is None or (self.is_list and len(shape) == 2):
             return True
         return len(shape) == len(self.shape) and (
             (self.shape[:1] == (None,) and self.shape[1:] == shape[1:])  # The usual case, quickly.
             or all(size in (None, found) for size, found in zip(self.shape, shape, strict=True))
         )
+
+
+class Lists(NamedTuple):
+    """Inputs that hold the values of all rows end to end, and the input that divides them."""
+
+    divider: str
+    form: str
+    """What that holds: "starts", "ends", "lengths", "bounds" (both starts and ends) or "other"."""
+    values: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -76,6 +92,7 @@ class Signature:
 
     Metadata leaves them out: an exporter may declare every weight so.
     """
+    lists: tuple[Lists, ...] = ()
 
     @cached_property
     def ports(self) -> dict[str, Port]:
@@ -95,6 +112,10 @@ class Signature:
     def output_names(self) -> tuple[str, ...]:
         return tuple(port.name for port in self.outputs)
 
+    @cached_property
+    def list_columns(self) -> tuple[str, ...]:
+        return tuple(port.name for port in self.inputs if port.is_list)
+
     def usage(self) -> str:
         return f"The model's inputs are {', '.join(port.name for port in self.inputs)}."
 
@@ -107,9 +128,7 @@ class Signature:
             if name not in self.ports:
                 raise invalid(f"there is no input {quoted(name)}. {self.usage()}")
             port = self.ports[name]
-            if not (port.raw or array.dtype == DTYPES[port.dtype]) or (
-                self.strict_shapes and not port.fits(array.shape)
-            ):
+            if not port.takes(array.dtype) or (self.strict_shapes and not port.fits(array.shape)):
                 raise invalid(
                     f'input "{port.name}" is {DTYPE_NAMES[array.dtype]} {list(array.shape)}, '
                     f"but the model takes {port}."

@@ -33,6 +33,29 @@ class Policy:
 
 
 @dataclass(frozen=True)
+class Declared:
+    """An input or an output, as a configuration gives it. The model's own fills what it lacks."""
+
+    name: str
+    dtype: str = ""
+    """Such as "float32" or "string"."""
+    shape: tuple[int | None, ...] | None = None
+    """With the batch's axis, if there is one. None is any size."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a configuration says of the model in each version folder."""
+
+    file: str = ""
+    """Its file or folder there. By default it is searched for."""
+    inputs: tuple[Declared, ...] = ()
+    """A PyTorch model's may have other names than its own: `NAME__0` and on, or any in order."""
+    outputs: tuple[Declared, ...] = ()
+    """If there are any, no others are served."""
+
+
+@dataclass(frozen=True)
 class Execution:
     """One model's own way of running. Where it says nothing, the server's settings hold."""
 
@@ -41,6 +64,7 @@ class Execution:
     threads: int = 0
     gpus: str = ""
     volume_bytes: int = 0
+    contents: Contents = Contents()
 
 
 @dataclass(frozen=True)
@@ -74,6 +98,7 @@ class Loading:
     volume_bytes: int = 0
     """The memory in which any model of volumes runs. With 0, only a bundle that records its
     training on volumes does, in the usual budget."""
+    contents: Contents = Contents()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from enum import Enum
 
 import numpy as np
 
-from outsize.serve.servable import Array, Arrays
+from outsize.serve.batching.lists import are_copies
+from outsize.serve.servable import Array, Arrays, Lists
 
 FIRST_BATCHES = 8
 SAMPLE_EVERY = 100
@@ -45,7 +46,8 @@ class Check:
 
 
 class Audit:
-    def __init__(self, pads: bool) -> None:
+    def __init__(self, pads: bool, ragged: Sequence[Lists] = ()) -> None:
+        self._ragged = ragged
         self.joins, self.pads = True, pads
         # By output, since a request may ask for only some.
         self._passed: Counter[tuple[Kind, str]] = Counter()
@@ -59,7 +61,7 @@ class Audit:
             return Kind.PADDED
         if self._has_passed(Kind.MIXED, outputs):
             return Kind.MIXED
-        return Kind.COPIES if all((a == a[:1]).all() for a in joined.values()) else Kind.MIXED
+        return Kind.COPIES if are_copies(self._ragged, joined) else Kind.MIXED
 
     def due(self, kind: Kind, outputs: Iterable[str], requests: int) -> Sequence[int]:
         """Which of a batch's requests are to run alone: all at first, and later seldom one."""

@@ -7,7 +7,8 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from outsize.serve.servable import Array, Arrays, Signature
+from outsize.serve.batching import lists
+from outsize.serve.servable import Array, Arrays, Lists, Signature
 from outsize.serve.settings import Batching
 
 # Decide which requests may run together, and which run next. No clock or process.
@@ -26,19 +27,16 @@ class Waiting(Protocol):
 W = TypeVar("W", bound=Waiting)
 
 
-def joinable_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
-    """How many rows a request has, or 0 if it has to run whole and alone."""
-    if len(inputs) > 1 and any(map(_may_be_offsets, inputs.values())):
-        return 0
-    return count_rows(signature, inputs, batching)
-
-
 def count_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
-    """By the shapes alone. 0 if the request, or the model, does not go by rows."""
+    """How many rows a request has, or 0 if it has to run whole and alone."""
     # A default, or what overrides one, is for one request and not for a batch.
     if len(inputs) != len(signature.inputs):
         return 0
     rows = 0
+    if signature.lists:
+        if not (rows := lists.count(signature.lists, inputs)):
+            return 0
+        inputs = lists.others(signature.lists, inputs)
     for array in inputs.values():
         if not (array.ndim and array.size) or rows not in (0, len(array)):
             return 0
@@ -75,18 +73,6 @@ def next_batch(queue: Iterable[W], now: float, max_rows: int, max_bytes: int) ->
     return []
 
 
-def _may_be_offsets(array: Array) -> bool:
-    """Offsets point into another input, so after joining they would point at another caller's.
-
-    No format marks them, and a model may use them in any way. But as starts they ascend from 0,
-    and as ends they ascend to the number of values. A false alarm only costs a run of its own.
-    """
-    if array.dtype.kind not in "iu" or not (array.ndim and 0 < array.size == len(array)):
-        return False
-    flat = array.reshape(-1)
-    return bool((flat[0] == 0 or flat[-1] == len(flat)) and (flat[1:] >= flat[:-1]).all())
-
-
 # Stack requests into a batch, and cut a batch's outputs back into answers.
 
 
@@ -94,35 +80,44 @@ def padded_size(rows: int, allowed_sizes: Sequence[int]) -> int:
     return next((size for size in allowed_sizes if size >= rows), rows)
 
 
-def padded_bytes(requests: Sequence[Arrays], rows: int) -> int:
+def padded_bytes(requests: Sequence[Arrays], spare_rows: int) -> int:
     columns = ([request[name] for request in requests] for name in requests[0])
-    return sum(rows * math.prod(_widest(parts)) * parts[0].itemsize for parts in columns)
+    return sum(
+        (sum(map(len, parts)) + spare_rows) * math.prod(_widest(parts)) * parts[0].itemsize
+        for parts in columns
+    )
 
 
-def join(requests: Sequence[Arrays], spare_rows: int = 0, pad: bool = False) -> Arrays:
+def join(
+    requests: Sequence[Arrays], spare_rows: int = 0, pad: bool = False, ragged: Sequence[Lists] = ()
+) -> Arrays:
     """Spare rows repeat a real one. With `pad`, zeros or empty strings fill out other axes."""
+    if spare_rows:
+        first = lists.short_row(ragged, requests[-1])
+        requests = [*requests, join([first] * spare_rows, ragged=ragged)]
     joined = {}
     for name in requests[0]:
         parts = [request[name] for request in requests]
         if pad:
             widest = _widest(parts)
             parts = [_widen(part, (len(part), *widest)) for part in parts]
-        if spare_rows:
-            parts.append(parts[-1][:1].repeat(spare_rows, axis=0))
         joined[name] = np.concatenate(parts)
-    return joined
+    return joined | lists.joined_dividers(ragged, requests) if ragged else joined
 
 
 def has_rows(outputs: Arrays, rows: int) -> bool:
     return all(array.shape[:1] == (rows,) for array in outputs.values())
 
 
-def cut(arrays: Arrays, sizes: Sequence[int]) -> Sequence[Arrays]:
+def cut(arrays: Arrays, sizes: Sequence[int], ragged: Sequence[Lists] = ()) -> Sequence[Arrays]:
     spans = list(starmap(slice, pairwise(accumulate(sizes, initial=0))))
     parts: list[dict[str, Array]] = [{} for _ in spans]
     for name, array in arrays.items():
         for part, span in zip(parts, spans, strict=True):
             part[name] = array[span]
+    if ragged:
+        for part, span in zip(parts, spans, strict=True):
+            part |= lists.rows_of(ragged, arrays, span)
     return parts
 
 

@@ -16,12 +16,12 @@ from outsize.serve.batching.batches import (
     cut,
     has_rows,
     join,
-    joinable_rows,
     layout,
     next_batch,
     padded_bytes,
     padded_size,
 )
+from outsize.serve.batching.lists import as_cells
 from outsize.serve.codes import Code, KilledError, ServingError, invalid, quoted
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface
@@ -70,7 +70,11 @@ class Scheduler:
         self._batching = batching or Batching()
         self._limits = limits
         self._metrics = metrics
-        self._audits = {name: Audit(batching.pad) for name in interface.signatures if batching}
+        self._audits = {
+            name: Audit(batching.pad, signature.lists)
+            for name, signature in interface.signatures.items()
+            if batching
+        }
         self._queue: dict[_Job, None] = {}  # A set in order of arrival.
         self._rows = self._bytes = 0
         self._changed = asyncio.Event()
@@ -86,13 +90,15 @@ class Scheduler:
         signature.check(inputs, outputs)
         wanted = tuple(outputs) or signature.output_names
         batching = self._batching
-        rows = sent = 0
+        for column in signature.list_columns:
+            if inputs[column].ndim == 2:
+                inputs = {**inputs, column: as_cells(inputs[column])}
+        rows = 0
         if (audit := self._audits.get(name)) and audit.joins and not alone:
-            rows = joinable_rows(signature, inputs, batching)
-            sent = rows or count_rows(signature, inputs, batching)
-        if batching.request_rows is not None and sent > batching.request_rows:
+            rows = count_rows(signature, inputs, batching)
+        if batching.request_rows is not None and rows > batching.request_rows:
             raise invalid(
-                f"the request has {sent} rows, but max_batch_size is {batching.request_rows}."
+                f"the request has {rows} rows, but max_batch_size is {batching.request_rows}."
             )
         if batching.request_rows is None or rows <= batching.batch_rows:
             return await self._submit(name, inputs, wanted, rows)
@@ -162,7 +168,8 @@ class Scheduler:
         key = (name, outputs, layout(inputs, self._audits[name].pads)) if rows else object()
         due = now + self._batching.wait_seconds if rows else now
         answer: asyncio.Future[Arrays] = asyncio.Future()
-        job = _Job(name, inputs, outputs, answer, key, rows, _size(inputs), now, due)
+        nbytes = _size(inputs, bool(self._interface.signatures[name].list_columns))
+        job = _Job(name, inputs, outputs, answer, key, rows, nbytes, now, due)
         self._admit(job)
         self._add(job)
         try:
@@ -174,10 +181,10 @@ class Scheduler:
     async def _submit_in_parts(
         self, name: str, inputs: Arrays, outputs: tuple[str, ...], rows: int
     ) -> Arrays:
-        step = self._batching.batch_rows
+        step, ragged = self._batching.batch_rows, self._interface.signatures[name].lists
         sizes = [min(step, rows - start) for start in range(0, rows, step)]
         answers: list[Arrays] = []
-        for part, size in zip(cut(inputs, sizes), sizes, strict=True):
+        for part, size in zip(cut(inputs, sizes, ragged), sizes, strict=True):
             answers.append(await self._submit(name, part, outputs, size))
             if not has_rows(answers[-1], size) or (
                 layout(answers[-1], pad=False) != layout(answers[0], pad=False)
@@ -187,7 +194,7 @@ class Scheduler:
         if audit.due(Kind.SPLIT, outputs, 1):
             # The whole request may not fit the model, so only the rows around a cut run again.
             span = step // 2, step + 1 - step // 2
-            part, answer = cut(inputs, span)[1], cut(whole, span)[1]
+            part, answer = cut(inputs, span, ragged)[1], cut(whole, span)[1]
             with contextlib.suppress(ServingError):  # It may take only the allowed sizes.
                 alone = await self._submit(name, part, outputs, 0)
                 self._compare(name, Check(Kind.SPLIT, inputs, answers[0], 1), part, answer, alone)
@@ -230,7 +237,7 @@ class Scheduler:
             return
         started = time.monotonic()
         try:
-            inputs = first.inputs if is_as_sent else self._join(batch, rows, spare, is_padded)
+            inputs = first.inputs if is_as_sent else self._join(batch, spare, is_padded)
             outputs = await run(first.signature, inputs, first.outputs)
         except asyncio.CancelledError:
             for job in batch:
@@ -324,11 +331,11 @@ class Scheduler:
     def _spare(self, rows: int) -> int:
         return padded_size(rows, self._batching.allowed_sizes) - rows if rows else 0
 
-    def _join(self, batch: Sequence[_Job], rows: int, spare: int, pad: bool) -> Arrays:
+    def _join(self, batch: Sequence[_Job], spare: int, pad: bool) -> Arrays:
         requests = [job.inputs for job in batch]
-        if (spare or pad) and padded_bytes(requests, rows + spare) > self._limits.queued_bytes:
+        if (spare or pad) and padded_bytes(requests, spare) > self._limits.queued_bytes:
             raise ServingError(Code.RESOURCE_EXHAUSTED, "padding would exceed --max_queued_bytes.")
-        return join(requests, spare, pad)
+        return join(requests, spare, pad, self._interface.signatures[batch[0].signature].lists)
 
     def _retry(self, batches: Sequence[Sequence[_Job]]) -> None:
         """Put each at the head of the queue, to run as a batch of its own."""
@@ -354,10 +361,13 @@ def _fail(job: _Job, error: Exception) -> None:
         job.answer.set_exception(error)
 
 
-def _size(inputs: Arrays) -> int:
+def _size(inputs: Arrays, has_lists: bool) -> int:
     size = 0
     for array in inputs.values():
         size += array.nbytes
         if array.dtype.hasobject:
             size += sum(map(operator.length_hint, array.flat))  # A number has none.
+            for cell in array.flat if has_lists else ():
+                if type(cell) is list:
+                    size += array.itemsize * len(cell) + sum(map(operator.length_hint, cell))
     return size

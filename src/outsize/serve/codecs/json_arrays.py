@@ -237,6 +237,22 @@ def read_array(
     return array if len(shape) == 1 else array.reshape(shape)
 
 
+def read_lists(column: Any, name: str, budget: Budget) -> Array:
+    """A column whose cells are lists of any length, or single values such as separated text."""
+    if type(column) not in (list, LongList):
+        raise invalid(f"input {quoted(name)} must be a list with one item for each row.")
+
+    def read(cell: Any) -> Any:
+        budget.pay(OBJECT_BYTES, name)
+        if type(cell) not in (list, LongList):
+            return _from_base64(cell, name) if type(cell) is dict else cell
+        if (values := read_array(cell, name, None, budget)).ndim > 1:
+            raise invalid(f"input {quoted(name)} takes a list for each row, not lists of lists.")
+        return values.tolist()
+
+    return np.fromiter(map(read, column), object)
+
+
 def join_pieces(parts: list[Array], name: str, depth: int = 0) -> Array:
     if len({part.shape[1:] for part in parts}) > 1:
         raise _ragged(name, depth + 1)
@@ -284,6 +300,11 @@ def to_array(flat: list[Any], dtype: str, name: str, start: int = 0) -> Array:
             # Several times faster than asking NumPy to raise.
             return np.frombuffer(struct.pack(f"<{len(flat)}f", *flat), np.float32)
         with np.errstate(over="raise"):
+            if dtype == "bfloat16":  # It would overflow without a word.
+                wide = np.array(flat, np.float32)
+                if (np.isinf(narrow := wide.astype(DTYPES[dtype])) != np.isinf(wide)).any():
+                    raise OverflowError
+                return narrow
             return np.array(flat, DTYPES[dtype])
     except (FloatingPointError, OverflowError, struct.error):
         raise invalid(f"input {quoted(name)} has a value that {dtype} cannot hold.") from None

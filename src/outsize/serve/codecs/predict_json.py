@@ -13,6 +13,7 @@ from outsize.serve.codecs.json_arrays import (
     nested,
     parse_json,
     read_array,
+    read_lists,
     weigh,
     write,
     write_rows,
@@ -21,7 +22,7 @@ from outsize.serve.codecs.raw import Budget
 from outsize.serve.codes import invalid, quoted
 from outsize.serve.servable import DEFAULT_SIGNATURE, Array, Arrays, Interface, Port, Signature
 
-_NOT_CARRIED = frozenset({"float16", "bfloat16", "uint16", "complex64", "complex128"})
+_NOT_CARRIED = frozenset({"complex64", "complex128"})
 
 
 class Request(NamedTuple):
@@ -42,7 +43,7 @@ def decode_request(body: bytes, interface: Interface, max_depth: int, max_bytes:
         if port.dtype in _NOT_CARRIED:
             raise invalid(
                 f'"{port.name}" is {port.dtype}, which the REST API does not carry. '
-                "Use gRPC, or convert it inside the model, as with .float()."
+                "Use gRPC, or have the model take and give real numbers."
             )
     if "instances" in request:
         return Request(name, _from_rows(request["instances"], signature, Budget(max_bytes)), True)
@@ -158,6 +159,8 @@ def _from_columns(columns: Any, signature: Signature, budget: Budget) -> Arrays:
 
 
 def _read(value: Any, port: Port, budget: Budget, start: int = 0) -> Array:
+    if port.is_list:
+        return read_lists(value, port.name, budget)
     return read_array(value, port.name, None if port.raw else port.dtype, budget, start)
 
 

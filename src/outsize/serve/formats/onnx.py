@@ -1,4 +1,4 @@
-"""Serve a `model.onnx` with ONNX Runtime."""
+"""Serve an ONNX file with ONNX Runtime."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 
 from outsize.serve.codes import Code, ServingError, invalid
+from outsize.serve.formats import find_model
 from outsize.serve.formats.faults import exhaustion, gpu_failure
 from outsize.serve.servable import (
     DEFAULT_SIGNATURE,
@@ -36,7 +37,7 @@ def load(folder: Path, loading: Loading) -> "OnnxServable":
     options.intra_op_num_threads = loading.threads
     options.log_severity_level = _FATAL_ONLY  # It would log each bad request, besides raising.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    path = folder / "model.onnx"
+    path = find_model(folder, loading.contents.file).path
     providers = [_gpu_provider(loading.gpu, loading.gpu_fraction), _CPU] if loading.gpu else [_CPU]
     try:
         session = onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)

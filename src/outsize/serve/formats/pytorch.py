@@ -1,36 +1,35 @@
-"""Serve a bundle or a plain `model.pt2`: raw columns if it has an encoding, else tensors."""
+"""Serve a bundle or a plain `.pt2`: raw columns if it has an encoding, else tensors."""
 
-import contextlib
 import functools
-import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from outsize import bundles
 from outsize.bundles.archives import load_archive
-from outsize.bundles.manifest import is_bundle, read_manifest
+from outsize.bundles.manifest import MANIFEST, read_manifest
 from outsize.bundles.program import Program
+from outsize.bundles.ragged import find_ragged
 from outsize.bundles.signature import TensorSpec, input_specs, output_specs
-from outsize.devices import choice, state
-from outsize.errors import BundleError, OutsizeError
-from outsize.serve.codes import Code, ServingError, invalid
-from outsize.serve.formats.faults import exhaustion, gpu_failure
+from outsize.devices import choice
+from outsize.errors import BundleError
+from outsize.serve.codes import Code, ServingError
+from outsize.serve.formats import find_model
+from outsize.serve.formats.torch_process import answering, prepare, running, to_array, to_tensor
 from outsize.serve.servable import (
     DEFAULT_SIGNATURE,
     DTYPES,
     Array,
     Arrays,
     Interface,
+    Lists,
     Port,
     Signature,
 )
 from outsize.serve.settings import Loading
-from outsize.storage.checksums import DamagedError
 from outsize.torch_private import import_graph_loader, pytree
 
 import_graph_loader()  # in the template, rather than in every child
@@ -40,19 +39,15 @@ _FOR_TILES = 0.75  # of a process's share of its GPU
 
 
 def load(folder: Path, loading: Loading) -> "TorchServable":
-    torch.set_num_threads(loading.threads)
-    device = choice.checked(loading.gpu.number if loading.gpu else None)
-    choice.use(device)
-    if loading.gpu and loading.gpu_fraction:
-        state.limit_memory(device, loading.gpu_fraction)
+    device, path = prepare(loading), find_model(folder, loading.contents.file).path
     try:
-        is_recorded = is_bundle(folder) and _is_recorded(read_manifest(folder).metadata)
+        is_recorded = path.name == MANIFEST and _is_recorded(read_manifest(path.parent).metadata)
         if not (is_recorded or loading.volume_bytes):
-            return TorchServable(*_open(folder, device))
-        saved = _open(folder, choice.HOST)  # Tiles take the weights to their GPU themselves.
+            return TorchServable(*_open(path, device))
+        saved = _open(path, choice.HOST)  # Tiles take the weights to their GPU themselves.
         if is_recorded or _takes_volumes(saved):
             return VolumeServable(saved, device, loading)
-        return TorchServable(*(_open(folder, device) if choice.is_gpu(device) else saved))
+        return TorchServable(*(_open(path, device) if choice.is_gpu(device) else saved))
     except BundleError as error:
         raise ServingError(Code.DATA_LOSS, str(error)) from error
 
@@ -63,11 +58,11 @@ class _Saved(NamedTuple):
     has_example: bool
 
 
-def _open(folder: Path, device: torch.device) -> _Saved:
-    if is_bundle(folder):
-        bundle = bundles.load(folder, device=device)
+def _open(path: Path, device: torch.device) -> _Saved:
+    if path.name == MANIFEST:
+        bundle = bundles.load(path.parent, device=device)
         return _Saved(bundle.program, bundle, bundle.example_runs)
-    program, has_example = load_archive(folder / "model.pt2", device=device)
+    program, has_example = load_archive(path, device=device)
     return _Saved(program, None, has_example)
 
 
@@ -89,67 +84,44 @@ class TorchServable:
         self._bundle = bundle
         self._has_example = has_example
         inputs = _ports(program.inputs)
+        lists: tuple[Lists, ...] = ()
         if bundle and (encoding := bundle.encoding):
             inputs = (
                 *(Port(name, "string", (None,), raw=True) for name in encoding.categorical),
                 *(Port(name, "float32", (None,), raw=True) for name in encoding.numeric),
             )
+        else:
+            ragged = bundle.ragged if bundle else None
+            ragged = find_ragged(program.exported) if ragged is None else ragged
+            lists = tuple(Lists(each.divider, each.form, each.values) for each in ragged)
         self.interface = Interface(
             "outsize_bundle" if bundle else "pytorch_pt2",
-            {DEFAULT_SIGNATURE: Signature(inputs, _ports(program.outputs))},
+            {DEFAULT_SIGNATURE: Signature(inputs, _ports(program.outputs), lists=lists)},
             bool(bundle and bundle.independent_rows),
             is_proven=has_example,
         )
 
     def warm(self) -> None:
         if self._has_example:
-            with self._running():
+            with running(self._device):
                 self._run(self._program.example())
         if self._bundle and (encoding := self._bundle.encoding):
             encoding.encode({name: [0] for name in encoding.inputs})
 
     def predict(self, signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
-        try:
-            with self._running():
-                return self._predict(inputs, outputs)
-        except DamagedError as error:  # Rows of a large table are verified as they are read.
-            raise ServingError(Code.DATA_LOSS, str(error)) from None
-        except (IndexError, RuntimeError, ValueError) as error:
-            # The graph has run on its example, so it is these inputs that it cannot take.
-            preface = "" if isinstance(error, OutsizeError) else "the model refuses these inputs: "
-            raise invalid(f"{preface}{error}") from error
+        with answering(self._device):
+            return self._predict(inputs, outputs)
 
     def _predict(self, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
         results: Mapping[str, torch.Tensor]
         if self._bundle and self._bundle.encoding:
             results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
         else:
-            results = self._run({name: _to_tensor(a) for name, a in inputs.items()})
-        return {name: _to_array(results[name]) for name in outputs}
+            results = self._run({name: to_tensor(a) for name, a in inputs.items()})
+        return {name: to_array(results[name]) for name in outputs}
 
     def _run(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return self._program.run(tensors)
-
-    def _running(self) -> contextlib.AbstractContextManager[None]:
-        return self._on_gpu() if choice.is_gpu(self._device) else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _on_gpu(self) -> Iterator[None]:
-        """No work outlasts the block, so a fault is never blamed on the next batch."""
-        device = self._device
-        try:
-            with state.exact_float32():
-                yield
-            state.synchronize(device)
-        except Exception as error:
-            try:
-                state.synchronize(device)
-            except RuntimeError as fault:
-                raise gpu_failure(fault) from None
-            if exhaustion(error):  # Other models need what it had taken up to then.
-                traceback.clear_frames(error.__traceback__)
-                state.release(device)
-            raise
 
 
 class VolumeServable(TorchServable):
@@ -213,19 +185,3 @@ def _ports(specs: Iterable[TensorSpec]) -> tuple[Port, ...]:
 def _cells(column: Array) -> list[object]:
     # NumPy's floats keep their width, which decides how large an id they can hold.
     return list(column) if column.dtype.kind == "f" else column.tolist()
-
-
-def _to_tensor(array: Array) -> torch.Tensor:
-    if not array.flags.writeable:  # A model may write to its arguments.
-        array = array.copy()
-    if array.dtype == DTYPES["bfloat16"]:
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def _to_array(tensor: torch.Tensor | float) -> Array:
-    if not isinstance(tensor, torch.Tensor):
-        return np.array(tensor)
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy(force=True).view(DTYPES["bfloat16"])
-    return tensor.numpy(force=True)

@@ -1,6 +1,7 @@
 """Serve a SavedModel as TensorFlow Serving does: in a session, which runs TF1 and TF2 alike."""
 
 import functools
+import importlib
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,9 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.python.framework import op_def_registry
+from tensorflow.python.saved_model.loader_impl import SavedModelLoader
 
 from outsize.devices.lists import show_only
 from outsize.serve.codes import Code, ServingError
+from outsize.serve.formats import find_model
 from outsize.serve.formats.faults import exhaustion, gpu_failure
 from outsize.serve.servable import DEFAULT_SIGNATURE, DTYPES, Arrays, Interface, Port, Signature
 from outsize.serve.settings import Gpu, Loading
@@ -25,6 +29,7 @@ _GPU_FAULTS = tf.errors.InternalError, tf.errors.UnknownError
 
 
 def load(folder: Path, loading: Loading) -> "SavedModelServable":
+    folder = find_model(folder, loading.contents.file).path.parent
     tf.get_logger().setLevel(logging.ERROR)
     # TensorFlow takes memory on every GPU that it can see.
     show_only(loading.gpu.number if loading.gpu else None)
@@ -37,12 +42,37 @@ def load(folder: Path, loading: Loading) -> "SavedModelServable":
         _use_gpu(config, loading.gpu, loading.gpu_fraction)
     session = tf.compat.v1.Session(graph=tf.Graph(), config=config)
     try:
+        loader, tags = SavedModelLoader(str(folder)), list(loading.tags)
+        _provide_operators(loader.get_meta_graph_def_from_tags(tags).graph_def)
         with session.graph.as_default():
-            graph = tf.compat.v1.saved_model.load(session, list(loading.tags), str(folder))
+            graph = loader.load(session, tags)
     except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
         cause = getattr(error, "message", error)
         raise ServingError(Code.DATA_LOSS, f"TensorFlow cannot load {folder}: {cause}") from error
     return SavedModelServable(session, graph.signature_def, on_gpu=bool(loading.gpu))
+
+
+def _provide_operators(graph: Any) -> None:
+    """Import TensorFlow Text for a model that needs it. TensorFlow Serving has it built in."""
+    functions = graph.library.function
+    used = {node.op for nodes in (graph.node, *(f.node_def for f in functions)) for node in nodes}
+    used -= {function.signature.name for function in functions}
+
+    def missing() -> list[str]:
+        return sorted(name for name in used if op_def_registry.get(name) is None)
+
+    cause = "Of other libraries, only TensorFlow Text is imported. Use a handler.py for the rest."
+    try:
+        if missing():
+            importlib.import_module("tensorflow_text")
+    except (ImportError, tf.errors.OpError) as error:
+        cause = (
+            f"If they are TensorFlow Text's, install the tensorflow-text that suits TensorFlow "
+            f"{tf.__version__}: {error}"
+        )
+    if names := missing():
+        message = f"the model uses operators that TensorFlow lacks: {', '.join(names[:8])}. {cause}"
+        raise ServingError(Code.FAILED_PRECONDITION, message)
 
 
 def _use_gpu(config: Any, gpu: Gpu, fraction: float) -> None:
@@ -151,7 +181,7 @@ class SavedModelServable:
 
 def _is_of_dense(definition: Any) -> bool:
     return all(
-        info.name and info.dtype and tf.as_dtype(info.dtype).name in DTYPES
+        info.name and info.dtype and tf.as_dtype(info.dtype).base_dtype.name in DTYPES
         for info in (*definition.inputs.values(), *definition.outputs.values())
     )
 
@@ -160,7 +190,7 @@ def _ports(infos: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Port,
     return tuple(
         Port(
             name,
-            tf.as_dtype(info.dtype).name,
+            tf.as_dtype(info.dtype).base_dtype.name,
             _shape(info.tensor_shape),
             node=info.name,
             default=defaults[name].SerializeToString() if name in defaults else b"",

@@ -11,6 +11,7 @@ from typing import cast
 from outsize.errors import ArgumentError
 from outsize.serve.codecs.warmup import read_warmup
 from outsize.serve.codes import Code, ServingError, one_line
+from outsize.serve.formats.declared import DeclaredServable
 from outsize.serve.formats.faults import ProcessUnfitError, exhaustion
 from outsize.serve.servable import Arrays, Interface, Servable
 from outsize.serve.settings import Gpu, Loading
@@ -60,6 +61,8 @@ def load(module: str, folder: Path, loading: Loading) -> Interface:
     try:
         _servable = cast(Servable, importlib.import_module(module).load(folder, loading))
         _servable.warm()
+        if loading.contents.inputs or loading.contents.outputs:
+            _servable = DeclaredServable(_servable, loading.contents)
         _files = _MappedFiles(folder)
         if loading.warmup_rounds and _replay(folder, loading.warmup_rounds):
             return dataclasses.replace(_servable.interface, is_proven=True)

@@ -63,7 +63,7 @@ def plan_instances(
     threads = own.threads or settings.loading.threads or max(cores // len(places), 1)
     volume_bytes = own.volume_bytes or settings.loading.volume_bytes
     loading = replace(settings.loading, threads=threads, volume_bytes=volume_bytes)
-    return [replace(loading, gpu=gpu) for gpu in places]
+    return [replace(loading, gpu=gpu, contents=own.contents) for gpu in places]
 
 
 def count_codecs(settings: Settings, cores: int) -> int:

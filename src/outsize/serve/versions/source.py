@@ -7,13 +7,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from outsize.serve.formats import FORMATS
+from outsize.serve.formats import is_model_file
 from outsize.serve.settings import Execution, ModelSettings
 from outsize.storage.commits import numbered_folders
 
 _LARGEST_VERSION = 2**63 - 1  # The protocols carry an int64.
-# But for ONNX's, these begin or end with the checksums of a version's weights.
-_SAMPLED = {*FORMATS, "variables.index"}
 _SAMPLE_BYTES = 256 << 10
 
 
@@ -47,7 +45,9 @@ def _stamp(version: Path) -> int:
         for name in names:
             with contextlib.suppress(OSError):
                 found = (path := Path(folder, name)).stat()
-                sample = name in _SAMPLED and _sample(path, found.st_ino, found.st_ctime_ns)
+                # Most of these begin or end with the checksums of a version's weights.
+                is_main = is_model_file(name) or name == "variables.index"
+                sample = is_main and _sample(path, found.st_ino, found.st_ctime_ns)
                 files.add((folder, name, found.st_mode, found.st_size, found.st_mtime_ns, sample))
     return hash(frozenset(files))
 

@@ -172,13 +172,13 @@ class Version:
 
     async def _launch_once(self, loading: Loading) -> Child:
         folder = self._candidate.path
-        module = await asyncio.to_thread(find_format, folder)
-        child = await self._site.launcher.launch(module)
+        found = await asyncio.to_thread(find_format, folder, loading.contents.file)
+        child = await self._site.launcher.launch(found.template)
         self._children.add(child)
         child.ended.add_done_callback(lambda _: self._children.discard(child))
         seconds = self._limits.load_seconds
         try:
-            interface = await child.call(seconds, hosting.load, module, folder, loading)
+            interface = await child.call(seconds, hosting.load, found.module, folder, loading)
             # Or it might have read old files and new, or differ from its fellow instances.
             if not await asyncio.to_thread(self._candidate.is_unchanged):
                 raise ServingError(Code.ABORTED, f"the files in {folder} have changed.")
