@@ -79,6 +79,25 @@ def write_scans():
     torch.save({"epoch": 3, "state_dict": weights}, "unet.ckpt")
 
 
+def write_nnunet():
+    plans = {
+        "image_reader_writer": "SimpleITKIO",
+        "transpose_forward": [0, 1, 2],
+        "preprocessor_name": "DefaultPreprocessor",
+        "patch_size": [8, 8, 8],
+        "spacing": [2, 1, 1],
+        "normalization_schemes": ["ZScoreNormalization"],
+        "use_mask_for_norm": [False],
+        "configurations": {"3d_fullres": {}},
+    }
+    for name in ("resampling_fn_data", "resampling_fn_probabilities"):
+        plans |= {name: "resample_data_or_seg_to_shape", f"{name}_kwargs": {"order": 1}}
+    dataset = {"labels": {"background": 0, "liver": 1}}
+    given = {"plans": plans, "configuration": "3d_fullres", "dataset_json": dataset}
+    weights = torch.nn.Conv3d(1, 2, 1).state_dict()
+    torch.save({"network_weights": weights, "init_args": given}, "checkpoint_final.pth")
+
+
 def write_segmentation():
     page = ROOT / "docs/volume-training.md"
     Path("segment.toml").write_text(blocks(page, "toml")[0].replace("epochs = 100", "epochs = 1"))
@@ -119,6 +138,7 @@ FILES = {
     "job.toml": write_job,
     "segment.toml": write_segmentation,
     "unet.py": write_scans,
+    "checkpoint_final.pth": write_nnunet,
     "scan.nii.gz": write_scan,
     "=models/ratings": train_ratings,
     "models.config": write_config,

@@ -4,7 +4,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from outsize import volumes
-from outsize.errors import OutOfMemoryError
+from outsize.errors import DataError, OutOfMemoryError
 
 
 class Opaque(nn.Sequential):
@@ -39,3 +39,13 @@ def test_patches_keep_to_the_gpus_budget(kind, gpu):
     x = torch.randn(1, 1, 12, 6, 13, dtype=torch.float64)
     with pytest.raises(OutOfMemoryError, match="needs GPU memory of at least"):
         volumes.apply(network(kind), x, patch=8, device=gpu, device_memory="16KiB")
+
+
+@pytest.mark.parametrize("patch", [None, 8])
+def test_nan_on_a_gpu_gets_no_label(patch, gpu):
+    model, x = nn.Conv3d(1, 3, 1).double(), torch.randn(1, 1, 9, 8, 7, dtype=torch.float64)
+    found = volumes.apply(model, x, patch=patch, argmax=True, device=gpu)
+    assert_close(found, model(x).argmax(1, True).byte())
+    x[0, 0, 8, 2, 3] = torch.nan
+    with pytest.raises(DataError, match="scores are NaN"):
+        volumes.apply(model, x, patch=patch, argmax=True, device=gpu)
