@@ -136,7 +136,7 @@ def test_validation_files_follow_the_training_files_encoding(tmp_path):
     assert (len(records), numbers(Feed(records.valid, 4))) == (6, [8])
     assert records.valid.encoding == records.encoding
     passed = "b.csv: passed over line 2, which is blank, a title or a comment."
-    assert heard[1:] == [("reading a.csv", 1), ("reading b.csv", 1), passed]
+    assert heard[1:] == [("surveying a.csv", 1), ("reading a.csv", 1), ("reading b.csv", 1), passed]
     (tmp_path / "b.csv").write_text("n,user,y\n8,u8,3\n")
     with pytest.raises(DataError, match=r'b\.csv, line 2, column "y": 3 is not a class'):
         read(valid="b.csv")
@@ -156,7 +156,7 @@ def test_validation_files_follow_the_training_files_encoding(tmp_path):
         ("a.csv", {"valid": "a.csv", "valid_fraction": 0.1}, ArgumentError, "not both"),
         ("a.csv", {"valid_fraction": 1}, ArgumentError, "below 1"),
         ("a.csv", {"valid_fraction": 0.9999}, DataError, "every row of a.csv was held out"),
-        ("a.csv", {"categorical": "user,N"}, ArgumentError, '"N" is named more than once'),
+        ("a.csv", {"categorical": "user,N"}, ArgumentError, '"n" is named more than once'),
         ("a.csv", {"scratch": "absent"}, StorageError, "scratch file in absent"),
     ],
 )

@@ -158,4 +158,4 @@ def test_json_round_trip():
 
 def test_a_newer_format_is_refused():
     with pytest.raises(DataError, match="Upgrade Outsize"):
-        Encoding.from_json({**Encoding(("a",)).to_json(), "format": 2})
+        Encoding.from_json({**Encoding(("a",)).to_json(), "format": 3})

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from outsize.errors import DataError
-from outsize.feed.encoding import LabelCensus, read_labels
+from outsize.feed.labels import LabelCensus, read_labels
 
 
 def task_of(*blocks, asked=None):

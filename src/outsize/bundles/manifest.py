@@ -183,7 +183,7 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     writers = f"outsize {manifest.outsize_version}, torch {manifest.torch_version}"
     yield "saved", f"{manifest.created} by {writers}"
     encoding = manifest.encoding or {}
-    for kind in ("categorical", "numeric"):
+    for kind in ("categorical", "numeric", "dates", "lists", "classes"):
         if encoding.get(kind):
             yield kind, ", ".join(encoding[kind])
     if encoding.get("label"):

@@ -30,6 +30,7 @@ BLANKS = " \t\r\n"
 HASH = "xxh64"
 
 _WHOLE_NUMBER = re.compile(r"(?:\+|(-))?0*([1-9][0-9]*|0)(?:\.0+)?")
+_WITH_ZEROS = re.compile(r"(?:\+|(-))?([0-9]+)(?:\.0+)?")
 _TRUTH_TEXTS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 # Spreadsheets write a whole number of 12 digits or more in this way, with most of them lost.
 _ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]+)?[eE]\+(?:1[1-9]|[2-9][0-9])")
@@ -47,6 +48,11 @@ MISSING = frozenset(
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(r"[+-]?[0-9]{1,3}(?:[,.'\s][0-9]{2,3})*[,.'\s][0-9]{3}(?:[.,][0-9]+)?")
+_SIGN, _MONEY = "[-+\N{MINUS SIGN}]?", "[$€£¥]"
+_DIGITS = r"(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][+-]?[0-9]+)?|[iI]nf(?:inity)?"
+_NUMERAL = re.compile(
+    rf"\s*{_SIGN}(?:{_MONEY}\s?)?{_SIGN}(?:{_DIGITS}|{_GROUPED.pattern})(?:\s?(?:%|{_MONEY}))?\s*"
+)
 _TRUTH_NUMBERS = {"true": 1.0, "false": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -113,17 +119,17 @@ def plain_array(column: Column) -> pa.Array:
     return array
 
 
-def canonical_text(value: object) -> str:
+def canonical_text(value: object, zeros: bool = False) -> str:
     """The spelling that a value keeps through CSV, Parquet, JSON, pandas and spreadsheets.
 
-    Those turn "007" into 7 or 7.0 at will, so a whole number is its bare digits. A missing value
-    is the empty text, which is a category like any other.
+    Those turn "007" into 7 or 7.0 at will, so a whole number is its bare digits, unless it is to
+    keep its leading `zeros`. A missing value is the empty text, which is a category like any other.
     """
     if isinstance(value, str):
         if not value.isascii():
             value = unicodedata.normalize("NFC", value).replace("\N{NO-BREAK SPACE}", " ")
         text = value.strip(BLANKS)
-        if number := _WHOLE_NUMBER.fullmatch(text):
+        if number := (_WITH_ZEROS if zeros else _WHOLE_NUMBER).fullmatch(text):
             return (number[1] or "") + number[2]
         if "+" in text and _ROUNDED.fullmatch(text):
             raise ValueError(
@@ -141,7 +147,7 @@ def canonical_text(value: object) -> str:
         return _float_text(value)
     if isinstance(value, bytes):
         try:
-            return canonical_text(value.decode())
+            return canonical_text(value.decode(), zeros)
         except UnicodeDecodeError:
             raise ValueError(f"{shown(value)} is not UTF-8 text.") from None
     if isinstance(value, decimal.Decimal | datetime.date | datetime.time | uuid.UUID):
@@ -160,25 +166,26 @@ def _float_text(value: float | np.floating) -> str:
     return str(int(value)) if value.is_integer() else str(value)
 
 
-def _unsigned_key(value: object) -> int:
+def _unsigned_key(value: object, zeros: bool) -> int:
     try:
-        return xxhash.xxh64_intdigest(canonical_text(value).encode())
+        return xxhash.xxh64_intdigest(canonical_text(value, zeros).encode())
     except UnicodeEncodeError:
         raise ValueError(f"{shown(value)} is not valid Unicode.") from None
 
 
-def read_keys(name: str, column: Column) -> npt.NDArray[np.int64]:
+def read_keys(name: str, column: Column, *, zeros: bool = False) -> npt.NDArray[np.int64]:
     if is_arrow(column):
         array = plain_array(column)
-        if len(array) >= _BULK and (texts := _canonical_texts(array)) is not None:
+        if len(array) >= _BULK and (texts := _canonical_texts(array, zeros)) is not None:
             return _hash_in_bulk(texts)
         # NumPy's floats keep their width, which decides how large an id they can hold.
         floats = pa.types.is_floating(array.type)
         column = array.to_numpy(zero_copy_only=False) if floats else python_values(name, array)
-    return np.array(read_each(_unsigned_key, name, column), np.uint64).view(np.int64)
+    keys = read_each(lambda value: _unsigned_key(value, zeros), name, column)
+    return np.array(keys, np.uint64).view(np.int64)
 
 
-def _canonical_texts(array: pa.Array) -> pa.Array | None:
+def _canonical_texts(array: pa.Array, zeros: bool) -> pa.Array | None:
     """`canonical_text` of a whole column of integers or text. None leaves it to `read_each`."""
     if pa.types.is_integer(array.type):
         return array.cast(pa.large_string()).fill_null("")
@@ -190,7 +197,8 @@ def _canonical_texts(array: pa.Array) -> pa.Array | None:
         return array
     distinct = array.filter(odd).dictionary_encode()
     try:
-        texts = pa.array(map(canonical_text, distinct.dictionary.to_pylist()), array.type)
+        values = distinct.dictionary.to_pylist()
+        texts = pa.array([canonical_text(value, zeros) for value in values], array.type)
     except ValueError:
         return None
     return pc.replace_with_mask(array, odd, texts.take(distinct.indices))
@@ -207,6 +215,11 @@ def _hash_in_bulk(texts: pa.Array) -> npt.NDArray[np.int64]:
     )
 
 
+def is_numeral(text: str) -> bool:
+    """Whether it is meant as a number, also in a spelling that `read_number` refuses."""
+    return bool(_NUMERAL.fullmatch(text))
+
+
 def read_number(value: object) -> float:
     number: float | decimal.Decimal | np.number | np.bool_
     if value is None:
@@ -219,6 +232,8 @@ def read_number(value: object) -> float:
             return _TRUTH_NUMBERS[text]
         if not _NUMBER.fullmatch(text):
             hint = " Write it without thousands separators." if _GROUPED.fullmatch(text) else ""
+            if not hint and is_numeral(text) and re.search(f"%|{_MONEY}", text):
+                hint = " Write it without a currency or percent sign, or thousands separators."
             raise ValueError(f"{shown(value)} is not a number.{hint}")
         number = float(text)
     elif isinstance(value, int):

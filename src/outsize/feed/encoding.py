@@ -1,9 +1,8 @@
 """How raw columns become a model's inputs and labels, in training, `predict` and `serve` alike."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
@@ -11,36 +10,23 @@ import numpy.typing as npt
 import torch
 
 from outsize.errors import ArgumentError, DataError
-from outsize.feed.cells import (
-    BLANKS,
-    HASH,
-    CellError,
-    Column,
-    cast_numbers,
-    is_arrow,
-    plain_array,
-    python_values,
-    read_each,
-    read_keys,
-    read_number,
-    read_numbers,
-    shown,
-)
+from outsize.feed.cells import HASH, Column, read_keys, read_numbers
+from outsize.feed.dates import FEATURES, Order, calendar, read_moments, whole_days
+from outsize.feed.labels import Task
+from outsize.feed.lists import SEPARATORS, read_lists
 
-Task = Literal["regression", "binary"]
+Kind = Literal["categorical", "numeric", "date", "list"]
 
-_FORMAT = 1
-
-_WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
-_CLASSES = "A binary label is 0/1, -1/1, true/false or yes/no."
+_FORMATS = (1, 2)
+_FIRST_FIELDS = ("categorical", "numeric", "label", "task", "columns")  # all that format 1 has
 
 
 @dataclass(frozen=True)
 class Encoding:
-    """Names the input columns. It holds no vocabulary and no statistics.
+    """Names the input columns, and says how each is read. It holds no vocabulary.
 
-    `label`, `task` and `columns` (all of the training file's, in order) do not affect `encode`.
-    They let `predict` read a file that has no header.
+    `label`, `task`, `classes`, `weight` and `columns` (all of the training file's, in order) do not
+    affect `encode`. They let `predict` and `evaluate` read a file, even one that has no header.
     """
 
     categorical: tuple[str, ...]
@@ -48,38 +34,85 @@ class Encoding:
     label: str | None = None
     task: Task | None = None
     columns: tuple[str, ...] = ()
+    dates: tuple[str, ...] = ()
+    lists: tuple[str, ...] = ()
+    classes: tuple[str, ...] = ()
+    """What the labels 0, 1 and so on stand for, unless the file has them as numbers."""
+    weight: str | None = None
+    """The column of sample weights."""
+    zeros: tuple[str, ...] = ()
+    """The categorical and list columns in which 007 is not 7."""
+    keyed: tuple[str, ...] = ()
+    """The numeric and date columns whose every value, or day, is a category as well."""
+    orders: Mapping[str, Order] = field(default_factory=dict)
+    """Of the date columns that were written like 31/12/2024 or 12/31/2024."""
+    separators: Mapping[str, str] = field(default_factory=dict)
+    """Of the list columns whose text is split at other characters than `SEPARATORS`."""
+    shared: Mapping[str, str] = field(default_factory=dict)
+    """For a list column, the categorical column whose values it holds."""
 
     def __post_init__(self) -> None:
         if not self.inputs:
-            raise ArgumentError("a model needs at least one categorical or numeric column.")
+            raise ArgumentError("a model needs at least one input column.")
         if self.label in self.inputs:
             raise ArgumentError(f'column "{self.label}" is the label, so it cannot be an input.')
         for name, count in Counter(self.inputs).items():
             if count > 1:
                 raise ArgumentError(f'column "{name}" is named as an input more than once.')
         if self.task is not None and self.task not in get_args(Task):
-            raise ArgumentError(f'the task is "regression" or "binary", not "{self.task}".')
+            raise ArgumentError(f'the task is {" or ".join(get_args(Task))}, not "{self.task}".')
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return (*self.categorical, *self.numeric)
+        return (*self.categorical, *self.numeric, *self.dates, *self.lists)
+
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        """The raw inputs, in order. A date is text or a time since 1970; a list may be text."""
+        named = zip(get_args(Kind), (self.categorical, self.numeric, self.dates, self.lists))  # noqa: B905
+        return {name: kind for kind, names in named for name in names}
+
+    @property
+    def key_columns(self) -> tuple[str, ...]:
+        """Where the columns of the tensor `categorical` come from."""
+        return (*self.categorical, *self.keyed)
+
+    @property
+    def numeric_width(self) -> int:
+        return len(self.numeric) + len(self.dates) * len(FEATURES)
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names of what `encode` returns."""
+        plain = {"categorical": self.key_columns, "numeric": self.numeric_width}
+        ragged = (name for at in range(len(self.lists)) for name in list_arguments(at))
+        return (*(name for name in plain if plain[name]), *ragged)
 
     def encode(self, columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
         """The model's keyword arguments, in `forward` order. Other columns are ignored.
 
-        `categorical` is int64 [rows, len(self.categorical)]. `numeric` is float32
-        [rows, len(self.numeric)], with NaN for a missing value. A kind without columns is left
-        out. Python values and Arrow arrays give the same bits.
+        `categorical` is int64 [rows, len(self.key_columns)]. `numeric` is float32
+        [rows, self.numeric_width]: the numbers, then each date's features, with NaN for a missing
+        value. A kind without columns is left out. The first list column gives `ids_0` and
+        `offsets_0`, as for an `EmbeddingBag`, and so on. Python values and Arrow arrays give the
+        same bits.
         """
         self._check_lengths(columns)
-        tensors = {}
-        if self.categorical:
-            keys = [read_keys(name, columns[name]) for name in self.categorical]
-            tensors["categorical"] = torch.from_numpy(np.stack(keys, axis=1))
-        if self.numeric:
-            numbers = [read_numbers(name, columns[name]) for name in self.numeric]
-            tensors["numeric"] = torch.from_numpy(np.stack(numbers, axis=1))
-        return tensors
+        keys = [read_keys(n, columns[n], zeros=n in self.zeros) for n in self.categorical]
+        values = {name: read_numbers(name, columns[name]) for name in self.numeric}
+        numbers = list(values.values())
+        for name in self.dates:
+            moments = read_moments(name, columns[name], self.orders.get(name))
+            values[name] = whole_days(moments)
+            numbers += list(calendar(moments).T)
+        keys += [_key_of_number(values[name]) for name in self.keyed]
+        plain: dict[str, list[Any]] = {"categorical": keys, "numeric": numbers}
+        arrays = {name: np.stack(parts, axis=1) for name, parts in plain.items() if parts}
+        for at, name in enumerate(self.lists):
+            separators = self.separators.get(name, SEPARATORS)
+            ragged = read_lists(name, columns[name], separators, zeros=name in self.zeros)
+            arrays.update(zip(list_arguments(at), ragged, strict=True))
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def _check_lengths(self, columns: Mapping[str, Column]) -> None:
         inputs = self.inputs
@@ -96,88 +129,35 @@ class Encoding:
                 )
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "format": _FORMAT,
-            "hash": HASH,
-            "categorical": list(self.categorical),
-            "numeric": list(self.numeric),
-            "label": self.label,
-            "task": self.task,
-            "columns": list(self.columns),
+        """In format 1 if that can hold it."""
+        saved = {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in vars(self).items()
+            if value or name in _FIRST_FIELDS
         }
+        return {"format": 1 + (len(saved) > len(_FIRST_FIELDS)), "hash": HASH, **saved}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        if (saved.get("format"), saved.get("hash")) != (_FORMAT, HASH):
+        if saved.get("format") not in _FORMATS or saved.get("hash") != HASH:
             raise DataError(
                 f"the encoding has format {saved.get('format')} and hash {saved.get('hash')}, "
-                f"but this release reads format {_FORMAT} with {HASH}. Upgrade Outsize."
+                f"but this release reads up to format {_FORMATS[-1]} with {HASH}. Upgrade Outsize."
             )
         try:
-            return cls(
-                categorical=tuple(saved["categorical"]),
-                numeric=tuple(saved["numeric"]),
-                label=saved["label"],
-                task=saved["task"],
-                columns=tuple(saved["columns"]),
-            )
+            names = {*_FIRST_FIELDS, *(each.name for each in fields(cls) if each.name in saved)}
+            given: dict[str, Any] = {name: saved[name] for name in names}
+            return cls(**given | {k: tuple(v) for k, v in given.items() if isinstance(v, list)})
         except (KeyError, TypeError) as error:
             raise DataError(f"the encoding is damaged: {error!r}.") from None
 
 
-def _read_word(value: object) -> float | None:
-    return _WORDS.get(value.strip(BLANKS).lower()) if isinstance(value, str) else None
+def list_arguments(position: int) -> tuple[str, str]:
+    """The names of the ids and the offsets of the list column at `position`."""
+    return f"ids_{position}", f"offsets_{position}"
 
 
-def _refuse_words(name: str, column: Column) -> None:
-    """Among ratings, "N" is more likely a missing one than a 0."""
-    for row, value in enumerate(column):
-        if _read_word(value) is not None:
-            raise CellError(name, row, f"{shown(value)} is not a number, as other labels are.")
-
-
-def _read_label(value: object) -> float:
-    if (word := _read_word(value)) is not None:
-        return word
-    if math.isnan(number := read_number(value)):
-        raise ValueError("the label is missing. Fill it in, or remove the row.")
-    return number
-
-
-def read_labels(name: str, column: Column, task: Task | None) -> npt.NDArray[np.float32]:
-    """Labels as numbers. For a binary task, those above zero are the positive class."""
-    labels = None
-    if is_arrow(column):
-        array = plain_array(column)
-        labels = cast_numbers(array)
-        if labels is None or np.isnan(labels).any():
-            labels, column = None, python_values(name, array)
-    if labels is None:
-        labels = np.array(read_each(_read_label, name, column), np.float32)
-        if task != "binary" and not np.isin(labels, (-1, 0, 1)).all():
-            _refuse_words(name, column)
-    if task == "binary" and (wrong := np.flatnonzero(~np.isin(labels, (-1, 0, 1)))).size:
-        raise CellError(name, int(wrong[0]), f"{labels[wrong[0]]:g} is not a class. {_CLASSES}")
-    return labels
-
-
-@dataclass
-class LabelCensus:
-    """Remembers up to three distinct labels, which is enough to tell the task."""
-
-    seen: set[float] = field(default_factory=set)
-
-    def add(self, labels: npt.NDArray[np.float32]) -> None:
-        if len(self.seen) < 3:
-            self.seen.update(np.unique(labels)[:3].tolist())
-
-    def task(self, asked: Task | None) -> Task:
-        if len(self.seen) == 1:
-            raise DataError(
-                f"every label is {min(self.seen):g}, so there is nothing to learn. "
-                "A log of clicks also needs rows that were not clicked."
-            )
-        two_classes = self.seen in ({0, 1}, {-1, 1})
-        if asked == "binary" and not two_classes:
-            raise DataError(f"the labels include both -1 and 0. {_CLASSES}")
-        return asked or ("binary" if two_classes else "regression")
+def _key_of_number(numbers: npt.NDArray[np.float32]) -> npt.NDArray[np.int64]:
+    """Its bits, spread as a hash's are. Saved models depend on this."""
+    bits = np.where(np.isnan(numbers), np.float32(np.inf), numbers + np.float32(0)).view(np.uint32)
+    return ((bits.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)

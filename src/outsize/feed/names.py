@@ -11,6 +11,8 @@ from outsize.suggestions import closest
 MAX_COLUMNS = 10_000
 
 _RANGE = re.compile(r"(.*?)([0-9]{1,9})\.\.\1([0-9]{1,9})")
+# A row index as pandas writes it, or the gap after a last delimiter.
+_UNNAMED = re.compile(r"|Unnamed: [0-9]+|__index_level_[0-9]+__")
 
 
 def parse_names(text: str) -> tuple[str, ...]:
@@ -35,6 +37,10 @@ def parse_names(text: str) -> tuple[str, ...]:
 def fold(name: str) -> str:
     """What is left of a name once letter case and stray spaces are disregarded."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+
+
+def is_unnamed(column: str) -> bool:
+    return bool(_UNNAMED.fullmatch(column))
 
 
 def check_width(columns: int) -> None:

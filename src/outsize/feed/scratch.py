@@ -1,5 +1,6 @@
 """A file without a name, so that the system reclaims it even if the process is killed."""
 
+import mmap
 import os
 import tempfile
 from collections.abc import Sequence
@@ -69,6 +70,10 @@ class ScratchFile:
             raise StorageError(
                 f"a scratch file in {self._folder} is damaged: {error.strerror}."
             ) from None
+
+    def mapped(self) -> mmap.mmap:
+        """All that was written, which must not be nothing."""
+        return mmap.mmap(self._number(), 0, access=mmap.ACCESS_READ)
 
     def expect(self, offsets: Sequence[int], size: int) -> None:
         """Let the system start on pieces that will be read soon."""

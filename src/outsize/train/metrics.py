@@ -4,14 +4,14 @@ A metric keeps only `sums`, on the host. Adding up the workers' gives that of al
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
-from outsize.feed.encoding import Task
+from outsize.feed.labels import Task
 
 _LOGIT_LIMIT = 16.0  # a float32 probability is 1 soon after
 _BINS = 1 << 18
@@ -52,18 +52,31 @@ class Mean:
         return {self._name: float(self.sums[0][0] / self.sums[0][1])}
 
 
+class Weighted(NamedTuple):
+    """A target whose rows count unequally."""
+
+    labels: Tensor
+    weights: Tensor
+
+
+def _weighted(target: Tensor | Weighted) -> Weighted:
+    labels, weights = target if isinstance(target, Weighted) else (target, torch.ones(()))
+    return Weighted(labels, weights.cpu().double().expand(labels.shape).flatten())
+
+
 class RegressionMetrics:
     loss = "rmse"
 
     def __init__(self) -> None:
         self.sums = [torch.zeros(2, dtype=torch.float64)]
 
-    def add(self, predictions: Tensor, labels: Tensor, count: int = 0) -> None:
+    def add(self, predictions: Tensor, target: Tensor | Weighted, count: int = 0) -> None:
+        labels, weights = _weighted(target)
         if predictions.numel() != labels.numel():
             raise _unlike("rmse", "one value for each target", predictions, labels)
         errors = predictions.double().flatten() - labels.flatten().to(predictions.device)
-        self.sums[0][0] += errors.square().sum().cpu()
-        self.sums[0][1] += labels.numel()
+        self.sums[0][0] += (errors.square().cpu() * weights).sum()
+        self.sums[0][1] += weights.sum()
 
     def result(self) -> dict[str, float]:
         return {"rmse": math.sqrt(self.sums[0][0] / self.sums[0][1])}
@@ -76,30 +89,58 @@ class BinaryMetrics:
 
     def __init__(self, *, logits: bool = False) -> None:
         self._logits = logits
-        self.sums = [torch.zeros(1, dtype=torch.float64), torch.zeros(2, _BINS, dtype=torch.int64)]
+        self.sums = [torch.zeros(size, dtype=torch.float64) for size in ((1,), (2, _BINS))]
 
-    def add(self, predictions: Tensor, labels: Tensor, count: int = 0) -> None:
+    def add(self, predictions: Tensor, target: Tensor | Weighted, count: int = 0) -> None:
+        labels, weights = _weighted(target)
         if predictions.numel() != labels.numel():
             raise _unlike("auc", "one logit for each target", predictions, labels)
         total, histogram = self.sums
         positive, values = labels.flatten().cpu() > 0, predictions.flatten().cpu().double()
         logits = (values if self._logits else values.logit()).clamp(-_LOGIT_LIMIT, _LOGIT_LIMIT)
-        total += torch.nn.functional.softplus(logits.where(~positive, -logits)).sum()
+        total += (torch.nn.functional.softplus(logits.where(~positive, -logits)) * weights).sum()
         bins = ((logits.nan_to_num() / _LOGIT_LIMIT + 1) / 2 * (_BINS - 1)).long()
-        histogram.index_put_((positive.long(), bins), torch.tensor(1), accumulate=True)
+        histogram.index_put_((positive.long(), bins), weights, accumulate=True)
 
     def result(self) -> dict[str, float]:
         """Without "auc" if the labels are all of one class."""
         total, histogram = self.sums
-        negative, positive = histogram.double()
-        result = {"log_loss": float(total) / int(histogram.sum())}
+        negative, positive = histogram
+        result = {"log_loss": float(total / histogram.sum())}
         if pairs := float(negative.sum() * positive.sum()):
             result["auc"] = float((positive * (negative.cumsum(0) - negative / 2)).sum()) / pairs
         return result
 
 
-def metrics_for(task: Task | None) -> RegressionMetrics | BinaryMetrics:
+class ClassMetrics:
+    """Of probabilities [rows, classes]."""
+
+    loss = "log_loss"
+
+    def __init__(self) -> None:
+        self.sums = [torch.zeros(3, dtype=torch.float64)]
+
+    def add(self, predictions: Tensor, target: Tensor | Weighted, count: int = 0) -> None:
+        labels, weights = _weighted(target)
+        chances, labels = predictions.cpu().double(), labels.cpu().long()
+        losses = -chances.gather(1, labels[:, None])[:, 0].log().clamp(min=-_LOGIT_LIMIT)
+        hits = chances.argmax(1) == labels
+        self.sums[0] += torch.stack([losses * weights, hits * weights, weights]).sum(1)
+
+    def result(self) -> dict[str, float]:
+        loss, accuracy, _ = (self.sums[0] / self.sums[0][2]).tolist()
+        return {"log_loss": loss, "accuracy": accuracy}
+
+
+def metrics_for(task: Task | None) -> RegressionMetrics | BinaryMetrics | ClassMetrics:
+    if task == "multiclass":
+        return ClassMetrics()
     return BinaryMetrics() if task == "binary" else RegressionMetrics()
+
+
+def target_of(batch: Mapping[str, Tensor]) -> Tensor | Weighted:
+    """Of a batch of records."""
+    return Weighted(batch["label"], batch["weight"]) if "weight" in batch else batch["label"]
 
 
 class Hits:

@@ -161,7 +161,7 @@ def test_two_rows_are_enough_to_train_without_validation(fit):
     ("options", "error", "message"),
     [
         ({"categorical": ("id", "Y")}, ArgumentError, '"Y" is named more than once'),
-        ({"numeric": ("id",)}, ArgumentError, "at least one --categorical"),
+        ({"ignore": ("id",)}, ArgumentError, "at least one input column"),
         ({"task": "binary"}, DataError, 'row 2, column "y": 5 is not a class'),
         ({"valid_fraction": 0.9999}, DataError, "every row .* was held out"),
         ({"valid_fraction": 1}, ArgumentError, "--valid-fraction must be"),

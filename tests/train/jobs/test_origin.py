@@ -182,7 +182,7 @@ def test_the_scale_of_labels_is_found_in_a_graph(first):
     ("given", "message"),
     [
         ({"dim": 8}, "--dim is 8, but the model in .* has 4"),
-        ({"model": "mf"}, "--model is mf, but the model in .* has deepfm"),
+        ({"model": "mf"}, "--model is mf, but the model in .* has ensemble"),
         ({"numeric": "price"}, "--numeric is price, but the model in .* has price, age"),
         ({"categorical": "user"}, "--categorical is user, but"),
         ({"label": "shop"}, "--label is shop, but"),

@@ -1,31 +1,19 @@
-import io
-import sys
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
+
+from outsize.cli.record_options import Columns, File, Model, Raw, TextEncoding, csv_output
 
 
 def command(
-    model: Annotated[Path, Argument(help="A model's folder, or one version in it.")],
-    file: Annotated[Path, Argument(help="Delimited text, JSON Lines or Parquet.")],
+    model: Model,
+    file: File,
     keep: Annotated[
         str, Option(metavar="NAMES", help="Columns to copy in front of the prediction.")
     ] = "",
-    columns: Annotated[
-        str,
-        Option(
-            metavar="NAMES",
-            help="All columns, in order, if the file has no header. [default: as in training]",
-        ),
-    ] = "",
-    encoding: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Of text without a BOM, such as cp1252. [default: utf-8]"),
-    ] = None,
-    raw: Annotated[
-        bool, Option("--raw", help="Copy text as it is, even if a spreadsheet would run it.")
-    ] = False,
+    columns: Columns = "",
+    encoding: TextEncoding = None,
+    raw: Raw = False,
 ) -> None:
     """Print a prediction for each row of a record file, as CSV."""
     from outsize import bundles
@@ -34,14 +22,13 @@ def command(
     from outsize.train.predictions import write_predictions
     from outsize.train.progress import Display
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    out = csv_output()
     # A bar would be drawn in among the rows.
-    with Display(bar=not sys.stdout.isatty()) as display:
+    with Display(bar=not out.isatty()) as display:
         write_predictions(
             bundles.load(at_home(model)),
             at_home(file),
-            sys.stdout,
+            out,
             display,
             keep=parse_names(keep),
             columns=parse_names(columns),

@@ -14,11 +14,13 @@ class Model(StrEnum):
     mf = "mf"
     deepfm = "deepfm"
     dlrm = "dlrm"
+    ensemble = "ensemble"
 
 
 class Task(StrEnum):
     regression = "regression"
     binary = "binary"
+    multiclass = "multiclass"
 
 
 class Precision(StrEnum):
@@ -38,9 +40,26 @@ def command(
     out: Annotated[Path | None, Option(help="The model's folder. Each run adds a version.")] = None,
     categorical: Annotated[
         str | None,
-        Option(metavar="NAMES", help="Columns of ids and categories. [default: all the rest]"),
+        Option(
+            metavar="NAMES",
+            help="Ids and categories. Unless it ends in ,... the columns that no flag names are left out.",
+        ),
     ] = None,
     numeric: Annotated[str | None, Option(metavar="NAMES", help="Columns of numbers.")] = None,
+    dates: Annotated[
+        str | None,
+        Option(
+            metavar="NAMES", help="Dates and times. NAME=dmy or NAME=mdy says how 1/2/24 reads."
+        ),
+    ] = None,
+    lists: Annotated[
+        str | None,
+        Option(metavar="NAMES", help="Columns of lists. history=item shares the table of item."),
+    ] = None,
+    ignore: Annotated[str | None, Option(metavar="NAMES", help="Columns to leave out.")] = None,
+    sample_weight: Annotated[
+        str | None, Option(metavar="NAME", help="The column that says how much each row counts.")
+    ] = None,
     columns: Annotated[
         str | None,
         Option(metavar="NAMES", help="All columns, in order, if the file has no header."),
@@ -50,7 +69,7 @@ def command(
         Option(metavar="NAME", help="Of text without a BOM, such as cp1252. [default: utf-8]"),
     ] = None,
     model: Annotated[
-        Model | None, Option(help="[default: mf for two categorical columns, else deepfm]")
+        Model | None, Option(help="[default: mf for two categorical columns, else ensemble]")
     ] = None,
     task: Annotated[Task | None, Option(help="[default: told from the labels]")] = None,
     valid: Annotated[
@@ -100,7 +119,8 @@ def command(
 ) -> None:
     """Train a model as a job file says, or a built-in one on record files, and save it.
 
-    Record files need --label and --out. With a job file, a flag wins over the file.
+    Record files need --label and --out. The kind of each other column is inferred and printed.
+    With a job file, a flag wins over the file.
 
     NAMES is a list such as user,item. In it, C1..C26 stands for C1, C2 and so on.
     """

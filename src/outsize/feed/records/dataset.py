@@ -1,33 +1,38 @@
-"""Record files as a dataset: found by paths and patterns, read once, and kept in a scratch file.
+"""Record files as a dataset: found by paths and patterns, encoded, and kept in a scratch file.
 
-All files are read under the encoding that the first of them settles.
+The files are read twice. A survey settles the encoding, under which they are then stored.
 """
 
 import copy
 import glob
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self, TypeAlias
 
 import torch
 
-from outsize.errors import ArgumentError, DataError
-from outsize.feed.encoding import Encoding, LabelCensus, Task
-from outsize.feed.names import fold, listed, parse_names
+from outsize.errors import ArgumentError, DataError, StorageError
+from outsize.feed.encoding import Encoding, list_arguments
+from outsize.feed.labels import LabelCensus, Task
+from outsize.feed.names import fold, is_unnamed, listed, parse_names
 from outsize.feed.order import Span, held_out
 from outsize.feed.records.file import RecordFile
+from outsize.feed.records.heap import Heap
+from outsize.feed.records.kinds import Wanted, decide
 from outsize.feed.records.layout import Expected
+from outsize.feed.records.rows import Rows
+from outsize.feed.records.survey import Survey
+from outsize.feed.records.text import open_file
 from outsize.feed.scratch import ScratchFile
 from outsize.feed.sources import Cursor, Source
 from outsize.feed.spool import Batch, Spool
 from outsize.storage.paths import at_home
-
-# A row index as pandas writes it, or the gap after a last delimiter.
-_UNNAMED = re.compile(r"|Unnamed: [0-9]+|__index_level_[0-9]+__")
 
 Files: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]]"
 
@@ -38,48 +43,83 @@ class Listener(Protocol):
     def advance(self, stage: str, fraction: float) -> None: ...
 
 
-@dataclass(frozen=True)
-class Wanted:
-    label: str
-    categorical: tuple[str, ...] | None
-    numeric: tuple[str, ...]
-    columns: tuple[str, ...]
-    task: Task | None
-    text_encoding: str | None
-
-    @property
-    def named(self) -> tuple[str, ...]:
-        return (self.label, *self.numeric, *(self.categorical or ()))
-
-
 class Reading:
-    def __init__(self, wanted: Wanted, listener: Listener | None) -> None:
-        self._wanted = wanted
-        self._listener = listener
-        self.encoding: Encoding | None = None
+    """The first file settles the columns. Pipes are copied to `folder`, until `stack` closes."""
 
-    def batches(self, paths: Sequence[Path], *, trains: bool) -> Iterator[Batch]:
-        """Each holds the model's arguments, and "label". Some of the files may have no rows."""
-        label, count = self._wanted.label, 0
+    def __init__(
+        self, wanted: Wanted, listener: Listener | None, folder: Path, stack: ExitStack
+    ) -> None:
+        self._wanted, self._listener = wanted, listener
+        self._folder, self._stack = folder, stack
+        self._copies: dict[Path, Path] = {}
+        self._columns: tuple[str, ...] = ()
+
+    def settle(self, paths: Sequence[Path]) -> tuple[Encoding, list[str]]:
+        """The encoding, and lines that explain it."""
+        survey, wanted = Survey(self._wanted.label), self._wanted
         for path in paths:
-            with RecordFile(path, self._expected(), self._wanted.text_encoding) as file:
-                self.encoding = self.encoding or _choose_encoding(self._wanted, file)
-                if trains and self._wanted.categorical is None:
-                    self._mind_further_columns(file, self.encoding.columns)
-                for rows in file.read((label, *self.encoding.inputs)):
-                    yield rows.encode(self.encoding, label)
+            self._copy_if_pipe(path)
+            with self._open(path, wanted.read_of(self._columns)) as file:
+                self._columns = self._columns or _as_typed(wanted, file)
+                for rows in self._rows(file, wanted.read_of(self._columns), "surveying"):
+                    survey.add(rows)
+        if not survey.rows:
+            raise DataError(f"{describe(paths)} has no rows.")
+        try:
+            return decide(wanted, self._columns, survey)
+        except DataError as error:
+            raise DataError(f"{describe(paths)}, {error}") from None
+
+    def batches(
+        self, paths: Sequence[Path], encoding: Encoding, *, trains: bool
+    ) -> Iterator[Batch]:
+        """Each holds the model's arguments, and "label". Some of the files may have no rows."""
+        names, count = [*filter(None, (encoding.label, encoding.weight)), *encoding.inputs], 0
+        for path in paths:
+            with self._open(path, names) as file:
+                if trains and self._wanted.takes_rest:
+                    self._mind_further_columns(file)
+                for rows in self._rows(file, names, "reading"):
+                    yield rows.encode(encoding, encoding.label)
                     count += len(rows)
-                    if self._listener:
-                        self._listener.advance(f"reading {path.name}", file.fraction_read)
                 if file.skipped and self._listener:
                     self._listener.note(f"{path}: {file.skipped}")
         if paths and not count:
             raise DataError(f"{describe(paths)} has no rows.")
 
-    def _mind_further_columns(self, file: RecordFile, settled: Sequence[str]) -> None:
+    def _open(self, path: Path, needed: Sequence[str]) -> RecordFile:
+        wanted = self._wanted
+        expected = Expected(wanted.named, wanted.columns)
+        if self._columns:
+            expected = Expected(needed, guesses=[wanted.columns or self._columns])
+        return RecordFile(path, expected, wanted.text_encoding, self._copies.get(path))
+
+    def _rows(self, file: RecordFile, names: Sequence[str], stage: str) -> Iterator[Rows]:
+        for rows in file.read(names):
+            yield rows
+            if self._listener:
+                self._listener.advance(f"{stage} {file.path.name}", file.fraction_read)
+
+    def _copy_if_pipe(self, path: Path) -> None:
+        if path.is_fifo() or path.is_char_device():
+            with open_file(path) as pipe:
+                if b"\0" * 8 in pipe.peek(8)[:8]:  # as /dev/zero has, which reading refuses
+                    return
+                try:
+                    held = self._stack.enter_context(tempfile.TemporaryFile(dir=self._folder))  # noqa: SIM115
+                    shutil.copyfileobj(pipe, held)
+                    held.flush()
+                except OSError as error:
+                    raise StorageError(
+                        f"cannot copy {path} to {self._folder}: {error.strerror}. Set TMPDIR to a "
+                        "writable folder with room for the data."
+                    ) from None
+            self._copies[path] = Path(f"/proc/self/fd/{held.fileno()}")
+
+    def _mind_further_columns(self, file: RecordFile) -> None:
         """All columns were asked for. A header shows which there are, but JSON keys come and go."""
-        file.allow_only(settled)
-        known = set(map(fold, settled))
+        file.allow_only(self._columns)
+        known = set(map(fold, self._columns))
         further = [
             name for name in file.columns if fold(name) not in known and not is_unnamed(name)
         ]
@@ -88,40 +128,24 @@ class Reading:
                 f"{file.path}: left out {listed(further)}, which the first file lacks."
             )
 
-    def _expected(self) -> Expected:
-        wanted = self._wanted
-        if self.encoding is None:
-            return Expected(wanted.named, wanted.columns)
-        guess = wanted.columns or self.encoding.columns
-        return Expected((wanted.label, *self.encoding.inputs), guesses=[guess])
-
-
-def is_unnamed(column: str) -> bool:
-    return bool(_UNNAMED.fullmatch(column))
-
 
 def describe(paths: Sequence[Path]) -> str:
     others = len(paths) - 1
     return f"{paths[0]} (with {others} more)" if others else str(paths[0])
 
 
-def _choose_encoding(wanted: Wanted, file: RecordFile) -> Encoding:
+def _as_typed(wanted: Wanted, file: RecordFile) -> tuple[str, ...]:
     """Columns go by the names that the user typed, which requests to the server then use."""
     typed: dict[int, str] = {}
     positions = file.positions(wanted.named)
     for name in wanted.named:
         if (at := positions[name]) in typed:
             raise ArgumentError(
-                f'column "{name}" is named more than once in --label, --categorical and --numeric.'
+                f'column "{name}" is named more than once in --label, --categorical, --numeric, '
+                "--dates, --lists, --ignore and --sample-weight."
             )
         typed[at] = name
-    categorical = wanted.categorical
-    if categorical is None:
-        categorical = tuple(
-            name for at, name in enumerate(file.columns) if at not in typed and not is_unnamed(name)
-        )
-    columns = tuple(typed.get(at, name) for at, name in enumerate(file.columns))
-    return Encoding(categorical, wanted.numeric, wanted.label, wanted.task, columns)
+    return tuple(typed.get(at, name) for at, name in enumerate(file.columns))
 
 
 class Records:
@@ -130,8 +154,9 @@ class Records:
     `files` is a path, a folder, a pattern, or a list of those. Lists of columns may be text, such
     as "I1..I13,price". `categorical` defaults to all other columns, and `columns` names those of
     files without a header. A batch holds "categorical" (int64 keys), "numeric" (float32, NaN if
-    missing) and "label", less a kind of which there are no columns. Text without a byte-order mark
-    is UTF-8, or in the `encoding` that is named, such as "cp1252".
+    missing) and "label", less a kind of which there are no columns. Each of `dates` adds five
+    numeric columns. The first of `lists` adds "ids_0" and "offsets_0", and so on. Text without a
+    byte-order mark is UTF-8, or in the `encoding` that is named, such as "cp1252".
 
     `.valid` is a second dataset under the same `.encoding`: the rows of the files `valid`, or a
     `valid_fraction` of these, chosen by `seed`. It is None if neither is given.
@@ -149,6 +174,9 @@ class Records:
         label: str,
         categorical: Sequence[str] | None = None,
         numeric: Sequence[str] = (),
+        dates: Sequence[str] = (),
+        lists: Sequence[str] = (),
+        ignore: Sequence[str] = (),
         columns: Sequence[str] = (),
         task: Task | None = None,
         encoding: str | None = None,
@@ -158,29 +186,56 @@ class Records:
         scratch: str | os.PathLike[str] | None = None,
         progress: Listener | None = None,
     ) -> None:
+        wanted = Wanted(
+            label=label,
+            categorical=None if categorical is None else _names(categorical),
+            numeric=_names(numeric),
+            dates=_names(dates),
+            lists=_names(lists),
+            ignore=_names(ignore),
+            columns=_names(columns),
+            task=task,
+            text_encoding=encoding,
+        )
+        self._read(files, wanted, valid, valid_fraction, seed, scratch, progress)
+
+    def _read(
+        self,
+        files: Files,
+        wanted: Wanted,
+        valid: "Files | None",
+        valid_fraction: float | None,
+        seed: int,
+        scratch: str | os.PathLike[str] | None,
+        progress: Listener | None,
+    ) -> None:
         if valid is not None and valid_fraction is not None:
             raise ArgumentError("give either valid or valid_fraction, not both.")
         if not 0 <= (valid_fraction or 0) < 1:
             raise ArgumentError(
                 f"valid_fraction must be at least 0 and below 1, not {valid_fraction}."
             )
-        chosen = None if categorical is None else _names(categorical)
-        wanted = Wanted(label, chosen, _names(numeric), _names(columns), task, encoding)
-        reading = Reading(wanted, progress)
         paths = find_files(files)
         valid_paths = [] if valid is None else find_files(valid)  # now, not after an hour's reading
         folder = at_home(tempfile.gettempdir() if scratch is None else scratch)
         self._rows, self.valid = Spool(ScratchFile(folder)), None
+        self._heaps: list[Heap] = []  # which `.valid` shares
         if valid is not None or valid_fraction is not None:
             self.valid = copy.copy(self)
             self.valid._rows = Spool(ScratchFile(folder))
         try:
-            self._fill(reading, paths, seed, valid_fraction or 0)
-            if self.valid is not None:
-                self.valid.encoding = self.encoding
-                for batch in reading.batches(valid_paths, trains=False):
-                    self.valid._rows.append(batch)
-                self.valid._rows.finish()
+            with ExitStack() as stack:
+                reading = Reading(wanted, progress, folder, stack)
+                self.encoding, remarks = reading.settle(paths)
+                if progress and remarks:
+                    progress.note("\n".join(remarks))
+                self._heaps += [Heap(ScratchFile(folder)) for _ in self.encoding.lists]
+                self._fill(reading, paths, seed, valid_fraction or 0)
+                if self.valid is not None:
+                    self.valid.encoding = self.encoding
+                    for batch in reading.batches(valid_paths, self.encoding, trains=False):
+                        self.valid._rows.append(self._flattened(batch))
+                    self.valid._rows.finish()
         except BaseException:
             self.close()
             raise
@@ -197,22 +252,31 @@ class Records:
     @property
     def fingerprint(self) -> str:
         """A checksum of the encoded rows, whichever files they came from."""
-        return self._rows.fingerprint
+        return self._rows.fingerprint + "".join(heap.fingerprint for heap in self._heaps)
 
     def close(self) -> None:
         """Give back the scratch space, also that of `.valid`."""
         self._rows.close()
+        for heap in self._heaps:
+            heap.close()
         if self.valid is not None:
             self.valid.close()
 
     @property
     def _feed_source(self) -> Source:
         """A feed looks for this, so that its way of reading is not among the public names."""
-        return _StoredRows(self._rows, self.encoding.task == "binary")
+        return _StoredRows(self._rows, self._heaps, self.encoding.task)
+
+    def _flattened(self, batch: Batch) -> Batch:
+        """With one row in every tensor for each of the file's. Lists' ids go to the heaps."""
+        for at, heap in enumerate(self._heaps):
+            ids, offsets = list_arguments(at)
+            batch[ids] = heap.append(batch[ids], batch.pop(offsets))
+        return batch
 
     def _fill(self, reading: Reading, paths: list[Path], seed: int, fraction: float) -> None:
         census, start = LabelCensus(), 0
-        for batch in reading.batches(paths, trains=True):
+        for batch in map(self._flattened, reading.batches(paths, self.encoding, trains=True)):
             census.add(batch["label"].numpy())
             stop = start + len(batch["label"])
             if fraction and self.valid is not None:
@@ -224,27 +288,47 @@ class Records:
         self._rows.finish()
         if not len(self):
             raise DataError(f"every row of {describe(paths)} was held out. Lower --valid-fraction.")
-        assert reading.encoding
         try:
-            task = census.task(reading.encoding.task)
+            task = census.task(self.encoding.task, self.encoding.classes)
         except DataError as error:
-            label = reading.encoding.label
-            raise DataError(f'{describe(paths)}, column "{label}": {error}') from None
-        self.encoding = reading.encoding = replace(reading.encoding, task=task)
+            raise DataError(f'{describe(paths)}, column "{self.encoding.label}": {error}') from None
+        self.encoding = replace(self.encoding, task=task)
+
+
+def read_wanted(
+    files: Files,
+    wanted: Wanted,
+    *,
+    valid: "Files | None",
+    valid_fraction: float | None,
+    seed: int,
+    scratch: Path,
+    progress: Listener,
+) -> Records:
+    """`Records`, with the further choices that a job has."""
+    records = Records.__new__(Records)
+    records._read(files, wanted, valid, valid_fraction, seed, scratch, progress)
+    return records
 
 
 @dataclass(frozen=True)
 class _StoredRows(Source):
     rows: Spool
-    is_binary: bool
+    heaps: Sequence[Heap]
+    task: Task | None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def read(self, span: Span, cursor: Cursor, *, singly: bool = False) -> Batch:
         batch = self.rows.read(span)
-        if self.is_binary:  # which was not known when a label of -1 was stored
+        for at, heap in enumerate(self.heaps):
+            ids, offsets = list_arguments(at)
+            batch[ids], batch[offsets] = heap.read(batch[ids])
+        if self.task == "binary":  # which was not known when a label of -1 was stored
             batch["label"].clamp_(min=0)
+        elif self.task == "multiclass":
+            batch["label"] = batch["label"].long()
         return batch
 
 

@@ -1,6 +1,7 @@
 """Open a record file by what it holds, whatever its name."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,10 +22,13 @@ _SAMPLE_LINES = 1000
 class RecordFile:
     """One pass over a file's rows, in order. Use it in a `with` statement."""
 
-    def __init__(self, path: Path, expected: Expected, encoding: str | None = None) -> None:
+    def __init__(
+        self, path: Path, expected: Expected, encoding: str | None = None, copy: Path | None = None
+    ) -> None:
+        """With a `copy`, that is read, and `path` only names it."""
         check_encoding(encoding)
         self.path, self._encoding = path, encoding
-        self._file = open_file(path)
+        self._file = open_file(copy or path)
         try:
             self._records = self._open(self._file, expected)
             with self._naming_the_file():
@@ -58,7 +62,7 @@ class RecordFile:
         """A rough measure for a progress bar. It stays 0 for a pipe."""
         if not self._file.seekable():
             return 0.0
-        return self._file.tell() / max(self.path.stat().st_size, 1)
+        return self._file.tell() / max(os.fstat(self._file.fileno()).st_size, 1)
 
     def positions(self, names: Iterable[str]) -> dict[str, int]:
         with self._naming_the_file():

@@ -11,7 +11,8 @@ import torch
 
 from outsize.errors import DataError
 from outsize.feed.cells import CellError, Column, shown
-from outsize.feed.encoding import Encoding, read_labels
+from outsize.feed.encoding import Encoding
+from outsize.feed.labels import read_labels, read_sample_weights
 
 _OTHER = {".": ",", ",": "."}
 _DECIMAL = r"^(\s*[+\-\x{2212}]?[0-9]*)[%s]([0-9]+(?:[eE][+-]?[0-9]+)?\s*)$"
@@ -81,20 +82,26 @@ class Rows:
         return len(self.places)
 
     def encode(self, encoding: Encoding, label: str | None = None) -> dict[str, torch.Tensor]:
-        """The model's arguments, and then the column `label`, if any, as "label"."""
-        columns = dict(self.columns)
+        """The model's arguments. With a column `label`, then "label" and any "weight"."""
+        columns, weight = (
+            dict(self.columns),
+            encoding.weight if label and encoding.weight in self.columns else None,
+        )
         if self.marks:
-            numbers = encoding.numeric if label is None else (label, *encoding.numeric)
-            columns |= self.marks.with_points({n: columns[n] for n in numbers}, self._located)
+            numbers = filter(None, (None if encoding.classes else label, weight, *encoding.numeric))
+            columns |= self.marks.with_points({n: columns[n] for n in numbers}, self.located)
         try:
             batch = encoding.encode(columns)
             if label is not None:
-                batch["label"] = torch.from_numpy(read_labels(label, columns[label], encoding.task))
+                labels = read_labels(label, columns[label], encoding.task, encoding.classes)
+                batch["label"] = torch.from_numpy(labels)
+            if weight:
+                batch["weight"] = torch.from_numpy(read_sample_weights(weight, columns[weight]))
         except CellError as error:
-            raise self._located(error) from None
+            raise self.located(error) from None
         return batch
 
-    def _located(self, error: CellError) -> DataError:
+    def located(self, error: CellError) -> DataError:
         place = f"{self.path}, {self.unit} {self.places[error.row]}"
         return DataError(f'{place}, column "{error.column}": {error.cause}')
 

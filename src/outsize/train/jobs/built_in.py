@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from outsize import cluster
 from outsize.bundles.manifest import is_bundle
 from outsize.cluster.shared_folder import on_first
-from outsize.errors import ArgumentError
+from outsize.errors import ArgumentError, DataError
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
 from outsize.feed.names import listed
@@ -26,18 +26,30 @@ from outsize.train.jobs.sources import blank_example, open_datasets
 from outsize.train.jobs.training import Report, Trained, Training
 from outsize.train.learner import Learner
 from outsize.train.loop import Loop, Pace
-from outsize.train.metrics import metrics_for
+from outsize.train.metrics import metrics_for, target_of
+from outsize.train.models.bins import Bins, choose_bins
+from outsize.train.models.cells import Cells, table_names
+from outsize.train.models.interactions import choose_members
 from outsize.train.models.memory import Categories, Memory, row_layout
 from outsize.train.models.recipe import (
     Anchors,
     choose_batch_size,
     decay_to_start,
+    keep_averaging,
     make_loss,
     make_optimizers,
 )
-from outsize.train.models.record_model import DiskStorage, Footprint, RecordModel, TableStorage
+from outsize.train.models.record_model import (
+    DiskStorage,
+    Footprint,
+    RecordModel,
+    TableStorage,
+    count_outputs,
+    model_class,
+)
 from outsize.train.models.scaling import (
     BinaryHead,
+    ClassHead,
     Moments,
     NumericScaling,
     RegressionHead,
@@ -52,6 +64,8 @@ from outsize.units import format_size
 _EPOCHS = 40
 _EPOCHS_UNVALIDATED = 5
 _SCAN_ROWS = 4096
+_SAMPLE_CELLS = 1 << 20  # numbers, from which the bins are cut
+_HEADS = {"binary": BinaryHead, "multiclass": ClassHead}
 _MIB = 1 << 20
 
 
@@ -60,24 +74,25 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     job, progress = training.job, training.progress
     data = open_datasets(job, training.records)
     encoding: Encoding = data.train.encoding
-    if not encoding.categorical:
-        raise ArgumentError("the built-in models need at least one --categorical column.")
-    simple = len(encoding.categorical) <= 2 and not encoding.numeric
-    name = job.model.name or ("mf" if simple else "deepfm")
-    progress.note(_describe(name, encoding, data.describe("rows")))
-
-    columns, batch_size = encoding.categorical, job.batch_size or choose_batch_size(len(data.train))
-    at_once = max(batch_size * job.accumulate, job.valid.batch_size or 0, _SCAN_ROWS)
     origin = training.origin
     past = origin.learnt if origin else None
-    storage = open_storage(job, len(columns), at_once, cleanup, continues=bool(past))
-    numbers, labels = _survey(_scan(data.train, progress, "measuring"), encoding)
-    head = (BinaryHead if encoding.task == "binary" else RegressionHead)(
-        labels, past.head if past else {}
-    )
+    name = job.model.name or _choose_model(encoding, job.data.is_plain)
+    progress.note(_describe(name, encoding, data.describe("rows")))
+
+    batch_size = job.batch_size or choose_batch_size(len(data.train))
+    scales = _measure(data.train, progress)
+    at_once = max(batch_size * job.accumulate, job.valid.batch_size or 0, _SCAN_ROWS)
+    storage = open_storage(job, encoding, at_once, scales.widest, cleanup, continues=bool(past))
+    head = _HEADS.get(str(encoding.task), RegressionHead)(scales.labels, past.head if past else {})
+    bins = past.bins if past else 0 if job.data.is_plain else choose_bins(len(data.train))
+    members = past.members if past else choose_members(len(data.train))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(job.seed)
-        model = RecordModel(name, columns, job.model.dim, NumericScaling(numbers), head, storage)
+        binning = Bins(scales.sample, bins) if bins and encoding.numeric_width else None
+        scaling = NumericScaling(scales.numbers)
+        model = model_class(encoding)(
+            name, encoding, job.model.dim, scaling, binning, head, members, storage
+        )
     parallel(model.to(training.device))
     feed = data.training_feed(batch_size)
     pace = training.pace(feed, _EPOCHS if data.valid else _EPOCHS_UNVALIDATED)
@@ -92,6 +107,8 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     learnt = Learnt(
         model=name,
         dim=job.model.dim,
+        bins=bins,
+        members=members,
         head=head.constants(),
         rows=rows,
         prior_epoch=past.prior_epoch if past else 0,
@@ -103,13 +120,16 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     if origin:
         today = [data.train, *held_out]
         anchors = _go_on(origin, learnt, model, memory, optimizers, storage, today, progress)
-        model.admit(numbers)
+        model.admit(scales.numbers)
         if not job.optimizer:
             decay_to_start(model, optimizers[-1], pace.epoch_steps)
         pace = replace(pace, validates_at_start=True)
+    keep_averaging(model, optimizers[-1], pace.epoch_steps)
     counters = [memory, *([anchors.categories] if anchors else [])]
     _count(data.train, counters, progress)
-    loss = make_loss(model, memory, anchors, learnt.prior_epoch or 1)
+    loss = make_loss(
+        model, memory, anchors, learnt.prior_epoch or 1, len(data.train), scales.weight
+    )
     learner = Learner(model, loss, optimizers, summed=True)
 
     validation, baseline = None, {}
@@ -128,7 +148,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
             _learn_held_out(learner, rest, report, training)
         except Stopped as stop:  # The last snapshot stands, and a resumed run repeats the pass.
             raise Stopped(stop.number, report.steps, training.snapshot) from None
-    keys = _keys([data.train, *held_out], progress, "noting the optimizer's state")
+    keys = _cells([data.train, *held_out], progress, "noting the optimizer's state")
     ending = {
         "table_steps": memory.note_state(model, optimizers, keys),
         "rows": rows + sum(map(len, held_out)),
@@ -164,7 +184,7 @@ def _go_on(
     origin.load(model, memory, storage, keeps)
     anchors = Anchors(model, storage, past.rows / len(today[0]))
     if keeps:
-        memory.give_state(model, optimizers, _keys(today, progress, stage), past.table_steps)
+        memory.give_state(model, optimizers, _cells(today, progress, stage), past.table_steps)
         if not is_bundle(origin.path):
             origin.load_optimizers(model, optimizers)
     elif past.row_layout is None:
@@ -179,8 +199,8 @@ def _go_on(
 
 def _validation(model: RecordModel, feed: Feed, training: Training) -> Validation:
     def forward(batch: Batch) -> tuple[Any, Any]:
-        numeric = batch["numeric"].to(training.device) if "numeric" in batch else None
-        return model(batch["categorical"], numeric)["prediction"], batch["label"]
+        there = {"numeric": batch["numeric"].to(training.device)} if "numeric" in batch else {}
+        return model.predict(batch | there), target_of(batch)
 
     keys, task = training.job.valid, feed.dataset.encoding.task
     return Validation(
@@ -198,7 +218,9 @@ def _validation(model: RecordModel, feed: Feed, training: Training) -> Validatio
 
 
 def _mean_label(model: RecordModel, batch: Batch) -> tuple[Any, Any]:
-    return model.head(torch.zeros(len(batch["label"]))), batch["label"]
+    return model.head(
+        model.slopes.new_zeros(len(batch["label"]), model.outputs).squeeze(1)
+    ), target_of(batch)
 
 
 def _learn_held_out(learner: Learner, feed: Feed, report: Report, training: Training) -> None:
@@ -225,51 +247,93 @@ def _scan(records: Records, progress: Progress, stage: str) -> Iterator[Batch]:
         yield batch
 
 
-def _keys(parts: Sequence[Records], progress: Progress, stage: str) -> Iterator[torch.Tensor]:
-    return (batch["categorical"] for part in parts for batch in _scan(part, progress, stage))
+def _cells(parts: Sequence[Records], progress: Progress, stage: str) -> Iterator[Cells]:
+    batches = (batch for part in parts for batch in _scan(part, progress, stage))
+    return (Cells.of(batch, parts[0].encoding) for batch in batches)
 
 
 def _count(records: Records, counters: Sequence[Categories], progress: Progress) -> None:
-    for categorical in _keys([records], progress, "counting"):
+    for cells in _cells([records], progress, "counting"):
         for counter in counters:
-            counter.count(categorical[cluster.rank() :: cluster.size()])
+            counter.count(cells.tagged[cluster.rank() :: cluster.size()])
 
 
-def _survey(batches: Iterator[Batch], encoding: Encoding) -> tuple[Moments, Moments]:
-    """Find the scale of the numbers and the labels."""
-    binary = encoding.task == "binary"
-    numeric, labels = Moments(len(encoding.numeric)), Moments(1)
-    for batch in batches:
-        labels.add((batch["label"] > 0 if binary else batch["label"])[:, None])
-        if "numeric" in batch:
-            numeric.add(compress(batch["numeric"]))
-    return numeric, labels
+class _Scales(NamedTuple):
+    numbers: Moments  # compressed
+    sample: torch.Tensor  # of the numbers
+    labels: Moments
+    weight: float  # the mean
+    widest: float  # the most keys for each row that a batch had in one table
+
+
+def _measure(records: Records, progress: Progress) -> _Scales:
+    encoding, width = records.encoding, records.encoding.numeric_width
+    numbers, labels = Moments(width), Moments(count_outputs(encoding))
+    share = max(_SAMPLE_CELLS // max(width, 1), 4096) / len(records)
+    random, sample = torch.Generator().manual_seed(0), [torch.empty(0, width)]
+    weight, weighted, widest = 0.0, torch.zeros_like(labels.mean), 1.0
+    for batch in _scan(records, progress, "measuring"):
+        values = (batch["label"] > 0 if encoding.task == "binary" else batch["label"])[:, None]
+        if encoding.task == "multiclass":
+            values = values == torch.arange(len(encoding.classes))
+        labels.add(values)
+        if "weight" in batch:
+            weight += float(batch["weight"].double().sum())
+            weighted += batch["weight"].double() @ values.double()
+        if width:
+            numbers.add(compress(batch["numeric"]))
+            sample.append(batch["numeric"][torch.rand(len(values), generator=random) < share])
+        if encoding.lists:
+            widest = max(widest, max(Cells.of(batch, encoding).sizes) / len(values))
+    if encoding.weight:
+        if not weight:
+            raise DataError(f'every training row has a weight of 0 in "{encoding.weight}".')
+        labels.mean = weighted / weight
+    return _Scales(numbers, torch.cat(sample), labels, weight / len(records) or 1.0, widest)
+
+
+def _choose_model(encoding: Encoding, is_plain: bool) -> str:
+    if len(encoding.inputs) <= 2 and encoding.inputs == encoding.categorical:
+        return "mf"
+    return "deepfm" if is_plain else "ensemble"
 
 
 def _describe(name: str, encoding: Encoding, rows: str) -> str:
-    lines = [
-        f'Training {name} to predict "{encoding.label}" ({encoding.task}) on {rows}.',
-        f"  categorical: {listed(encoding.categorical)}",
-    ]
-    if encoding.numeric:
-        lines.append(f"  numeric: {listed(encoding.numeric)}")
+    task = str(encoding.task)
+    if encoding.classes:
+        is_binary = encoding.task == "binary"
+        task += f': the chance of "{encoding.classes[1]}"' if is_binary else ""
+        task += "" if is_binary else f": {listed(encoding.classes)}"
+    lines = [f'Training {name} to predict "{encoding.label}" ({task}) on {rows}.']
+    for kind in ("categorical", "numeric", "dates", "lists"):
+        if names := getattr(encoding, kind):
+            lines.append(f"  {kind}: {listed(names)}")
     return "\n".join(lines)
 
 
 def open_storage(
-    job: Job, columns: int, rows: int, cleanup: ExitStack, *, continues: bool
+    job: Job, encoding: Encoding, rows: int, widest: float, cleanup: ExitStack, *, continues: bool
 ) -> TableStorage:
-    """`rows` is the most that are looked up at once, by all workers together.
+    """`rows` is the most that are looked up at once, by all workers together, and `widest` the
+    keys that a row brings to one table.
 
     The folder of on-disk tables lasts as long as the attempt. Snapshots hold whatever is to be
     kept, by hard links. So every attempt starts from an empty folder, and the next one removes
     what a killed one left.
     """
-    if (budget := job.model.table_memory) is None:
+    columns = len(table_names(encoding))
+    if (budget := job.model.table_memory) is None or not columns:
         return TableStorage()
-    footprint = Footprint.of(job.model.dim, is_rowwise=job.optimizer is None, continues=continues)
+    footprint = Footprint.of(
+        job.model.dim,
+        count_outputs(encoding),
+        is_rowwise=job.optimizer is None,
+        continues=continues,
+    )
     # All the keys of a batch may belong to one worker.
-    if budget < (least := footprint.least_budget(rows * columns) * cluster.size()):
+    if budget < (
+        least := footprint.least_budget(math.ceil(rows * widest) * columns) * cluster.size()
+    ):
         raise ArgumentError(
             f"a table memory of {format_size(budget)} cannot hold {rows:,} rows of {columns} "
             f"columns at once. Set --table-memory or model.table_memory to {-(-least // _MIB)}MiB "

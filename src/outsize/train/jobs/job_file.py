@@ -45,6 +45,10 @@ FLAGS = {
     "--label": "data.label",
     "--categorical": "data.categorical",
     "--numeric": "data.numeric",
+    "--dates": "data.dates",
+    "--lists": "data.lists",
+    "--ignore": "data.ignore",
+    "--sample-weight": "data.sample_weight",
     "--columns": "data.columns",
     "--task": "data.task",
     "--encoding": "data.encoding",
@@ -221,7 +225,15 @@ def _check_data(job: Job, spell: Spell) -> None:
         _refuse(data, "data", ("args", "transform", "collate"), reason, spell)
         _refuse(valid, "valid", ("args", "transform", "source"), reason, spell)
     else:
-        columns = ("label", "categorical", "numeric", "columns", "task", "encoding")
+        columns: tuple[str, ...] = (
+            "label",
+            "categorical",
+            "numeric",
+            "columns",
+            "task",
+            "encoding",
+        )
+        columns += ("dates", "lists", "ignore", "sample_weight")
         _refuse(data, "data", columns, 'is for source = "records" only', spell)
         if valid.source == "records":
             raise ArgumentError('valid.source can be "records" only if data.source is.')
@@ -263,6 +275,7 @@ def _check_built_in(job: Job, spell: Spell) -> None:
 def _check_own(job: Job, spell: Spell) -> None:
     reason = "is for the built-in models. Use model.args"
     _refuse(job.model, "model", ("dim", "table_memory"), reason, spell)
+    _refuse(job.data, "data", ("sample_weight",), "is for the built-in models", spell)
     for key in ("loss", "optimizer", "batch_size"):
         if getattr(job, key) is None:
             raise ArgumentError(f"{key} is missing. A model of your own needs one.")

@@ -4,11 +4,20 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationInfo,
+)
 
 from outsize.devices.lists import parse_gpus
 from outsize.errors import ArgumentError
-from outsize.feed.encoding import Task
+from outsize.feed.encoding import Encoding
+from outsize.feed.labels import Task
 from outsize.feed.names import parse_names
 from outsize.storage.paths import at_home
 from outsize.train.models.interactions import INTERACTIONS
@@ -124,6 +133,10 @@ class Data(Section):
     label: Text | None = None
     categorical: Names | None = None
     numeric: Names = ()
+    dates: Names = ()
+    lists: Names = ()
+    ignore: Names = ()
+    sample_weight: Text | None = None
     columns: Names = ()
     task: Task | None = None
     encoding: Text | None = None
@@ -136,6 +149,24 @@ class Data(Section):
     drop_last: bool = False
     prefetch: Count = 2
     readers: Natural = 0
+    # No keys of a file: they come from the model or the run that a job goes on from.
+    _settled: Encoding | None = PrivateAttr(None)
+    _is_plain: bool = PrivateAttr(False)
+
+    @property
+    def settled(self) -> Encoding | None:
+        """How the inputs must be read."""
+        return self._settled
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether no column's kind is inferred, and numbers get no bins."""
+        return self._is_plain
+
+    def bound(self, settled: Encoding | None, *, is_plain: bool = False, **keys: Any) -> "Data":
+        data = self.model_copy(update=keys)
+        data._settled, data._is_plain = settled, is_plain
+        return data
 
 
 class Valid(Section):

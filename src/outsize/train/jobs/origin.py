@@ -3,7 +3,7 @@
 import json
 import zipfile
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +13,17 @@ from torch.optim import Optimizer
 
 from outsize import cluster
 from outsize.bundles.manifest import GRAPH, Manifest, find_versions, is_bundle, read_manifest
-from outsize.errors import ArgumentError, BundleError
+from outsize.errors import ArgumentError, BundleError, StorageError
 from outsize.feed.encoding import Encoding
-from outsize.feed.names import fold, listed
-from outsize.feed.records.dataset import is_unnamed
+from outsize.feed.names import fold, is_unnamed, listed
+from outsize.feed.records.kinds import REST, settings_of
 from outsize.storage.commits import numbered_folders
 from outsize.train import snapshots
 from outsize.train.archive import has_snapshots
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.runs import Run, run_to_resume
 from outsize.train.jobs.weights import load_weights
+from outsize.train.models.cells import tag
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.models.memory import Categories, Memory, RowLayout
 from outsize.train.models.record_model import RecordModel, TableStorage
@@ -36,6 +37,9 @@ class Learnt(BaseModel, frozen=True):
 
     model: str
     dim: int
+    bins: int = 0
+    """For each number."""
+    members: int = 1
     head: dict[str, float]
     rows: int
     """Of all the runs that led to it."""
@@ -53,14 +57,16 @@ class Origin:
     path: Path  # one version, or one snapshot
     encoding: Encoding
     learnt: Learnt | None  # None unless it is a built-in model
+    ignored: tuple[str, ...] = ()  # today
 
     def check_columns(self, today: Encoding) -> None:
         """Without --categorical all columns are inputs, and a saved model cannot gain one."""
         known = {*map(fold, (*self.encoding.columns, *today.inputs, str(today.label)))}
+        known |= {*map(fold, (*self.ignored, today.weight or ""))}
         if new := [c for c in today.columns if fold(c) not in known and not is_unnamed(c)]:
             raise ArgumentError(
                 f"the model in {self.path} has no column {listed(new)}. To go on without it, "
-                f"name the model's own with --categorical. {_AFRESH}"
+                f"name it in --ignore. {_AFRESH}"
             )
 
     def load(self, model: RecordModel, memory: Memory, storage: TableStorage, keeps: bool) -> None:
@@ -83,7 +89,7 @@ class Origin:
             snapshots.load(self.path, random_state=False, model=model, memory=saved)
         if not keeps:
             for keys in _own_pieces(saved.table.keys()):
-                memory.count(keys, saved.take(keys)[:, 0, 0])
+                memory.count(keys, saved.take(keys)[:, 0])
             saved.table.close()
 
     def load_optimizers(self, model: RecordModel, optimizers: Sequence[Optimizer]) -> None:
@@ -102,13 +108,13 @@ class Origin:
             known = model.factors[name].keys()
             for keys in _own_pieces(known):
                 # The mean of a Poisson rate, under an exponential prior with the column's mean.
-                seen = today.take(keys, column)[:, 0, 0]
+                seen = today.take(tag(keys, column))[:, 0]
                 counts = (1 + seen) * self.learnt.rows / (len(known) + rows)
-                memory.count(keys, counts, column)
+                memory.count(tag(keys, column), counts)
 
 
 def _own_pieces(keys: torch.Tensor) -> Iterable[torch.Tensor]:
-    return (piece[cluster.rank() :: cluster.size(), None] for piece in keys.split(_AT_ONCE))
+    return (piece[cluster.rank() :: cluster.size()] for piece in keys.split(_AT_ONCE))
 
 
 def find_origin(job: Job, *, resume: bool) -> tuple[Job, Origin | None]:
@@ -122,6 +128,8 @@ def find_origin(job: Job, *, resume: bool) -> tuple[Job, Origin | None]:
         path = Run(run).origin()
         if path and not path.exists():
             raise ArgumentError(f"{run} went on from {path}, and cannot be resumed without it.")
+        if not path and job.data.source == "records" and _lacks_encoding(run):
+            job = job.model_copy(update={"data": job.data.bound(None, is_plain=True)})
     if job.data.source == "images" and job.model.weights and job.model.strict:
         return _with_saved_classes(job, job.model.weights), None
     if path is None or job.data.source != "records":
@@ -134,11 +142,25 @@ def find_origin(job: Job, *, resume: bool) -> tuple[Job, Origin | None]:
                 "--weights a version that outsize train saved; an unfinished run saves one with "
                 "--resume. To take its tensors as mere initial values, set model.strict = false."
             )
-        return (_fitted(job, origin), origin) if origin else (job, None)
+        return (
+            (_fitted(job, origin), replace(origin, ignored=job.data.ignore))
+            if origin
+            else (job, None)
+        )
     except ArgumentError:
         if job.model.strict:
             raise
         return job, None
+
+
+def _lacks_encoding(run: Path) -> bool:
+    """A run whose snapshots do not say how it read its columns took them as they were named."""
+    try:
+        return "encoding" not in (
+            snapshots.load(run / "snapshots", random_state=False) or ["encoding"]
+        )
+    except StorageError:  # Resuming will say what is wrong.
+        return False
 
 
 def _with_saved_classes(job: Job, path: Path) -> Job:
@@ -213,10 +235,17 @@ def _head_in_graph(version: Path) -> dict[str, float]:
 def _fitted(job: Job, origin: Origin) -> Job:
     old, data, model = origin.encoding, job.data, job.model
     # What the job says, if it says anything, and what the model has.
+    named = [name for name in data.categorical or () if name != REST]
+    if REST in (data.categorical or ()) or data.ignore:
+        named = [*named, *old.categorical]
     pairs: dict[str, tuple[Any, Any]] = {
-        "--categorical": (data.categorical, old.categorical),
+        "--categorical": (None if data.categorical is None else tuple(named), old.categorical),
         "--numeric": (data.numeric or None, old.numeric),
+        "--dates": (tuple(settings_of(data.dates)) or None, old.dates),
+        "--lists": (tuple(settings_of(data.lists)) or None, old.lists),
     }
+    if used := [name for name in data.ignore if fold(name) in map(fold, old.inputs)]:
+        raise ArgumentError(f"the model in {origin.path} needs {listed(used)}. {_AFRESH}")
     columns: dict[str, Any] = {"categorical": old.categorical, "numeric": old.numeric}
     if origin.learnt and model.is_built_in:
         dim = model.dim if "dim" in model.model_fields_set else None
@@ -227,6 +256,9 @@ def _fitted(job: Job, origin: Origin) -> Job:
             "--dim": (dim, origin.learnt.dim),
         }
         columns |= {"label": old.label, "task": old.task}
+        columns["sample_weight"] = data.sample_weight or (
+            None if _ignores(job, old) else old.weight
+        )
         model = model.model_copy(update={"name": origin.learnt.model, "dim": origin.learnt.dim})
     for flag, (given, saved) in pairs.items():
         given, saved = ([str(v) for v in x] if type(x) is tuple else [x] for x in (given, saved))
@@ -236,4 +268,8 @@ def _fitted(job: Job, origin: Origin) -> Job:
                 f"{listed([*map(str, saved)]) or 'none'}. {_AFRESH}"
             )
     model = model.model_copy(update={"weights": origin.path})
-    return job.model_copy(update={"model": model, "data": data.model_copy(update=columns)})
+    return job.model_copy(update={"model": model, "data": data.bound(old, **columns)})
+
+
+def _ignores(job: Job, old: Encoding) -> bool:
+    return fold(old.weight or "") in map(fold, job.data.ignore)

@@ -15,6 +15,8 @@ from outsize.errors import ArgumentError
 from outsize.feed import CaffeLMDB, Feed, ImageFolder, Records
 from outsize.feed.encoding import Encoding
 from outsize.feed.order import held_out
+from outsize.feed.records.dataset import read_wanted
+from outsize.feed.records.kinds import Wanted
 from outsize.storage.scratch import scratch_folder
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.references import check_arguments, resolve
@@ -65,14 +67,23 @@ def read_records(job: Job, progress: Progress) -> Records:
     keys, fraction = job.data, job.valid.fraction
     if fraction is None and job.model.is_built_in and not job.valid.path:
         fraction = _BUILT_IN_FRACTION
-    return Records(
-        keys.path,
-        label=str(keys.label),
+    wanted = Wanted(
+        label=keys.label,
         categorical=keys.categorical,
         numeric=keys.numeric,
+        dates=keys.dates,
+        lists=keys.lists,
+        ignore=keys.ignore,
+        weight=keys.sample_weight,
         columns=keys.columns,
         task=keys.task,
-        encoding=keys.encoding,
+        text_encoding=keys.encoding,
+        infers=job.model.is_built_in and not keys.is_plain,
+        settled=keys.settled,
+    )
+    return read_wanted(
+        keys.path,
+        wanted,
         valid=job.valid.path or None,
         valid_fraction=fraction,
         seed=job.seed,
@@ -82,8 +93,10 @@ def read_records(job: Job, progress: Progress) -> Records:
 
 
 def blank_example(encoding: Encoding, device: torch.device) -> tuple[Tensor, ...]:
-    """Two rows of missing values."""
-    blank = encoding.encode({column: [None, None] for column in encoding.inputs})
+    """Three rows of missing values. Lists are not empty, and no two are equally long."""
+    columns: dict[str, Any] = {column: [None] * 3 for column in encoding.inputs}
+    columns |= {name: [[0, 1], [], [0] * (4 + at)] for at, name in enumerate(encoding.lists)}
+    blank = encoding.encode(columns)
     return tuple(tensor.to(device) for tensor in blank.values())
 
 

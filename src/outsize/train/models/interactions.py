@@ -1,13 +1,32 @@
-"""How each built-in model turns a row's factors and numeric features into one score.
+"""How each built-in model turns a row's factors and numeric features into scores.
 
-All take `factors` [rows, columns, dim] and `dense` [rows, features], where features may be 0.
+All take `factors` [rows, columns, dim] and the numbers' `Dense` features, of either of which there
+may be none, and give [rows, outputs].
 """
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+
+
+class Shape(NamedTuple):
+    columns: int  # that have factors
+    dim: int
+    numbers: int
+    bins: int  # for each number
+    outputs: int  # 1, or the number of classes
+    members: int  # of an ensemble
+
+    @property
+    def features(self) -> int:
+        return 2 * self.numbers
+
+
+class Dense(NamedTuple):
+    features: Tensor  # [rows, features]
+    bins: Tensor | None  # [rows, numbers, bins]
 
 
 def _perceptron(*widths: int) -> nn.Sequential:
@@ -17,69 +36,141 @@ def _perceptron(*widths: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def _sum_of_dot_products(factors: torch.Tensor) -> torch.Tensor:
-    """Over all pairs of columns, in time linear in their number."""
-    return (factors.sum(1).square().sum(1) - factors.square().sum((1, 2))) / 2
-
-
 class Factorization(nn.Module):
     """Matrix factorisation for two columns, and a factorisation machine for more."""
 
-    def __init__(self, columns: int, dim: int, features: int) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
+        # Each class weighs the factors in its own way.
+        self.mix = (
+            nn.Parameter(torch.randn(shape.dim, shape.outputs)) if shape.outputs > 1 else None
+        )
 
-    def forward(self, factors: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
-        return _sum_of_dot_products(factors)
+    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
+        """Over all pairs of columns, in time linear in their number."""
+        if self.mix is None:
+            return ((factors.sum(1).square().sum(1) - factors.square().sum((1, 2))) / 2)[:, None]
+        return (factors.sum(1).square() - factors.square().sum(1)) @ self.mix / 2
 
-    def dense_weights(self) -> list[torch.Tensor]:
-        """Views of the weights that read `dense`, with its features along the last axis."""
+    def dense_weights(self) -> list[Tensor]:
+        """Views of the weights that read `dense.features`, with those along the last axis."""
         return []
 
 
-class DeepFM(nn.Module):
+class DeepFM(Factorization):
     """A factorisation machine and a perceptron that share the factors (Guo et al., 2017)."""
 
-    def __init__(self, columns: int, dim: int, features: int) -> None:
-        super().__init__()
-        self._factors = columns * dim
-        self.deep = _perceptron(columns * dim + features, 128, 64, 1)
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self._factors = shape.columns * shape.dim
+        self.deep = _perceptron(self._factors + shape.features, 128, 64, shape.outputs)
 
-    def forward(self, factors: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
-        deep = self.deep(torch.cat([factors.flatten(1), dense], dim=1))
-        scores: torch.Tensor = _sum_of_dot_products(factors) + deep[:, 0]
-        return scores
+    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
+        deep: Tensor = self.deep(torch.cat([factors.flatten(1), dense.features], dim=1))
+        return super().forward(factors, dense) + deep
 
-    def dense_weights(self) -> list[torch.Tensor]:
+    def dense_weights(self) -> list[Tensor]:
         return [self.get_parameter("deep.0.weight")[:, self._factors :]]
 
 
 class DLRM(nn.Module):
-    """A perceptron over the dot products of the factors and a vector made from `dense`.
+    """A perceptron over the dot products of the factors and a vector made from the numbers.
 
     This is Naumov et al., 2019, with a linear path from the dot products to the score. Without
     it, small factors get too little gradient through the perceptron to outgrow their prior.
     """
 
-    def __init__(self, columns: int, dim: int, features: int) -> None:
+    def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.products = PairProducts(columns + 1)
-        self.bottom = _perceptron(features + 1, 64, dim)
-        self.top = _perceptron(dim + self.products.size, 128, 64, 1)
-        # The first `columns` pairs are those with the vector made from `dense`.
-        self.skip = nn.Parameter((torch.arange(self.products.size) >= columns).float())
+        self.products = PairProducts(shape.columns + 1)
+        self.bottom = _perceptron(shape.features + 1, 64, shape.dim)
+        self.top = _perceptron(shape.dim + self.products.size, 128, 64, shape.outputs)
+        # The first pairs, one for each column, are those with the vector made from the numbers.
+        skip = (torch.arange(self.products.size) >= shape.columns).float()
+        if shape.outputs > 1:
+            skip = skip[:, None] * torch.randn(len(skip), shape.outputs)
+        self.skip = nn.Parameter(skip)
 
-    def forward(self, factors: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
-        summary = self.bottom(nn.functional.pad(dense, (0, 1), value=1.0))
+    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
+        summary = self.bottom(nn.functional.pad(dense.features, (0, 1), value=1.0))
         vectors = torch.cat([summary[:, None], factors], dim=1)
-        dots: torch.Tensor = self.products(vectors)
-        scores: torch.Tensor = self.top(torch.cat([summary, dots], dim=1))[:, 0]
-        return scores + dots @ self.skip
+        dots: Tensor = self.products(vectors)
+        scores: Tensor = self.top(torch.cat([summary, dots], dim=1))
+        return scores + (dots @ self.skip).view_as(scores)
 
-    def dense_weights(self) -> list[torch.Tensor]:
+    def dense_weights(self) -> list[Tensor]:
         return [self.get_parameter("bottom.0.weight")[:, :-1]]
 
 
-INTERACTIONS = {"mf": Factorization, "deepfm": DeepFM, "dlrm": DLRM}
+class Ensemble(Factorization):
+    """A factorisation machine and several perceptrons, which also see the numbers' bins.
+
+    In training each perceptron has scores and a loss of its own, along a first axis, so that they
+    err in different ways. A prediction is their mean, by a running mean of their weights.
+    """
+
+    updates: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        curves = 4
+        self._features = shape.features
+        widths = [shape.features + shape.numbers * curves + shape.columns * shape.dim]
+        widths += [128] * 2 + [shape.outputs]
+        self.weights = nn.ParameterList()
+        for inputs, outputs in pairwise(widths):
+            for rows in (inputs, 1):
+                weight = torch.empty(shape.members, rows, outputs).uniform_(-1, 1) / inputs**0.5
+                self.weights.append(weight)
+        if shape.numbers:
+            # Each curve starts as a straight line.
+            bends = torch.zeros(shape.numbers, shape.bins, curves)
+            bends[:, -1] = torch.randn(shape.numbers, curves) * 0.5
+            self.weights.append(bends)
+        self._layers = len(widths) - 1
+        self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
+        for at, weight in enumerate(self.weights):
+            self.register_buffer(f"mean_{at}", weight.detach().clone())
+
+    def _means(self) -> list[Tensor]:
+        return [getattr(self, f"mean_{at}") for at in range(len(self.weights))]
+
+    @torch.no_grad()
+    def average(self, horizon: int) -> None:
+        """Call after each step. The mean is over the last `horizon`, or at first over fewer."""
+        self.updates += 1
+        rate = max(1 / horizon, 5.0 / (int(self.updates) + 5.0))
+        for mean, weight in zip(self._means(), self.weights, strict=True):
+            mean.lerp_(weight, rate)
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Train on from the weights that predictions use."""
+        for mean, weight in zip(self._means(), self.weights, strict=True):
+            weight.copy_(mean)
+
+    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
+        weights = list(self.weights) if self.training else self._means()
+        parts = [dense.features, 3.0 * factors.flatten(1)]
+        if dense.bins is not None:
+            parts.append(torch.einsum("rnb,nbc->rnc", dense.bins, weights[-1]).flatten(1))
+        hidden = torch.cat(parts, dim=1).expand(len(weights[0]), -1, -1)
+        for at in range(self._layers):
+            hidden = torch.baddbmm(
+                weights[2 * at + 1], hidden.relu() if at else hidden, weights[2 * at]
+            )
+        return super().forward(factors, dense) + (hidden if self.training else hidden.mean(0))
+
+    def dense_weights(self) -> list[Tensor]:
+        return [each[:, : self._features].mT for each in (self.weights[0], self._means()[0])]
+
+
+def choose_members(rows: int) -> int:
+    """The more rows there are, the less perceptrons differ, and the more each costs."""
+    return 4 if rows < 30_000 else 2 if rows < 300_000 else 1
+
+
+INTERACTIONS = {"mf": Factorization, "deepfm": DeepFM, "dlrm": DLRM, "ensemble": Ensemble}
 
 
 class PairProducts(nn.Module):

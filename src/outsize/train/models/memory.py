@@ -14,6 +14,7 @@ from outsize.kernels.jobs import ABSENT
 from outsize.optim.base import Group, TableOptimizer
 from outsize.tables import Embedding
 from outsize.tables.interface import is_handle, places_of, store_of
+from outsize.train.models.cells import Cells
 from outsize.train.models.record_model import RecordModel, TableStorage
 
 RowLayout = tuple[tuple[str, str, int], ...]
@@ -23,7 +24,8 @@ RowLayout = tuple[tuple[str, str, int], ...]
 class Categories(nn.Module):
     """A row of numbers for each category, in one keyed table for all columns. Rows start at zero.
 
-    All workers call its methods together, each with categories of its own.
+    Its keys are tagged with their tables. All workers call its methods together, each with keys of
+    its own.
     """
 
     def __init__(self, width: int, storage: TableStorage, kind: str) -> None:
@@ -32,24 +34,14 @@ class Categories(nn.Module):
         storage.adopt(self.table)
         nn.init.zeros_(self.table.weight.requires_grad_(False))
 
-    def take(self, categorical: Tensor, first: int = 0) -> Tensor:
-        """From [rows, columns], of which the leftmost is the model's column `first`."""
-        rows = self.table.take(_keys(categorical, first))
-        return rows.view(*categorical.shape, self.table.embedding_dim)
+    def take(self, keys: Tensor) -> Tensor:
+        return self.table.take(keys)
 
-    def put(self, categorical: Tensor, rows: Tensor) -> None:
-        self.table.put(_keys(categorical, 0), rows.flatten(0, 1))
-
-    def count(self, categorical: Tensor, times: Tensor | float = 1.0, first: int = 0) -> None:
+    def count(self, keys: Tensor, times: Tensor | float = 1.0) -> None:
         """Add to the first number of each category."""
-        rows = torch.zeros(categorical.numel(), self.table.embedding_dim)
+        rows = torch.zeros(len(keys), self.table.embedding_dim)
         rows[:, 0] = times
-        self.table.add(_keys(categorical, first), rows)
-
-
-def _keys(categorical: Tensor, first: int) -> Tensor:
-    """Keys are hashes, so a small offset parts the columns."""
-    return (categorical ^ torch.arange(first, first + categorical.shape[1])).flatten()
+        self.table.add(keys, rows)
 
 
 class _Trained(NamedTuple):
@@ -73,22 +65,20 @@ class Memory(Categories):
             self._places[table, slot] = slice(start, start := start + width)
 
     def note_state(
-        self, model: RecordModel, optimizers: Sequence[Optimizer], batches: Iterable[Tensor]
+        self, model: RecordModel, optimizers: Sequence[Optimizer], batches: Iterable[Cells]
     ) -> int:
         """Take down the state of these categories, which all workers pass whole, and the dense.
 
         Return the number of steps that the tables have taken.
         """
         tables = list(_trained_tables(model, optimizers))
-        for categorical in batches:
-            rows = self.take(categorical)
-            own = _is_own(model, categorical)
+        for cells in batches:
+            rows, own = self.take(cells.tagged), _is_own(model, cells)
             for table in tables:
-                at = own[:, table.column].nonzero()[:, 0]
-                for found, places, slot, state in _state_of(table, categorical[at, table.column]):
+                for at, places, slot, state in _state_of(table, cells, own):
                     held = state[places].view(len(places), state.shape[1:].numel())
-                    rows[at[found], table.column, self._places[table.kind, slot]] = held
-            self.table.put(_keys(categorical, 0)[own.flatten()], rows[own])
+                    rows[at, self._places[table.kind, slot]] = held
+            self.table.put(cells.tagged[own], rows[own])
         self._buffers.clear()
         for prefix, _, dense in _dense_states(model, optimizers):
             if all(map(torch.is_tensor, dense.values())):
@@ -100,18 +90,17 @@ class Memory(Categories):
         self,
         model: RecordModel,
         optimizers: Sequence[Optimizer],
-        batches: Iterable[Tensor],
+        batches: Iterable[Cells],
         steps: int,
     ) -> None:
         """The reverse of `note_state`. A category without any keeps the optimizer's first state."""
         tables = list(_trained_tables(model, optimizers))
-        for categorical in batches:
-            rows = self.take(categorical)
-            own = _is_own(model, categorical) & rows[..., 1:].any(2)
+        for cells in batches:
+            rows = self.take(cells.tagged)
+            own = _is_own(model, cells) & rows[:, 1:].any(1)
             for table in tables:
-                at = own[:, table.column].nonzero()[:, 0]
-                for found, places, slot, state in _state_of(table, categorical[at, table.column]):
-                    held = rows[at[found], table.column, self._places[table.kind, slot]]
+                for at, places, slot, state in _state_of(table, cells, own):
+                    held = rows[at, self._places[table.kind, slot]]
                     state[places] = held.view(len(places), *state.shape[1:])
         for optimizer, weight, *_ in tables:
             optimizer.state[weight]["step"] = steps
@@ -146,18 +135,24 @@ def _trained_tables(model: RecordModel, optimizers: Sequence[Optimizer]) -> Iter
                 yield _Trained(owner[0], weight, kind, column, owner[1])
 
 
-def _is_own(model: RecordModel, categorical: Tensor) -> Tensor:
+def _is_own(model: RecordModel, cells: Cells) -> Tensor:
     """Whether this worker holds the rows, which depends on the key alone."""
-    return store_of(model.biases[model.columns[0]].weight).owns(categorical)
+    if not model.columns:
+        return torch.zeros(0, dtype=torch.bool)
+    return store_of(model.biases[model.columns[0]].weight).owns(torch.cat([*cells.keys]))
 
 
-def _state_of(table: _Trained, keys: Tensor) -> Iterator[tuple[Tensor, Tensor, str, Tensor]]:
-    """For each slot: which keys have a row, their places, its name, and the tensor to index."""
+def _state_of(
+    table: _Trained, cells: Cells, own: Tensor
+) -> Iterator[tuple[Tensor, Tensor, str, Tensor]]:
+    """For each slot: the `own` cells that have a row, their places, its name, and its tensor."""
+    keys, start = cells.keys[table.column], sum(cells.sizes[: table.column])
+    at = own[start : start + len(keys)].nonzero()[:, 0]
     table.optimizer._state_of(table.weight, table.group)  # First, as on disk it may move rows.
-    places = places_of(table.weight, keys)
+    places = places_of(table.weight, keys[at])
     found = places != ABSENT
     for slot, state in table.optimizer._state_of(table.weight, table.group).items():
-        yield found, places[found], slot, state
+        yield start + at[found], places[found], slot, state
 
 
 def _dense_states(

@@ -30,6 +30,8 @@ from outsize import cluster, optim
 from outsize.devices.transfers import link
 from outsize.feed.spool import Batch
 from outsize.modes import evaluating
+from outsize.train.models.cells import Cells
+from outsize.train.models.interactions import Ensemble
 from outsize.train.models.memory import Categories, Memory
 from outsize.train.models.record_model import RecordModel, TableStorage
 
@@ -39,6 +41,7 @@ _TYPICAL = 5  # rows of a category today, which are half as telling of its earli
 _BIAS_PRIOR = 3.0
 _FACTOR_PRIOR = 12.0
 _RELAXATION = 0.85  # of the factors' prior, per epoch
+_BEND_PRIOR = 20.0  # times the number of bins
 # Stopping early held the factors back too. Training on runs until they settle, so it needs more.
 _SETTLED = 5.0
 
@@ -53,74 +56,81 @@ class Anchors:
     def __init__(self, model: RecordModel, storage: TableStorage, ratio: float) -> None:
         """`ratio` is the number of earlier rows for each of today's."""
         self._model, self._ratio = model, ratio
+        if isinstance(model.interaction, Ensemble):
+            model.interaction.settle()
         self._start = copy.deepcopy(model, {id(model.biases): None, id(model.factors): None})
-        self._start.requires_grad_(False)
-        # Of today's categories: today's count, the earlier count, the bias and the factors.
-        self.categories = Categories(3 + model.dim, storage, "anchors")
-        self._rows = 0
-        self._bias_curvature = model.intercept.new_zeros(())
-        self._factor_curvature = model.intercept.new_zeros(len(model.columns), model.dim)
+        self._start.requires_grad_(False).train()
+        # Of today's categories: today's count, the earlier count, the biases and the factors.
+        self.categories = Categories(2 + model.outputs + model.dim, storage, "anchors")
+        # For each table: its cells, and the sum of their curvatures.
+        self._cells = model.slopes.new_zeros(len(model.columns), 1)
+        self._curvature = model.slopes.new_zeros(len(model.columns), model.outputs + model.dim)
 
     def drop(self, memory: Memory, batches: Iterable[Batch]) -> None:
         """Fix an anchor for each category in `batches`, which all workers pass whole."""
-        own, device = slice(cluster.rank(), None, cluster.size()), self._model.intercept.device
-        for batch in batches:
-            categorical = batch["categorical"]
-            with evaluating(self._model), torch.no_grad():  # which adds no key
-                biases, factors = self._model.look_up(categorical)
-            earlier = memory.take(categorical[own])[..., :1]
-            parts = [earlier * 0, earlier, biases[own, :, None].cpu(), factors[own].cpu()]
-            self.categories.put(categorical[own], torch.cat(parts, 2))
+        model, start = self._model, self._start
+        own, device = slice(cluster.rank(), None, cluster.size()), model.slopes.device
+        for batch in batches if model.columns else ():
+            cells = Cells.of(batch, model.encoding)
+            with evaluating(model), torch.no_grad():  # which adds no key
+                rows = torch.cat(model.look_up(cells), dim=1)
+            earlier = memory.take(cells.tagged[own])[:, :1]
+            anchors = torch.cat([earlier * 0, earlier, rows[own].cpu()], dim=1)
+            self.categories.table.put(cells.tagged[own], anchors)
 
             numeric = batch["numeric"].to(device) if "numeric" in batch else None
-            scores = self._start.score(biases, factors.requires_grad_(), numeric)
-            [slopes] = torch.autograd.grad(scores.sum(), factors)
-            curvature = self._start.head.curvature(scores.detach())
-            self._rows += len(curvature)
-            self._bias_curvature += curvature.sum()
-            self._factor_curvature += torch.einsum("r,rcd->cd", curvature, slopes.square())
+            pooled = cells.pool(*rows.requires_grad_().tensor_split([model.outputs], dim=1))
+            with evaluating(start):
+                scores = start.score(*pooled, start.dense(pooled[0], numeric))
+            steepened = scores * start.head.curvature(scores.detach()).sqrt()
+            [slopes] = torch.autograd.grad(steepened.sum(), rows)
+            self._cells += torch.tensor(cells.sizes, device=device)[:, None]
+            self._curvature += torch.stack([s.sum(0) for s in slopes.square().split(cells.sizes)])
 
     def slowed(self, anchors: Tensor, biases: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
         """The same values. A common category's gradient is cut to today's share of its rows.
 
         Its anchor is steeper than today's loss by that much, and full steps would overshoot it.
         """
-        today = anchors[..., 0]
+        today = anchors[:, :1]
         share = today / (today + self._stood_for(anchors) * today / (today + _TYPICAL))
-        return biases.detach().lerp(biases, share), factors.detach().lerp(factors, share[..., None])
+        return biases.detach().lerp(biases, share), factors.detach().lerp(factors, share)
 
     def _stood_for(self, anchors: Tensor) -> Tensor:
         """How many of a category's earlier rows today's stand for."""
-        today, earlier = anchors[..., 0], anchors[..., 1]
+        today, earlier = anchors[:, :1], anchors[:, 1:2]
         return earlier.minimum(self._ratio * today) * today / (today + _TYPICAL)
 
     def penalty(
         self,
         anchors: Tensor,
+        cells: Cells,
         rows: tuple[Tensor, Tensor],
         priors: tuple[float, float],
         numeric: Tensor | None,
     ) -> Tensor:
         """A batch's part of it, from its rows of `categories` and its biases and factors."""
-        today, earlier, old_biases = anchors[..., :3].unbind(2)
-        old_factors = anchors[..., 3:]
-        bias_moves, factor_moves = rows[0] - old_biases, rows[1] - old_factors
-        stood_for = self._stood_for(anchors)
+        model, start = self._model, self._start
+        today, earlier, old = anchors.tensor_split([1, 2], dim=1)
+        moves, stood_for = torch.cat(rows, dim=1) - old, self._stood_for(anchors)
 
-        part = (stood_for / (self._ratio * today)).sqrt()
-        dense = self._start.dense(old_biases, numeric)
-        then = self._start.combine(old_biases, old_factors, dense)
-        now = self._model.combine(
-            old_biases + part * bias_moves, old_factors + part[..., None] * factor_moves, dense
+        moved = old + (stood_for / (self._ratio * today)).sqrt() * moves
+        before, after = (
+            cells.pool(*each.tensor_split([model.outputs], 1)) for each in (old, moved)
         )
-        of_scores = self._ratio * self._start.head.curvature(then) * (now - then).square()
+        dense = start.dense(before[0], numeric)
+        then, now = start.score(*before, dense), model.score(*after, dense)
+        of_scores = self._ratio * start.head.curvature(then) * (now - then).square()
 
-        rest = (earlier - stood_for) / self._rows
-        of_biases = (priors[0] + rest * self._bias_curvature) * bias_moves.square()
-        steepness = priors[1] + rest[..., None] * self._factor_curvature
-        of_factors = (steepness * factor_moves.square()).sum(2)
-        total: Tensor = (((of_biases + of_factors) / today).sum() + of_scores.sum()) / 2
+        curvature = (self._curvature / self._cells.clamp(min=1))[cells.tables]
+        prior = old.new_tensor([priors[0]] * model.outputs + [priors[1]] * model.dim)
+        of_rows = (prior + (earlier - stood_for) * curvature) * moves.square() / today
+        total: Tensor = (of_rows.sum() + of_scores.sum() / _members(model)) / 2
         return total
+
+
+def _members(model: RecordModel) -> int:
+    return len(model.interaction.weights[0]) if isinstance(model.interaction, Ensemble) else 1
 
 
 def choose_batch_size(rows: int) -> int:
@@ -129,29 +139,44 @@ def choose_batch_size(rows: int) -> int:
 
 
 def make_loss(
-    model: RecordModel, memory: Memory, anchors: Anchors | None, prior_epoch: int
+    model: RecordModel,
+    memory: Memory,
+    anchors: Anchors | None,
+    prior_epoch: int,
+    rows: int,
+    mean_weight: float,
 ) -> Callable[[Batch, int], torch.Tensor]:
-    """The sum over a batch, which comes on the host. `anchors` keep the prior of `prior_epoch`."""
+    """The sum over a batch, which comes on the host. `anchors` keep the prior of `prior_epoch`.
+
+    An epoch has `rows` rows. Their weights are divided by `mean_weight`, so their unit is free.
+    """
     way = link(model.intercept.device)
     bias_prior = _BIAS_PRIOR * _others(model)
 
     def loss(batch: Batch, epoch: int) -> torch.Tensor:
         # These travel to a GPU while the host looks the categories up.
-        coming = {name: way.up(batch[name]) for name in batch if name != "categorical"}
-        biases, factors = model.look_up(batch["categorical"])
+        coming = {n: way.up(batch[n]) for n in ("numeric", "label", "weight") if n in batch}
+        cells = Cells.of(batch, model.encoding)
+        biases, factors = model.look_up(cells)
         numeric = coming["numeric"].get() if "numeric" in coming else None
         if anchors:
-            rows = way.up(anchors.categories.take(batch["categorical"])).get()
-            biases, factors = anchors.slowed(rows, biases, factors)
-            settled = _factor_prior(model, prior_epoch) * _SETTLED
-            penalty = anchors.penalty(rows, (biases, factors), (bias_prior, settled), numeric)
+            held = way.up(anchors.categories.take(cells.tagged)).get()
+            biases, factors = anchors.slowed(held, biases, factors)
+            priors = bias_prior, _factor_prior(model, prior_epoch) * _SETTLED
+            penalty = anchors.penalty(held, cells, (biases, factors), priors, numeric)
         else:
             relaxed = _factor_prior(model, epoch)
-            squares = bias_prior * biases.square() + relaxed * factors.square().sum(2)
-            share = way.up(0.5 / memory.take(batch["categorical"])[..., 0]).get()
-            penalty = (squares * share).sum()
-        scores = model.score(biases, factors, numeric)
-        total: torch.Tensor = model.head.loss(scores, coming["label"].get()) + penalty
+            squares = bias_prior * biases.square().sum(1) + relaxed * factors.square().sum(1)
+            penalty = (squares * way.up(0.5 / memory.take(cells.tagged)[:, 0]).get()).sum()
+            if model.bins and model.bends is not None:
+                precision = _BEND_PRIOR * model.bins.width * cells.rows / rows
+                penalty = penalty + precision * model.bends.square().sum() / 2
+        pooled = cells.pool(biases, factors)
+        scores = model.score(*pooled, model.dense(pooled[0], numeric))
+        losses = model.head.losses(scores, coming["label"].get())
+        if "weight" in coming:
+            losses = losses * (coming["weight"].get() / mean_weight)
+        total: torch.Tensor = losses.sum() / _members(model) + penalty
         return total
 
     return loss
@@ -184,9 +209,12 @@ def make_optimizers(
         # No step is then longer than Newton's on the prior. Rare categories would otherwise swing
         # about their anchors from epoch to epoch, by more than a day's rows can teach them.
         groups[0]["eps"] = table_rate * _factor_prior(model, prior_epoch) * _SETTLED
+    linear: list[dict[str, Any]] = [{"params": [model.slopes, model.intercept]}]
+    if model.bends is not None:
+        linear.append({"params": [model.bends], "lr": 0.02 * share})
     optimizers: list[torch.optim.Optimizer] = [
-        optim.RowwiseAdagrad(groups),
-        torch.optim.Adagrad([model.slopes, model.intercept], _ADAGRAD_RATE * share),
+        *([optim.RowwiseAdagrad(groups)] if model.columns else []),
+        torch.optim.Adagrad(linear, _ADAGRAD_RATE * share),
     ]
     if weights := list(model.interaction.parameters()):
         # Decoupled, since an L2 term drives idle weights down to subnormal floats, which are slow.
@@ -196,8 +224,16 @@ def make_optimizers(
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
             {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
         ]
-        optimizers.append(torch.optim.AdamW(groups, _ADAM_RATE * share))
+        optimizers.append(
+            torch.optim.AdamW(groups, _ADAM_RATE * share, fused=_members(model) > 1 or None)
+        )
     return optimizers
+
+
+def keep_averaging(model: RecordModel, optimizer: torch.optim.Optimizer, steps: int) -> None:
+    """Have an ensemble's running mean follow the steps of `optimizer`, `steps` to an epoch."""
+    if isinstance(ensemble := model.interaction, Ensemble):
+        optimizer.register_step_post_hook(lambda *_: ensemble.average(2 * steps))
 
 
 def decay_to_start(model: RecordModel, optimizer: torch.optim.Optimizer, steps: int) -> None:

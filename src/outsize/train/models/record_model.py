@@ -1,19 +1,22 @@
 """What the built-in models share: tables, in memory or on disk, and a prediction made from them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from outsize import cluster
+from outsize.feed.encoding import Encoding, list_arguments
 from outsize.tables import EmbeddingBagCollection
 from outsize.tables.interface import SLOT_BYTES, is_handle, store_of
-from outsize.train.models.interactions import INTERACTIONS
-from outsize.train.models.scaling import BinaryHead, Moments, NumericScaling, RegressionHead
+from outsize.train.models.bins import Bins
+from outsize.train.models.cells import Cells, table_names
+from outsize.train.models.interactions import INTERACTIONS, Dense, Shape
+from outsize.train.models.scaling import Head, Moments, NumericScaling
 
 _INITIAL_SPREAD = 0.02
 
@@ -27,12 +30,14 @@ class Footprint(NamedTuple):
     anchors: int
 
     @classmethod
-    def of(cls, dim: int, *, is_rowwise: bool, continues: bool) -> "Footprint":
+    def of(cls, dim: int, outputs: int, *, is_rowwise: bool, continues: bool) -> "Footprint":
         """Other optimizers are taken to keep as much as Adam."""
-        of_bias, of_factors = (1, 1) if is_rowwise else (2, 2 * dim)
-        sizes = (1 + of_bias + of_factors, 1 + of_bias, dim + of_factors)
+        of_bias, of_factors = (1, 1) if is_rowwise else (2 * outputs, 2 * dim)
+        sizes = (1 + of_bias + of_factors, outputs + of_bias, dim + of_factors)
         counts, biases, factors = (4 * size + SLOT_BYTES for size in sizes)
-        return cls(counts, biases, factors, 4 * (3 + dim) + SLOT_BYTES if continues else 0)
+        return cls(
+            counts, biases, factors, 4 * (2 + outputs + dim) + SLOT_BYTES if continues else 0
+        )
 
     def least_budget(self, keys: int) -> int:
         """With which every kind of table has room for this many keys."""
@@ -74,34 +79,46 @@ class DiskStorage(TableStorage):
 class RecordModel(nn.Module):
     """A linear model plus an interaction.
 
-    Every category has a bias and `dim` factors. For an unseen one they are all zero.
+    Every category has a bias, or one for each class, and `dim` factors. For an unseen one they are
+    all zero. A list counts as the mean of its items. A number has a slope, and one in each bin.
     """
 
     def __init__(
         self,
         name: str,
-        columns: Sequence[str],
+        encoding: Encoding,
         dim: int,
         scaling: NumericScaling,
-        head: RegressionHead | BinaryHead,
+        bins: Bins | None,
+        head: Head,
+        members: int,
         storage: TableStorage = IN_MEMORY,
     ) -> None:
         super().__init__()
-        self.columns, self.dim = tuple(columns), dim
+        self.encoding, self.columns, self.dim = encoding, table_names(encoding), dim
+        self.outputs = count_outputs(encoding)
         self.biases, self.factors = (
             EmbeddingBagCollection(
-                dict.fromkeys(columns, (None, width)), mode="sum", **storage.options(kind)
+                dict.fromkeys(self.columns, (None, width)),
+                mode="mean" if encoding.lists else "sum",
+                **(storage.options(kind) if self.columns else {}),
             )
-            for kind, width in (("biases", 1), ("factors", dim))
+            for kind, width in (("biases", self.outputs), ("factors", dim))
         )
         storage.adopt(self)
-        for column in columns:
+        for column in self.columns:
             nn.init.zeros_(self.biases[column].weight)
             nn.init.normal_(self.factors[column].weight, std=_INITIAL_SPREAD)
-        self.scaling = scaling
-        self.slopes = nn.Parameter(torch.zeros(scaling.width))
-        self.intercept = nn.Parameter(torch.zeros(()))
-        self.interaction = INTERACTIONS[name](len(columns), dim, scaling.width)
+        each = (self.outputs,) if self.outputs > 1 else ()
+        self.scaling, self.bins = scaling, bins
+        self.slopes = nn.Parameter(torch.zeros(*each, scaling.width))
+        self.intercept = nn.Parameter(torch.zeros(each))
+        numbers, width = encoding.numeric_width, bins.width if bins else 0
+        self.bends = nn.Parameter(torch.zeros(numbers * width, self.outputs)) if bins else None
+        fields = len(encoding.key_columns) + len(encoding.lists)
+        self.interaction = INTERACTIONS[name](
+            Shape(fields, dim, numbers, width, self.outputs, members)
+        )
         self.head = head
 
     @torch.no_grad()
@@ -112,28 +129,67 @@ class RecordModel(nn.Module):
         for weight in (self.slopes, *interaction.dense_weights()):
             weight[..., opened] = 0
 
-    def forward(
-        self, categorical: torch.Tensor, numeric: torch.Tensor | None = None
-    ) -> dict[str, torch.Tensor]:
-        return {"prediction": self.head(self.score(*self.look_up(categorical), numeric))}
+    def forward(self, categorical: Tensor, numeric: Tensor | None = None) -> dict[str, Tensor]:
+        given = {} if numeric is None else {"numeric": numeric}
+        return {"prediction": self.predict({"categorical": categorical, **given})}
 
-    def look_up(self, categorical: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Biases [rows, columns] and factors [rows, columns, dim]."""
-        keys = dict(zip(self.columns, categorical.T.contiguous().unbind(), strict=True))
-        biases = torch.cat(list(self.biases(keys).values()), dim=1)
-        return biases, torch.stack(list(self.factors(keys).values()), dim=1)
+    def predict(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """From what the encoding makes, with "numeric" on the model's device."""
+        encoding, numeric = self.encoding, batch.get("numeric")
+        bags: dict[str, Any] = {}
+        if "categorical" in batch:
+            keys = batch["categorical"].T.contiguous().unbind()
+            bags |= zip(encoding.key_columns, keys, strict=True)
+        lists = {
+            name: tuple(batch[each] for each in list_arguments(at))
+            for at, name in enumerate(encoding.lists)
+        }
+        bags |= {name: bag for name, bag in lists.items() if name not in encoding.shared}
+        if bags:
+            biases, found = torch.stack(list(self.biases(bags).values()), dim=1), self.factors(bags)
+            found |= {n: self.factors[table](*lists[n]) for n, table in encoding.shared.items()}
+            factors = torch.stack([found[n] for n in (*encoding.key_columns, *lists)], dim=1)
+        else:
+            rows = batch["numeric"].shape[0]
+            biases, factors = (self.slopes.new_zeros(rows, 0, n) for n in (self.outputs, self.dim))
+        prediction: Tensor = self.head(self.score(biases, factors, self.dense(biases, numeric)))
+        return prediction
 
-    def score(
-        self, biases: torch.Tensor, factors: torch.Tensor, numeric: torch.Tensor | None
-    ) -> torch.Tensor:
-        return self.combine(biases, factors, self.dense(biases, numeric))
+    def look_up(self, cells: Cells) -> tuple[Tensor, Tensor]:
+        """Biases [cells, outputs] and factors [cells, dim]."""
+        if not (keys := dict(zip(self.columns, cells.keys, strict=True))):
+            return self.slopes.new_zeros(0, self.outputs), self.slopes.new_zeros(0, self.dim)
+        biases, factors = (
+            torch.cat([*each(keys).values()]) for each in (self.biases, self.factors)
+        )
+        return biases, factors
 
-    def dense(self, biases: torch.Tensor, numeric: torch.Tensor | None) -> torch.Tensor:
-        return biases.new_zeros(biases.shape[0], 0) if numeric is None else self.scaling(numeric)
+    def dense(self, biases: Tensor, numeric: Tensor | None) -> Dense:
+        """`biases` are pooled, and give only the number of rows."""
+        if numeric is None:
+            return Dense(biases.new_zeros(biases.shape[0], 0), None)
+        return Dense(self.scaling(numeric), self.bins(numeric) if self.bins else None)
 
-    def combine(
-        self, biases: torch.Tensor, factors: torch.Tensor, dense: torch.Tensor
-    ) -> torch.Tensor:
-        linear = self.intercept + biases.sum(1) + (dense * self.slopes).sum(1)
-        scores: torch.Tensor = linear + self.interaction(factors, dense)
-        return scores
+    def score(self, biases: Tensor, factors: Tensor, dense: Dense) -> Tensor:
+        """[rows] or [rows, classes]. While an ensemble trains, its members come before those."""
+        linear = self.intercept + biases.sum(1) + (dense.features[:, None] * self.slopes).sum(2)
+        if dense.bins is not None and self.bends is not None:
+            linear = linear + dense.bins.flatten(1) @ self.bends
+        scores: Tensor = linear + self.interaction(factors, dense)
+        return scores.squeeze(-1)
+
+
+class _AnyArguments(RecordModel):
+    """For an encoding with lists, or without categories."""
+
+    def forward(self, *inputs: Tensor, **named: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        given = dict(zip(self.encoding.arguments, inputs, strict=False))
+        return {"prediction": self.predict(given | named)}
+
+
+def model_class(encoding: Encoding) -> type[RecordModel]:
+    return _AnyArguments if encoding.lists or not encoding.key_columns else RecordModel
+
+
+def count_outputs(encoding: Encoding) -> int:
+    return len(encoding.classes) if encoding.task == "multiclass" else 1

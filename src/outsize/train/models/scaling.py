@@ -97,8 +97,8 @@ class RegressionHead(nn.Module):
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         return (scores * self.deviation + self.mean).clamp(self.low, self.high)
 
-    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return (scores - (labels - self.mean) / self.deviation).square().sum() / 2
+    def losses(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return (scores - (labels - self.mean) / self.deviation).square() / 2
 
 
 class BinaryHead(nn.Module):
@@ -120,7 +120,35 @@ class BinaryHead(nn.Module):
     def forward(self, scores: torch.Tensor) -> torch.Tensor:
         return (scores + self.offset).sigmoid()
 
-    def loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def losses(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return nn.functional.binary_cross_entropy_with_logits(
-            scores + self.offset, (labels > 0).float(), reduction="sum"
+            scores + self.offset, (labels > 0).float().expand_as(scores), reduction="none"
         )
+
+
+class ClassHead(nn.Module):
+    """Scores, with the classes along the last axis, are relative to the log of their shares."""
+
+    offsets: torch.Tensor
+
+    def __init__(self, shares: Moments, earlier: Mapping[str, float]) -> None:
+        """The earlier offsets come with the weights."""
+        super().__init__()
+        self.register_buffer("offsets", shares.mean.clamp(min=0.5 / shares.rows).log().float())
+
+    def constants(self) -> dict[str, float]:
+        return {}
+
+    def curvature(self, scores: torch.Tensor) -> torch.Tensor:
+        chances = self.forward(scores)
+        return chances * (1 - chances)
+
+    def forward(self, scores: torch.Tensor) -> torch.Tensor:
+        return (scores + self.offsets).softmax(-1)
+
+    def losses(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logs = (scores + self.offsets).log_softmax(-1)
+        return -logs.gather(-1, labels.expand(scores.shape[:-1])[..., None])[..., 0]
+
+
+Head = RegressionHead | BinaryHead | ClassHead

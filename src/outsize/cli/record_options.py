@@ -1,0 +1,32 @@
+"""What the commands that apply a saved model to a record file have in common."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Annotated, TextIO
+
+from typer import Argument, Option
+
+Model = Annotated[Path, Argument(help="A model's folder, or one version in it.")]
+File = Annotated[Path, Argument(help="Delimited text, JSON Lines or Parquet.")]
+Columns = Annotated[
+    str,
+    Option(
+        metavar="NAMES",
+        help="All columns, in order, if the file has no header. [default: as in training]",
+    ),
+]
+TextEncoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Of text without a BOM, such as cp1252. [default: utf-8]"),
+]
+Raw = Annotated[
+    bool, Option("--raw", help="Copy text as it is, even if a spreadsheet would run it.")
+]
+
+
+def csv_output() -> TextIO:
+    """Standard output, in UTF-8 whatever the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
+    return sys.stdout

@@ -1,0 +1,111 @@
+"""One pass over all rows, which keeps what is needed to tell the columns' kinds.
+
+What it keeps depends on the rows and their order alone, not on their format or their blocks. A file
+sorted by any column is thus judged as a shuffled one is.
+"""
+
+import json
+from collections import Counter, defaultdict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from outsize.feed.cells import BLANKS, Column, is_arrow, plain_array
+from outsize.feed.labels import MAX_CLASSES
+from outsize.feed.lists import is_list_type
+from outsize.feed.order import draws
+from outsize.feed.records.rows import Rows
+
+_SAMPLE_ROWS = 1 << 15
+_SAMPLE_CELLS = 1 << 19
+_SAMPLE_SEED = 0x5A3F1E  # unlike a job's, so that the sample is not the validation rows
+
+
+class Survey:
+    def __init__(self, label: str | None) -> None:
+        self.rows = 0
+        self.labels: Counter[str] = Counter()  # of the first few thousand distinct ones
+        self._label = label
+        self._bound, self._draws = 2**64 - 1, np.empty(0, np.uint64)  # of the sample's rows
+        self._sample: dict[str, pa.Array] = {}
+        self._firsts: dict[str, pa.Scalar] = {}
+        self._varied: set[str] = set()
+        self._widths: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
+
+    def add(self, rows: Rows) -> None:
+        start, self.rows = self.rows, self.rows + len(rows)
+        drawn = draws((_SAMPLE_SEED,), start, self.rows)
+        new = np.flatnonzero(drawn <= self._bound)
+        for name, column in rows.columns.items():
+            texts = as_texts(column)
+            first = self._firsts.setdefault(name, texts[0])
+            if name not in self._varied and pc.not_equal(texts, first).true_count:
+                self._varied.add(name)
+            if name != self._label:
+                self._widths[name] |= _widths(texts)
+            elif len(self.labels) <= 4 * MAX_CLASSES:
+                for text, count in (each.values() for each in texts.value_counts().to_pylist()):
+                    self.labels[text] += count
+            earlier = self._sample.get(name, texts[:0])
+            self._sample[name] = pa.concat_arrays([earlier, texts.take(new)])
+        self._draws = np.concatenate([self._draws, drawn[new]])
+        while len(self._draws) > min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(self._sample), 256)):
+            self._bound >>= 1
+            kept = self._draws <= self._bound
+            self._draws = self._draws[kept]
+            self._sample = {name: texts.filter(kept) for name, texts in self._sample.items()}
+
+    def sample(self, name: str) -> pa.Array:
+        """The column's trimmed text in rows from all over, which are the same for every column."""
+        return self._sample[name]
+
+    def varies(self, name: str) -> bool:
+        return name in self._varied
+
+    def mixes_zeros(self, name: str) -> bool:
+        """Whether numbers of one size come in two widths, as 007 and 7 or 007 and 8 do."""
+        widths = self._widths[name]
+        return len({digits for digits, _ in widths}) < len(widths)
+
+
+def _widths(texts: pa.Array) -> set[tuple[int, int]]:
+    """Of the values and items that are all digits, the lengths without and with leading zeros."""
+    _, offsets, buffer = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
+    if pc.ascii_is_decimal(texts).true_count < np.count_nonzero(np.diff(bounds)):
+        data = bytes(memoryview(buffer)[bounds[0] : bounds[-1]])
+        if any(mark in data for mark in b"|;, ["):
+            texts = pc.split_pattern_regex(texts, r"""[|;, \[\]{}()"']+""").flatten()
+        texts = pc.ascii_ltrim(texts, "+-")
+        texts = texts.filter(pc.ascii_is_decimal(texts))
+    widths = pc.binary_length(texts).to_numpy()
+    digits = np.maximum(pc.binary_length(pc.ascii_ltrim(texts, "0")).to_numpy(), 1)
+    pairs = np.bincount((digits.clip(max=63) * 64 + widths.clip(max=63))[widths > 0])
+    return {divmod(int(pair), 64) for pair in np.flatnonzero(pairs)}
+
+
+def as_texts(column: Column) -> pa.Array:
+    """As a text file would have the values, trimmed. A missing one is empty, and a list is JSON."""
+    if is_arrow(column):
+        array = plain_array(column)
+        if pa.types.is_floating(array.type):
+            array = array.cast(pa.float64())
+            array = pc.if_else(pc.is_nan(array), None, array)
+            whole = pc.and_(pc.equal(pc.floor(array), array), pc.less(pc.abs(array), 2.0**63))
+            as_integers = pc.if_else(whole, array, None).cast(pa.int64(), safe=False)
+            array = pc.coalesce(as_integers.cast(pa.large_string()), array.cast(pa.large_string()))
+        try:
+            if not is_list_type(array.type):
+                return pc.utf8_trim(array.cast(pa.large_string()), BLANKS).fill_null("")
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            pass
+        column = array.to_pylist()
+    texts = [_text(value).encode(errors="backslashreplace") for value in column]
+    return pc.utf8_trim(pa.array(texts, pa.large_string()), BLANKS)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return "" if value is None or value != value else str(value)
