@@ -32,7 +32,7 @@ Task = Literal["regression", "binary", "multiclass"]
 MAX_CLASSES = 1000
 
 _WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
-_CLASSES = "A binary label is 0/1, -1/1 or two words. For other numbers as classes, give --task multiclass."
+_CLASSES = "A binary label is 0/1, -1/1 or two words. For other classes, give --task multiclass."
 _NO_CLASS = MISSING - {"none", "nil", "missing", "-"}
 _IS_MISSING = "the label is missing. Fill it in, or remove the row."
 
@@ -152,10 +152,10 @@ class LabelCensus:
 
     def task(self, asked: Task | None, classes: Sequence[str] = ()) -> Task:
         if len(self.seen) == 1:
-            only = min(self.seen)
+            only = classes[int(min(self.seen))] if classes else f"{min(self.seen):g}"
             raise DataError(
-                f"every label is {classes[int(only)] if classes else f'{only:g}'}, so there is nothing "
-                "to learn. A log of clicks also needs rows that were not clicked."
+                f"every label is {only}, so there is nothing to learn. "
+                "A log of clicks also needs rows that were not clicked."
             )
         two_classes = self.seen in ({0, 1}, {-1, 1})
         if asked == "binary" and not two_classes:

@@ -42,7 +42,7 @@ def command(
         str | None,
         Option(
             metavar="NAMES",
-            help="Ids and categories. Unless it ends in ,... the columns that no flag names are left out.",
+            help="Ids and categories. End it with ,... to use the unnamed columns too.",
         ),
     ] = None,
     numeric: Annotated[str | None, Option(metavar="NAMES", help="Columns of numbers.")] = None,

@@ -89,6 +89,8 @@ class TorchServable:
             inputs = (
                 *(Port(name, "string", (None,), raw=True) for name in encoding.categorical),
                 *(Port(name, "float32", (None,), raw=True) for name in encoding.numeric),
+                *(Port(name, "string", (None,), raw=True) for name in encoding.dates),
+                *(Port(name, "string", (None,), raw=True) for name in encoding.lists),
             )
         else:
             ragged = bundle.ragged if bundle else None
