@@ -3,7 +3,7 @@ BIN := .venv/bin
 RESULTS ?= build/gpu-results
 GPU_PYTHON ?= 3.12
 GPU_PACKAGES ?= annotated-types cffi cryptography hpack httptools monai nibabel orjson \
-	prometheus-client pycparser pydantic pydantic-core trustme typing-extensions typing-inspection
+	pillow prometheus-client pycparser pydantic pydantic-core trustme typing-extensions typing-inspection
 
 .PHONY: demo test test-more test-big test-lowest test-gpu gpu-wheels lint bench schema
 

@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.serving import load, models, servers
+from benchmarks.serving.text import text
 from examples.concurrent_models import MODELS
 
 Row = tuple[str, str, str]
@@ -183,6 +184,7 @@ def _proportional_megabytes(pid: int) -> float:
 CASES = {
     "rest": functools.partial(speed, REST),
     "grpc": functools.partial(speed, GRPC),
+    "text": text,
     "loading": loading,
     "memory": memory,
 }

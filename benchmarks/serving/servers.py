@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +20,10 @@ from examples.concurrent_models import HOST, MODELS, free_ports
 ROOT = Path(__file__).parents[2]
 PEERS = Path(__file__).with_name("peers")
 # MLServer's workers do not start on a later uvloop.
-PACKAGES = {"triton": ["nvidia-pytriton==0.7.0"], "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0"]}
+PACKAGES = {
+    "triton": ["nvidia-pytriton==0.7.0", "transformers==5.27.1"],
+    "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0"],
+}
 BATCH = 64
 
 
@@ -37,16 +40,35 @@ class Server:
             return reply.status, reply.read()
 
 
-def outsize(folder: Path, names: tuple[str, ...] = MODELS):
+def outsize(folder: Path, names: tuple[str, ...] = MODELS, threads: int = 1):
     (rest, grpc), config = free_ports(), folder / "models.config"
     entries = "".join(f'config {{ name: "{name}" base_path: "{name}" }}' for name in names)
     config.write_text(f"model_config_list {{ {entries} }}")
+    ready = [name for name in names if any((folder / name).iterdir())]
     flags = [f"--model_config_file={config}", "--enable_batching", f"--host={HOST}"]
-    flags += [f"--rest_api_port={rest}", f"--port={grpc}", "--tensorflow_intra_op_parallelism=1"]
-    return _running([sys.executable, "-m", "outsize", "serve", *flags], {}, rest, grpc)
+    flags += [f"--rest_api_port={rest}", f"--port={grpc}"]
+    flags.append(f"--tensorflow_intra_op_parallelism={threads}")
+    return _running([sys.executable, "-m", "outsize", "serve", *flags], {}, rest, grpc, ready)
 
 
 def triton(folder: Path):
+    repository = Path(tempfile.mkdtemp(dir=folder))
+    ports = 'input [{ name: "x" data_type: TYPE_FP32 dims: [1] }] '
+    ports += 'output [{ name: "y" data_type: TYPE_FP32 dims: [1] }]'
+    for name in MODELS:
+        add_to_triton(shutil.copytree(folder / name, repository / name), "triton_model.py", ports)
+    return triton_on(repository)
+
+
+def add_to_triton(model: Path, program: str, ports: str) -> None:
+    shutil.copy(PEERS / program, model / "1/model.py")
+    (model / "config.pbtxt").write_text(
+        f'backend: "python" max_batch_size: {BATCH} dynamic_batching {{}} {ports} '
+        "instance_group [{ count: 1 kind: KIND_CPU }]"
+    )
+
+
+def triton_on(repository: Path):
     """The server from NVIDIA's wheel, with its Python back end and dynamic batching."""
     (rest, grpc), python = free_ports(), "{}.{}".format(*sys.version_info)
     packages = _environment("triton") / f"lib/python{python}/site-packages"
@@ -54,16 +76,6 @@ def triton(folder: Path):
     stub = "triton_python_backend_stub"
     if not (home / "backends/python" / stub).exists():
         shutil.copy(home / "python_backend_stubs" / python / stub, home / "backends/python")
-    repository = Path(tempfile.mkdtemp(dir=folder))
-    for name in MODELS:
-        shutil.copytree(folder / name, repository / name)
-        shutil.copy(PEERS / "triton_model.py", repository / name / "1/model.py")
-        (repository / name / "config.pbtxt").write_text(
-            f'backend: "python" max_batch_size: {BATCH} dynamic_batching {{}} '
-            'input [{ name: "x" data_type: TYPE_FP32 dims: [1] }] '
-            'output [{ name: "y" data_type: TYPE_FP32 dims: [1] }] '
-            "instance_group [{ count: 1 kind: KIND_CPU }]"
-        )
     command = [home / "bin/tritonserver", f"--model-repository={repository}"]
     command += [f"--backend-directory={home / 'backends'}", "--allow-metrics=false"]
     command += [f"--http-address={HOST}", f"--http-port={rest}", "--http-thread-count=2"]
@@ -72,7 +84,7 @@ def triton(folder: Path):
     variables = {"LD_LIBRARY_PATH": libraries, "PYTHONHOME": sys.base_prefix}
     # The back end finds its packages through the first Python on the path.
     variables["PATH"] = f"{_environment('triton') / 'bin'}:{os.environ['PATH']}"
-    return _running(command, variables, rest, grpc)
+    return _running(command, variables, rest, grpc, [path.name for path in repository.iterdir()])
 
 
 def mlserver(folder: Path):
@@ -94,25 +106,27 @@ def mlserver(folder: Path):
 
 def _environment(peer: str) -> Path:
     """Each peer gets one of its own, with the same torch as ours."""
-    path = ROOT / f".venv-{peer}"
-    if not (path / "installed").exists():
+    path, wanted = ROOT / f".venv-{peer}", " ".join(PACKAGES[peer])
+    if not (path / "installed").exists() or (path / "installed").read_text() != wanted:
         torch = next(pin for pin in (ROOT / "constraints.txt").open() if pin.startswith("torch=="))
         subprocess.run([sys.executable, "-m", "venv", path], check=True)
         install = [path / "bin/pip", "install", "--quiet", torch.strip(), *PACKAGES[peer]]
         subprocess.run(install, check=True, stdout=sys.stderr)
-        (path / "installed").touch()
+        (path / "installed").write_text(wanted)
     return path
 
 
 @contextlib.contextmanager
-def _running(command: list, variables: dict[str, str], rest: int, grpc: int) -> Iterator[Server]:
+def _running(
+    command: list, variables: dict[str, str], rest: int, grpc: int, names: Sequence[str] = MODELS
+) -> Iterator[Server]:
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             command, env=os.environ | variables, stdout=log, stderr=log, process_group=0
         )
         try:
             server, deadline = Server(process.pid, rest, grpc), time.monotonic() + 180
-            while not _is_ready(server):
+            while not _is_ready(server, names):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{command[0]} did not start:\n{log.read().decode()}")
@@ -127,8 +141,8 @@ def _running(command: list, variables: dict[str, str], rest: int, grpc: int) -> 
             process.wait()
 
 
-def _is_ready(server: Server) -> bool:
+def _is_ready(server: Server, names: Sequence[str]) -> bool:
     try:
-        return all(server.get(f"/v2/models/{name}/ready")[0] == 200 for name in MODELS)
+        return all(server.get(f"/v2/models/{name}/ready")[0] == 200 for name in names)
     except OSError:
         return False

@@ -200,4 +200,4 @@ def test_two_models_on_one_gpu_never_give_each_others_answers():
     run = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
     assert re.search(rf"through {swaps} swaps in \d+ s: 0 wrong, 0 failed", run.stdout)
-    assert run.stderr.count("is available on GPU 0") == swaps + 2
+    assert run.stderr.count("is available on GPU 0") == swaps + 3
