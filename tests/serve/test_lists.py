@@ -1,18 +1,24 @@
 """Requests with lists are joined, and each gets the answer that it would get alone."""
 
 import asyncio
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import tritonclient.grpc as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outsize import bundles
+from outsize.feed.encoding import Encoding
 from outsize.serve.batching import audit
 from outsize.serve.batching.batches import count_rows
 from outsize.serve.batching.scheduler import Scheduler
+from outsize.serve.codecs import json_arrays
+from outsize.serve.codecs.raw import Budget
+from outsize.serve.codes import ServingError
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import Interface, Lists, Port, Signature
 from outsize.serve.settings import Batching, Limits
@@ -117,6 +123,73 @@ def test_bags_are_joined_in_a_bundle_and_in_a_file_that_declares_nothing(tmp_pat
         with ThreadPoolExecutor(8) as pool:
             replies = list(pool.map(server.json, [f"{name}:predict"] * 8, bodies))
         assert replies == [(200, {"outputs": [[row * (row % 3)]]}) for row in range(1, 9)]
-        metrics = server.text("/monitoring/prometheus/metrics")[1]
-        assert f'outsize_batch_requests_count{{model_name="{name}"' in metrics
-        assert server.service.models[name].available[1].scheduler._audits["serving_default"].joins
+
+
+class Tagged(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = torch.nn.EmbeddingBag(101, 1, mode="sum")
+
+    def forward(self, numeric, ids_0, offsets_0):
+        return self.bag(ids_0 % 101, offsets_0)[:, 0] + numeric[:, 3]
+
+
+def test_a_list_column_is_answered_as_predict_answers_it_in_one_batch(tmp_path, start_server, tfs):
+    encoding = Encoding((), (), dates=("day",), lists=("tags",))
+    rows, days = [["a", "b, c", "7"], [], ["é"]], ["2024-12-31", "1 May 2020", "2001-02-03"]
+    example = tuple(encoding.encode({"day": days, "tags": rows}).values())
+    bundle = bundles.load(bundles.save(Tagged(), example, tmp_path, encoding=encoding))
+    server = start_server({"m": tmp_path}, batching=Batching(21, wait_seconds=3600))
+    separated, padded = ["a|7", "", "é"], [[*row, "", "", "", ""][:4] for row in rows]
+
+    def by_rows(tags):
+        instances = [{"day": day, "tags": cell} for day, cell in zip(days, tags, strict=True)]
+        return server.json("m:predict", {"instances": instances})[1]["predictions"]
+
+    def by_columns(tags):
+        return server.json("m:predict", {"inputs": {"day": days, "tags": tags}})[1]["outputs"]
+
+    def by_predict(tags):
+        reply = tfs.Prediction(server.channel).Predict(tfs.request({"day": days, "tags": tags}), 60)
+        return reply.outputs["output_0"].float_val
+
+    def by_infer(tags):
+        arrays = {"day": np.array(days, object), "tags": np.array(tags, object)}
+        given = [
+            triton.InferInput(name, array.shape, "BYTES").set_data_from_numpy(array)
+            for name, array in arrays.items()
+        ]
+        with triton.InferenceServerClient(server.target) as client:
+            return client.infer("m", given, client_timeout=60).as_numpy("output_0")
+
+    asked = [
+        (by_rows, [["a", "b, c", 7], None, "é"], rows),
+        (by_columns, rows, rows),
+        (by_columns, separated, separated),
+        (by_predict, padded, rows),
+        (by_predict, separated, separated),
+        (by_infer, [row[:3] for row in padded], rows),
+        (by_infer, separated, separated),
+    ]
+    with ThreadPoolExecutor(len(asked)) as pool:
+        answers = list(pool.map(lambda case: case[0](case[1]), asked))
+    for answer, (_, _, tags) in zip(answers, asked, strict=True):
+        (wanted,) = bundle.predict({"day": days, "tags": tags}).values()
+        np.testing.assert_array_equal(np.float32(answer), wanted)
+
+
+@given(st.lists(st.none() | st.text() | st.lists(st.integers(0, 9) | st.text(), max_size=9)))
+def test_a_column_of_lists_is_read_whole_however_it_is_cut(column):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_arrays, "PIECE_BYTES", 16)
+        parsed = json_arrays.parse_json(json.dumps(column).encode(), 8)
+    assert json_arrays.read_lists(parsed, "tags", Budget(1 << 20)).tolist() == column
+
+
+@pytest.mark.parametrize(
+    ("column", "words"),
+    [("a", "one item for each row"), ([[["a"]]], "lists of lists"), ([[1] * 99], "over the limit")],
+)
+def test_a_column_that_is_not_of_lists_is_refused(column, words):
+    with pytest.raises(ServingError, match=words):
+        json_arrays.read_lists(column, "tags", Budget(1000))

@@ -82,6 +82,8 @@ def are_copies(ragged: Sequence[Lists], inputs: Arrays) -> bool:
 
 def as_cells(padded: Array) -> Array:
     """A column of lists from rows that are padded with empty strings. Any two can be joined."""
+    if not padded.dtype.hasobject:  # NumPy's floats keep their width, which bounds an id.
+        return np.fromiter(map(list, padded), object, len(padded))
     rows = ([value for value in row if value != b""] for row in padded.tolist())
     return np.fromiter(rows, object, len(padded))
 

@@ -86,12 +86,7 @@ class TorchServable:
         inputs = _ports(program.inputs)
         lists: tuple[Lists, ...] = ()
         if bundle and (encoding := bundle.encoding):
-            inputs = (
-                *(Port(name, "string", (None,), raw=True) for name in encoding.categorical),
-                *(Port(name, "float32", (None,), raw=True) for name in encoding.numeric),
-                *(Port(name, "string", (None,), raw=True) for name in encoding.dates),
-                *(Port(name, "string", (None,), raw=True) for name in encoding.lists),
-            )
+            inputs = tuple(_column(name, kind) for name, kind in encoding.kinds.items())
         else:
             ragged = bundle.ragged if bundle else None
             ragged = find_ragged(program.exported) if ragged is None else ragged
@@ -182,6 +177,11 @@ def _ports(specs: Iterable[TensorSpec]) -> tuple[Port, ...]:
             message = f'"{port.name}" is {port.dtype}, which no protocol carries.'
             raise ServingError(Code.UNIMPLEMENTED, message)
     return ports
+
+
+def _column(name: str, kind: str) -> Port:
+    dtype = "float32" if kind == "numeric" else "string"
+    return Port(name, dtype, (None,), raw=True, is_list=kind == "list")
 
 
 def _cells(column: Array) -> list[object]:
