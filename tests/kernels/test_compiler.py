@@ -11,7 +11,7 @@ ARM = Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
 AVX512 = Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f")
 SIXTEEN_BITS = [
     Kernel(op, dtype, 150) for op in ("pool", "sgd") for dtype in ("float16", "bfloat16")
-]
+] + [Kernel("pool_wide", "int8", 150)]
 
 
 def assembly(kernel, target):
@@ -20,7 +20,7 @@ def assembly(kernel, target):
 
 
 def test_the_catalog_lists_every_operation():
-    assert {kernel.operation for kernel in kernels_for([150], ["float16"])} == set(OPERATIONS)
+    assert {kernel.operation for kernel in kernels_for([150], ["bfloat16"])} == set(OPERATIONS)
 
 
 @pytest.mark.parametrize(

@@ -196,3 +196,17 @@ def test_a_keyed_tables_state_goes_with_its_keys(case):
         table(torch.tensor([100]))
         train(table, optimizer, [5])
     assert torch.equal(new.take(old.keys()), old.take(old.keys()))
+
+
+def test_adamw_steps_as_torchs_where_every_row_is_looked_up():
+    torch.manual_seed(0)
+    ours = nn.Sequential(Embedding(5, 4), nn.Linear(4, 1))
+    theirs = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 1))
+    theirs.load_state_dict(ours.state_dict())
+    for model, kind in ((ours, optim.AdamW), (theirs, torch.optim.AdamW)):
+        optimizer = kind(model.parameters(), lr=0.3, eps=1e-12)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.arange(5)).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())

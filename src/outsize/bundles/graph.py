@@ -91,6 +91,8 @@ def _is_only_looked_up(node: Node) -> bool:
     def is_harmless(user: Node) -> bool:
         if user.target in (_LOOKUP, aten.sym_size.int):
             return True
+        if user.target is torch.ops.outsize.search.default:  # It answers where its queries are.
+            return node is not user.args[2]
         if inner := within_branches(node, user):
             return all(map(_is_only_looked_up, inner))
         is_view = user.target is operator.getitem or getattr(user.target, "is_view", False)

@@ -194,11 +194,20 @@ def _facts(manifest: Manifest) -> Iterator[tuple[str, str]]:
     if manifest.independent_rows:
         yield "rows", "independent"
     for table in manifest.tables:
-        yield "tables", f"{' = '.join(table.names)}: {_describe(table, manifest)}"
+        yield "tables", f"{' = '.join(table.names)}: {_describe(table, manifest)}{packing(table)}"
     if dense := sum(math.prod(tensor.shape) for tensor in manifest.tensors):
         yield "weights", f"{dense:,} outside the tables"
     for key, value in manifest.metadata.items():
         yield "metadata", f"{key}: {json.dumps(value, ensure_ascii=False)}"
+
+
+def packing(table: SavedRows) -> str:
+    """What to add to a sentence about the table, if it is packed."""
+    if table.error is None:
+        return ""
+    return (
+        f", packed from {table.dtype} to {table.layout[0].dtype} with an error of {table.error:.2%}"
+    )
 
 
 def _describe(table: SavedRows, manifest: Manifest) -> str:

@@ -96,9 +96,8 @@ def _lookups(
     if not isinstance(module, EmbeddingBagCollection):
         yield module, (args[0] if args else kwargs["input"]).flatten()
         return
-    for name, given in (args[0] if args else kwargs["inputs"]).items():
-        if name in module:
-            yield module[name], (given if torch.is_tensor(given) else given[0]).flatten()
+    for table, ids, *_ in module._calls(args[0] if args else kwargs["inputs"]).values():
+        yield table, ids.flatten()
 
 
 def _take(table: Any, ids: torch.Tensor) -> torch.Tensor:

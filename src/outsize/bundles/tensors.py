@@ -117,13 +117,15 @@ def move_in(program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gp
 
 
 def _only_looked_up(program: ExportedProgram, *, torchs_too: bool = False) -> set[str]:
-    """The parameters and buffers that no other operator than a lookup reads."""
+    """The parameters and buffers that no other operator than a lookup or a search reads."""
     signature = program.graph_signature
     names = {**signature.inputs_to_parameters, **signature.inputs_to_buffers}
 
     def looks_up(user: Node, node: Node) -> bool:
         if torchs_too and getattr(user.target, "overloadpacket", None) in TORCH_LOOKUPS:
             return node not in user.args[1:]
+        if user.target == torch.ops.outsize.search.default:
+            return node is not user.args[2]
         return bool(user.target == torch.ops.outsize.lookup.default)
 
     return set(names.values()) - {

@@ -1,6 +1,7 @@
 """Write a bundle."""
 
 import json
+import logging
 import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
@@ -21,6 +22,7 @@ from outsize.bundles.manifest import (
     Manifest,
     is_bundle,
     last_version,
+    packing,
     write_manifest,
 )
 from outsize.bundles.original import by_position, on_host, unwrapped
@@ -35,8 +37,11 @@ from outsize.storage.checksums import write_file
 from outsize.storage.commits import commit, draft_folder
 from outsize.storage.paths import at_home
 from outsize.tables.interface import (
+    TableDtype,
     TableFiles,
     TableTensors,
+    as_packed,
+    check_table_dtype,
     exportable,
     made_whole,
     on_first_worker,
@@ -53,6 +58,7 @@ def save(
     encoding: Encoding | None = None,
     independent_rows: bool = False,
     metadata: dict[str, Any] | None = None,
+    table_dtype: TableDtype | None = None,
 ) -> Path:
     """Write `model`, in eval mode, as the next version under `base_path`. Return its folder.
 
@@ -70,11 +76,14 @@ def save(
         independent_rows: A promise that row i of each output depends only on row i of each input,
             so that requests may be joined.
         metadata: Anything that JSON can hold.
+        table_dtype: Store the tables that only lookups and `search` read as "int8", with a scale
+            for each row, or as "bfloat16". What that loses is measured and logged.
     """
     base = at_home(base_path)
 
     def write() -> Path:
         _check_arguments(model, example_args, base)
+        check_table_dtype(table_dtype)
         described = {
             "independent_rows": independent_rows,
             "encoding": encoding.to_json() if encoding else None,
@@ -82,7 +91,7 @@ def save(
         }
         with by_position(inner := unwrapped(model), example_args) as args:
             _check_encoding(encoding, args)
-            return _write(inner, args, base, dynamic_shapes, described)
+            return _write(inner, args, base, dynamic_shapes, table_dtype, described)
 
     return on_first_worker(write, base)
 
@@ -92,6 +101,7 @@ def _write(
     args: tuple[Any, ...],
     base: Path,
     dynamic_shapes: Any,
+    table_dtype: TableDtype | None,
     described: dict[str, Any],
 ) -> Path:
     with (
@@ -99,7 +109,7 @@ def _write(
         evaluating(model),
         torch.autocast("cpu", enabled=False),
         draft_folder(base) as draft,
-        made_whole(model, files := TableFiles(draft, last_version(base))) as on_disk,
+        made_whole(model, files := TableFiles(draft, last_version(base), table_dtype)) as on_disk,
         on_host(model, _torch_tables(model), files),
     ):
         args = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, args)
@@ -127,11 +137,25 @@ def _write(
         )
         write_manifest(draft, manifest)
         program = load(draft).program
-        rehearse(program, model, example, axes, declared=dynamic_shapes is not None)
+        with as_packed(model, files):
+            rehearse(program, model, example, axes, declared=dynamic_shapes is not None)
         if not takes_its_example(program):
             (draft / MANIFEST).unlink()
             write_manifest(draft, manifest.model_copy(update={"example_runs": False}))
-        return commit(draft)
+        version = commit(draft)
+    if table_dtype:
+        _report_packing(version, manifest, table_dtype)
+    return version
+
+
+def _report_packing(version: Path, manifest: Manifest, dtype: str) -> None:
+    log = logging.getLogger("outsize.bundles")
+    if packed := [table for table in manifest.tables if table.error is not None]:
+        worst = max(packed, key=lambda table: table.error or 0)
+        others = f" That is the largest of {len(packed)} tables'." * (len(packed) > 1)
+        log.warning('%s holds "%s"%s.%s', version, worst.names[0], packing(worst), others)
+    else:
+        log.warning("%s has no table of outsize.tables that %s would make smaller.", version, dtype)
 
 
 def _check_arguments(model: object, args: object, base: Path) -> None:

@@ -7,6 +7,9 @@ from outsize.errors import ArgumentError
 from outsize.kernels import jobs
 
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+"""Of the dtypes in which a table can be trained."""
+INT8 = "int8"
+"""A bundle's rows of bytes, each followed by the float32 that they are multiplied by."""
 
 
 class Operation(NamedTuple):
@@ -16,7 +19,7 @@ class Operation(NamedTuple):
     tuned: bool = False  # whether that one is built by a function of the `Target`
 
 
-_ALL = tuple(ITEM_BYTES)
+_ALL, _PACKED = tuple(ITEM_BYTES), (INT8, "bfloat16")
 OPERATIONS = {
     "resolve": Operation("ids", jobs.Resolve),
     "insert": Operation("ids", jobs.Insert),
@@ -30,6 +33,9 @@ OPERATIONS = {
     "fill": Operation("noise", jobs.Fill, _ALL),
     "pool": Operation("pooling", jobs.Pool, _ALL),
     "pool_max": Operation("pooling", jobs.Pool, _ALL),
+    "pool_wide": Operation("pooling", jobs.Pool, _PACKED),
+    "pool_max_wide": Operation("pooling", jobs.Pool, _PACKED),
+    "search": Operation("search", jobs.Search, (*_ALL, INT8)),
     "weight_gradient": Operation("pooling", jobs.Pool, _ALL),
     "coalesce": Operation("rules", jobs.Update, ("float32",)),
     "assign": Operation("rules", jobs.Update, ("float32",)),
@@ -59,17 +65,17 @@ def kernels_for(widths: Iterable[int], dtypes: Iterable[str]) -> list[Kernel]:
     """List every kernel that volumes, and tables of these widths and dtypes, can need."""
     widths, dtypes = list(widths), list(dtypes)
     for dtype in dtypes:
-        if dtype not in ITEM_BYTES:
-            raise ArgumentError(f'"{dtype}" is not a row dtype. Use {", ".join(ITEM_BYTES)}.')
+        if dtype not in (known := (*_ALL, INT8)):
+            raise ArgumentError(f'"{dtype}" is not a row dtype. Use {", ".join(known)}.')
     for width in widths:
         if width < 1:
             raise ArgumentError(f"a width must be at least 1, not {width}.")
     found = [Kernel(name) for name, operation in OPERATIONS.items() if not operation.dtypes]
     found += [
-        Kernel(name, dtype if dtype in operation.dtypes else operation.dtypes[0], width)
+        Kernel(name, dtype if dtype in operation.dtypes else "float32", width)
         for dtype in dtypes
         for width in widths
         for name, operation in OPERATIONS.items()
-        if operation.dtypes
+        if dtype in operation.dtypes or (operation.dtypes == ("float32",) and dtype != INT8)
     ]
     return list(dict.fromkeys(found))

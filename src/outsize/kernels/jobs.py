@@ -113,6 +113,30 @@ class Pool(NamedTuple):
     winners: int  # `pool_max` only: int32, each maximum's place in its bag, or -1
 
 
+SEARCH_TILE = 48  # rows
+
+
+class Search(NamedTuple):
+    """Keep each query's `k` best rows, in one heap for each part, whose root is the worst."""
+
+    table: int
+    size: int
+    keys: Int64s
+    first_key: int  # as in `Fill`
+    key_step: int
+    skipped: Bytes  # if given, true for each row that is not to be found
+    padded: int  # whether the key `padding` is skipped too
+    padding: int
+    queries: int  # float32, as groups × columns × two registers' lanes
+    asked: int  # the number of queries
+    groups: int
+    k: int
+    floors: Floats  # parts × groups × lanes: the score of each root, or infinity for no query
+    scores: Floats  # parts × asked × k
+    ids: Int64s
+    scratch: int  # float32, as parts × `SEARCH_TILE` × (columns + lanes)
+
+
 class Scatter(NamedTuple):
     """Deal the ids of one lookup into the partitions of a workspace."""
 

@@ -1,6 +1,7 @@
-"""Adam."""
+"""Adam and AdamW."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +17,7 @@ _RULE = Rule("adam", (Slot("exp_avg"), Slot("exp_avg_sq")))
 class Adam(TableOptimizer):
     """`torch.optim.SparseAdam` on tables, and `torch.optim.Adam` on other parameters.
 
-    Moments and decay touch only the rows that were looked up. `decoupled_weight_decay=True` gives
-    AdamW.
+    Moments and decay touch only the rows that were looked up.
     """
 
     def __init__(
@@ -88,3 +88,26 @@ class Adam(TableOptimizer):
             has_complex=any(param.is_complex() for param in params),
             **{name: group[name] for name in (*names, "foreach", "fused")},
         )
+
+
+class AdamW(Adam):
+    """`Adam` with `torch.optim.AdamW`'s decay, and its default of 0.01."""
+
+    def __init__(
+        self,
+        params: Parameters,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(
+            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:  # The state may be a plain Adam's.
+            group["decoupled_weight_decay"] = True

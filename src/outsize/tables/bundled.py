@@ -16,14 +16,15 @@ from torch import Tensor
 
 from outsize.segments import changes
 from outsize.segments.files import FOLDER, write_segment
-from outsize.segments.records import Batch, Column, Ids, as_bytes, chunk_rows, fingerprints
+from outsize.segments.records import Batch, Column, Ids, as_bytes, chunk_rows, fields, fingerprints
 from outsize.storage.checksums import Checksum, DamagedError, check_file, digest_of
 from outsize.storage.commits import link_or_copy
 from outsize.storage.tensor_files import file_chunks, map_tensor, write_pieces, write_tensors
 from outsize.tables.index import build_index, find_keys, keys_at, keys_of
+from outsize.tables.packing import Packer, TableDtype, unpacked
 from outsize.tables.placement import Placement
-from outsize.tables.saved import WEIGHT, Matrix, SavedRows
-from outsize.tables.stores.read_only import FiledStore, PatchedStore, stand_in
+from outsize.tables.saved import WEIGHT, Matrix, SavedRows, Shape
+from outsize.tables.stores.read_only import FiledStore, MappedStore, stand_in
 
 WORTH_SHARING = 1 << 20  # bytes
 _MOST_PATCH_ROWS = 1 << 21  # Their index is built in memory, and takes 64 MiB.
@@ -35,6 +36,7 @@ class TableTensors(NamedTuple):
     weight: Tensor
     pairs: Tensor | None = None  # the index of a keyed table
     keys: Tensor | None = None  # of its rows
+    is_exact: bool = False  # whether it must not be packed
 
 
 class Earlier(NamedTuple):
@@ -53,11 +55,15 @@ def most_patched(rows: int) -> int:
 class TableFiles:
     """Writes the files of one version's tables, and gathers the `checksums` of all but segments."""
 
-    def __init__(self, folder: Path, earlier: Earlier | None) -> None:
+    def __init__(self, folder: Path, earlier: Earlier | None, dtype: TableDtype | None) -> None:
+        """Tables that only lookups read are packed into `dtype`."""
+        self._dtype = dtype
         self._folder, self._earlier = folder, earlier or Earlier(folder, {}, {})
         self._count = 0
         self._placed: dict[str, str] = {}  # the files of `place`, by name
         self.checksums: dict[str, Checksum] = {}
+        self.packed: dict[str, SavedRows] = {}
+        """Those that `add_table` has packed, by each of their names."""
 
     def place(self, name: str, like: Tensor, runs: Iterable[Tensor]) -> Tensor:
         """Write a table that is not whole on the host from runs of its rows, and map it."""
@@ -78,44 +84,81 @@ class TableFiles:
         return file
 
     def add_table(self, names: Sequence[str], table: TableTensors, *, may_patch: bool) -> SavedRows:
-        """Store a table that is in memory. Only lookups can read one that has a patch."""
-        column = Column.of(WEIGHT, table.weight)
+        """Store a table that is in memory. Only lookups can read one that is packed or patched."""
+        count, width = table.weight.shape
+        dtype = Column.of(WEIGHT, table.weight).dtype
+        shape = Shape(count if table.keys is None else None, width, dtype)
+        pack = Packer(names[0], shape, self._dtype if may_patch and not table.is_exact else None)
         saved = SavedRows(
-            length=len(table.weight) if table.keys is None else None,
-            dtype=column.dtype,
+            length=shape.length,
+            dtype=dtype,
             placement=Placement(),
             initial=None,
-            layout=(column,),
-            rows=len(table.weight),
+            layout=pack.layout,
+            rows=count,
         )
-        old = self._alike(names[0], saved)
+        placed = self._placed_as(names)
+        rows = _Rows(table.weight if placed is None else self._folder / placed, pack)
         matrices: Sequence[Matrix] = ()
+        old = self._alike(names[0], saved)
         if old and may_patch and table.weight.nbytes >= WORTH_SHARING:
             # The earlier version may be damaged, or be deleted meanwhile.
             with contextlib.suppress(changes.TooDifferent, DamagedError, FileNotFoundError):
-                matrices = self._patch(names, table, old.matrices[0])
+                matrices = self._patch(names[0], rows, table.keys, old.matrices[0])
         if not matrices:
-            file = self.add_tensor(names, table.weight)
+            pack.start_again()
+            file = (
+                self._write(names[0], rows) if pack.packs else self.add_tensor(names, table.weight)
+            )
             index = None if table.pairs is None else self.add_tensor(["index"], table.pairs)
             matrices = [Matrix(file=file, index=index)]
-        return saved.model_copy(update={"matrices": tuple(matrices)})
+        if placed and placed != matrices[0].file:
+            (self._folder / placed).unlink()
+            del self.checksums[placed]
+        saved = saved.model_copy(update={"matrices": tuple(matrices), "error": pack.error})
+        self.packed |= dict.fromkeys(names if pack.packs else (), saved)
+        return saved
 
     def add_scanned(
-        self, name: str, saved: SavedRows, scan: Callable[[], Iterator[Batch]]
+        self, name: str, saved: SavedRows, scan: Callable[[], Iterator[Batch]], *, is_exact: bool
     ) -> SavedRows:
         """Store a table that is on disk. `scan` goes through its rows by ascending id."""
         (target := self._folder / FOLDER).mkdir(exist_ok=True)
+        [column], pack = saved.layout, Packer(name, saved.shape, None if is_exact else self._dtype)
+        saved = saved.model_copy(update={"layout": pack.layout})
+
+        def packed(batch: Batch) -> Batch:
+            if not pack.packs:
+                return batch
+            records = as_bytes(pack(column.tensor(batch.records)))
+            return Batch(batch.ids, records, fingerprints(fields(records, pack.layout)))
+
         old, segments, most = self._alike(name, saved), None, most_patched(saved.rows)
         if old and old.segments and (base := old.segments[0]).nbytes >= WORTH_SHARING:
-            source = self._earlier.folder / FOLDER
+            source, batches = self._earlier.folder / FOLDER, map(packed, scan())
             if abs(saved.rows - base.rows) <= most:
-                segments = changes.write_patch(target, scan(), source, old.segments, most)
-        segments = segments or write_segment(target, saved.layout, scan())
-        return saved.model_copy(update={"segments": tuple(segments)})
+                segments = changes.write_patch(target, batches, source, old.segments, most)
+        if not segments:
+            pack.start_again()
+            segments = write_segment(target, saved.layout, map(packed, scan()))
+        return saved.model_copy(update={"segments": tuple(segments), "error": pack.error})
 
     def open(self, saved: SavedRows) -> Tensor:
-        """A weight that reads what `add_scanned` wrote."""
-        return stand_in(FiledStore(self._folder, saved))
+        """A weight that reads a table which is on disk, packed or patched."""
+        weight = open_table(self._folder, saved, {})
+        assert weight is not None
+        return weight
+
+    def open_index(self, saved: SavedRows) -> Tensor | None:
+        return map_tensor(self._folder / index) if (index := saved.matrices[0].index) else None
+
+    def _write(self, name: str, rows: "_Rows", places: Ids | None = None, file: str = "") -> str:
+        """All the rows, or those at the ascending `places`."""
+        file, runs = file or self._new_file(), rows.pick(places)
+        like = rows.like(rows.count if places is None else len(places))
+        self.checksums[file] = write_pieces(self._folder / file, name, like, runs)
+        self._share_equal(file, self.checksums[file].whole)
+        return file
 
     def _new_file(self) -> str:
         (self._folder / "tables").mkdir(exist_ok=True)
@@ -130,38 +173,29 @@ class TableFiles:
         kinds = {(each.shape, each.layout, each.on_disk) for each in (old or new, new)}
         return old if len(kinds) == 1 else None
 
-    def _patch(self, names: Sequence[str], table: TableTensors, base: Matrix) -> list[Matrix]:
+    def _patch(self, name: str, rows: "_Rows", keys: Tensor | None, base: Matrix) -> list[Matrix]:
         """Link the files of `base`, and write what differs from it."""
-        placed, old = self._placed_as(names), self._earlier
-        rows = _Rows(table.weight if placed is None else self._folder / placed)
+        old = self._earlier
         with contextlib.ExitStack() as spares:
             # The index first, since the comparison trusts it.
             links = [spares.enter_context(self._link(base.index))] if base.index else []
             check_file(old.folder / base.file, old.files[base.file], whole=False)
             held = _Base(old.folder / base.file, links[0][0] if links else None)
-            places, ids, removed = _compare(rows, table.keys, held)
+            places, ids, removed = _compare(rows, keys, held)
             links.insert(0, spares.enter_context(self._link(base.file)))
-            files = [placed or self._new_file(), *(self._new_file() for _ in links[1:])]
-            patch = []
-            if len(ids) or len(removed):
-                patch.append(self._write_patch(files[0], names[0], rows, places, [ids, removed]))
+            files = [self._new_file() for _ in links]
             for file, (spare, checksum) in zip(files, links, strict=True):
                 spare.replace(self._folder / file)
                 self.checksums[file] = checksum
-        return [Matrix(file=files[0], index=files[1] if base.index else None), *patch]
-
-    def _write_patch(
-        self, base: str, name: str, rows: "_Rows", places: Ids, ids: Sequence[Ids]
-    ) -> Matrix:
-        stem, folder = base.removesuffix(".safetensors"), self._folder
+        whole = Matrix(file=files[0], index=files[1] if base.index else None)
+        if not len(ids) + len(removed):
+            return [whole]
+        stem = whole.file.removesuffix(".safetensors")
         file, index = f"{stem}-patch.safetensors", f"{stem}-patch-index.safetensors"
-        like = rows.tensor().new_empty(len(places), *rows.column.shape, device="meta")
-        self.checksums[file] = write_pieces(folder / file, name, like, rows.pick(places))
-        keys = torch.from_numpy(np.concatenate(ids))
-        self.checksums[index] = write_tensors(folder / index, {"index": build_index(keys)})
-        for each in (file, index):
-            self._share_equal(each, self.checksums[each].whole)
-        return Matrix(file=file, index=index)
+        pairs = build_index(torch.from_numpy(np.concatenate([ids, removed])))
+        self.checksums[index] = write_tensors(self._folder / index, {"index": pairs})
+        self._share_equal(index, self.checksums[index].whole)
+        return [whole, Matrix(file=self._write(name, rows, places, file), index=index)]
 
     def _share_equal(self, file: str, digest: str) -> bool:
         """Make `file` a link to any of the last version's that has this digest."""
@@ -191,21 +225,34 @@ class TableFiles:
 class _Rows:
     """A matrix to go through in chunks. A file is mapped anew for each, so that no page stays."""
 
-    def __init__(self, source: Tensor | Path) -> None:
-        self._source = source
-        self.count, self.column = len(whole := self.tensor()), Column.of(WEIGHT, whole)
-        self.step = chunk_rows((self.column,))
+    def __init__(self, source: Tensor | Path, pack: Packer | None = None) -> None:
+        self._source, self._pack = source, pack if pack and pack.packs else None
+        self.count = len(whole := self._tensor())
+        self.step = chunk_rows((Column.of(WEIGHT, whole),))
 
-    def tensor(self) -> Tensor:
+    def _tensor(self) -> Tensor:
         return self._source if isinstance(self._source, Tensor) else map_tensor(self._source)
 
-    def fingerprints(self, places: Ids) -> Ids:
-        return fingerprints([as_bytes(self.tensor())], places)
+    def _packed(self, rows: Tensor, *, measures: bool) -> Tensor:
+        return self._pack(rows, measures=measures) if self._pack else rows
 
-    def pick(self, places: Ids) -> Iterator[Tensor]:
+    def like(self, count: int) -> Tensor:
+        """What `pick` gives, for this many rows and without values."""
+        none = self._packed(self._tensor()[:0], measures=False)
+        return none.new_empty(count, none.shape[1], device="meta")
+
+    def fingerprints(self, places: Ids) -> Ids:
+        if not self._pack:
+            return fingerprints([as_bytes(self._tensor())], places)
+        return fingerprints([as_bytes(self._pack(self._tensor()[torch.from_numpy(places)]))])
+
+    def pick(self, places: Ids | None) -> Iterator[Tensor]:
         for start in range(0, self.count, self.step):
-            first, last = places.searchsorted([start, start + self.step])
-            yield self.tensor()[torch.from_numpy(places[first:last])]
+            rows = self._tensor()[start : start + self.step]
+            if places is not None:
+                first, last = places.searchsorted([start, start + self.step])
+                rows = rows[torch.from_numpy(places[first:last] - start)]
+            yield self._packed(rows, measures=places is None)
 
 
 class _Base:
@@ -243,17 +290,25 @@ def open_table(
     """A weight for lookups, or None if the table's one matrix will do as it is."""
     if saved.on_disk:
         return stand_in(FiledStore(folder, saved))
-    return stand_in(PatchedStore(folder, saved, unverified)) if saved.matrices[1:] else None
+    if saved.is_packed or saved.matrices[1:]:
+        return stand_in(MappedStore(folder, saved, unverified))
+    return None
 
 
 def read_table(folder: Path, saved: SavedRows) -> tuple[Tensor, Tensor | None]:
     """The rows of a table that was in memory, with any patch applied, and their keys."""
     base, *patches = saved.matrices
-    rows = map_tensor(folder / base.file)
+    dtype = saved.shape.layout[0].torch_dtype
+
+    def read(matrix: Matrix) -> Tensor:
+        stored = map_tensor(folder / matrix.file)
+        return unpacked(stored).to(dtype) if saved.is_packed else stored
+
+    rows = read(base)
     keys = keys_of(map_tensor(folder / base.index)) if base.index else None
     for patch in patches:
         assert patch.index
-        new, ids = map_tensor(folder / patch.file), keys_of(map_tensor(folder / patch.index))
+        new, ids = read(patch), keys_of(map_tensor(folder / patch.index))
         if keys is None:
             rows[ids] = new  # The mapping is private.
         else:

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Protocol
 
 import torch
 import xxhash
@@ -12,11 +13,21 @@ from torch import Tensor, nn
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.storage.memory import require
+from outsize.suggestions import unknown
 from outsize.tables.home import budget_of, device_of, divide, folder_of, own_placement
 from outsize.tables.modules import EmbeddingBag
 from outsize.tables.stores.disk import store as disk
-from outsize.tables.table import run
+from outsize.tables.table import Call, run
 from outsize.torch_private import has_hooks, own_modules
+
+
+class KeyedJagged(Protocol):
+    """What a collection uses of TorchRec's `KeyedJaggedTensor`."""
+
+    def to_dict(self) -> Mapping[str, Any]: ...
+
+
+Inputs = Mapping[str, Tensor | tuple[Tensor, ...]] | KeyedJagged
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -25,13 +36,17 @@ class EmbeddingBagCollection(nn.Module):
     `tables` maps each name to `(num_embeddings, embedding_dim)`. The other arguments are
     `EmbeddingBag`'s, and apply to every table. A table's seed comes from `seed` and its name.
     With `path`, each table gets a folder in it, and they share the budget `memory`.
+    `features` maps further names of inputs to the table that each shares.
     """
+
+    _features: Mapping[str, str] = MappingProxyType({})
 
     def __init__(
         self,
         tables: Mapping[str, tuple[int | None, int]],
         mode: str = "mean",
         *,
+        features: Mapping[str, str] | None = None,
         seed: int | None = None,
         path: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
@@ -39,6 +54,8 @@ class EmbeddingBagCollection(nn.Module):
     ) -> None:
         super().__init__()
         _check_sizes(tables)
+        _check_features(features or {}, tables)
+        self._features = dict(features or {})
         if path is None:
             _check_room(tables, options)
         budgets = {} if path is None else divide(budget_of(memory), tables)
@@ -79,33 +96,51 @@ class EmbeddingBagCollection(nn.Module):
     def close(self) -> None:
         disk.close(disk.disk_stores(self.parameters()))
 
-    def forward(self, inputs: Mapping[str, Tensor | tuple[Tensor, ...]]) -> dict[str, Tensor]:
-        """Look up the tables that `inputs` names.
+    def forward(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Look up the tables or features that `inputs` names.
 
         Each input is `ids`, `(ids, offsets)` or `(ids, offsets, per_sample_weights)`. Without
-        offsets, 1-D ids are one per bag and 2-D ids are one row per bag.
+        offsets, 1-D ids are one per bag and 2-D ids are one row per bag. Of a `KeyedJaggedTensor`,
+        keys that name nothing here are passed over.
         """
-        if not isinstance(inputs, Mapping):
-            raise ArgumentError(f"inputs must map table names to ids, not be a {type(inputs)}.")
+        calls = self._calls(inputs)
+        joint = {name: call for name, call in calls.items() if _is_ordinary(call[0])}
+        results = {name: _call_alone(*call) for name, call in calls.items() if name not in joint}
+        results.update(zip(joint, run(list(joint.values())), strict=True))
+        return results if len(joint) == len(calls) else {name: results[name] for name in calls}
+
+    def _calls(self, inputs: Inputs) -> dict[str, Call]:
         calls: dict[str, Any] = {}
-        results: dict[str, Any] = dict.fromkeys(inputs)
         bags = own_modules(self.embedding_bags)
-        for name, given in inputs.items():
-            if name not in self._attributes:
-                raise ArgumentError(f"there is no table {name!r}. The tables are {list(self)}.")
+        for name, given in (
+            inputs if isinstance(inputs, Mapping) else self._unpack(inputs)
+        ).items():
+            if (attribute := self._attributes.get(self._features.get(name, name))) is None:
+                known = [*self, *self._features]
+                raise ArgumentError(f"there is no table {name!r}. The tables are {known}.")
             parts: Any = given if isinstance(given, (tuple, list)) else (given,)
             if not 1 <= len(parts) <= 3:
                 raise ArgumentError(
                     f'table "{name}": expected ids, (ids, offsets) or (ids, offsets, '
                     f"per_sample_weights), but got a sequence of {len(parts)}."
                 )
-            table = bags[self._attributes[name]]
-            if _is_ordinary(table):
-                calls[name] = (table, *parts, None, None)[:4]
-            else:
-                results[name] = _call_alone(table, *parts)
-        results.update(zip(calls, run(list(calls.values())), strict=True))
-        return results
+            calls[name] = (bags[attribute], *parts, None, None)[:4]
+        return calls
+
+    def _unpack(self, keyed: KeyedJagged) -> dict[str, Any]:
+        if not (hasattr(keyed, "to_dict") and hasattr(keyed, "lengths")):
+            raise ArgumentError(f"inputs must map table names to ids, not be a {type(keyed)}.")
+        inputs, every = {}, keyed.to_dict()
+        for name, jagged in every.items():
+            if (table := self._features.get(name, name)) in self._attributes:
+                offsets = jagged.offsets()[: None if self[table].include_last_offset else -1]
+                inputs[name] = jagged.values(), offsets, jagged.weights_or_none()
+        if not inputs:
+            raise ArgumentError(
+                f"none of the keys {list(every)} names one of the tables {list(self)}. Say which "
+                "table each reads, as in features={'history': 'item'}."
+            )
+        return inputs
 
 
 def _is_ordinary(table: nn.Module) -> bool:
@@ -128,6 +163,14 @@ def _check_sizes(tables: Mapping[str, tuple[int | None, int]]) -> None:
                 "tables must map names to (num_embeddings, embedding_dim), "
                 f"not {name!r} to {size!r}."
             )
+
+
+def _check_features(features: Mapping[str, str], tables: Mapping[str, object]) -> None:
+    for name, table in features.items():
+        if table not in tables:
+            raise ArgumentError(f'feature "{name}": {unknown("table", table, tables)}')
+        if name in tables and name != table:
+            raise ArgumentError(f'feature "{name}" has the name of another table than its own.')
 
 
 def _check_room(tables: Mapping[str, tuple[int | None, int]], options: dict[str, Any]) -> None:

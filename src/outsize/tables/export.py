@@ -50,18 +50,34 @@ def exportable(model: nn.Module) -> Iterator[list[TableTensors]]:
             undo.callback(delattr, table, "_exported")
             table._exported = store_of(table.weight)
             if not isinstance(weight := table.weight, Handle):
-                tensors[id(weight)] = TableTensors(weight)
+                tensors[id(weight)] = TableTensors(weight, is_exact=table._is_exact)
                 continue
             assert not weight.store.is_spread
             assert not weight.store.is_paged
             rows = weight.store.rows()
             plain = nn.Parameter(rows.matrix, requires_grad=False)
-            own = tensors.setdefault(id(weight), TableTensors(plain, rows.pairs, rows.keys))
+            own = TableTensors(plain, rows.pairs, rows.keys, table._is_exact)
+            own = tensors.setdefault(id(weight), own)
             undo.callback(setattr, table, "weight", weight)
             table.weight = own.weight
             table.register_buffer("index", own.pairs)
             undo.callback(delattr, table, "index")
         yield list(tensors.values())
+
+
+@contextlib.contextmanager
+def as_packed(model: nn.Module, files: TableFiles) -> Iterator[None]:
+    """Meanwhile, the tables that were packed after `exportable` answer from their files."""
+    with contextlib.ExitStack() as undo:
+        for path, table in model.named_modules(remove_duplicate=False):
+            saved = files.packed.get(f"{path}.weight".removeprefix("."))
+            if saved and isinstance(table, Table) and table._exported is None:
+                undo.callback(setattr, table, "weight", table.weight)
+                undo.callback(delattr, table, "_exported")
+                undo.callback(delattr, table, "index")
+                table._exported, table.weight = store_of(table.weight), files.open(saved)
+                table.register_buffer("index", files.open_index(saved))
+        yield
 
 
 def _whole_weight(sharded: Tensor, matrix: Tensor, keys: Tensor | None) -> nn.Parameter:
@@ -168,7 +184,8 @@ def _filed(model: nn.Module, files: TableFiles) -> Iterator[dict[tuple[str, ...]
                 layout=shares[0].shape.layout,
                 rows=sum(share.rows for share in shares),
             )
-            saved = files.add_scanned(name, whole, functools.partial(store.scan, shares))
+            scan = functools.partial(store.records_of, shares)
+            saved = files.add_scanned(name, whole, scan, is_exact=first._is_exact)
             written[tuple(tables)], weight = saved, files.open(saved)
             for table in tables.values():
                 undo.callback(setattr, table, "weight", table.weight)

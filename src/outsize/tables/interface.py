@@ -5,7 +5,8 @@ They reach a table's rows through `store_of(weight)`, and never ask which class 
 
 from outsize.tables.access import load_table, places_of
 from outsize.tables.bundled import Earlier, TableFiles, TableTensors, open_table, read_table
-from outsize.tables.export import exportable, made_whole, on_first_worker
+from outsize.tables.export import as_packed, exportable, made_whole, on_first_worker
+from outsize.tables.packing import TableDtype, check_table_dtype
 from outsize.tables.parameter import claim, is_handle, is_table, parameter, store_of
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows
@@ -37,7 +38,8 @@ __all__ = [  # noqa: RUF022
     "KEY", "SLOT_BYTES", "Saved", "SavedRows", "Shape", "StateColumn", "StateMemory", "WEIGHT",
     "follow_snapshot", "inspect_table", "is_table_folder", "load_table", "note_loaded_with",
     # Writing a bundle
-    "Earlier", "TableFiles", "TableTensors", "exportable", "made_whole", "on_first_worker",
+    "Earlier", "TableDtype", "TableFiles", "TableTensors", "as_packed", "check_table_dtype",
+    "exportable", "made_whole", "on_first_worker",
     # Running a bundle
     "bags_of", "is_stand_in", "look_up", "open_table", "read_table", "verifier_of",
     "verify_blocks_on_use",

@@ -247,7 +247,7 @@ def rows_of(weight: Tensor) -> Rows:
     """The rows behind any table's weight."""
     if type(weight) is Handle:
         return weight.store.rows()
-    return checked_rows(weight)
+    return source.rows() if (source := getattr(weight, SOURCE, None)) else checked_rows(weight)
 
 
 def store_of(weight: Tensor) -> Store:

@@ -46,6 +46,10 @@ class Rows:
             raise moved_error()
         return _kernel(operation, self.dtype, self.width)
 
+    def floats(self, places: Tensor) -> Tensor:
+        """A float32 copy of some rows."""
+        return self.matrix[places].float()
+
     def check_holds(self, count: int, width: int) -> None:
         """Refuse rows that were resolved against a larger table, or one of another width."""
         if count > self.count or width != self.width:
@@ -53,6 +57,14 @@ class Rows:
                 "a table changed shape between its lookup and its update. Call zero_grad() after "
                 "replacing a table's rows."
             )
+
+
+class Chunk(NamedTuple):
+    """Some of a table's rows, with their keys or their numbering."""
+
+    rows: Rows
+    skipped: Tensor | None = None
+    """True for each row that no longer counts."""
 
 
 def moved_error() -> ArgumentError:

@@ -12,14 +12,26 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from outsize.errors import UnsupportedError
 from outsize.segments.chain import Chain
 from outsize.segments.files import Segment
-from outsize.segments.records import Batch, Bytes, Column, Ids, Layout, as_bytes, convert, fields
+from outsize.segments.records import (
+    Batch,
+    Bytes,
+    Column,
+    Ids,
+    Layout,
+    as_bytes,
+    chunk_rows,
+    convert,
+    fields,
+)
 from outsize.tables.placement import Placement, owners
-from outsize.tables.rows import Initial, Rows
+from outsize.tables.rows import Chunk, Initial, Rows
 
 WEIGHT, KEY = "weight", "key"
 """The columns that hold a row, and its key if records go by their place."""
+_MOST_SCANNED = 1 << 38  # numbers, which take many minutes
 
 
 class Shape(NamedTuple):
@@ -65,6 +77,8 @@ class SavedRows(BaseModel, frozen=True):
     segments: tuple[Segment, ...] = ()
     matrices: tuple[Matrix, ...] = ()
     """The whole table, and then patches of it. As among segments, the last with an id counts."""
+    error: float | None = None
+    """Of packed rows: the root mean square of what they lost, as a share of their own."""
     steps: dict[str, int] = {}
     """Of an on-disk table: how many each kind of optimizer has taken, by its first column."""
     partners: tuple[str, ...] = ()
@@ -74,6 +88,11 @@ class SavedRows(BaseModel, frozen=True):
     def shape(self) -> Shape:
         """That of the whole table."""
         return Shape(self.length, self.layout[0].shape[0], self.dtype)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether the rows are stored in a smaller dtype than the table's."""
+        return self.layout[0].dtype != self.dtype
 
     @property
     def step(self) -> int:
@@ -94,6 +113,45 @@ def initial_records(initial: Initial, ids: Ids, layout: Layout) -> Bytes:
     values = torch.empty(len(ids), *weight.shape, dtype=weight.torch_dtype, device="cpu")
     initial.fill(Rows(values, None, torch.from_numpy(np.ascontiguousarray(ids))))
     return convert(as_bytes(values), layout[:1], layout)
+
+
+def read_rows(chain: Chain, ids: Ids, shape: Shape, initial: Initial) -> tuple[Tensor, Ids]:
+    """The rows of ascending ids, and the positions of those that are stored.
+
+    Any other is its initial value, or zeros if the table is keyed.
+    """
+    held, batch = chain.read(ids, shape.layout)
+    records = batch.records
+    if len(held) < len(ids):
+        records = np.zeros((len(ids), records.shape[1]), np.uint8)
+        if shape.length is not None:
+            records[:] = initial_records(initial, ids, shape.layout)
+        records[held] = batch.records
+    return shape.layout[0].tensor(records), held
+
+
+def scan_rows(chain: Chain, saved: SavedRows) -> Iterator[Chunk]:
+    """Every row of one worker's share of an on-disk table, stored or not."""
+    shape, step = saved.shape, chunk_rows(saved.layout)
+    if shape.length is None:
+        for batch in chain.scan(shape.layout, step * shape.layout[0].size):
+            yield Chunk(
+                Rows(shape.layout[0].tensor(batch.records), None, torch.from_numpy(batch.ids))
+            )
+        return
+    if shape.length * shape.width > _MOST_SCANNED:
+        raise UnsupportedError(
+            f"a table of {shape} has too many rows to go through them all. With None as its number "
+            "of rows, it would have only those that were looked up."
+        )
+    assert saved.initial
+    every = saved.placement.ids(saved.placement.count(shape.length))
+    for start in range(0, len(every), step):
+        some = every[start : start + step]
+        rows, _ = read_rows(
+            chain, np.arange(some.start, some.stop, some.step), shape, saved.initial
+        )
+        yield Chunk(Rows(rows, numbering=(some.start, some.step)))
 
 
 def own_records(

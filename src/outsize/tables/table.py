@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from outsize.cluster import averaging
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, UnsupportedError
-from outsize.tables import access, to_device
+from outsize.tables import access, search, to_device
 from outsize.tables.home import Home, Location, blank, common_seed, device_of, holding
 from outsize.tables.parameter import (
     Handle,
@@ -61,6 +61,7 @@ class Table(nn.Module):
     host: bool = False  # whether the rows stay on the host, wherever the model goes
     _destination: torch.device | None = None  # the GPU that then gets the results
     _settings: Settings | None = None
+    _is_exact = False  # whether a bundle must keep its dtype
     _exported: Store | None = None  # while an export has put a tensor in place of the weight
 
     def __init__(
@@ -198,6 +199,21 @@ class Table(nn.Module):
         """Add to rows. An id's duplicates are summed."""
         add = joint.add if is_spread(self.weight) else access.add
         add(self._bare_request(ids, inserts=True), rows)
+
+    def search(self, queries: Tensor, k: int = 10) -> tuple[Tensor, Tensor]:
+        """The `k` rows that have the largest dot products with each query: scores and ids.
+
+        It is exact, and the best come first. Of equal scores the smaller id comes first, and the
+        padding row is never found. Scores are float32, and have no gradient.
+        """
+        if is_compiling():
+            return torch.compiler.disable(self.search)(queries, k)  # type: ignore[no-any-return]
+        label, weight, pairs = self._label(), self.weight, self._buffers.get("index")
+        search.check(label, self.embedding_dim, queries, k)
+        if is_recorded() or pairs is not None or source_of(weight):
+            scores, ids = search.search_saved(weight, pairs, queries, k, self.padding_idx, label)
+            return scores.detach(), ids
+        return search.search(label, weight, queries, k, self.padding_idx)
 
     def flush(self) -> None:
         """Save an on-disk table: its path opens as it is now, whatever happens to this process."""

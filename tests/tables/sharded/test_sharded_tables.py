@@ -61,6 +61,17 @@ def stay_until_all_are_done(folder):
         time.sleep(0.01)
 
 
+@check
+def each_worker_searches_all_the_rows_with_its_own_queries():
+    queries = torch.randn(WORKERS, 2, WIDTH)[cluster.rank(), : cluster.rank()]
+    for length in (ROWS, None):
+        spread, whole = (Embedding(length, WIDTH, seed=1, sharded=s) for s in (True, False))
+        spread(EVERY), whole.add(EVERY, torch.zeros(ROWS, WIDTH))
+        assert_close(spread.search(queries, 20), whole.search(queries, 20), rtol=0, atol=0)
+        with pytest.raises(ArgumentError, match="NaN or infinity"):
+            spread.search(torch.ones(WIDTH) / cluster.rank())
+
+
 def a_loss_without_any_sharded_table_ends_the_cluster_with_both_sides_shown():
     table = Embedding(ROWS, WIDTH, sharded=True)
     loss = table(EVERY).sum()

@@ -16,12 +16,12 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from outsize.kernels.catalog import ITEM_BYTES
+from outsize.kernels.catalog import INT8, ITEM_BYTES
 
 _LINE_BYTES = 64
 _FLOAT, _HALF = ir.FloatType(), ir.HalfType()
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-_STORED = {"float32": _FLOAT, "float16": _HALF, "bfloat16": _I16, "int32": _I32}
+_STORED = {"float32": _FLOAT, "float16": _HALF, "bfloat16": _I16, "int32": _I32, INT8: _I8}
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -241,6 +241,8 @@ def lane_numbers(_: Any, layout: Any) -> Any:
 def _widen(builder: Any, stored: Any) -> Any:
     if stored.type.element == _HALF:
         return builder.fpext(stored, _retyped(stored, _FLOAT))
+    if stored.type.element == _I8:
+        return builder.sitofp(stored, _retyped(stored, _FLOAT))
     if stored.type.element == _I16:
         bits = builder.zext(stored, _retyped(stored, _I32))
         return builder.bitcast(builder.shl(bits, _constant(bits, 16)), _retyped(bits, _FLOAT))
@@ -273,16 +275,27 @@ class _Block:
 
     def __init__(self, builder: Any, layout: Layout, base: Any, column: Any) -> None:
         self.builder, self.layout, self.column = builder, layout, column
-        self.item = ITEM_BYTES.get(layout.dtype, 4)
+        self.is_scaled, self.start = layout.dtype == INT8, base
+        self.item = 1 if self.is_scaled else ITEM_BYTES.get(layout.dtype, 4)
+        self.row_bytes = layout.width * self.item + 4 * self.is_scaled
         self.base = builder.add(base, builder.mul(column, _I64(self.item)))
 
     def address(self, row: Any, start: int) -> Any:
-        offset = self.builder.mul(row, _I64(self.layout.width * self.item))
+        offset = self.builder.mul(row, _I64(self.row_bytes))
         return self.builder.add(self.builder.add(self.base, offset), _I64(start * self.item))
 
     def pointer(self, row: Any, start: int, count: int) -> Any:
         kind = ir.VectorType(_STORED[self.layout.dtype], count)
         return self.builder.inttoptr(self.address(row, start), kind.as_pointer())
+
+    def scaled(self, row: Any, values: Any) -> Any:
+        if not self.is_scaled:
+            return values
+        builder = self.builder
+        end = builder.add(builder.mul(row, _I64(self.row_bytes)), _I64(self.layout.width))
+        kind = ir.VectorType(_FLOAT, 1).as_pointer()
+        one = builder.load(builder.inttoptr(builder.add(self.start, end), kind), align=1)
+        return builder.fmul(values, builder.shuffle_vector(one, one, _retyped(values, _I32)(None)))
 
     def lengths(self) -> Iterator[int]:
         """Yield each length that the block may have, inside the branch for that length."""
@@ -310,11 +323,10 @@ class _Block:
                 if ahead is not None and start * self.item % _LINE_BYTES == 0:
                     _prefetch(builder, self.address(ahead, start))
                 stored = builder.load(self.pointer(row, start, count), align=self.item)
-                registers[number] = _resize(
-                    builder, _widen(builder, stored), registers[number].type.count
-                )
-            if ahead is not None and self.layout.width * self.item % _LINE_BYTES:
-                _prefetch(builder, self.address(ahead, length - 1))  # Such rows straddle lines.
+                values = self.scaled(row, _widen(builder, stored))
+                registers[number] = _resize(builder, values, registers[number].type.count)
+            if ahead is not None and self.row_bytes % _LINE_BYTES:  # Such rows straddle lines.
+                _prefetch(builder, self.address(ahead, length - 1 + 4 * self.is_scaled))
             builder.store(cgutils.make_anonymous_struct(builder, registers), result)
         return builder.load(result)
 

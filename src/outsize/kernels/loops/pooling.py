@@ -20,8 +20,18 @@ from outsize.kernels.loops.intrinsics import (
 from outsize.kernels.loops.shares import AHEAD, bag_start, share
 
 
-def pool(layout: Layout) -> Any:
+def pool_wide(layout: Layout) -> Any:
+    """As `pool`, with float32 results."""
+    return pool(layout, "float32")
+
+
+def pool_max_wide(layout: Layout) -> Any:
+    return pool_max(layout, "float32")
+
+
+def pool(layout: Layout, dtype: str | None = None) -> Any:
     layout = layout.for_sums()
+    results = layout.of(dtype or layout.dtype)
     width, block = layout.width, layout.block
 
     @jit
@@ -35,9 +45,9 @@ def pool(layout: Layout) -> Any:
                 for column in range(0, width, block):
                     if row >= 0:
                         value = stream(layout, job.table, row, column, ahead)
-                        store(layout, job.pooled, bag, column, value)
+                        store(results, job.pooled, bag, column, value)
                     else:
-                        store(layout, job.pooled, bag, column, splat(layout, 0.0))
+                        store(results, job.pooled, bag, column, splat(layout, 0.0))
             return 0
         for bag in range(first, last):
             start, stop = bag_start(job, bag), bag_start(job, bag + 1)
@@ -56,13 +66,14 @@ def pool(layout: Layout) -> Any:
                     total = splat(layout, 0.0)
                 elif job.mean:
                     total = total / members
-                store(layout, job.pooled, bag, column, total)
+                store(results, job.pooled, bag, column, total)
         return 0
 
     return task
 
 
-def pool_max(layout: Layout) -> Any:
+def pool_max(layout: Layout, dtype: str | None = None) -> Any:
+    results = layout.of(dtype or layout.dtype)
     width, block, places = layout.width, layout.block, layout.of("int32")
 
     @jit
@@ -82,7 +93,7 @@ def pool_max(layout: Layout) -> Any:
                         winners = place if empty else where_less(best, value, place, winners)
                         best = value if empty else where_less(best, value, value, best)
                         empty = False
-                store(layout, job.pooled, bag, column, best)
+                store(results, job.pooled, bag, column, best)
                 if job.winners:
                     store(places, job.winners, bag, column, winners)
         return 0

@@ -94,7 +94,11 @@ def look_up(tensors: list[Tensor], layout: str, destination: torch.device | None
     if destination is not None:
         for request in requests:
             request.send_to(destination)
-    return pool(requests, tables)
+    results = pool(requests, tables)
+    for place, request in enumerate(requests):
+        if results[place].dtype is not request.weight.dtype:  # Packed rows give float32.
+            results[place] = results[place].to(request.weight.dtype)
+    return results
 
 
 @torch.library.custom_op("outsize::lookup", mutates_args=())

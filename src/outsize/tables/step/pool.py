@@ -127,9 +127,9 @@ def limit_norms(request: Request, table: Rows, *, in_place: bool) -> Rows:
     if in_place and table.pairs is None and (rows == PADDING).any():
         # torch limits a bag's padding row too, though it never adds it.
         distinct = torch.cat([distinct, distinct.new_tensor([request.settings.padding_idx])])
-    values = matrix[distinct].float()
+    values = table.floats(distinct)
     norms = torch.linalg.vector_norm(values, order, dim=1, keepdim=True)
-    values = torch.where(norms > limit, values * (limit / (norms + 1e-7)), values).to(matrix.dtype)
+    values = torch.where(norms > limit, values * (limit / (norms + 1e-7)), values).to(table.dtype)
     if in_place:
         matrix.data[distinct] = values
         return table

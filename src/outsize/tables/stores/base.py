@@ -18,7 +18,7 @@ from outsize.segments import changes
 from outsize.segments.records import Column, Layout, chunk_rows
 from outsize.storage.memory import GrowingTensor
 from outsize.tables.placement import Placement, owners
-from outsize.tables.rows import Initial, Rows
+from outsize.tables.rows import Chunk, Initial, Rows
 from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, own_rows
 from outsize.tables.stores.state import (
     PURPOSE,
@@ -142,6 +142,10 @@ class Store(abc.ABC):
     def values(self, seen: set[str]) -> Iterator[Tensor]:
         """The rows in chunks, but for any unchanged since a call with the same set `seen`."""
         yield self.matrix()
+
+    def scan(self) -> Iterator[Chunk]:
+        """Every row that this worker has, in any order."""
+        yield Chunk(self.rows())
 
     def hold(self, holder: Holder) -> None:  # noqa: B027
         """Keep the holder's rows in their places for as long as it lives, or until `release`."""

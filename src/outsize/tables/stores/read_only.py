@@ -1,21 +1,21 @@
 """The stores of a loaded bundle, whose rows stay in its files.
 
-A table that is one mapped matrix needs none. For any other, the graph's weight is a stand-in that
-leads to its store. A block of a mapped file is verified when a lookup first needs it, so a load
-takes no longer for a larger table, and still no damaged row is ever answered with.
+A table that is one plain mapped matrix needs none. For any other, the graph's weight is a stand-in
+that leads to its store. A block of a mapped file is verified when a lookup first needs it, so a
+load takes no longer for a larger table, and still no damaged row is ever answered with.
 """
 
 import abc
 import base64
+import functools
 import math
 import mmap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outsize.devices.choice import HOST
@@ -35,14 +35,15 @@ from outsize.storage.checksums import (
 )
 from outsize.storage.raw_files import map_files
 from outsize.storage.tensor_files import map_tensor, tensor_offsets
-from outsize.tables.index import entries_of
+from outsize.tables.index import entries_of, find_keys, keys_of
+from outsize.tables.packing import PackedRows
 from outsize.tables.request import Request, Settings, outside_error
-from outsize.tables.rows import Initial, Rows, readable
-from outsize.tables.saved import SavedRows, initial_records
+from outsize.tables.rows import Chunk, Initial, Rows, readable
+from outsize.tables.saved import SavedRows, initial_records, read_rows, scan_rows
 from outsize.tables.stores.base import Store
 
-Verifier = Callable[[Ids], None]
-"""Raises `DamagedError` if one of these rows is damaged. Rows that do not exist are ignored."""
+Verifier = Callable[[Ids | None], None]
+"""Raises `DamagedError` if one of these rows, or for None any, is damaged. It ignores other ids."""
 _VERIFIER = "_outsize_verifier"
 SOURCE = "_outsize_source"  # the attribute of a stand-in that holds its store
 _SIEVE_PER_SLOT = 8
@@ -70,12 +71,15 @@ class Blocks:
         self._unseen[0] = False  # It holds the header, and is the first piece of the sample.
         self._is_whole = False
 
-    def __call__(self, rows: Ids) -> None:
+    def __call__(self, rows: Ids | None) -> None:
         if self._is_whole:
             return
-        starts = rows[(rows >= 0) & (rows < self._count)] * self._row_bytes + self._start
-        within = [*range(0, self._row_bytes, BLOCK_BYTES), self._row_bytes - 1]
-        blocks = (starts[:, None] + within) // BLOCK_BYTES
+        if rows is None:
+            blocks = np.arange(len(self._unseen))
+        else:
+            starts = rows[(rows >= 0) & (rows < self._count)] * self._row_bytes + self._start
+            within = [*range(0, self._row_bytes, BLOCK_BYTES), self._row_bytes - 1]
+            blocks = (starts[:, None] + within) // BLOCK_BYTES
         if not len(wanted := blocks[self._unseen[blocks]]):
             return
         for block in np.unique(wanted).tolist():
@@ -145,7 +149,7 @@ class FiledStore(ReadOnlyStore):
     """
 
     def __init__(self, version: Path, rows: SavedRows) -> None:
-        folder, self._count = version / FOLDER, rows.rows
+        folder, self._saved = version / FOLDER, rows
         assert rows.on_disk
         assert rows.initial is not None
         super().__init__(rows.length, rows.initial)
@@ -158,7 +162,10 @@ class FiledStore(ReadOnlyStore):
             initial_records(rows.initial, np.zeros(1, np.int64), self.layout)
 
     def count(self) -> int:
-        return self._count
+        return self._saved.rows
+
+    def scan(self) -> Iterator[Chunk]:
+        return scan_rows(self.chain, self._saved)
 
     def keys(self) -> Tensor:
         found = [ids for ids, *_ in self.chain.entries(1 << 18)]
@@ -170,10 +177,11 @@ class FiledStore(ReadOnlyStore):
         ids, slots = np.unique(given, return_inverse=True)
         if self.length is not None and len(ids) and (ids[0] < 0 or ids[-1] >= self.length):
             raise outside_error(request)
-        matrix, absent = self.read(ids)
+        matrix, held = read_rows(self.chain, ids, self._saved.shape, self.initial)
         settings, marks = request.settings, np.arange(len(ids))
-        if self.length is None:
-            marks[absent] = ABSENT
+        if self.length is None and len(held) < len(ids):
+            marks[:] = ABSENT
+            marks[held] = held
         if (padding := request.skipped_id(keyed=self.is_keyed)) is not None:
             marks[ids == padding] = PADDING
         twin = Request(
@@ -189,18 +197,6 @@ class FiledStore(ReadOnlyStore):
 
         return Plan([twin], Rows(matrix), redirect)
 
-    def read(self, ids: Ids) -> tuple[Tensor, NDArray[np.bool_]]:
-        """The rows of ascending ids, and which are not stored. Absent keys get zeros."""
-        held, batch = self.chain.read(ids, self.layout)
-        records, absent = batch.records, np.ones(len(ids), bool)
-        absent[held] = False
-        if len(held) < len(ids):
-            records = np.zeros((len(ids), records.shape[1]), np.uint8)
-            records[held] = batch.records
-            if self.length is not None:
-                records[absent] = initial_records(self.initial, ids[absent], self.layout)
-        return self.layout[0].tensor(records), absent
-
 
 class _Part(NamedTuple):
     """One matrix among those that are mapped together."""
@@ -210,8 +206,8 @@ class _Part(NamedTuple):
     pairs: Tensor | None
 
 
-class PatchedStore(ReadOnlyStore):
-    """A mapped table, of which some rows are replaced or removed by further files, its patches.
+class MappedStore(ReadOnlyStore):
+    """A mapped table whose rows are packed, or in part replaced or removed by patches.
 
     The files are mapped side by side as one matrix, so the usual kernels pool from all of them.
     """
@@ -224,34 +220,64 @@ class PatchedStore(ReadOnlyStore):
         super().__init__(saved.length, Initial(0))
         paths = [version / matrix.file for matrix in saved.matrices]
         whole, spans = _map_together(paths)
-        self._rows = Rows(whole)
+        self._view = PackedRows if saved.is_packed else Rows
+        self._rows = self._view(whole)
         self._base, *self._patches = parts = [
             _Part(span.start, whole[span], map_tensor(version / m.index) if m.index else None)
             for span, m in zip(spans, saved.matrices, strict=True)
         ]
-        self.shape, self.dtype = (len(self._base.rows), whole.shape[1]), whole.dtype
+        self._base_rows = self._view(self._base.rows)
+        self.shape = len(self._base.rows), self._rows.width
+        self.dtype = saved.shape.layout[0].torch_dtype
+        self._index_blocks = None
+        if (index := version / str(saved.matrices[0].index)) in unverified:
+            self._index_blocks = Blocks(index, unverified[index], map_tensor(index))
         checks = [
             (Blocks(path, unverified[path], part.rows), part.first)
             for path, part in zip(paths, parts, strict=True)
             if path in unverified and len(part.rows)
         ]
 
-        def verify(rows: Ids) -> None:
+        def verify(rows: Ids | None) -> None:
             for blocks, first in checks:
-                blocks(rows - first)
+                blocks(None if rows is None else rows - first)
 
         if checks:
             verify_on_use(whole, verify)
         # By the low bits of an id, whether it may be in a patch. A probe costs ten times as much.
         indexes = [part.pairs for part in self._patches if part.pairs is not None]
-        self._sieve = np.zeros(_SIEVE_PER_SLOT * max(map(len, indexes)), bool)
+        self._sieve = np.zeros(_SIEVE_PER_SLOT * max(map(len, indexes), default=0), bool)
         for ids, _ in (chunk for index in indexes for chunk in entries_of(index)):
             self._sieve[ids & (len(self._sieve) - 1)] = True
         # A probe refuses a place past its weight's last row, and a removal has such a place.
         self._probed = [(index.view(torch.float32), index) for index in indexes]
 
+    def rows(self) -> Rows:
+        """Those of the first file, against which a lookup is resolved before it is redirected."""
+        return self._base_rows
+
+    def scan(self) -> Iterator[Chunk]:
+        return iter(self._chunks)
+
+    @functools.cached_property
+    def _chunks(self) -> list[Chunk]:
+        if verify := verifier_of(self._rows.matrix):
+            verify(None)
+        if self._index_blocks:
+            self._index_blocks(None)
+        parts, chunks = [self._base, *self._patches], []
+        ids = [None if part.pairs is None else keys_of(part.pairs) for part in parts]
+        for place, (_, rows, pairs) in enumerate(parts):
+            skipped = np.zeros(len(rows), bool)
+            for later in (each.numpy() for each in ids[place + 1 :] if each is not None):
+                places = later if pairs is None else find_keys(pairs, later, len(rows))
+                skipped[places[places >= 0]] = True
+            chunks.append(Chunk(self._view(rows, None, ids[place]), torch.from_numpy(skipped)))
+        return chunks
+
     def plan(self, request: Request) -> Plan:
-        request.weight = self._base.rows
+        if not self._patches:
+            return Plan([request], self._rows, lambda: None)
         ids = readable(request.ids).numpy().reshape(-1)
         [suspects] = self._sieve.take(ids & (len(self._sieve) - 1)).nonzero()
         if not len(suspects):
@@ -278,6 +304,8 @@ def _map_together(paths: Sequence[Path]) -> tuple[Tensor, list[slice]]:
     if set(others) - {start}:
         raise DamagedError(f"the patches of {paths[0]} have headers of another length.")
     base = map_tensor(paths[0])
+    if len(paths) == 1:
+        return base, [slice(0, len(base))]
     row_bytes = base.shape[1] * base.itemsize
     unit, places, spans, end = math.lcm(row_bytes, mmap.PAGESIZE), {}, [], 0
     for path in paths:

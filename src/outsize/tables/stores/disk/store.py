@@ -32,7 +32,7 @@ from outsize.segments.records import (
 )
 from outsize.storage.raw_files import writing
 from outsize.tables.placement import Placement
-from outsize.tables.rows import DTYPE_NAMES, Initial, Rows
+from outsize.tables.rows import DTYPE_NAMES, Chunk, Initial, Rows
 from outsize.tables.saved import (
     WEIGHT,
     Saved,
@@ -41,6 +41,7 @@ from outsize.tables.saved import (
     initial_records,
     own_records,
     own_rows,
+    scan_rows,
 )
 from outsize.tables.stores.base import ON_DISK, PAGING, Holder, Store
 from outsize.tables.stores.disk import ending
@@ -355,7 +356,11 @@ class DiskStore(Store):
             self.rewrite([records], layout, initial)
         return {}
 
-    def scan(self, shares: Sequence[SavedRows]) -> Iterator[Batch]:
+    def scan(self) -> Iterator[Chunk]:
+        sealed = self.seal(compact=False)
+        return scan_rows(Chain.open(self.segments_folder, sealed.segments), sealed)
+
+    def records_of(self, shares: Sequence[SavedRows]) -> Iterator[Batch]:
         """The rows alone, by ascending id, of what this table's workers have just sealed."""
         chain = Chain.open(self.segments_folder, [s for saved in shares for s in saved.segments])
         # Records are read with their state, which must fit the chunk too.
