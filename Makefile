@@ -91,6 +91,6 @@ schema: .venv/installed
 .venv-bench/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet --constraint constraints.txt --editable . \
-		tensordict torchmetrics==1.0.3 tqdm pyre-extensions
+		tensordict torchmetrics==1.0.3 tqdm pyre-extensions faiss-cpu
 	.venv-bench/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
 	touch $@

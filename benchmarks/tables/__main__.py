@@ -20,6 +20,8 @@ TARGETS = {
     "Forward": {"fbgemm": 1.4, "torch": 0.9},
     "Creation": {"torch": 4},
     "Keyed SGD step": {"plain": 0.7},
+    "Search": {"faiss": 1},
+    "int8 lookup": {"fbgemm": 1},
     "DLRM training": {"torchrec": 1.5},
 }
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.tables import dlrm
+from benchmarks.tables import dlrm, saved
 from benchmarks.tables.contenders import Contender, Fbgemm, Outsize, Torch, Workload
 from benchmarks.tables.timing import draw_ids, interleave
 from outsize.kernels.ahead import peak_bytes
@@ -91,9 +91,22 @@ def whole_model() -> Iterator[Result]:
     yield _result("DLRM training", "B, Zipf", seconds)._replace(ours=rate)
 
 
+def search() -> Iterator[Result]:
+    counts = (1, 32, 1000)
+    for count, seconds in zip(counts, saved.search(1_000_000, 64, counts), strict=True):
+        yield _result("Search", f"1,000,000 × 64, {count:,} at once", seconds)
+
+
+def int8(name: str) -> Iterator[Result]:
+    for kind, seconds in zip(KINDS, saved.int8_lookups(WORKLOADS[name], KINDS), strict=True):
+        yield _result("int8 lookup", f"{name}, {kind}", seconds)
+
+
 CASES: dict[str, Callable[[], Iterator[Result]]] = {"creation": creation, "dlrm": whole_model}
+CASES["search"] = search
 for _name in WORKLOADS:
     CASES |= {
+        f"int8-{_name}": functools.partial(int8, _name),
         f"sgd-{_name}": functools.partial(steps, _name, "SGD", ("fbgemm", "torch")),
         f"rowwise-{_name}": functools.partial(steps, _name, "RowwiseAdagrad", ("fbgemm",)),
         f"adagrad-{_name}": functools.partial(steps, _name, "Adagrad", ("fbgemm", "torch"), 2),

@@ -12,14 +12,16 @@ ZIPF_EXPONENT = 1.05
 _MATRIX = torch.ones(128, 128)
 
 
-def interleave(calls: dict[str, Callable[[int], object]], rounds: int = 12) -> dict[str, float]:
+def interleave(
+    calls: dict[str, Callable[[int], object]], rounds: int = 12, turn: int = 6
+) -> dict[str, float]:
     """Return each contender's median seconds. A call gets the number of the batch to use.
 
     Contenders take turns, so a slow spell of the machine hits them all. A turn is several calls,
     the first of which is not counted, since it follows another contender's use of the caches. A
     matmul precedes every call and leaves torch's threads spinning, as a real model does.
     """
-    warm_up, turn = 2, 6
+    warm_up = min(2, rounds)
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for number in range(warm_up + rounds):
         for name, call in calls.items():

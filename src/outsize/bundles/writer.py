@@ -138,6 +138,7 @@ def _write(
         write_manifest(draft, manifest)
         program = load(draft).program
         with as_packed(model, files):
+            example = Example.of(model, args) if files.packed else example
             rehearse(program, model, example, axes, declared=dynamic_shapes is not None)
         if not takes_its_example(program):
             (draft / MANIFEST).unlink()
