@@ -96,6 +96,31 @@ def test_torchscript_takes_and_gives_structures(tmp_path, kind, inputs, outputs)
     assert {name: array.tolist() for name, array in found.items()} == outputs
 
 
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(5, 1)
+
+    def forward(self, ids, other):
+        return self.bag(ids) + other[:, None]
+
+
+class Ragged(Padded):
+    def forward(self, ids, other):
+        return self.bag(ids, other.cumsum(0) - other)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize(("kind", "ids"), [(Padded, [[1, 2], [3, 4]]), (Ragged, [1, 2])])
+def test_torchscript_that_takes_offsets_is_never_joined(tmp_path, kind, ids, is_traced):
+    example = torch.tensor(ids), torch.tensor([1, 1])
+    module = torch.jit.trace(kind(), example) if is_traced else torch.jit.script(kind())
+    save(module, tmp_path / "model.pt")
+    interface = torchscript.load(tmp_path, HERE).interface
+    assert interface.runs_alone == (kind is Ragged)
+    assert interface.signature("serving_default").inputs[0].dtype == "int64"
+
+
 def test_a_configuration_picks_the_file_and_names_the_tensors(tmp_path, start_server):
     save(torch.jit.script(Scorer()), tmp_path / "1/new.pt")
     save(torch.jit.script(Named()), tmp_path / "1/old.pt")

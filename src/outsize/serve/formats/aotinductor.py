@@ -56,7 +56,8 @@ def load(folder: Path, loading: Loading) -> "CompiledServable":
         raise ServingError(Code.DATA_LOSS, str(error)) from None
     with zipfile.ZipFile(path) as archive:
         names = [n for n in archive.namelist() if re.search(r"/model/[^/]*wrapper\.cpp$", n)]
-        inputs = read_inputs(archive.read(names[0]).decode()) if names else []
+        source = archive.read(names[0]).decode() if names else ""
+    inputs = read_inputs(source)
     if not inputs or any(dtype not in DTYPES for dtype, _ in inputs):
         raise ServingError(
             Code.UNIMPLEMENTED,
@@ -76,7 +77,10 @@ def load(folder: Path, loading: Loading) -> "CompiledServable":
     if (built_for := package.get_metadata()["AOTI_DEVICE_KEY"]) != device.type:
         message = f"{path} was compiled for {built_for}, but is to run on {device}. See --gpu."
         raise ServingError(Code.FAILED_PRECONDITION, message)
-    return CompiledServable(package, inputs, device)
+    # Joined offsets would point at another caller's ids, or outside them all.
+    flat = [dtype for dtype, sizes in inputs if dtype.startswith("int") and len(sizes) == 1]
+    has_offsets = len(flat) > 1 and re.search(r"embedding_bag\w*\(", source)
+    return CompiledServable(package, inputs, device, runs_alone=bool(has_offsets))
 
 
 def read_inputs(source: str) -> list[tuple[str, list[Size]]]:
@@ -120,9 +124,14 @@ def fits(shapes: list[tuple[int, ...]], sizes: list[list[Size]]) -> bool:
 
 class CompiledServable:
     def __init__(
-        self, package: Any, inputs: list[tuple[str, list[Size]]], device: torch.device
+        self,
+        package: Any,
+        inputs: list[tuple[str, list[Size]]],
+        device: torch.device,
+        *,
+        runs_alone: bool,
     ) -> None:
-        self._package, self._device = package, device
+        self._package, self._device, self._runs_alone = package, device, runs_alone
         self._sizes = [sizes for _, sizes in inputs]
         specs = (pytree.treespec_loads(Needs().readable(text)) for text in package.get_call_spec())
         (args, keywords), results = (spec.unflatten(range(spec.num_leaves)) for spec in specs)
@@ -138,7 +147,9 @@ class CompiledServable:
 
     def _describe(self, outputs: list[Port], is_proven: bool = False) -> None:
         signatures = {DEFAULT_SIGNATURE: Signature(self._inputs, tuple(outputs))}
-        self.interface = Interface("torch_aoti", signatures, is_proven=is_proven)
+        self.interface = Interface(
+            "torch_aoti", signatures, is_proven=is_proven, runs_alone=self._runs_alone
+        )
 
     def warm(self) -> None:
         """Zeros show the outputs' types and ranks, unless they are refused."""

@@ -39,7 +39,9 @@ _ADVICE = (
 )
 _PLAIN = {"bool": "bool", "int": "int64", "float": "float64", "str": "string"}
 _ID_PLACES = {"embedding": (1,), "embedding_bag": (1, 2), "index_select": (2,), "gather": (2,)}
+_SIZES_ONLY = {"aten::numel", "aten::size", "prim::GetAttr", "prim::device", "prim::dtype"}
 _VIEWS = {"contiguous", "flatten", "reshape", "select", "slice", "squeeze", "unsqueeze", "view"}
+_VIEWS |= {"prim::unchecked_cast"}
 
 
 def load(folder: Path, loading: Loading) -> "ScriptServable":
@@ -81,11 +83,16 @@ class ScriptServable:
             for name, kind in zip(result_names(layout), pytree.tree_leaves(layout), strict=True)
             if kind != "NoneType"
         ]
+        # Joined offsets would point at another caller's ids, or outside them all.
+        bags = graph.findAllNodes("aten::embedding_bag")
+        self._runs_alone = any(_sources(b.inputsAt(2)) - _sources(b.inputsAt(1)) for b in bags)
         self._describe(Signature(tuple(needed), tuple(outputs), overrides=tuple(optional)))
 
     def _describe(self, signature: Signature) -> None:
         signatures = {DEFAULT_SIGNATURE: signature}
-        self.interface = Interface("pytorch_libtorch", signatures, is_proven=False)
+        self.interface = Interface(
+            "pytorch_libtorch", signatures, is_proven=False, runs_alone=self._runs_alone
+        )
 
     def _ports(self, name: str, value: Any, has_default: bool) -> Iterator[Port]:
         kind = str(value.type()).removeprefix("Optional[")
@@ -165,9 +172,30 @@ def _is_id(value: Any) -> bool:
         operator = use.user.kind().removeprefix("aten::")
         if use.offset in _ID_PLACES.get(operator, ()):
             return True
-        if operator in _VIEWS and not use.offset and _is_id(use.user.output()):
+        if operator == "prim::Return" and (branch := use.user.owningBlock().owningNode()):
+            if branch.kind() == "prim::If" and _is_id(branch.outputsAt(use.offset)):
+                return True
+        elif operator in _VIEWS and not use.offset and _is_id(use.user.output()):
             return True
     return False
+
+
+def _sources(value: Any) -> set[int]:
+    """The arguments on whose values it depends."""
+    pending, seen, sources = [value], set(), set()
+    while pending:
+        node = (value := pending.pop()).node()
+        if value.unique() in seen or node.kind() in _SIZES_ONLY:
+            continue
+        if node.kind() == "prim::Param":
+            sources.add(value.unique())
+        seen.add(value.unique())
+        results = [list(block.outputs()) for block in node.blocks()]
+        if node.kind() == "prim::If":
+            pending += [branch[value.offset()] for branch in results]
+        else:
+            pending += [*node.inputs(), *(result for body in results for result in body)]
+    return sources
 
 
 def _items_read(dictionary: Any) -> Iterator[tuple[str, Any]]:
