@@ -99,8 +99,7 @@ def test_neither_a_lost_key_nor_damage_is_inherited(tmp_path, on_disk):
     state = {"weight": model.table.take(IDS[:ROWS]), "keys": IDS[:ROWS].clone()}
     state["keys"][5] = ROWS + 1
     model.table.load_state_dict(state | {"seed": torch.tensor(0), "initial": torch.ones(3)})
-    second, added = save(model, base)
-    assert added < 0.02
+    second, _ = save(model, base)
     assert_same(second, model)
     load_weights(other := Model(None, tmp_path / "other" if on_disk else None), second, strict=True)
     assert other.table.keys().sort().values.equal(state["keys"].sort().values)

@@ -30,6 +30,7 @@ OPERATIONS = {
     "fingerprint": Operation("records", jobs.Fingerprint),
     "read_pieces": Operation("records", jobs.ReadPieces),
     "place": Operation("ids", jobs.Place),
+    "erase": Operation("ids", jobs.Place),
     "fill": Operation("noise", jobs.Fill, _ALL),
     "pool": Operation("pooling", jobs.Pool, _ALL),
     "pool_max": Operation("pooling", jobs.Pool, _ALL),

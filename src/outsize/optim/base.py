@@ -119,12 +119,14 @@ class TableOptimizer(torch.optim.Optimizer):
                     order = None
                     if orders is not None:
                         order = store_of(param).check_state(state, slots, orders.get(number))
-                    tables.append((param, state, order))
+                    tables.append((param, state, slots, order))
         super().load_state_dict({**state_dict, "state": others})
-        for param, state, order in tables:
+        for param, state, slots, order in tables:
             self.state[param] = dict(state)
             if order:
                 self._unchecked[param] = order
+            elif orders is None:  # It matches the rows, and must follow them from now on.
+                store_of(param).follow(self._row_state(param), slots)
 
     def _check_keys(self) -> None:
         """This waits until the state is used, since the table may be loaded after it."""
@@ -243,6 +245,8 @@ def _count_step(tables: list[_Table]) -> None:
     for table in tables:
         table.own.entry["step"] = count = table.own.entry.get("step", 0) + 1
         table.store.note_steps(int(count))
+    for store in dict.fromkeys([table.store for table in tables if table.store.usage]):
+        store.end_step()
     torch.autograd.graph.increment_version([table.weight for table in tables])
 
 

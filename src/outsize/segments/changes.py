@@ -77,8 +77,10 @@ class Difference:
                 is_met[places[own]] = True
         return self._counted(np.flatnonzero(differs))
 
-    def removed(self) -> Ids:
+    def removed(self, *, allowed: bool = True) -> Ids:
         """The ascending ids that are held, and have not been shown."""
+        if not (allowed or all(is_met.all() for is_met in self._is_met)):
+            raise TooDifferent
         pairs = zip(self._held, self._is_met, strict=True)
         lost = [(held, self._counted(np.flatnonzero(~is_met))) for held, is_met in pairs]
         ids = [held.ids_at(places) for held, places in lost if len(places)]
@@ -102,8 +104,8 @@ def write_changes(
 ) -> list[Segment]:
     """Put a chain into `folder` that holds `columns`, and shares what it can with an `earlier` one.
 
-    `numbering` gives the rows' ids. The earlier chain must have no other. The caller must sync
-    the files that are added to `unsynced`.
+    `numbering` gives the rows' ids. The earlier chain may have others only after the last of them.
+    The caller must sync the files that are added to `unsynced`.
     """
     count = len(columns[0])
     is_shared = count * record_size(layout) >= _WORTH_SHARING
@@ -114,14 +116,17 @@ def write_changes(
         source, segments = earlier
         # A merge needs no reading: the rows that the dropped segments held now count as changed.
         kept = list(segments[: first_to_merge([s.rows for s in segments], count, _FAN_IN)])
-        if kept and all(segment.layout == layout for segment in kept):
+        if kept and all(segment.layout in (layout, ()) for segment in kept):
             try:
                 difference = Difference(Chain.open(source, kept).readers)
                 new = write(_changed(_in_memory(layout, columns, numbering), difference))
+                removed = difference.removed()
             except DamagedError:
                 pass  # The rows are all in memory, so the new chain need not inherit the damage.
             else:
                 kept = [] if new and new[0].rows == count else kept
+                if kept:
+                    new += write_removals(folder, [removed], with_parity=True, unsynced=unsynced)
                 share(kept, source, folder)
                 for segment in kept:
                     add_parity(segment, folder)
@@ -130,19 +135,25 @@ def write_changes(
 
 
 def write_patch(
-    folder: Path, batches: Iterable[Batch], source: Path, old: Sequence[Segment], most: int
+    folder: Path,
+    batches: Iterable[Batch],
+    source: Path,
+    old: Sequence[Segment],
+    most: int,
+    *,
+    may_lose: bool,
 ) -> list[Segment] | None:
     """Link the first of the `old` segments, which lie in `source`, and write what differs from it.
 
-    Return None, and leave no file, if more than `most` rows differ, or if it is damaged.
-    Whatever is linked has been verified.
+    Return None, and leave no file, if more than `most` rows differ, if the batches lack one of its
+    ids and not `may_lose` it, or if it is damaged. Whatever is linked has been verified.
     """
     base = old[0]
     patch: list[Segment] = []
     try:
         difference = Difference([Reader(source, base)], most)
         patch += write_segment(folder, base.layout, _changed(map(_Chunk.of, batches), difference))
-        patch += write_removals(folder, [difference.removed()])
+        patch += write_removals(folder, [difference.removed(allowed=may_lose)])
         _link(base, source, folder)
     except (TooDifferent, DamagedError, FileNotFoundError):
         # If it was the table that was damaged, writing it whole will say so.

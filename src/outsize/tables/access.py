@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from outsize.tables.step.pool import pool
 from outsize.tables.step.resolve import resolve
 from outsize.tables.step.update import Change, Numbers, Piece, private_floats, update
 from outsize.tables.stores.state import StateMemory
+from outsize.tables.usage import ADMIT
 
 _CHUNK_ELEMENTS = 1 << 21
 
@@ -37,9 +39,16 @@ def take(request: Request) -> Tensor:
 def put(request: Request, values: Tensor) -> None:
     """Overwrite one row for each id. Of an id's duplicates, the last wins."""
     values = one_per_id(request, values).to(request.weight.dtype)
+    request.sightings = ADMIT
     [rows] = resolve([request])
     distinct, places = request.row_tensor().unique(return_inverse=True)
     rows.matrix.data[distinct] = values[last_positions(places, len(distinct))]
+    torch.autograd.graph.increment_version(request.weight)
+
+
+def remove(request: Request) -> None:
+    """Take keys out of a keyed table. Those that it lacks are passed over."""
+    store_of(request.weight).remove(np.unique(request.ids.numpy(force=True)).astype(np.int64))
     torch.autograd.graph.increment_version(request.weight)
 
 
@@ -58,6 +67,7 @@ def add(request: Request, values: Tensor, seed: int | None = None) -> None:
     """Add to one row for each id. An id's duplicates are summed, and rounded once."""
     # A copy, because the values may be rows of this very table.
     values = private_floats(one_per_id(request, values))
+    request.sightings = ADMIT
     [rows] = resolve([request])
     piece = Piece.of_rows(request.row_tensor(), values, rows.count)
     seed = rounding_seed(request.weight) if seed is None else seed

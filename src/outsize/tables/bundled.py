@@ -37,6 +37,8 @@ class TableTensors(NamedTuple):
     pairs: Tensor | None = None  # the index of a keyed table
     keys: Tensor | None = None  # of its rows
     is_exact: bool = False  # whether it must not be packed
+    evicts: bool = False  # If not, a lost key was removed on purpose, and no file may keep its row.
+    erasures: int = 0
 
 
 class Earlier(NamedTuple):
@@ -96,6 +98,7 @@ class TableFiles:
             initial=None,
             layout=pack.layout,
             rows=count,
+            erasures=table.erasures,
         )
         placed = self._placed_as(names)
         rows = _Rows(table.weight if placed is None else self._folder / placed, pack)
@@ -104,7 +107,7 @@ class TableFiles:
         if old and may_patch and table.weight.nbytes >= WORTH_SHARING:
             # The earlier version may be damaged, or be deleted meanwhile.
             with contextlib.suppress(changes.TooDifferent, DamagedError, FileNotFoundError):
-                matrices = self._patch(names[0], rows, table.keys, old.matrices[0])
+                matrices = self._patch(names[0], rows, table, old.matrices[0])
         if not matrices:
             pack.start_again()
             file = (
@@ -120,7 +123,13 @@ class TableFiles:
         return saved
 
     def add_scanned(
-        self, name: str, saved: SavedRows, scan: Callable[[], Iterator[Batch]], *, is_exact: bool
+        self,
+        name: str,
+        saved: SavedRows,
+        scan: Callable[[], Iterator[Batch]],
+        *,
+        is_exact: bool,
+        evicts: bool,
     ) -> SavedRows:
         """Store a table that is on disk. `scan` goes through its rows by ascending id."""
         (target := self._folder / FOLDER).mkdir(exist_ok=True)
@@ -137,7 +146,9 @@ class TableFiles:
         if old and old.segments and (base := old.segments[0]).nbytes >= WORTH_SHARING:
             source, batches = self._earlier.folder / FOLDER, map(packed, scan())
             if abs(saved.rows - base.rows) <= most:
-                segments = changes.write_patch(target, batches, source, old.segments, most)
+                segments = changes.write_patch(
+                    target, batches, source, old.segments, most, may_lose=evicts
+                )
         if not segments:
             pack.start_again()
             segments = write_segment(target, saved.layout, map(packed, scan()))
@@ -170,10 +181,12 @@ class TableFiles:
 
     def _alike(self, name: str, new: SavedRows) -> SavedRows | None:
         old = self._earlier.tables.get(name)
-        kinds = {(each.shape, each.layout, each.on_disk) for each in (old or new, new)}
+        kinds = {
+            (each.shape, each.layout, each.on_disk, each.erasures) for each in (old or new, new)
+        }
         return old if len(kinds) == 1 else None
 
-    def _patch(self, name: str, rows: "_Rows", keys: Tensor | None, base: Matrix) -> list[Matrix]:
+    def _patch(self, name: str, rows: "_Rows", table: TableTensors, base: Matrix) -> list[Matrix]:
         """Link the files of `base`, and write what differs from it."""
         old = self._earlier
         with contextlib.ExitStack() as spares:
@@ -181,7 +194,7 @@ class TableFiles:
             links = [spares.enter_context(self._link(base.index))] if base.index else []
             check_file(old.folder / base.file, old.files[base.file], whole=False)
             held = _Base(old.folder / base.file, links[0][0] if links else None)
-            places, ids, removed = _compare(rows, keys, held)
+            places, ids, removed = _compare(rows, table, held)
             links.insert(0, spares.enter_context(self._link(base.file)))
             files = [self._new_file() for _ in links]
             for file, (spare, checksum) in zip(files, links, strict=True):
@@ -270,8 +283,9 @@ class _Base:
         return places if self._index is None else keys_at(self._index, places)
 
 
-def _compare(rows: _Rows, keys: Tensor | None, base: _Base) -> tuple[Ids, Ids, Ids]:
+def _compare(rows: _Rows, table: TableTensors, base: _Base) -> tuple[Ids, Ids, Ids]:
     """The places of the rows that differ from `base`, their ids, and the ids that only it has."""
+    keys = table.keys
     most = min(most_patched(rows.count), _MOST_PATCH_ROWS)
     if not base.count or abs(rows.count - base.count) > most:
         raise changes.TooDifferent
@@ -281,7 +295,8 @@ def _compare(rows: _Rows, keys: Tensor | None, base: _Base) -> tuple[Ids, Ids, I
         ids = places if keys is None else keys.numpy()[start : start + rows.step]
         found.append(start + difference.among(ids, rows.fingerprints(places)))
     changed = np.concatenate(found)
-    return changed, changed if keys is None else keys.numpy()[changed], difference.removed()
+    removed = difference.removed(allowed=table.evicts)
+    return changed, changed if keys is None else keys.numpy()[changed], removed
 
 
 def open_table(

@@ -24,7 +24,7 @@ from outsize.tables.bundled import TableFiles, TableTensors
 from outsize.tables.index import build_index
 from outsize.tables.parameter import Handle, is_spread, parameter, store_of
 from outsize.tables.placement import Placement
-from outsize.tables.rows import Initial, Rows
+from outsize.tables.rows import Rows
 from outsize.tables.saved import SavedRows
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.store import DiskStore, disk_store
@@ -56,7 +56,14 @@ def exportable(model: nn.Module) -> Iterator[list[TableTensors]]:
             assert not weight.store.is_paged
             rows = weight.store.rows()
             plain = nn.Parameter(rows.matrix, requires_grad=False)
-            own = TableTensors(plain, rows.pairs, rows.keys, table._is_exact)
+            own = TableTensors(
+                plain,
+                rows.pairs,
+                rows.keys,
+                table._is_exact,
+                weight.store.evicts,
+                weight.store.erasures,
+            )
             own = tensors.setdefault(id(weight), own)
             undo.callback(setattr, table, "weight", weight)
             table.weight = own.weight
@@ -83,13 +90,13 @@ def as_packed(model: nn.Module, files: TableFiles) -> Iterator[None]:
 def _whole_weight(sharded: Tensor, matrix: Tensor, keys: Tensor | None) -> nn.Parameter:
     """A stand-in for a sharded weight in eval mode, over all its rows. It does not copy them."""
     pairs = None if keys is None else build_index(keys)
-    return parameter(_Gathered(Rows(matrix, pairs, keys), store_of(sharded).initial), False)
+    return parameter(_Gathered(Rows(matrix, pairs, keys), store_of(sharded)), False)
 
 
 class _Gathered(Store):
-    def __init__(self, rows: Rows, initial: Initial) -> None:
-        super().__init__(rows.count if rows.keys is None else None, initial)
-        self._rows = rows
+    def __init__(self, rows: Rows, sharded: Store) -> None:
+        super().__init__(sharded.length, sharded.initial)
+        self._rows, self.usage, self.erasures = rows, sharded.usage, sharded.erasures
 
     def rows(self) -> Rows:
         return self._rows
@@ -182,10 +189,13 @@ def _filed(model: nn.Module, files: TableFiles) -> Iterator[dict[tuple[str, ...]
                 placement=Placement(),
                 initial=store.initial,
                 layout=shares[0].shape.layout,
+                erasures=store.erasures,
                 rows=sum(share.rows for share in shares),
             )
             scan = functools.partial(store.records_of, shares)
-            saved = files.add_scanned(name, whole, scan, is_exact=first._is_exact)
+            saved = files.add_scanned(
+                name, whole, scan, is_exact=first._is_exact, evicts=store.evicts
+            )
             written[tuple(tables)], weight = saved, files.open(saved)
             for table in tables.values():
                 undo.callback(setattr, table, "weight", table.weight)

@@ -25,6 +25,7 @@ from outsize.tables.stores.disk.cache import budget_for
 from outsize.tables.stores.disk.store import DiskStore, disk_store
 from outsize.tables.stores.memory import KeyedStore, NumberedStore
 from outsize.tables.to_device import host_copy
+from outsize.tables.usage import Limits, Usage
 from outsize.units import parse_size
 
 Location = str | os.PathLike[str]
@@ -32,13 +33,20 @@ DEFAULT_MEMORY = "1GiB"
 
 
 class Home(NamedTuple):
-    """The arguments that say where the rows are."""
+    """The arguments that say where the rows are, and how many there may be."""
 
     host: bool = False
     sharded: bool = False
     path: Location | None = None
     memory: int | str | None = None
     resume: bool = False
+    limits: Limits = Limits()
+
+    def usage(self, here: Placement | None) -> Usage | None:
+        """What one worker's store needs to keep to the `limits`."""
+        if self.limits == Limits():
+            return None
+        return Usage(self.limits.shared_by(here.workers if here else 1))
 
     def check(self, device: torch.device, dtype: torch.dtype) -> None:
         check_dtype(dtype)
@@ -62,13 +70,11 @@ def blank(
     """A weight whose rows are yet to get their initial values."""
     home.check(device, dtype)
     if home.path is not None:
-        return disk_weight(
-            home.path, length, width, dtype, home.memory, sharded=home.sharded, resume=home.resume
-        )
+        return _disk_weight(home.path, length, width, dtype, home)
     if home.sharded:
-        return sharded_weight(length, width, dtype)
+        return _sharded_weight(length, width, dtype, home)
     if length is None:
-        return parameter(KeyedStore(width, dtype, Initial(0)))
+        return parameter(KeyedStore(width, dtype, Initial(0), None, home.usage(None)))
     if device.type == "meta" or (is_gpu(device) and not home.host):
         with advising_on_memory():
             return nn.Parameter(torch.empty(length, width, dtype=dtype, device=device))
@@ -107,13 +113,13 @@ def own_placement() -> Placement:
     return Placement(rank(), size())
 
 
-def sharded_weight(length: int | None, width: int, dtype: torch.dtype) -> nn.Parameter:
+def _sharded_weight(length: int | None, width: int, dtype: torch.dtype, home: Home) -> nn.Parameter:
     """Its rows are zero until the store is restarted."""
     here = own_placement()
     averaging.agree([f"{length} × {width} of {dtype}"], what="creating a sharded table")
     store: Store
     if length is None:
-        store = KeyedStore(width, dtype, Initial(0), here)
+        store = KeyedStore(width, dtype, Initial(0), here, home.usage(here))
     else:
         store = NumberedStore(length, width, dtype, Initial(0), here)
     weight = parameter(store)
@@ -139,27 +145,21 @@ def budget_of(memory: int | str | None) -> int:
     return parse_size(DEFAULT_MEMORY if memory is None else memory)
 
 
-def disk_weight(
-    path: Location,
-    length: int | None,
-    width: int,
-    dtype: torch.dtype,
-    memory: int | str | None,
-    *,
-    sharded: bool,
-    resume: bool,
+def _disk_weight(
+    path: Location, length: int | None, width: int, dtype: torch.dtype, home: Home
 ) -> nn.Parameter:
     """The weight of the table in the folder `path`, which is continued if it holds one."""
-    folder, budget, here = folder_of(path), budget_of(memory), None
+    folder, budget, here = folder_of(path), budget_of(home.memory), None
     if (length or 0) * width >= 2**63:
         raise ArgumentError(
             f"a table of {length} × {width} has more elements than torch can count. For unbounded "
             "ids, give None as the number of rows."
         )
-    if sharded:
+    if home.sharded:
         here = own_placement()
         averaging.agree([f"{length} × {width} of {dtype} on disk"], what="creating a sharded table")
-    weight = parameter(store := DiskStore(folder, length, width, dtype, budget, here, resume))
+    store = DiskStore(folder, length, width, dtype, budget, here, home.resume, home.usage(here))
+    weight = parameter(store)
     if store.is_spread:
         enrol(weight)
     return weight

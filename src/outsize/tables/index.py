@@ -11,13 +11,14 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import Insert, Resolve
+from outsize.kernels.jobs import Insert, Place, Resolve
 from outsize.kernels.launch import launch
 from outsize.segments.records import Ids
 from outsize.storage.memory import zeros
 from outsize.storage.splitmix import GAMMA, mix
 
-_INSERT, _RESOLVE = Kernel("insert"), Kernel("resolve")
+PLACE = Kernel("place")
+_INSERT, _ERASE, _RESOLVE = Kernel("insert"), Kernel("erase"), Kernel("resolve")
 _KEYS_PER_PART = 8192
 _SLOTS_AT_ONCE = 1 << 18
 _LONGEST_PROBE = 2048  # slots; the chance of a longer one is below 1e-30
@@ -39,6 +40,16 @@ def insert_keys(ids: Tensor, places: int, pairs: Tensor, keys: Tensor, used: Ten
     """Append the new `ids` to the first `used` of `keys`. `places` is an address, or 0 for all."""
     addresses = pairs.data_ptr(), len(pairs), keys.data_ptr(), used.data_ptr()
     launch(_INSERT, [(Insert(ids.data_ptr(), len(ids), places, *addresses), 1)])
+
+
+def move_keys(pairs: Tensor, keys: Ids, rows: Ids) -> None:
+    """Lead these keys to these rows. There must be room for any that are new."""
+    job = Place(keys.ctypes.data, len(keys), rows.ctypes.data, pairs.data_ptr(), len(pairs))
+    launch(PLACE, [(job, min(len(keys), 1))])
+
+
+def erase_keys(pairs: Tensor, keys: Ids) -> None:
+    launch(_ERASE, [(Place(keys.ctypes.data, len(keys), 0, pairs.data_ptr(), len(pairs)), 1)])
 
 
 def find_keys(pairs: Tensor, keys: Ids, rows: int) -> Ids:

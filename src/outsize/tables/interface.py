@@ -13,6 +13,7 @@ from outsize.tables.rows import Initial, Rows
 from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, Shape
 from outsize.tables.sharded.access import check_can_stay_equal, take_rows_from_first
 from outsize.tables.sharded.gradients import average, enrol
+from outsize.tables.state_dict import BESIDE_WEIGHT, with_weights
 from outsize.tables.step.gradient import RowGradient, pieces_of
 from outsize.tables.step.operator import bags_of, look_up
 from outsize.tables.step.update import Change, Numbers, Piece, update
@@ -24,6 +25,7 @@ from outsize.tables.stores.disk.store import follow_snapshot, note_loaded_with
 from outsize.tables.stores.read_only import is_stand_in, verifier_of, verify_blocks_on_use
 from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory
 from outsize.tables.table import Table, is_recorded
+from outsize.tables.usage import USED
 
 __all__ = [  # noqa: RUF022
     # Any table's rows
@@ -35,6 +37,7 @@ __all__ = [  # noqa: RUF022
     # Workers
     "average", "check_can_stay_equal", "enrol", "take_rows_from_first",
     # Saved rows
+    "BESIDE_WEIGHT", "USED", "with_weights",
     "KEY", "SLOT_BYTES", "Saved", "SavedRows", "Shape", "StateColumn", "StateMemory", "WEIGHT",
     "follow_snapshot", "inspect_table", "is_table_folder", "load_table", "note_loaded_with",
     # Writing a bundle

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.tables.home import Home
 from outsize.tables.table import Table, run
+from outsize.tables.usage import Limits
 
 
 class Embedding(Table, nn.Embedding):
@@ -25,6 +26,10 @@ class Embedding(Table, nn.Embedding):
     already is continued, and with `resume=True` even by another model. With `host=True`,
     `.to("cuda")` and `device="cuda"` leave the rows on the host and send only the results to the
     GPU, as they do for keyed, sharded and on-disk tables.
+
+    A keyed table gives a key a row only once it has been looked up `min_count` times. After each
+    step, it evicts the rows that were used longest ago until at most `max_rows` remain, and those
+    that have not been used for `max_age` steps.
     """
 
     def __init__(
@@ -47,6 +52,9 @@ class Embedding(Table, nn.Embedding):
         path: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
         resume: bool = False,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        max_age: int | None = None,
     ) -> None:
         super().__init__(
             num_embeddings,
@@ -60,7 +68,7 @@ class Embedding(Table, nn.Embedding):
             device=device,
             dtype=dtype,
             seed=seed,
-            home=Home(host, sharded, path, memory, resume),
+            home=Home(host, sharded, path, memory, resume, Limits(min_count, max_rows, max_age)),
         )
         self.weight.requires_grad_(not _freeze)
 
@@ -92,6 +100,9 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
         path: str | os.PathLike[str] | None = None,
         memory: int | str | None = None,
         resume: bool = False,
+        min_count: int = 1,
+        max_rows: int | None = None,
+        max_age: int | None = None,
     ) -> None:
         self.mode, self.include_last_offset = mode, include_last_offset
         super().__init__(
@@ -106,7 +117,7 @@ class EmbeddingBag(Table, nn.EmbeddingBag):
             device=device,
             dtype=dtype,
             seed=seed,
-            home=Home(host, sharded, path, memory, resume),
+            home=Home(host, sharded, path, memory, resume, Limits(min_count, max_rows, max_age)),
         )
 
     def forward(

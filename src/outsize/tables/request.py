@@ -31,8 +31,8 @@ class Request:
 
     __slots__ = (
         "__weakref__", "bounds", "count", "destination", "fetched", "ids", "inserts", "length",
-        "memory", "offsets", "pairs", "rows", "scales", "settings", "shape", "start", "uses_gpu",
-        "weight", "winners",
+        "memory", "offsets", "pairs", "rows", "scales", "settings", "shape", "sightings", "start",
+        "uses_gpu", "weight", "winners",
     )  # fmt: skip
 
     # Set by `resolve`: the addresses of the int64 rows and bag bounds, which lie in `memory`.
@@ -66,6 +66,7 @@ class Request:
         self._check_integers("ids", ids)
         shape, self.count = ids.shape, ids.numel()
         self.winners = self.fetched = None
+        self.sightings: int | Tensor = 1  # how many times each id counts towards `min_count`
         self.shape: tuple[int, ...] = shape  # of the result, less its last dimension
         if settings.mode is None:
             return

@@ -59,6 +59,15 @@ class Rows:
             )
 
 
+class ShrinkingRows(Rows):
+    """Those of a store that renumbers the places which are in use when it moves its rows."""
+
+    __slots__ = ()
+
+    def check_holds(self, count: int, width: int) -> None:
+        super().check_holds(0, width)
+
+
 class Chunk(NamedTuple):
     """Some of a table's rows, with their keys or their numbering."""
 

@@ -58,6 +58,17 @@ class Matrix(BaseModel, frozen=True):
     """The file that leads from an id to its place. A place past the last row removes the id."""
 
 
+class SavedUsage(BaseModel, frozen=True):
+    """What a bounded table keeps beside its rows."""
+
+    clock: int
+    """How many steps it has taken."""
+    admitted: int
+    evicted: int
+    waiting: tuple[Segment, ...]
+    """The keys that have no row yet, by arrival."""
+
+
 class SavedRows(BaseModel, frozen=True):
     """One worker's rows of a table, with any optimizer state, in segments or else in matrices."""
 
@@ -77,6 +88,9 @@ class SavedRows(BaseModel, frozen=True):
     segments: tuple[Segment, ...] = ()
     matrices: tuple[Matrix, ...] = ()
     """The whole table, and then patches of it. As among segments, the last with an id counts."""
+    usage: SavedUsage | None = None
+    erasures: int = 0
+    """How often `remove` was called. Files are not shared across a call, as they hold its rows."""
     error: float | None = None
     """Of packed rows: the root mean square of what they lost, as a share of their own."""
     steps: dict[str, int] = {}
@@ -88,6 +102,11 @@ class SavedRows(BaseModel, frozen=True):
     def shape(self) -> Shape:
         """That of the whole table."""
         return Shape(self.length, self.layout[0].shape[0], self.dtype)
+
+    @property
+    def every_segment(self) -> tuple[Segment, ...]:
+        """Those of the rows, and any others."""
+        return self.segments + (self.usage.waiting if self.usage else ())
 
     @property
     def is_packed(self) -> bool:

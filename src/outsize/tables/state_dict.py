@@ -3,6 +3,7 @@
 `weight` is a view of this worker's rows, in the order of the optimizer's state. `share` holds the
 worker's rank and the number of workers, if the rows are not the whole table. A keyed table also has
 `keys`, and `seed` and `initial` (normal or not, shift, scale), which say how later rows start.
+A bounded one has `used`, the step at which each row last was, and `usage`, its other counts.
 An on-disk table's one entry is its handle, which cannot be pickled; it loads any other table's.
 That entry holds no rows, so it can be loaded back only while the table is unchanged.
 
@@ -18,7 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.tables.access import begin_loading, load_in_chunks
@@ -30,10 +31,12 @@ from outsize.tables.stores.disk.store import DiskStore
 from outsize.torch_private import NO_TORCH_FUNCTION, own_parameters
 
 KEYED_NAMES = ("weight", "keys", "seed", "initial")
+BESIDE_WEIGHT = (*KEYED_NAMES[1:], "share", "used", "usage")
+"""The names of all the other entries that a handle may have."""
 _MARK = "_is_hf_initialized"  # also keeps their initialisers off a parameter
 
 
-def entries_of(handle: Handle, prefix: str) -> dict[str, Tensor]:
+def entries_of(handle: Handle, prefix: str, *, with_usage: bool = True) -> dict[str, Tensor]:
     """The table's entries, which are views of its rows."""
     store = handle.store
     if store.is_paged:
@@ -46,9 +49,23 @@ def entries_of(handle: Handle, prefix: str) -> dict[str, Tensor]:
         seed, *distribution = store.initial
         initial = torch.tensor(distribution, dtype=torch.float64)
         entries |= {"keys": rows.keys, "seed": torch.tensor(seed), "initial": initial}
+    if store.usage and with_usage:
+        [(_, used)] = store.uses()
+        entries |= {"used": torch.from_numpy(used), "usage": store.usage.entry()}
     if store.is_spread:
         entries["share"] = torch.tensor(store.here)
     return {prefix + name: value for name, value in entries.items()}
+
+
+def with_weights(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """A module's `state_dict`, with each handle in place of all of its entries."""
+    for path, owner in module.named_modules(remove_duplicate=False):
+        if isinstance(weight := own_parameters(owner).get("weight"), Handle):
+            prefix = f"{path}." if path else ""
+            for name in BESIDE_WEIGHT:
+                state.pop(prefix + name, None)
+            state[f"{prefix}weight"] = weight
+    return state
 
 
 def load_entries(
@@ -64,7 +81,8 @@ def load_entries(
             )
         return
     names = KEYED_NAMES if store.length is None else ("weight",)
-    found = {name: state.pop(prefix + name) for name in (*names, "share") if prefix + name in state}
+    optional = ("share", "used", "usage") if store.length is None else ("share",)
+    found = {name: state.pop(prefix + name) for name in names + optional if prefix + name in state}
     missing += [prefix + name for name in names if name not in found]
     if "weight" not in found and "keys" not in found:
         return
@@ -126,14 +144,24 @@ def _load_keyed(handle: Handle, found: dict[str, Tensor], wanted: Placement) -> 
     if "seed" in found and "initial" in found:
         normal, shift, scale = found["initial"].tolist()
         initial = Initial(int(found["seed"]), bool(normal), shift, scale)
+    used, usage = found.get("used"), found.get("usage")
+    if used is not None and (used.shape != keys.shape or usage is None or len(usage) != 3):
+        raise ArgumentError("its entries used and usage do not belong to its keys.")
     if wanted.workers > 1:
         kept = store.owns(keys.cpu())
-        keys, matrix = keys[kept], matrix[kept]
+        keys, matrix, used = keys[kept], matrix[kept], None if used is None else used[kept]
+    if store.usage:
+        store.usage.load_entry(usage, store.owns)
     if isinstance(store, DiskStore):
         store.rewrite([], store.layout, initial)
         load_in_chunks(handle, keys, matrix)
     else:
+        used = (
+            None if used is None else used.to("cpu", copy=True)
+        )  # It may be a view of the store's.
         store.replace(keys, matrix, initial)
+        if store.usage and used is not None:
+            next(iter(store.uses()))[1][:] = used.numpy()
 
 
 class AnyRows(Sequence[int]):
@@ -193,7 +221,7 @@ class AlsoEntry:
 def keyed_entry(weight: Any, name: str) -> Tensor | None:
     """That of a keyed table's `state_dict`, if there is one."""
     is_there = is_keyed(weight) and not is_paged(weight)
-    return entries_of(weight, "").get(name) if is_there else None
+    return entries_of(weight, "", with_usage=False).get(name) if is_there else None
 
 
 def is_entry(handle: Handle, name: str, value: object) -> bool:

@@ -84,6 +84,7 @@ class Table(nn.Module):
         if scale_grad_by_freq:
             raise UnsupportedError("scale_grad_by_freq=True is not supported.")
         count = None if num_embeddings is None else _integer("num_embeddings", num_embeddings, 0)
+        home.limits.check(count)
         self.num_embeddings = count
         self.embedding_dim = _integer("embedding_dim", embedding_dim, 1)
         self.padding_idx: int | None = padding_idx
@@ -199,6 +200,19 @@ class Table(nn.Module):
         """Add to rows. An id's duplicates are summed."""
         add = joint.add if is_spread(self.weight) else access.add
         add(self._bare_request(ids, inserts=True), rows)
+
+    def remove(self, ids: Tensor) -> None:
+        """Take keys out of a keyed table, with their optimizer state.
+
+        Nothing that is saved from then on holds their rows. A key that comes again starts afresh.
+        """
+        if not is_keyed(self.weight):
+            raise UnsupportedError(
+                f"{self._label()} has a row for every id, so none can be removed. Overwrite them "
+                "with put, or give None as its number of rows."
+            )
+        remove = joint.remove if is_spread(self.weight) else access.remove
+        remove(self._bare_request(ids, inserts=False))
 
     def search(self, queries: Tensor, k: int = 10) -> tuple[Tensor, Tensor]:
         """The `k` rows that have the largest dot products with each query: scores and ids.

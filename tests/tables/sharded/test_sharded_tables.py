@@ -19,7 +19,7 @@ from outsize.errors import ArgumentError, ClusterError, IdError, UnsupportedErro
 from outsize.kernels.catalog import Kernel, kernels_for
 from outsize.kernels.launch import load
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection, access
-from outsize.train.parallel import no_sync
+from outsize.train.parallel import no_sync, parallel
 
 ROWS, WIDTH, WORKERS = 31, 19, 3
 EVERY = torch.arange(ROWS)
@@ -59,6 +59,27 @@ def stay_until_all_are_done(folder):
     deadline = time.monotonic() + 60
     while len(list(folder.iterdir())) < WORKERS and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+@check
+def workers_admit_evict_and_remove_as_one_process_with_the_whole_batch_would():
+    limits = {"seed": 1, "min_count": 4, "max_age": 3}
+    spread, copied, whole = (Embedding(None, WIDTH, sharded=s, **limits) for s in (1, 0, 0))
+    capped = Embedding(None, WIDTH, sharded=True, max_rows=20)
+    optimizer = optim.Adam(parallel(nn.ModuleList([spread, copied, capped])).parameters(), lr=0.1)
+    alone = optim.Adam(whole.parameters(), lr=0.1)
+    for step in range(12):
+        ids = torch.randint(20, (WORKERS, 9)) + 2 * step
+        sum(table(ids[cluster.rank()]).sum() for table in (spread, copied, capped)).backward()
+        (whole(ids).sum() / WORKERS).backward()
+        for each in (optimizer, alone):
+            each.step(), each.zero_grad()
+        assert 0 < capped.row_count <= 20
+    keys = whole.keys().sort().values
+    spread.remove(keys[cluster.rank()]), copied.remove(keys[:WORKERS])
+    for table in (spread, copied):
+        assert torch.equal(table.keys().sort().values, keys[WORKERS:])
+        assert_close(table.take(keys[WORKERS:]), whole.take(keys[WORKERS:]))
 
 
 @check

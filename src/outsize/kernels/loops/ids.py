@@ -112,6 +112,25 @@ def place(job: Place, part: int, parts: int) -> int:
     return 0
 
 
+@jit
+def erase(job: Place, part: int, parts: int) -> int:
+    """Take keys out. Each later pair of the run moves back into the gap, if it may lie there."""
+    mask = job.capacity - 1
+    for position in range(job.size):
+        _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.size - 1)])
+        gap = slot = _probe(job, job.ids[position]) // 2
+        for _ in range(job.capacity if job.pairs[2 * gap + 1] else 0):
+            slot = (slot + 1) & mask
+            key, row = job.pairs[2 * slot], job.pairs[2 * slot + 1]
+            if row == 0:
+                break
+            if (slot - (mix(key) & mask)) & mask >= (slot - gap) & mask:
+                job.pairs[2 * gap], job.pairs[2 * gap + 1] = key, row
+                gap = slot
+        job.pairs[2 * gap] = job.pairs[2 * gap + 1] = 0
+    return 0
+
+
 # Find a lookup's distinct ids, and group them by the worker that holds their rows.
 
 

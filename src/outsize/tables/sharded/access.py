@@ -54,6 +54,15 @@ def add(request: Request, values: Tensor) -> None:
     local.add(own_request(request, ids), torch.cat(tuple(rows)), int(seeds[0]))
 
 
+def remove(request: Request) -> None:
+    """What any worker names is removed."""
+    what = describe("remove() from", [request])
+    with sharing_faults(what):
+        [dealt] = deal_requests([request])
+    [ids] = all_to_all([dealt.split(dealt.ids)], what)
+    local.remove(own_request(request, ids))
+
+
 def keys(label: str, weight: Tensor) -> Tensor:
     """All the keys, worker by worker."""
     own = store_of(weight).keys()
@@ -89,3 +98,8 @@ def take_rows_from_first(handle: Tensor, what: str) -> None:
     del rows  # They would pin the rows in place.
     if not is_first:
         store.replace(keys, matrix, initial)
+    if store.usage:
+        [(_, used)] = store.uses()
+        used[:] = broadcast(torch.from_numpy(used) if is_first else None, 0, what=what).numpy()
+        entry = broadcast(store.usage.entry() if is_first else None, 0, what=what)
+        store.usage.load_entry(entry, store.owns)

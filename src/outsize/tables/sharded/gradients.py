@@ -102,8 +102,9 @@ def _for_replicas(weight: Tensor) -> tuple[Tensor, Tensor]:
     if not isinstance(weight.grad, RowGradient):
         return _nothing(weight)
     rows, values = weight.grad.pending.summed()
-    keys = rows_of(weight).keys
-    return rows if keys is None else keys[rows], values
+    if (keys := rows_of(weight).keys) is None:
+        return rows, values
+    return (keys[rows], values) if (kept := rows >= 0).all() else (keys[rows[kept]], values[kept])
 
 
 def _receive(parcels: Mapping[Tensor, Parcel]) -> None:
@@ -113,6 +114,8 @@ def _receive(parcels: Mapping[Tensor, Parcel]) -> None:
         Request(settings, weight, own_ids(weight, parcel.ids), inserts=True)
         for weight, parcel in parcels.items()
     ]
+    for request in requests:
+        request.sightings = 0  # A key that has lost its row since the lookup does not get another.
     for request, table, parcel in zip(requests, resolve(requests), parcels.values(), strict=True):
         weight = request.weight
         pieces = [p for p in _pieces(weight) if p.deal is None] if is_spread(weight) else []

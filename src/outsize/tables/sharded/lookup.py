@@ -33,8 +33,10 @@ def look_up_sharded(requests: Sequence[Request]) -> Sequence[Tensor]:
         deals = deal_requests(requests)
         twins = [_over_fetched_rows(*pair) for pair in zip(requests, deals, strict=True)]
         tables = resolve(twins)
-    asked = all_to_all([dealt.split(dealt.ids) for dealt in deals], what)
-    answers = iter(all_to_all(_answer(requests, asked), f"the answer to {what}"))
+    columns = [dealt.split(dealt.ids) for dealt in deals]
+    columns += [d.split(_sightings(d)) for r, d in zip(requests, deals, strict=True) if _counts(r)]
+    own = _own_requests(requests, all_to_all(columns, what))
+    answers = iter(all_to_all(_answer(own), f"the answer to {what}"))
 
     for request, twin, rows, dealt in zip(requests, twins, tables, deals, strict=True):
         torch.cat(tuple(next(answers)), out=rows.matrix)
@@ -72,12 +74,30 @@ def _over_fetched_rows(request: Request, dealt: Deal) -> Request:
     return Request(settings, rows, *inputs, destination=request.destination)
 
 
-def _answer(requests: Sequence[Request], asked: Sequence[Column]) -> list[Column]:
+def _counts(request: Request) -> bool:
+    """Whether the table must hear of every id, and of how often it comes."""
+    return request.inserts and is_keyed(request.weight) and bool(store_of(request.weight).usage)
+
+
+def _sightings(dealt: Deal) -> Tensor:
+    return dealt.slots.view(-1).bincount(minlength=len(dealt.ids))
+
+
+def _own_requests(requests: Sequence[Request], asked: Sequence[Column]) -> dict[Request, list[int]]:
+    """With how many ids each worker sent. `asked` has all their ids, and then any sightings."""
+    own, sightings = {}, iter(asked[len(requests) :])
+    for request, ids in zip(requests, asked, strict=False):
+        own[twin := own_request(request, ids)] = [part.shape[0] for part in ids]
+        if _counts(request):
+            twin.sightings = torch.cat(tuple(next(sightings)))
+    return own
+
+
+def _answer(asked: dict[Request, list[int]]) -> list[Column]:
     """For each table the rows that each worker asked for, and if it is keyed, which are missing."""
-    own = [own_request(request, ids) for request, ids in zip(requests, asked, strict=True)]
+    own = list(asked)
     columns: list[Column] = []
-    for request, ids, rows in zip(own, asked, pool(own, prepare(own)), strict=True):
-        counts = [part.shape[0] for part in ids]
+    for (request, counts), rows in zip(asked.items(), pool(own, prepare(own)), strict=True):
         columns.append(rows.split_with_sizes(counts))
         if is_keyed(request.weight):
             columns.append((request.row_tensor() < 0).split_with_sizes(counts))
@@ -118,10 +138,10 @@ def look_up_copies(requests: Sequence[Request]) -> Sequence[Tensor]:
     what = describe("a training lookup in", writing)
     with sharing_faults(what):
         written = _written_ids(writing)
-    everyone = all_to_all([to_all(ids) for ids in written], what)
-    lookup.prepare([own_request(*pair) for pair in zip(writing, everyone, strict=True)])
+    everyone = all_to_all([to_all(column) for column in written], what)
+    lookup.prepare(list(_own_requests(writing, everyone)))
     for request in writing:  # A second limit could change a row's last bit on this worker alone.
-        request.settings = request.settings._replace(max_norm=None)
+        request.settings, request.sightings = request.settings._replace(max_norm=None), 0
     return lookup.look_up(requests)
 
 
@@ -130,15 +150,19 @@ def _writes(request: Request) -> bool:
 
 
 def _written_ids(requests: Sequence[Request]) -> list[Tensor]:
+    """Of each table, and then the sightings of those that count them."""
     probes = [Request(r.settings, r.weight, r.ids, r.offsets) for r in requests]
     resolve(probes)
-    found = []
-    for probe in probes:
+    found, sightings = [], []
+    for request, probe in zip(requests, probes, strict=True):
         ids = probe.ids.reshape(-1)
-        if probe.settings.max_norm is None:
+        if probe.settings.max_norm is None and not _counts(request):
             ids = ids[probe.row_tensor() == ABSENT]
-        found.append(deal_keys(ids).ids if len(ids) else ids.cpu().long())
-    return found
+        dealt = deal_keys(ids) if len(ids) else None
+        found.append(dealt.ids if dealt else ids.cpu().long())
+        if _counts(request):
+            sightings.append(_sightings(dealt) if dealt else found[-1])
+    return found + sightings
 
 
 def describe(action: str, requests: Sequence[Request]) -> str:

@@ -18,7 +18,7 @@ from outsize.tables.parameter import Handle, is_keyed, is_paged, rows_of, store_
 from outsize.tables.request import Request, outside_error, words
 from outsize.tables.rows import Rows, readable
 from outsize.tables.step.transfers import bring_inputs
-from outsize.tables.stores.base import PAGING
+from outsize.tables.stores.base import PAGING, Store
 
 Check = Callable[[], None]
 
@@ -91,9 +91,7 @@ def _page_in(request: Request) -> None:
             raise outside_error(request)
     store.hold(request)
     try:
-        store.complete(
-            request.ids, request.row_tensor(), some_absent=bool(flags), inserts=request.inserts
-        )
+        _complete(request, store, flags)
     except BaseException:  # The traceback may keep the request alive.
         store.release(request)
         raise
@@ -101,17 +99,28 @@ def _page_in(request: Request) -> None:
 
 def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
     tables = [rows_of(request.weight) for request in requests]
-    growing = [
-        (request, request.weight.store)
-        for request, flags in zip(requests, _run(requests, tables), strict=True)
-        if flags & SOME_ABSENT and request.inserts and isinstance(request.weight, Handle)
-    ]
+    growing = []
+    for request, flags in zip(requests, _run(requests, tables), strict=True):
+        if request.inserts and type(request.weight) is Handle:
+            (store := request.weight.store).hold(request)
+            if flags & SOME_ABSENT or store.usage:
+                growing.append((request, store, flags))
     if not growing:
         return tables
     del tables  # They would pin the rows in place.
-    for request, store in growing:
-        store.complete(request.ids, request.row_tensor(), some_absent=True, inserts=True)
+    counted = set()
+    for request, store, flags in growing:
+        if store in counted:  # An earlier request may have admitted some of its keys.
+            [flags] = _run([request], [store.rows()])
+        elif store.usage:
+            counted.add(store)
+        _complete(request, store, flags)
     return [rows_of(request.weight) for request in requests]
+
+
+def _complete(request: Request, store: Store, flags: int) -> None:
+    sightings = request.sightings if request.inserts else None
+    store.complete(request.ids, request.row_tensor(), some_absent=bool(flags), sightings=sightings)
 
 
 def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:

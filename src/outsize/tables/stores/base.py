@@ -15,7 +15,7 @@ from outsize.devices.choice import HOST
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.kernels.jobs import ABSENT
 from outsize.segments import changes
-from outsize.segments.records import Column, Layout, chunk_rows
+from outsize.segments.records import Column, Ids, Layout, chunk_rows
 from outsize.storage.memory import GrowingTensor
 from outsize.tables.placement import Placement, owners
 from outsize.tables.rows import Chunk, Initial, Rows
@@ -29,6 +29,7 @@ from outsize.tables.stores.state import (
     misfit,
     zero_state,
 )
+from outsize.tables.usage import USED, Sightings, Usage
 
 PAGING = threading.RLock()
 """Held while rows enter or leave the cache of a paged store, and while ids are resolved in one."""
@@ -65,6 +66,10 @@ class Store(abc.ABC):
     """The one row that initialisers may reach by indexing."""
     awaits_backward = False
     """Whether `first_backward` is yet to be called."""
+    usage: Usage | None = None
+    """Of a keyed store with limits, which must then define `uses` and `drop`."""
+    erasures = 0
+    """How often `remove` has been called."""
 
     def __init__(
         self, length: int | None, initial: Initial, placement: Placement | None = None
@@ -87,12 +92,15 @@ class Store(abc.ABC):
     def rows(self) -> Rows:
         """What the kernels address. Every lookup and every step calls this."""
 
-    def complete(self, ids: Tensor, places: Tensor, *, some_absent: bool, inserts: bool) -> None:
+    def complete(
+        self, ids: Tensor, places: Tensor, *, some_absent: bool, sightings: Sightings | None
+    ) -> None:
         """Give rows to those `ids` whose `places` are `ABSENT`. An id that stays so reads as zeros.
 
-        A paged store is called for every lookup, and any other only if there are keys to insert.
+        `sightings` is None if no key may be inserted. A paged store is called for every lookup, a
+        bounded one for every one that may insert, and any other only if there are keys to insert.
         """
-        if some_absent and inserts:
+        if some_absent and sightings is not None:
             self.insert(ids.reshape(-1), places)
 
     def insert(self, keys: Tensor, places: Tensor) -> None:
@@ -105,6 +113,32 @@ class Store(abc.ABC):
     def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
         """Hold a copy of these keyed rows, in this order, and no others. Call `drop_state`."""
         raise self._unable("be given other keys")
+
+    def drop(self, keys: Ids) -> None:
+        """Let go of the rows of these distinct, ascending keys, and of their optimizer state."""
+        raise self._unable("remove keys")
+
+    def remove(self, keys: Ids) -> None:
+        """As `drop`, and no file that is saved from now on has a trace of them."""
+        self.drop(keys)
+        self.erasures += 1
+        if self.usage:
+            self.usage.waiting.forget(keys)
+
+    def uses(self) -> Iterable[tuple[Ids, Any]]:
+        """The keys and their column `USED`, in chunks."""
+        raise self._unable("tell when its rows were used")
+
+    @property
+    def evicts(self) -> bool:
+        return self.usage is not None and self.usage.evicts
+
+    def end_step(self) -> Ids | None:
+        """Called when an optimizer has stepped a bounded store. Return what it evicts."""
+        assert self.usage
+        if (keys := self.usage.end_step(self.count, self.uses)) is not None and len(keys):
+            self.drop(keys)
+        return keys
 
     def reserve(self, count: int) -> None:  # noqa: B027
         """A hint that there are about to be this many keys."""
@@ -192,7 +226,7 @@ class Store(abc.ABC):
 
     def follow(self, own: RowState, slots: Sequence[Slot]) -> None:
         """Carry out `drop_state`. That waits until now, since a `state_dict` shares the entry."""
-        entry = own.entry
+        entry, own.slots = own.entry, slots
         if not own.is_followed:
             self.states.add(own)
             own.is_followed = True
@@ -276,7 +310,7 @@ class Store(abc.ABC):
         if earlier is not None:
             old = earlier.rows
             is_alike = (old.length, old.placement, old.on_disk) == (self.length, self.here, False)
-            if is_alike and old.rows <= count:
+            if is_alike and old.erasures == self.erasures and (old.rows <= count or self.evicts):
                 base = earlier.folder, old.segments
         segments = changes.write_changes(folder, layout, columns, numbering, base, unsynced)
         return SavedRows(
@@ -287,6 +321,8 @@ class Store(abc.ABC):
             layout=layout,
             rows=count,
             segments=tuple(segments),
+            usage=self.usage.saved(folder, unsynced) if self.usage else None,
+            erasures=self.erasures,
         )
 
     def identity(self, state: Mapping[str, StateColumn]) -> object:
@@ -301,6 +337,9 @@ class Store(abc.ABC):
         columns = {WEIGHT: StateColumn(self.matrix()), **state}
         if self.is_keyed and (keys := self.rows().keys) is not None:
             columns[KEY] = StateColumn(keys)
+        if self.usage:
+            [(_, used)] = self.uses()
+            columns[USED.name] = StateColumn(torch.from_numpy(used))
         layout = tuple(Column.of(name, *column) for name, column in columns.items())
         return layout, [column.tensor for column in columns.values()]
 
@@ -324,10 +363,12 @@ class Store(abc.ABC):
             _draw(first.initial, self.matrix(), here, chunk_rows(layout[:1]))
             for column in (column for column in layout[1:] if column.fill):
                 state[column.name].tensor.fill_(column.fill)
-        for ids, values in own_rows(shares, folder, layout, here):
+        for ids, values in own_rows(shares, folder, self._with_usage(layout), here):
             if self.is_keyed:
                 self.insert(ids, places := torch.full_like(ids, ABSENT))
                 count += len(ids)
+                if self.usage:
+                    next(iter(self.uses()))[1][places.numpy()] = values[USED.name].numpy()
             else:
                 places = here.places(ids)
             _put(self.matrix(), places, values[WEIGHT])
@@ -335,7 +376,16 @@ class Store(abc.ABC):
                 if isinstance(memory, GrowingTensor):
                     memory.resize(count)
                 _put(memory.tensor, places, values[name])
+        self._load_usage(folder, shares)
         return state
+
+    def _with_usage(self, layout: Layout) -> Layout:
+        return (layout[0], USED, *layout[1:]) if self.usage and USED not in layout else layout
+
+    def _load_usage(self, folder: Path, shares: Sequence[SavedRows]) -> None:
+        self.erasures = max(share.erasures for share in shares)
+        if self.usage:
+            self.usage.load(folder, shares, self.owns, self.here.rank)
 
 
 def _draw(initial: Initial, matrix: Tensor, placement: Placement, step: int) -> None:

@@ -1,18 +1,23 @@
 """The stores whose rows are all in memory: a plain weight, keyed rows, and a share of a table."""
 
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outsize.kernels.jobs import ABSENT
+from outsize.segments.records import Ids, as_bytes
 from outsize.storage.memory import GrowingTensor, zeros
-from outsize.tables.index import build_index, insert_keys
+from outsize.tables.index import build_index, erase_keys, find_keys, insert_keys, move_keys
 from outsize.tables.placement import Placement
-from outsize.tables.rows import Initial, Rows, checked_rows
-from outsize.tables.stores.base import Store
+from outsize.tables.rows import Initial, Rows, ShrinkingRows, checked_rows
+from outsize.tables.stores.base import Holder, Store
 from outsize.tables.stores.state import RowState, Slot
+from outsize.tables.usage import Sightings, Usage
 
 _PURPOSE = "a keyed table"
 
@@ -55,17 +60,70 @@ class KeyedStore(Store):
     """Rows in order of arrival, and a hash index from key to row."""
 
     def __init__(
-        self, width: int, dtype: torch.dtype, initial: Initial, placement: Placement | None = None
+        self,
+        width: int,
+        dtype: torch.dtype,
+        initial: Initial,
+        placement: Placement | None = None,
+        usage: Usage | None = None,
     ) -> None:
         super().__init__(None, initial, placement)
+        self.usage = usage
         self._matrix = GrowingTensor((0, width), dtype, _PURPOSE)
         self._keys = GrowingTensor((0,), torch.int64, _PURPOSE)
         self._pairs = build_index(self._keys.tensor, 0)
         self._lock = threading.Lock()
+        self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self._view = Rows
+        # The column `USED`, if it is bounded, and two spares for the marks in place of a row.
+        self._used = GrowingTensor((2,), torch.int32, _PURPOSE)
 
     def rows(self) -> Rows:
         with self._lock:
-            return Rows(self._matrix.tensor, self._pairs, self._keys.tensor)
+            return self._view(self._matrix.tensor, self._pairs, self._keys.tensor)
+
+    def hold(self, holder: Holder) -> None:
+        self._holders.add(holder)
+
+    def complete(
+        self, ids: Tensor, places: Tensor, *, some_absent: bool, sightings: Sightings | None
+    ) -> None:
+        assert sightings is not None
+        if (usage := self.usage) is None:
+            self.insert(ids.reshape(-1), places)
+            return
+        if some_absent and usage.admit(ids, places.numpy(), sightings):
+            before = len(self._keys.tensor)
+            self.insert(ids.reshape(-1), places)
+            usage.admitted += len(self._keys.tensor) - before
+        self._used.tensor.numpy()[places.numpy()] = usage.clock
+
+    def uses(self) -> Iterable[tuple[Ids, Any]]:
+        return [(self._keys.tensor.numpy(), self._used.tensor.numpy()[:-2])]
+
+    def drop(self, keys: Ids) -> None:
+        """The last rows move into the gaps."""
+        found = find_keys(self._pairs, keys, before := len(self._keys.tensor))
+        keys, gone = keys[found >= 0], np.sort(found[found >= 0])
+        count = before - len(gone)
+        gaps, moved = gone[gone < count], np.setdiff1d(np.arange(count, before), gone, True)
+        states = [(own, [s for s in own.slots if s.name in own.entry]) for own in self.states]
+        columns = [column for own, slots in states for column in self.state(own, slots)[1]]
+        held = [
+            (t.numpy(), t.numpy().copy()) for one in list(self._holders) for t in one.held_rows()
+        ]
+        with self._lock:
+            columns += [self._matrix.tensor, self._keys.tensor]
+            for column in map(as_bytes, [*columns, self._used.tensor] if self.usage else columns):
+                column[gaps] = column[moved]
+            erase_keys(self._pairs, keys)
+            move_keys(self._pairs, self._keys.tensor.numpy()[gaps], gaps)
+            for places, old in held:
+                places[:] = _renumbered(old, gone, moved, gaps, count)
+            self._view = ShrinkingRows
+            self._resize(count)
+        for own, slots in states:
+            self.state(own, slots)  # A later key must not find a dropped row's state.
 
     def insert(self, keys: Tensor, places: Tensor) -> None:
         """Without memory, nothing changes."""
@@ -100,16 +158,29 @@ class KeyedStore(Store):
             self._keys.tensor.copy_(keys)
             self._matrix.tensor.copy_(matrix.detach())
             self._pairs, self.initial = pairs, initial
+            self._used.tensor.fill_(self.usage.clock if self.usage else 0)
 
     def copy(self, dtype: torch.dtype) -> "KeyedStore":
         matrix = self._matrix.tensor
         twin = KeyedStore(matrix.shape[1], dtype, self.initial, self.placement)
+        twin.usage, twin.erasures = self.usage and self.usage.copy(), self.erasures
         twin.replace(self._keys.tensor, matrix, self.initial)
+        twin._used.tensor.copy_(self._used.tensor)
         return twin
 
     def _resize(self, count: int) -> None:
         self._matrix.resize(count)  # The larger first: if it is refused, the two still agree.
         self._keys.resize(count)
+        if self.usage:
+            self._used.resize(count + 2)
+
+
+def _renumbered(places: Ids, gone: Ids, moved: Ids, gaps: Ids, count: int) -> Ids:
+    """Where rows lie after those that were `moved` have filled the `gaps`."""
+    new = np.where(np.isin(places, gone), ABSENT, places)
+    late = new >= count
+    new[late] = np.append(gaps, ABSENT)[moved.searchsorted(new[late])]
+    return new
 
 
 class NumberedStore(Store):

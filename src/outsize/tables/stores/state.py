@@ -69,6 +69,7 @@ class RowState:
         self.is_followed = False
         # If the rows were replaced since then, how many leading ones have kept their ids.
         self.survivors: int | None = None
+        self.slots: Sequence[Slot] = ()  # as the store last heard them
         self._memory: dict[str, GrowingTensor] = {}
 
     def adopt(self, memory: StateMemory) -> None:

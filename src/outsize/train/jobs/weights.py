@@ -24,11 +24,9 @@ from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.segments.files import FOLDER
 from outsize.storage.commits import numbered_folders
-from outsize.tables.interface import is_handle, load_table, store_of
+from outsize.tables.interface import BESIDE_WEIGHT, is_handle, load_table, store_of
 from outsize.torch_private import pytree
 from outsize.train import snapshots
-
-_KEYED_ENTRIES = ("keys", "seed", "initial")
 
 State = dict[str, Any]
 
@@ -117,7 +115,7 @@ def _choose(
     }
     chosen: dict[str, Any] = {}
     faults = {}
-    entries = {name[:-6] + entry for name in tables for entry in (*_KEYED_ENTRIES, "share")}
+    entries = {name[:-6] + entry for name in tables for entry in BESIDE_WEIGHT}
     for name, ours in ({k: v for k, v in own.items() if k not in entries} | tables).items():
         prefix, theirs = name.removesuffix("weight"), state.get(name)
         keyed = name in tables and store_of(ours).is_keyed
@@ -130,7 +128,7 @@ def _choose(
         elif torch.is_tensor(ours) and theirs.shape[keyed:] != ours.shape[keyed:]:
             faults[name] = f"has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}"
         else:
-            beside = (prefix + entry for entry in (*_KEYED_ENTRIES, "share") if name in tables)
+            beside = (prefix + entry for entry in BESIDE_WEIGHT if name in tables)
             chosen |= {key: state[key] for key in (name, *beside) if key in state}
     # A bundle also holds its graph's constants, so only a file can be said to hold too much.
     spare = [name for name in state if name not in {*own, *entries}] if path.is_file() else []

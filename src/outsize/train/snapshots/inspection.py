@@ -20,7 +20,9 @@ _LONGEST_VALUE = 70
 
 def segments_of(saved: Sequence[Contents]) -> list[Segment]:
     """Every worker's segments, each once."""
-    found = (s for contents in saved for table in contents.tables.values() for s in table.segments)
+    found = (
+        s for contents in saved for table in contents.tables.values() for s in table.every_segment
+    )
     return list(dict.fromkeys(found))
 
 

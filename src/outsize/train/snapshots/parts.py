@@ -12,8 +12,7 @@ from torch.optim import Optimizer
 from outsize.bundles.original import unwrapped
 from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError, StorageError
-from outsize.tables.interface import follow_snapshot, is_handle, is_table
-from outsize.torch_private import own_parameters
+from outsize.tables.interface import follow_snapshot, is_handle, is_table, with_weights
 
 
 class Parts:
@@ -108,13 +107,7 @@ def state_of(module: nn.Module) -> dict[str, Any]:
 
     What lies on the meta device belongs to another worker, and is left out.
     """
-    state = module.state_dict(keep_vars=True)
-    for path, owner in module.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
-        if is_handle(weight := own_parameters(owner).get("weight")):
-            for name in ("keys", "seed", "initial", "share"):
-                state.pop(prefix + name, None)
-            state[f"{prefix}weight"] = weight
+    state = with_weights(module, module.state_dict(keep_vars=True))
     for name in [name for name, value in state.items() if getattr(value, "is_meta", False)]:
         del state[name]
     return state

@@ -18,7 +18,14 @@ from outsize.errors import ArgumentError, StorageError
 from outsize.optim.base import ROW_ORDERS, TableOptimizer
 from outsize.segments.files import FOLDER
 from outsize.storage.checksums import DamagedError, TooNewError
-from outsize.tables.interface import StateMemory, is_handle, load_table, note_loaded_with, store_of
+from outsize.tables.interface import (
+    StateMemory,
+    is_handle,
+    is_table,
+    load_table,
+    note_loaded_with,
+    store_of,
+)
 from outsize.torch_private import set_state_metadata
 from outsize.train.snapshots import generators, manifest
 from outsize.train.snapshots.inspection import Verifier
@@ -229,7 +236,7 @@ def _restore_optimizer(
                 state.setdefault(place, {})[key] = value
             elif column in columns.get(id(parameter), ()):
                 state.setdefault(place, {})[key] = columns[id(parameter)][column].tensor
-        if found and is_handle(parameter):
+        if found and is_table(parameter):
             named = filter(None, (tagged(tree, "$column") for tree in found.tree["state"].values()))
             steps = int(state.get(place, {}).get("step", 0))
             store_of(parameter).note_steps(steps, next(named, ""))

@@ -22,7 +22,7 @@ from outsize.storage.checksums import DamagedError
 from outsize.storage.commits import commit, draft_folder
 from outsize.storage.raw_files import sync_files
 from outsize.storage.tensor_files import DTYPES, tensor_bytes, write_tensors
-from outsize.tables.interface import KEY, WEIGHT, Saved, SavedRows, StateColumn, store_of
+from outsize.tables.interface import KEY, USED, WEIGHT, Saved, SavedRows, StateColumn, store_of
 from outsize.torch_private import state_metadata
 from outsize.train.snapshots import generators, manifest
 from outsize.train.snapshots.manifest import (
@@ -231,7 +231,7 @@ class Capture:
             entries = {key: {"$column": column} for key, column in kept.items()}
             for key, value in of_parameters.get(number, {}).items():
                 if table is not None and _is_row_state(value, parameter):
-                    is_taken = key in (WEIGHT, KEY, "", *self.columns[table])
+                    is_taken = key in (WEIGHT, KEY, USED.name, "", *self.columns[table])
                     column = f"{part}.{key}" if is_taken else key
                     self.columns[table][column] = StateColumn(value, fills.get(key, 0.0))
                     entries[key] = {"$column": column}

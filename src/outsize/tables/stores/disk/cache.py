@@ -10,16 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import Place
-from outsize.kernels.launch import launch
 from outsize.segments.records import Batch, Bytes, Ids, Layout, as_bytes, fields, fingerprints, join
 from outsize.storage.memory import zeros
-from outsize.tables.rows import Rows
+from outsize.tables.index import find_keys, move_keys
+from outsize.tables.rows import Rows, ShrinkingRows
 
 # Beside its record, a slot takes 25 bytes, up to 48 of the index, and some during an eviction.
 SLOT_BYTES = 104
-PLACE = Kernel("place")
 _PURPOSE = "the cache of an on-disk table"
 _FREE = 0
 
@@ -32,14 +29,6 @@ def slots_within(budget: int, record: int) -> int:
 def budget_for(slots: int, record: int) -> int:
     """The least budget whose cache has this many slots."""
     return slots * (record + SLOT_BYTES) * 5 // 4 + 2
-
-
-class _CachedRows(Rows):
-    __slots__ = ()
-
-    def check_holds(self, count: int, width: int) -> None:
-        """When the cache shrinks, the store renumbers the slots that are in use."""
-        super().check_holds(0, width)
 
 
 class Cache:
@@ -56,6 +45,7 @@ class Cache:
         self.is_stored: NDArray[np.bool_] = np.zeros(size, bool)
         # When each slot was last used. Marks in place of a row, being negative, fall on two spares.
         self._used: Ids = zeros((size + 2,), torch.int64, _PURPOSE).numpy()
+        self.unstored = 0  # the occupied slots whose ids the files lack
         self._clock = 1
         self._settled = 0  # A slot that has not been used after this is as it was last written.
         self._top = 0  # No slot from here on has been used.
@@ -68,6 +58,11 @@ class Cache:
 
     def occupied(self) -> Ids:
         return np.flatnonzero(self._used[: self._top])
+
+    def slots_of(self, ids: Ids) -> Ids:
+        """Of those that have one."""
+        slots = find_keys(self._pairs(), ids, self.size)
+        return slots[slots >= 0]
 
     def touch(self, slots: Ids) -> None:
         self._clock += 1
@@ -83,6 +78,7 @@ class Cache:
         for column, field in zip(self._bytes, fields(records, self.layout), strict=True):
             column[slots] = field
         self.ids[slots], self._clean[slots], self.is_stored[slots] = ids, prints, stored
+        self.unstored += 0 if stored else len(ids)
         try:
             self._used[slots] = self._clock
             self._place(slots, self._pairs())
@@ -102,6 +98,7 @@ class Cache:
 
     def evict(self, slots: Ids) -> None:
         try:
+            self.unstored -= len(slots) - int(np.count_nonzero(self.is_stored[slots]))
             self._used[slots] = _FREE
         finally:
             self.rows = self._indexed(0)
@@ -128,6 +125,7 @@ class Cache:
             yield Batch(self.ids[some], records, found)
 
     def mark_stored(self, slots: Ids, prints: Ids) -> None:
+        self.unstored -= len(slots) - int(np.count_nonzero(self.is_stored[slots]))
         self._clean[slots], self.is_stored[slots] = prints, True
 
     def _pairs(self) -> Tensor:
@@ -144,9 +142,7 @@ class Cache:
         else:
             pairs = zeros((capacity, 2), torch.int64, _PURPOSE)
         self._place(slots, pairs)
-        return _CachedRows(self.columns[0], pairs, self._keys)
+        return ShrinkingRows(self.columns[0], pairs, self._keys)
 
     def _place(self, slots: Ids, pairs: Tensor) -> None:
-        ids = self.ids[slots]
-        job = Place(ids.ctypes.data, len(ids), slots.ctypes.data, pairs.data_ptr(), len(pairs))
-        launch(PLACE, [(job, min(len(ids), 1))])
+        move_keys(pairs, self.ids[slots], slots)

@@ -13,6 +13,7 @@ from outsize.storage.checksums import DamagedError, read_document, write_documen
 from outsize.storage.commits import sync_folder
 from outsize.storage.reports import Report
 from outsize.tables.saved import SavedRows, Shape
+from outsize.tables.usage import USED
 
 MANIFEST = "table.json"
 UNFLUSHED = "unflushed.json"
@@ -34,6 +35,11 @@ class Manifest(BaseModel, frozen=True):
 
     @property
     def segments(self) -> list[Segment]:
+        """All that it needs."""
+        return [segment for share in self.shares for segment in share.every_segment]
+
+    @property
+    def row_segments(self) -> list[Segment]:
         return [segment for share in self.shares for segment in share.segments]
 
 
@@ -133,7 +139,7 @@ def _report(folder: Path, manifest: Manifest) -> Report:
     facts = [("table", str(manifest.shape))]
     if shares:
         rows = sum(share.rows for share in shares)
-        state = ", ".join(column.name for column in shares[0].layout[1:]) or "no state"
+        state = ", ".join(c.name for c in shares[0].layout[1:] if c != USED) or "no state"
         facts += [
             ("rows", f"{rows:,} stored, in {len(segments)} segments"),
             ("optimizer", f"{state}, after {shares[0].step:,} steps"),

@@ -51,12 +51,20 @@ class ColdRows:
             self.chain.readers.append(reader)
             self.rows += reader.segment.rows if new is None else new
 
-    def compact(self, layout: Layout) -> None:
+    def remove(self, ids: Ids) -> None:
+        """Take out any of the ascending `ids`. Their records stay in the files until a merge."""
+        held = ids[self.chain.find(ids)[0] >= 0]
+        self.chain.readers += self._write_removals([held])
+        self.rows -= len(held)
+
+    def compact(self, layout: Layout, *, wholly: bool = False) -> None:
         while True:
             counts = [segment.rows for segment in self.chain.segments]
-            first = first_to_merge(counts, self.rows, _FAN_IN)
+            first = 0 if wholly else first_to_merge(counts, self.rows, _FAN_IN)
             merged = Chain(self.chain.readers[first:])
-            if len(merged.readers) < 2 or not self._has_room(sum(counts[first:]), layout):
+            if len(merged.readers) < 2 or not (
+                wholly or self._has_room(sum(counts[first:]), layout)
+            ):
                 return
             new = self._write(layout, merged.scan(layout, self._chunk_bytes))
             if first:  # An older segment may still have a record that these remove.
@@ -134,6 +142,14 @@ class Pager:
                 prints = fingerprints(fields(records, cache.layout))
                 own[new] = cache.admit(some[new], records, prints, stored=False)
         return slots
+
+    def drop(self, ids: Ids, cold: ColdRows) -> None:
+        """Let go of the rows of ascending ids, wherever they are."""
+        cold.remove(ids)
+        slots = self.cache.slots_of(ids)
+        for held in self._held():
+            held[np.isin(held, slots)] = ABSENT
+        self.cache.evict(slots)
 
     def _make_room(self, count: int, cold: ColdRows) -> None:
         cache = self.cache

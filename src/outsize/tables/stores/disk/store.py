@@ -23,6 +23,7 @@ from outsize.segments.records import (
     CHUNK_BYTES,
     Batch,
     Column,
+    Ids,
     Layout,
     as_bytes,
     fields,
@@ -37,6 +38,7 @@ from outsize.tables.saved import (
     WEIGHT,
     Saved,
     SavedRows,
+    SavedUsage,
     Shape,
     initial_records,
     own_records,
@@ -50,6 +52,7 @@ from outsize.tables.stores.disk.manifest import UNFLUSHED
 from outsize.tables.stores.disk.pager import ColdRows, Pager, chunk_bytes
 from outsize.tables.stores.disk.partners import Partners
 from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory, columns, misfit
+from outsize.tables.usage import USED, Limits, Sightings, Usage
 from outsize.torch_private import outside_tracing
 
 _open: "weakref.WeakSet[DiskStore]" = weakref.WeakSet()
@@ -61,6 +64,7 @@ class DiskStore(Store):
     is_paged = True
     awaits_backward = True
     _is_open = False
+    _waiting: Sequence[Segment] = ()  # as they were last written
 
     def __init__(
         self,
@@ -71,6 +75,7 @@ class DiskStore(Store):
         budget: int,
         placement: Placement | None,
         resume: bool = False,
+        usage: Usage | None = None,
     ) -> None:
         """With `resume`, saved rows are continued from whatever else the program asks for."""
         super().__init__(length, Initial(0), placement)
@@ -89,9 +94,17 @@ class DiskStore(Store):
         if shares:
             self.initial, layout = shares[0].initial or self.initial, shares[0].layout
             self.steps = dict(shares[0].steps)
+        # A table that had limits goes on noting its use, in case it gets them again.
+        self.usage = usage or (Usage(Limits()) if shares and shares[0].usage else None)
+        self._must_merge = False  # since a `remove`
         try:
+            if shares:
+                own = [share for share in shares if share.placement == here]
+                self._load_usage(folder.segments, own or shares)
+                if self.usage and own and own[0].usage:
+                    self.usage.waiting.saved = folder.segments, own[0].usage.waiting
             most = None if length is None else here.count(length)
-            self._pager = Pager(folder.subject, budget, most, layout)
+            self._pager = Pager(folder.subject, budget, most, self._with_usage(layout))
         except BaseException:
             folder.release()
             raise
@@ -107,7 +120,7 @@ class DiskStore(Store):
             own = shares[self.here.rank]
             cold = self._new_cold(own.segments, own.rows)
         elif shares:
-            saved = self._folder.segments, self._folder.saved.segments
+            saved = self._folder.segments, self._folder.saved.row_segments
             cold.append(
                 self.layout, own_records(*saved, self.layout, self.here, keyed=self.is_keyed)
             )
@@ -144,7 +157,7 @@ class DiskStore(Store):
     def count(self) -> int:
         cache = self._pager.cache
         with self._working():
-            return self._cold.rows + int(np.count_nonzero(~cache.is_stored[cache.occupied()]))
+            return self._cold.rows + cache.unstored
 
     def keys(self) -> Tensor:
         cache = self._pager.cache
@@ -167,22 +180,50 @@ class DiskStore(Store):
     def release(self, holder: Holder) -> None:
         self._pager.holders.discard(holder)
 
-    def complete(self, ids: Tensor, places: Tensor, *, some_absent: bool, inserts: bool) -> None:
+    def complete(
+        self, ids: Tensor, places: Tensor, *, some_absent: bool, sightings: Sightings | None
+    ) -> None:
         """It also notes that the other rows are in use."""
-        slots = places.numpy()
-        if inserts:
+        slots, usage = places.numpy(), self.usage
+        if sightings is not None:
             self._writer = threading.current_thread()
         if self.awaits_backward and torch.is_grad_enabled():
             self.partners.note_model()
         if some_absent or not self._is_open or not self._is_read:
             self._begin_reading()
-            absent = np.flatnonzero(slots == ABSENT)
-            wanted, inverse = np.unique(ids.reshape(-1).numpy()[absent], return_inverse=True)
-            initial = self.initial if inserts or not self.is_keyed else None
-            with self._working():
-                found = self._pager.fetch(wanted.astype(np.int64), self._cold, initial)
-            slots[absent] = found[inverse]
+            is_free = not self.is_keyed or (sightings is not None and usage is None)
+            self._fetch(ids, slots, self.initial if is_free else None)
+            if usage and sightings is not None and usage.admit(ids, slots, sightings):
+                usage.admitted += self._fetch(ids, slots, self.initial)
         self._pager.cache.touch(slots)
+        if usage and sightings is not None:
+            used = self._pager.cache.columns[self.layout.index(USED)]
+            used.numpy()[slots[slots >= 0]] = usage.clock
+
+    def _fetch(self, ids: Tensor, slots: Ids, initial: Initial | None) -> int:
+        """Fill in the `ABSENT` slots, and return the number of their distinct ids."""
+        absent = np.flatnonzero(slots == ABSENT)
+        wanted, inverse = np.unique(ids.reshape(-1).numpy()[absent], return_inverse=True)
+        with self._working():
+            found = self._pager.fetch(wanted.astype(np.int64), self._cold, initial)
+        slots[absent] = found[inverse]
+        return len(wanted)
+
+    def uses(self) -> Iterable[tuple[Ids, Any]]:
+        with self._working():
+            self._pager.write_all(self._cold)
+        nbytes = max(self._chunk_bytes * USED.size // record_size(self.layout), 1)
+        for batch in self._cold.chain.scan((USED,), nbytes):
+            yield batch.ids, batch.records.view(np.int32)[:, 0]
+
+    def drop(self, keys: Ids) -> None:
+        with self._working():
+            self._pager.drop(keys, self._cold)
+            self._cold.compact(self.layout)
+
+    def remove(self, keys: Ids) -> None:
+        super().remove(keys)
+        self._must_merge = True
 
     def _begin_reading(self) -> None:
         """A constructor repeats the initialiser that began the table. Any other is a request."""
@@ -212,7 +253,7 @@ class DiskStore(Store):
     def check_holds(self, whole: Tensor) -> None:
         """Refuse pretrained rows, unless they are the saved ones."""
         saved, count = self._folder.saved, 0
-        for batch in Chain.open(self.segments_folder, saved.segments).scan(self.layout[:1]):
+        for batch in Chain.open(self.segments_folder, saved.row_segments).scan(self.layout[:1]):
             given = whole[torch.from_numpy(batch.ids).to(whole.device)]
             if not np.array_equal(as_bytes(given), batch.records):
                 break
@@ -330,7 +371,7 @@ class DiskStore(Store):
         """Share its segments. On another file system, those of `earlier` are not copied again."""
         sealed = self.seal()
         known = {segment.name for segment in earlier.rows.segments} if earlier else set()
-        for segment in sealed.segments:
+        for segment in sealed.every_segment:
             source = self.segments_folder
             if earlier and segment.name in known:
                 is_there = all((earlier.folder / name).exists() for name in segment.sizes())
@@ -344,7 +385,7 @@ class DiskStore(Store):
     ) -> dict[str, StateMemory]:
         """The seed changes with the rows, or a load that fails would leave a mix to be flushed."""
         first, here = shares[0], self.here
-        initial = first.initial or self.initial
+        initial, layout = first.initial or self.initial, self._with_usage(layout)
         if self.is_keyed and not first.on_disk:
             runs = ([_sorted(*rows)] for rows in own_rows(shares, folder, layout, here))
             self.rewrite(runs, layout, initial)
@@ -354,6 +395,7 @@ class DiskStore(Store):
             segments = [segment for saved in shares for segment in saved.segments]
             records = own_records(folder, segments, layout, here, keyed=self.is_keyed)
             self.rewrite([records], layout, initial)
+        self._load_usage(folder, shares)
         return {}
 
     def scan(self) -> Iterator[Chunk]:
@@ -399,8 +441,9 @@ class DiskStore(Store):
         """Write every changed row, and describe the files. The saved state is not yet replaced."""
         with self._working():
             self._pager.write_all(self._cold)
-            if compact:
-                self._cold.compact(self.layout)
+            if compact or self._must_merge:
+                self._cold.compact(self.layout, wholly=self._must_merge)
+                self._must_merge = False
         return self._sealed()
 
     def _sealed(self) -> SavedRows:
@@ -415,7 +458,18 @@ class DiskStore(Store):
             partners=self.partners.digests(),
             rows=self._cold.rows,
             segments=tuple(self._cold.chain.segments),
+            usage=self._saved_usage(),
+            erasures=self.erasures,
         )
+
+    def _saved_usage(self) -> SavedUsage | None:
+        if self.usage is None:
+            return None
+        with self._working():
+            saved, before = self.usage.saved(self.segments_folder), self._waiting
+        self._waiting = saved.waiting
+        self._folder.discard([segment for segment in before if segment not in saved.waiting])
+        return saved
 
     def _shut(self, unsaved: SavedRows | None = None) -> None:
         self._is_open = False
@@ -446,7 +500,7 @@ class DiskStore(Store):
 
     def _check_finite(self, sealed: SavedRows) -> SavedRows:
         """Only what has changed since the last save is judged."""
-        saved = self._folder.saved.segments
+        saved = self._folder.saved.row_segments
         known = {segment.name for segment in saved}
         new = Chain([r for r in self._cold.chain.readers if r.segment.name not in known])
         for batch in new.scan(self.layout, self._chunk_bytes):

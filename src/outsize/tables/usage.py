@@ -1,0 +1,221 @@
+"""Which keys a bounded table gives a row to, and which rows it lets go.
+
+Every decision follows from the ids and the steps alone, so that a resumed run repeats it, and a
+table decides alike in memory and on disk.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from outsize.errors import ArgumentError
+from outsize.kernels.jobs import ABSENT, PADDING
+from outsize.segments.chain import Chain
+from outsize.segments.files import Segment, write_segment
+from outsize.segments.records import Batch, Column, Ids, fields, fingerprints
+from outsize.tables.index import build_index, find_keys, insert_keys
+from outsize.tables.saved import SavedRows, SavedUsage
+
+USED = Column("used", "int32", ())
+"""The number of steps that the table had taken when a row was last looked up in training."""
+ADMIT = 1 << 31
+"""So many sightings give any key a row."""
+
+Sightings = int | Tensor
+"""How many times each id of a lookup counts as seen."""
+Uses = Callable[[], Iterable[tuple[Ids, NDArray[np.int32]]]]
+"""Goes through a store's keys and their `USED`, in chunks."""
+
+_WAITING = tuple(Column(name, "int64", ()) for name in ("key", "count", "used"))
+_FEWEST_WAITING, _MOST_WAITING = 1 << 20, 1 << 22
+_FREED_SHARE = 16  # of `max_rows`, so that a sweep's cost is spread over many new keys
+_SWEEPS_PER_AGE = 8
+_OLDEST = 1 << 22  # steps, past which rows count as equally old
+
+
+class Limits(NamedTuple):
+    """A keyed table's arguments of these names."""
+
+    min_count: int = 1
+    max_rows: int | None = None
+    max_age: int | None = None
+
+    def check(self, length: int | None) -> None:
+        for name, value in self._asdict().items():
+            if value == self._field_defaults[name] and type(value) is not bool:
+                continue
+            if type(value) is not int or not 1 <= value < (2**63 if name == "max_rows" else ADMIT):
+                raise ArgumentError(f"{name} must be a whole number of at least 1, not {value!r}.")
+            if length is not None:
+                raise ArgumentError(
+                    f"{name} bounds a keyed table. Give None as its number of rows."
+                )
+
+    def shared_by(self, workers: int) -> "Limits":
+        """Those of each worker's share."""
+        if self.max_rows is not None and self.max_rows < workers:
+            raise ArgumentError(f"max_rows is {self.max_rows}, fewer than the {workers} workers.")
+        return self._replace(max_rows=self.max_rows and self.max_rows // workers)
+
+
+class Usage:
+    """What a bounded store keeps beside its rows."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.clock = self.admitted = self.evicted = 0
+        room = min(max(limits.max_rows or 0, _FEWEST_WAITING), _MOST_WAITING)
+        self.waiting = Waiting(room)
+
+    @property
+    def evicts(self) -> bool:
+        return bool(self.limits.max_rows or self.limits.max_age)
+
+    def admit(self, ids: Tensor, places: Ids, sightings: Sightings) -> bool:
+        """Count the `ABSENT` ids, and make `PADDING` of those that must wait. True if any is left.
+
+        A key is admitted with all of its sightings in this lookup, or with none.
+        """
+        if self.limits.min_count == 1 and (isinstance(sightings, Tensor) or sightings):
+            return True
+        absent = np.flatnonzero(places == ABSENT)
+        is_due = np.zeros(len(absent), bool)
+        if isinstance(sightings, Tensor) or sightings:
+            keys = ids.reshape(-1).numpy()[absent].astype(np.int64, copy=False)
+            counts = sightings.numpy()[absent] if isinstance(sightings, Tensor) else sightings
+            is_due = self.waiting.count(keys, counts, self.clock, self.limits.min_count)
+        places[absent[~is_due]] = PADDING
+        return bool(is_due.any())
+
+    def end_step(self, count: Callable[[], int], uses: Uses) -> Ids | None:
+        """The keys to evict, if it is time to look for them."""
+        self.clock += 1
+        _, most, age = self.limits
+        rows = count() if most else 0
+        excess = rows - (most - most // _FREED_SHARE) if most and rows > most else 0
+        if not excess and (not age or self.clock % max(age // _SWEEPS_PER_AGE, 1)):
+            return None
+        keys = least_useful(uses, self.clock, excess, age)
+        self.evicted += len(keys)
+        return keys
+
+    def saved(self, folder: Path, unsynced: list[Path] | None = None) -> SavedUsage:
+        """Write the keys that wait, unless `folder` has them as they are."""
+        waiting = self.waiting
+        if waiting.saved is None or waiting.saved[0] != folder:
+            records = np.ascontiguousarray(waiting.table().T).view(np.uint8)
+            batch = Batch(np.arange(len(records)), records, fingerprints(fields(records, _WAITING)))
+            written = write_segment(folder, _WAITING, [batch], with_parity=True, unsynced=unsynced)
+            waiting.saved = folder, tuple(written)
+        counts = {"clock": self.clock, "admitted": self.admitted, "evicted": self.evicted}
+        return SavedUsage(**counts, waiting=waiting.saved[1])
+
+    def load(
+        self, folder: Path, shares: Sequence[SavedRows], owns: Callable[[Tensor], Tensor], rank: int
+    ) -> None:
+        """Out of this worker's own share, or out of all those of another number of workers."""
+        saved = [share.usage for share in shares if share.usage]
+        chains = (Chain.open(folder, each.waiting) for each in saved)
+        parts = [batch.records.view(np.int64) for chain in chains for batch in chain.scan(_WAITING)]
+        table = np.concatenate([np.empty((0, 3), np.int64), *parts]).T
+        self.waiting.hold(table[:, owns(torch.from_numpy(table[0].copy())).numpy()])
+        counted = saved if rank == shares[0].placement.rank else []  # so that totals hold
+        self.clock = max((each.clock for each in saved), default=0)
+        self.admitted = sum(each.admitted for each in counted)
+        self.evicted = sum(each.evicted for each in counted)
+
+    def entry(self) -> Tensor:
+        """All of it, for a `state_dict`."""
+        head = [[self.clock], [self.admitted], [self.evicted]]
+        return torch.from_numpy(np.concatenate([head, self.waiting.table()], axis=1))
+
+    def load_entry(self, entry: Tensor | None, owns: Callable[[Tensor], Tensor]) -> None:
+        entry = torch.zeros(3, 1, dtype=torch.int64) if entry is None else entry.cpu()
+        self.clock, self.admitted, self.evicted = entry[:, 0].tolist()
+        self.waiting.hold(entry[:, 1:][:, owns(entry[0, 1:].contiguous())].numpy())
+
+    def copy(self) -> "Usage":
+        twin = copy.copy(self)
+        twin.waiting = Waiting(self.waiting.room)
+        twin.waiting.hold(self.waiting.table())
+        return twin
+
+
+class Waiting:
+    """Exact counts of the keys that have no row yet.
+
+    When `room` is used up, it forgets the half that were seen longest ago. So a key may be admitted
+    late, but never early.
+    """
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+        self.hold(np.empty((3, 0), np.int64))
+
+    def table(self) -> Ids:
+        """The keys in order of arrival, their counts, and when each was last seen."""
+        return self._table[:, : int(self._size)]
+
+    def hold(self, table: Ids, more: int = 0) -> None:
+        """Keep this `table`, with space for `more` keys."""
+        size = table.shape[1]
+        self._table = np.zeros((3, 1 << max(size + more - 1, 0).bit_length()), np.int64)
+        self._table[:, :size] = table
+        self._keys, self._size = (
+            torch.from_numpy(self._table[0]),
+            torch.tensor([size], device="cpu"),
+        )
+        self._pairs = build_index(self._keys[:size], len(self._keys))
+        self.saved: tuple[Path, tuple[Segment, ...]] | None = None
+
+    def count(self, keys: Ids, more: Ids | int, now: int, enough: int) -> NDArray[np.bool_]:
+        """Which keys have now been seen `enough`. Those start again from 0."""
+        if (needed := int(self._size) + len(keys)) > self.room:
+            table = self.table()[:, self.table()[1] > 0]
+            newest = table[2].argsort(kind="stable")[-(self.room // 2) :]
+            self.hold(table[:, np.sort(newest)], len(keys))
+        elif needed > len(self._keys):
+            self.hold(self.table(), len(keys))
+        places, self.saved = np.full(len(keys), ABSENT), None
+        insert_keys(torch.from_numpy(keys), places.ctypes.data, self._pairs, self._keys, self._size)
+        _, counts, seen = self._table
+        np.add.at(counts, places, more)
+        seen[places] = now
+        is_due: NDArray[np.bool_] = counts[places] >= enough
+        counts[places[is_due]] = 0
+        return is_due
+
+    def forget(self, keys: Ids) -> None:
+        """Leave no trace of them."""
+        if len(places := (found := find_keys(self._pairs, keys, int(self._size)))[found >= 0]):
+            self.hold(np.delete(self.table(), places, axis=1))
+
+
+def least_useful(uses: Uses, now: int, fewest: int, max_age: int | None) -> Ids:
+    """The keys that are older than `max_age`, and at least the `fewest` oldest.
+
+    Of rows that are equally old, the smaller keys go first.
+    """
+    cutoff, tied = (max_age or ADMIT) + 1, 0  # That age goes whole, and `tied` of the one below.
+    if fewest:
+        totals = np.zeros(min(now, _OLDEST) + 1, np.int64)
+        for _, used in uses():
+            totals += np.bincount((now - used).clip(0, _OLDEST), minlength=len(totals))
+        as_old = np.append(totals[::-1].cumsum()[::-1], 0)
+        if (age := int(np.count_nonzero(as_old >= fewest))) <= cutoff:
+            cutoff, tied = age, fewest - int(as_old[age])
+    old, youngest = [np.empty(0, np.int64)], np.empty(0, np.int64)
+    for keys, used in uses():
+        places = np.flatnonzero(used <= now - cutoff + bool(tied))
+        is_old = (now - used[places]).clip(0, _OLDEST if tied else None) >= cutoff
+        old.append(keys[places[is_old]])
+        youngest = np.concatenate([youngest, keys[places[~is_old]]])
+        if len(youngest) > tied:
+            youngest = np.partition(youngest, tied)[:tied]
+    return np.sort(np.concatenate([*old, youngest]))
