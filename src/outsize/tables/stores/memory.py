@@ -123,7 +123,7 @@ class KeyedStore(Store):
             self._view = ShrinkingRows
             self._resize(count)
         for own, slots in states:
-            self.state(own, slots)  # A later key must not find a dropped row's state.
+            own.fit(slots, self.rows())  # A later key must not find a dropped row's state.
 
     def insert(self, keys: Tensor, places: Tensor) -> None:
         """Without memory, nothing changes."""
