@@ -6,6 +6,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ OWN = TREES.pop(SOURCE / "torch_private.py")
 # Those of Python's own library, and TensorFlow's one.
 NOT_TORCHS = {
     *("_args_from_interpreter_flags", "_asdict", "_current_frames", "_exit", "_fields"),
+    "_field_defaults",
     *("_getframe", "_make", "_make_callable_from_options", "_replace", "_run_exitfuncs"),
     "_shutdown",
 }
@@ -325,6 +327,13 @@ def test_a_graph_loads_with_no_more_imports(tmp_path):
         assert len(set(sys.modules) - before) < 10, set(sys.modules) - before
     """
     subprocess.run([sys.executable, "-c", program, tmp_path / "m.pt2"], check=True, timeout=120)
+
+
+def test_a_graph_runs_apart_from_its_module():
+    module = torch.export.export(nn.Linear(2, 1), (x := torch.ones(1, 2),)).module()
+    forward, attributes = private.taken_apart(module)
+    own = SimpleNamespace(**attributes | {"bias": attributes["bias"] + 1})
+    torch.testing.assert_close(forward(own, x), module(x) + 1)
 
 
 def test_a_graphs_guards_example_and_devices_can_be_changed(tmp_path):

@@ -5,6 +5,7 @@
 
 import contextlib
 import importlib
+import operator
 import sys
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
@@ -296,6 +297,13 @@ def guards_of(program: Any) -> list[str]:
 
 def set_guards(program: Any, guards: list[str]) -> None:
     program._guards_code = guards
+
+
+def taken_apart(module: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """An `ExportedProgram.module()`'s `forward`, and by dotted name all that it asks of `self`."""
+    nodes = (node for node in module.graph.nodes if node.op in ("get_attr", "call_module"))
+    names = [*(node.target for node in nodes), "_in_spec", "_out_spec"]
+    return type(module).forward, {name: operator.attrgetter(name)(module) for name in names}
 
 
 def set_example(program: Any, example: Any) -> None:

@@ -21,6 +21,7 @@ def test_a_pickled_model_names_only_the_classes_that_every_release_has_named():
         "outsize.optim.adagrad.Adagrad",
         "outsize.optim.adagrad.RowwiseAdagrad",
         "outsize.optim.adam.Adam",
+        "outsize.optim.adam.AdamW",
         "outsize.optim.sgd.SGD",
         "outsize.tables.collection.EmbeddingBagCollection",
         "outsize.tables.modules.Embedding",

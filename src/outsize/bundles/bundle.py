@@ -1,7 +1,7 @@
 """A loaded bundle, and `load`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,16 @@ from outsize.bundles.archives import read_graph
 from outsize.bundles.capture import explain, tracing
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
 from outsize.bundles.program import Program
-from outsize.bundles.tensors import move_in
+from outsize.bundles.tensors import move_in, open_tensors
 from outsize.devices.choice import Device, checked, is_gpu
 from outsize.errors import ArgumentError, BundleError
 from outsize.feed.cells import Column
 from outsize.feed.encoding import Encoding
 from outsize.storage.checksums import DamagedError
-from outsize.storage.commits import folder_number
+from outsize.storage.commits import folder_number, hold
 from outsize.storage.paths import at_home
+
+_QUICK_BYTES = 1 << 20  # of tables, which are then verified at once rather than on use
 
 
 class Bundle:
@@ -30,7 +32,10 @@ class Bundle:
     encoding: Encoding | None
     metadata: dict[str, Any]
 
-    def __init__(self, path: Path, manifest: Manifest, program: Program) -> None:
+    def __init__(
+        self, path: Path, manifest: Manifest, program: Program, looked_up: Set[str]
+    ) -> None:
+        self._graph, self._looked_up = _graph_of(manifest), looked_up
         self.path = path
         self.version = folder_number(path.absolute().name)
         self.encoding = Encoding.from_json(manifest.encoding) if manifest.encoding else None
@@ -54,8 +59,31 @@ class Bundle:
         names = (spec.name for spec in self.program.inputs)
         return self.program.run(dict(zip(names, encoded, strict=True)))
 
+    def _with_values_of(self, folder: Path) -> "Bundle | None":
+        """Load a version that has the same graph, without reading that again. None if it has not.
+
+        That takes about as long as reading its dense weights and its patches.
+        """
+        manifest = read_manifest(folder)
+        if _graph_of(manifest) != self._graph:
+            return None
+        for damage in find_damage(folder, manifest, every_byte=False, budget=_QUICK_BYTES):
+            raise BundleError(damage)
+        try:
+            tensors = open_tensors(manifest, folder, self._looked_up, budget=_QUICK_BYTES)
+        except DamagedError as error:
+            raise BundleError(str(error)) from None
+        return Bundle(folder, manifest, self.program.with_tensors(tensors), self._looked_up)
+
     def __repr__(self) -> str:
         return f"<Bundle {self.path}>"
+
+
+def _graph_of(manifest: Manifest) -> object:
+    """All of a version but its values."""
+    named = manifest.stored_names
+    values = {"created", "files", "tensors", "tables"}
+    return manifest.files[GRAPH].whole, named, manifest.model_dump_json(exclude=values)
 
 
 def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
@@ -68,7 +96,11 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
     Outsize's tables stay on the host, unless the model also uses their weights directly.
     """
     place = checked(device)
-    folder = find_versions(at_home(path))[-1]
+    with hold(folder := find_versions(at_home(path))[-1]):
+        return _load(folder, place)
+
+
+def _load(folder: Path, place: torch.device) -> Bundle:
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=False):
         raise BundleError(damage)
@@ -84,7 +116,7 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
                 f"import them first. {explain(error)}"
             ) from error
         try:
-            move_in(exported, manifest, folder, on_gpu=is_gpu(place))
+            looked_up = move_in(exported, manifest, folder, on_gpu=is_gpu(place))
         except DamagedError as error:
             raise BundleError(str(error)) from None
         try:
@@ -93,4 +125,4 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
             raise
         except Exception as error:
             raise BundleError(f"torch cannot run {folder / GRAPH}: {explain(error)}") from error
-    return Bundle(folder, manifest, program)
+    return Bundle(folder, manifest, program, looked_up)

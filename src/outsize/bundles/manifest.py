@@ -52,6 +52,8 @@ class StoredTable(SavedRows, frozen=True):
     names: tuple[str, ...]
     index: tuple[str, ...] = ()
     """The names of the first matrix's index."""
+    is_only_looked_up: bool = False
+    """Whether the graph reads it only by Outsize's operators, so that it may have patches."""
 
 
 class Manifest(BaseModel, frozen=True):
@@ -68,10 +70,18 @@ class Manifest(BaseModel, frozen=True):
     tensors: tuple[Stored, ...]
     tables: tuple[StoredTable, ...]
     files: dict[str, Checksum]
+    is_published: bool = False
+    """Whether a `Publisher` wrote it, and so may remove it."""
     example_runs: bool = True
     """Whether the graph takes the zeros that stand for its example."""
     ragged: tuple[Ragged, ...] | None = None
     """The inputs that are lists. None if only the graph can tell."""
+
+    @property
+    def stored_names(self) -> set[str]:
+        """Of the graph's tensors that lie in other files."""
+        names = [entry.names for entry in self.tensors] + [table.names for table in self.tables]
+        return {name for some in names for name in some}
 
     @property
     def segments(self) -> list[Segment]:
@@ -115,25 +125,32 @@ def last_version(base: Path) -> Earlier | None:
     """The newest version whose manifest this release can read."""
     for folder in reversed(numbered_folders(base).values()):
         with contextlib.suppress(BundleError):
-            manifest = read_manifest(folder)
-            tables = {name: table for table in manifest.tables for name in table.names}
-            return Earlier(folder, tables, manifest.files)
+            return as_earlier(folder, read_manifest(folder))
     return None
 
 
-def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterator[str]:
+def as_earlier(folder: Path, manifest: Manifest) -> Earlier:
+    """A version, for the next to share its files."""
+    tables = {name: table for table in manifest.tables for name in table.names}
+    return Earlier(folder, tables, manifest.files)
+
+
+def find_damage(
+    folder: Path, manifest: Manifest, *, every_byte: bool, budget: int | None = None
+) -> Iterator[str]:
     """One sentence for each file that is missing or damaged.
 
     Without `every_byte`, the time does not grow with the tables: segments and the
     `sampled_files` are checked by size and sample, and their rows must be verified on use.
     """
-    sampled = set() if every_byte else sampled_files(manifest)
+    budget = _LOAD_CHECK_BYTES if budget is None else budget
+    sampled = set() if every_byte else sampled_files(manifest, budget)
     for name, checksum in manifest.files.items():
         try:
             check_file(folder / name, checksum, whole=name not in sampled)
         except DamagedError as error:
             yield str(error)
-    budget = _LOAD_CHECK_BYTES - sum(manifest.files[name].size for name in _large_files(manifest))
+    budget -= sum(manifest.files[name].size for name in _large_files(manifest))
     for segment in sorted(manifest.segments, key=lambda segment: segment.nbytes):
         budget -= segment.nbytes
         find = chain.find_damage if every_byte or budget >= 0 else _find_in_sample
@@ -141,11 +158,12 @@ def find_damage(folder: Path, manifest: Manifest, *, every_byte: bool) -> Iterat
             yield damage
 
 
-def sampled_files(manifest: Manifest) -> set[str]:
+def sampled_files(manifest: Manifest, budget: int | None = None) -> set[str]:
     """The files of rows beyond the smallest, if they can be verified block by block."""
     names = sorted(_large_files(manifest), key=lambda name: manifest.files[name].size)
     totals = itertools.accumulate(manifest.files[name].size for name in names)
-    beyond = (name for name, total in zip(names, totals, strict=True) if total > _LOAD_CHECK_BYTES)
+    most = _LOAD_CHECK_BYTES if budget is None else budget
+    beyond = (name for name, total in zip(names, totals, strict=True) if total > most)
     return {name for name in beyond if manifest.files[name].blocks}
 
 

@@ -1,8 +1,11 @@
 """Run an exported program, after checking that the arguments are ones it was exported for."""
 
+import copy
+import functools
 import inspect
 import keyword
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,7 +22,7 @@ from outsize.bundles.signature import (
 from outsize.devices.choice import HOST, is_gpu
 from outsize.devices.transfers import link
 from outsize.errors import ArgumentError
-from outsize.torch_private import pytree
+from outsize.torch_private import pytree, taken_apart
 
 _ID_DTYPES = ("int32", "int64")
 _MANY_TENSORS = 1000
@@ -46,12 +49,24 @@ class Program:
                 for name in argument_names(exported)
             ]
         )
-        _rename_tensors(exported)
+        self._names = _rename_tensors(exported)
         module = exported.module()
         guard_lookups(module, on_gpu=is_gpu(device))
         redirect(module, device)
         # `forward` holds torch's guards on sizes. The hooks around it only repeat our own checks.
-        self._forward = module.forward
+        self._function, self._attributes = taken_apart(module)
+        self._forward = functools.partial(self._function, _nested(self._attributes))
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> "Program":
+        """The same graph over other values. It has no `exported`, which holds the old ones."""
+        twin, attributes = copy.copy(self), dict(self._attributes)
+        vars(twin).pop("exported", None)
+        for name, tensor in tensors.items():
+            if (old := attributes.get(self._names[name])) is not None:
+                attributes[self._names[name]] = tensor if old.is_cpu else tensor.to(old.device)
+        twin._attributes = attributes
+        twin._forward = functools.partial(self._function, _nested(attributes))
+        return twin
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -101,7 +116,18 @@ class Program:
         return f"The model takes {', '.join(f'{spec.name}: {spec}' for spec in self.inputs)}."
 
 
-def _rename_tensors(exported: ExportedProgram) -> None:
+def _nested(attributes: Mapping[str, Any]) -> SimpleNamespace:
+    """An object that has each under its dotted name, and finds it sooner than a module would."""
+    root = SimpleNamespace()
+    for name, value in attributes.items():
+        holder, (*path, last) = root, name.split(".")
+        for part in path:
+            holder = vars(holder).setdefault(part, SimpleNamespace())
+        setattr(holder, last, value)
+    return root
+
+
+def _rename_tensors(exported: ExportedProgram) -> dict[str, str]:
     """Torch generates `self.tables.class.weight`, but uses `getattr` if a name has a space.
 
     It also searches all of a module's children for each tensor, so many get names without one.
@@ -120,6 +146,7 @@ def _rename_tensors(exported: ExportedProgram) -> None:
     for specs in (signature.input_specs, signature.output_specs):
         for spec in specs:
             spec.target = spec.target and escaped(spec.target)
+    return {name: escaped(name) for name in names}
 
 
 def _conform(value: object, spec: TensorSpec) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """Move a program's tensors out to files and back in, or read those files as a `state_dict`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +61,17 @@ def move_out(
                 tied.setdefault(identity(tensor), ([], tensor.detach()))[0].append(name)
 
     indexes = {k: tied.pop(identity(t.pairs))[0] for k, t in known.items() if t.pairs is not None}
-    stored_tables = [StoredTable(names=names, **dict(rows)) for names, rows in on_disk.items()]
+    stored_tables = [
+        StoredTable(names=names, is_only_looked_up=True, **dict(rows))
+        for names, rows in on_disk.items()
+    ]
     stored, dense, looked_up = [], {}, _only_looked_up(program)
     for key, (names, tensor) in tied.items():
         if key in known and tensor.ndim == 2:
             table = known[key]._replace(weight=tensor)
-            rows = files.add_table(names, table, may_patch=looked_up.issuperset(names))
-            index = tuple(indexes.get(key, ()))
-            stored_tables.append(StoredTable(names=tuple(names), index=index, **dict(rows)))
+            rows = files.add_table(names, table, may_patch=(only := looked_up.issuperset(names)))
+            named: Any = {"names": names, "index": indexes.get(key, ()), "is_only_looked_up": only}
+            stored_tables.append(StoredTable(**named, **dict(rows)))
             continue
         if key in known or tensor.nbytes >= _TABLE_BYTES:
             file = files.add_tensor(names, tensor)
@@ -80,23 +83,40 @@ def move_out(
     return {"tensors": stored, "tables": stored_tables, "files": checksums | files.checksums}
 
 
-def move_in(program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gpu: bool) -> None:
-    """Replace the stand-ins. Tables stay in their files; the rest, which calls read, is copied.
+def move_in(
+    program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gpu: bool
+) -> set[str]:
+    """Replace the stand-ins, and return the names of the tensors that only lookups read."""
+    holders = {name: holder for holder, name, _ in _tensors(program)}
+    looked_up = _only_looked_up(program, torchs_too=not on_gpu)
+    parameters = {name for _, name, old in _tensors(program) if isinstance(old, nn.Parameter)}
+    for name, tensor in open_tensors(manifest, folder, looked_up, parameters).items():
+        holders[name][name] = tensor
+    return looked_up
+
+
+def open_tensors(
+    manifest: Manifest,
+    folder: Path,
+    looked_up: Set[str],
+    parameters: Set[str] = frozenset(),
+    budget: int | None = None,
+) -> dict[str, Tensor]:
+    """Tables stay in their files; the rest, which calls read, is copied.
 
     Of the `sampled_files`, those that only lookups read are verified on use, and the others now.
     """
-    holders = {name: holder for holder, name, _ in _tensors(program)}
-    unverified = {folder / name: manifest.files[name] for name in sampled_files(manifest)}
-    looked_up = _only_looked_up(program, torchs_too=not on_gpu) if unverified else set()
+    unverified = {folder / name: manifest.files[name] for name in sampled_files(manifest, budget)}
+    found: dict[str, Tensor] = {}
 
     def put(names: tuple[str, ...], tensor: Tensor) -> list[Tensor]:
         for name in names:
-            holders[name][name] = like(holders[name][name], tensor)
-        return [holders[name][name] for name in names]
+            found[name] = nn.Parameter(tensor, False) if name in parameters else tensor
+        return [found[name] for name in names]
 
     def put_mapped(names: tuple[str, ...], file: str) -> None:
         tensors = put(names, map_tensor(path := folder / file))
-        if path in unverified and tensors[0].ndim == 2 and looked_up.issuperset(names):
+        if path in unverified and tensors[0].ndim == 2 and looked_up >= set(names):
             verify_blocks_on_use(tensors, path, unverified[path])
         elif path in unverified:
             check_file(path, unverified[path], whole=True)
@@ -110,10 +130,11 @@ def move_in(program: ExportedProgram, manifest: Manifest, folder: Path, *, on_gp
     for table in manifest.tables:
         if (weight := open_table(folder, table, unverified)) is None:
             put_mapped(table.names, table.matrices[0].file)
-        for name in () if weight is None else table.names:
-            holders[name][name] = weight
+        else:
+            found |= dict.fromkeys(table.names, weight)
         if table.matrices and (index := table.matrices[0].index):
             put_mapped(table.index, index)
+    return found
 
 
 def _only_looked_up(program: ExportedProgram, *, torchs_too: bool = False) -> set[str]:

@@ -80,20 +80,38 @@ def save(
             for each row, or as "bfloat16". What that loses is measured and logged.
     """
     base = at_home(base_path)
+    options = dynamic_shapes, encoding, independent_rows, metadata, table_dtype
+    return on_first_worker(lambda: write_version(model, example_args, base, *options), base)
 
-    def write() -> Path:
-        _check_arguments(model, example_args, base)
-        check_table_dtype(table_dtype)
-        described = {
-            "independent_rows": independent_rows,
-            "encoding": encoding.to_json() if encoding else None,
-            "metadata": _as_json(metadata or {}),
-        }
-        with by_position(inner := unwrapped(model), example_args) as args:
-            _check_encoding(encoding, args)
-            return _write(inner, args, base, dynamic_shapes, table_dtype, described)
 
-    return on_first_worker(write, base)
+def write_version(
+    model: nn.Module,
+    example_args: tuple[Any, ...] | Mapping[str, Any],
+    base: Path,
+    dynamic_shapes: Any = None,
+    encoding: Encoding | None = None,
+    independent_rows: bool = False,
+    metadata: dict[str, Any] | None = None,
+    table_dtype: TableDtype | None = None,
+    is_published: bool = False,
+) -> Path:
+    """What worker 0 does for `save`."""
+    _check_arguments(model, example_args, base)
+    check_table_dtype(table_dtype)
+    described = {
+        "independent_rows": independent_rows,
+        "encoding": encoding.to_json() if encoding else None,
+        "metadata": _as_json(metadata or {}),
+        "is_published": is_published,
+    }
+    with by_position(inner := unwrapped(model), example_args) as args:
+        _check_encoding(encoding, args)
+        return _write(inner, args, base, dynamic_shapes, table_dtype, described)
+
+
+def now() -> str:
+    """As a manifest says when it was written."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _write(
@@ -126,7 +144,7 @@ def _write(
         set_example(exported, zeros)
         stored["files"][GRAPH] = write_file(draft / GRAPH, [graph_bytes(exported)])
         manifest = Manifest(
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            created=now(),
             outsize_version=__version__,
             torch_version=str(torch.__version__),
             inputs=tuple(input_specs(exported).values()),

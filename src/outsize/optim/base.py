@@ -18,6 +18,7 @@ from outsize.tables.interface import (
     Store,
     choose_partners,
     claim,
+    end_step,
     is_table,
     pieces_of,
     store_of,
@@ -245,9 +246,7 @@ def _count_step(tables: list[_Table]) -> None:
     for table in tables:
         table.own.entry["step"] = count = table.own.entry.get("step", 0) + 1
         table.store.note_steps(int(count))
-    for store in dict.fromkeys([table.store for table in tables if table.store.usage]):
-        store.end_step()
-    torch.autograd.graph.increment_version([table.weight for table in tables])
+    end_step([(table.weight, table.store, table.pieces) for table in tables])
 
 
 def _check(group: Group) -> None:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from outsize.segments.files import PAGE_ENTRIES, Segment
+from outsize.segments.files import PAGE_ENTRIES, Segment, write_removals, write_segment
 from outsize.segments.reader import Reader
 from outsize.segments.records import (
     CHUNK_BYTES,
@@ -81,6 +82,19 @@ class Chain:
             for start in range(0, len(found[0]), step):
                 ids, sources, places, prints = (array[start : start + step] for array in found)
                 yield self._gather(ids, sources, places, prints, layout)
+
+    def merge(
+        self,
+        folder: Path,
+        layout: Layout,
+        is_whole: bool,
+        nbytes: int = CHUNK_BYTES,
+        **options: Any,
+    ) -> list[Segment]:
+        """Write segments that stand for these. Unless it `is_whole`, older ones lie before them."""
+        merged = write_segment(folder, layout, self.scan(layout, nbytes), **options)
+        removed = () if is_whole else self.entries(chunk_rows(layout, nbytes), removed=True)
+        return merged + write_removals(folder, (ids for ids, *_ in removed), **options)
 
     def entries(self, step: int, *, removed: bool = False) -> Iterator[tuple[Ids, Ids, Ids, Ids]]:
         """Every id that is held, or else `removed`, with its entry, roughly `step` at a time."""

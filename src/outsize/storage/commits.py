@@ -19,7 +19,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from outsize.storage.raw_files import NewFile
+from outsize.storage.raw_files import NewFile, held_open
 
 _DRAFT = ".draft-"
 _BOOT = Path("/proc/sys/kernel/random/boot_id")
@@ -111,6 +111,29 @@ def retire(folder: Path) -> None:
     """Remove a committed folder. If that is cut short, no part of it is left under its number."""
     with _hidden_folder(folder.parent) as draft:
         folder.rename(draft / folder.name)
+
+
+def hold(folder: Path) -> contextlib.ExitStack:
+    """Until the result is closed, `retire_unless_held` spares the folder. That needs locks."""
+    held = contextlib.ExitStack()
+    with contextlib.suppress(OSError):
+        held.callback(os.close, descriptor := held_open(os.open(folder, os.O_RDONLY)))
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    return held
+
+
+def retire_unless_held(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        except OSError:
+            pass  # This mount has no locks, so nobody holds it.
+        retire(folder)
+    finally:
+        os.close(descriptor)
 
 
 def link_or_copy(source: Path, target: Path) -> None:

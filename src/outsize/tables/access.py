@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.kernels.jobs import ABSENT
+from outsize.tables import journal
 from outsize.tables.parameter import Handle, draw_seed, rows_of, store_of
 from outsize.tables.placement import Placement
 from outsize.tables.request import Request, Settings
@@ -18,6 +19,7 @@ from outsize.tables.saved import WEIGHT, SavedRows
 from outsize.tables.step.pool import pool
 from outsize.tables.step.resolve import resolve
 from outsize.tables.step.update import Change, Numbers, Piece, private_floats, update
+from outsize.tables.stores.base import Store
 from outsize.tables.stores.state import StateMemory
 from outsize.tables.usage import ADMIT
 
@@ -43,12 +45,15 @@ def put(request: Request, values: Tensor) -> None:
     [rows] = resolve([request])
     distinct, places = request.row_tensor().unique(return_inverse=True)
     rows.matrix.data[distinct] = values[last_positions(places, len(distinct))]
+    journal.note_places(request.weight, distinct, raises_version=True)
     torch.autograd.graph.increment_version(request.weight)
 
 
 def remove(request: Request) -> None:
     """Take keys out of a keyed table. Those that it lacks are passed over."""
-    store_of(request.weight).remove(np.unique(request.ids.numpy(force=True)).astype(np.int64))
+    keys = np.unique(request.ids.numpy(force=True)).astype(np.int64)
+    store_of(request.weight).remove(keys)
+    journal.note(request.weight, lambda: keys, raises_version=True)
     torch.autograd.graph.increment_version(request.weight)
 
 
@@ -72,7 +77,20 @@ def add(request: Request, values: Tensor, seed: int | None = None) -> None:
     piece = Piece.of_rows(request.row_tensor(), values, rows.count)
     seed = rounding_seed(request.weight) if seed is None else seed
     update([Change("sgd", rows, [piece], seed, (), Numbers(rate=-1.0))])
+    journal.note_places(request.weight, request.row_tensor(), raises_version=True)
     torch.autograd.graph.increment_version(request.weight)
+
+
+def end_step(stepped: Sequence[tuple[Tensor, Store, Sequence[Piece]]]) -> None:
+    """After an optimizer's `update` of these weights: tell autograd and any journal, and evict."""
+    if journal.open_journals:
+        for weight, _, pieces in stepped:
+            places = (piece.row_tensor() for piece in pieces)
+            journal.note_places(weight, *places, raises_version=True)
+    torch.autograd.graph.increment_version([weight for weight, _, _ in stepped])
+    for weight, store, _ in stepped:
+        if store.usage and (evicted := store.end_step()) is not None:
+            journal.note(weight, evicted.copy)
 
 
 def one_per_id(request: Request, values: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from outsize.tables.saved import WEIGHT, Matrix, SavedRows, Shape
 from outsize.tables.stores.read_only import FiledStore, MappedStore, stand_in
 
 WORTH_SHARING = 1 << 20  # bytes
-_MOST_PATCH_ROWS = 1 << 21  # Their index is built in memory, and takes 64 MiB.
+MOST_PATCH_ROWS = 1 << 21  # Their index is built in memory, and takes 64 MiB.
 
 
 class TableTensors(NamedTuple):
@@ -286,7 +286,7 @@ class _Base:
 def _compare(rows: _Rows, table: TableTensors, base: _Base) -> tuple[Ids, Ids, Ids]:
     """The places of the rows that differ from `base`, their ids, and the ids that only it has."""
     keys = table.keys
-    most = min(most_patched(rows.count), _MOST_PATCH_ROWS)
+    most = min(most_patched(rows.count), MOST_PATCH_ROWS)
     if not base.count or abs(rows.count - base.count) > most:
         raise changes.TooDifferent
     difference, found = changes.Difference([base], most), []

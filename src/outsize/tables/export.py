@@ -48,7 +48,9 @@ def exportable(model: nn.Module) -> Iterator[list[TableTensors]]:
             if not isinstance(table, Table):
                 continue
             undo.callback(delattr, table, "_exported")
-            table._exported = store_of(table.weight)
+            table._exported = store = store_of(table.weight)
+            store.is_listed = False
+            undo.callback(lambda t=table, s=store: setattr(t, "_is_listed", s.is_listed))  # type: ignore[misc]
             if not isinstance(weight := table.weight, Handle):
                 tensors[id(weight)] = TableTensors(weight, is_exact=table._is_exact)
                 continue

@@ -3,12 +3,14 @@
 They reach a table's rows through `store_of(weight)`, and never ask which class of store it is.
 """
 
-from outsize.tables.access import load_table, places_of
+from outsize.tables.access import end_step, load_table, places_of
 from outsize.tables.bundled import Earlier, TableFiles, TableTensors, open_table, read_table
 from outsize.tables.export import as_packed, exportable, made_whole, on_first_worker
+from outsize.tables.journal import Journal
 from outsize.tables.packing import TableDtype, check_table_dtype
 from outsize.tables.parameter import claim, is_handle, is_table, parameter, store_of
 from outsize.tables.placement import Placement
+from outsize.tables.publishing import Changes, PublishedFiles, changes_of
 from outsize.tables.rows import Initial, Rows
 from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, Shape
 from outsize.tables.sharded.access import check_can_stay_equal, take_rows_from_first
@@ -33,7 +35,7 @@ __all__ = [  # noqa: RUF022
     "is_table", "parameter", "places_of", "store_of",
     # Optimizers
     "Change", "Numbers", "Piece", "RowGradient", "RowState", "Slot", "choose_partners", "claim",
-    "pieces_of", "update",
+    "end_step", "pieces_of", "update",
     # Workers
     "average", "check_can_stay_equal", "enrol", "take_rows_from_first",
     # Saved rows
@@ -43,6 +45,8 @@ __all__ = [  # noqa: RUF022
     # Writing a bundle
     "Earlier", "TableDtype", "TableFiles", "TableTensors", "as_packed", "check_table_dtype",
     "exportable", "made_whole", "on_first_worker",
+    # Publishing
+    "Changes", "Journal", "PublishedFiles", "changes_of",
     # Running a bundle
     "bags_of", "is_stand_in", "look_up", "open_table", "read_table", "verifier_of",
     "verify_blocks_on_use",

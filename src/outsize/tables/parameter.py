@@ -77,6 +77,7 @@ class Handle(Tensor):
         if isinstance(args[0], Handle) and (drawn := _distribution(func, *args[1:])):
             store, generator = args[0].store, (kwargs or {}).get("generator")
             seed = _next_seed(store, generator) if drawn[2] else store.initial.seed
+            store.restarts += 1
             store.restart(Initial(seed, *drawn))
             return args[0]
         [handle, *_] = (

@@ -62,6 +62,7 @@ class Table(nn.Module):
     _destination: torch.device | None = None  # the GPU that then gets the results
     _settings: Settings | None = None
     _is_exact = False  # whether a bundle must keep its dtype
+    _is_listed = False  # whether the last export holds its keys or their number as a constant
     _exported: Store | None = None  # while an export has put a tensor in place of the weight
 
     def __init__(
@@ -157,6 +158,7 @@ class Table(nn.Module):
     def reset_parameters(self) -> None:
         """Set every row to standard normal values that depend only on the seed and the row."""
         if isinstance(self.weight, Handle):
+            self.weight.store.restarts += 1
             self.weight.store.restart(self._initial())
             self.weight.store.has_spare_seed = self._seed is not None
             self.weight.clear_padding()
@@ -172,6 +174,7 @@ class Table(nn.Module):
         store = self._exported or store_of(self.weight)
         if store.length is not None:
             return store.length
+        store.is_listed |= is_recorded()
         return joint.row_count(self._label(), self.weight) if store.is_spread else store.count()
 
     @AlsoEntry
@@ -182,6 +185,7 @@ class Table(nn.Module):
             return torch.arange(store.length)
         if store.is_spread:
             return joint.keys(self._label(), self.weight)
+        store.is_listed |= is_recorded()
         with outside_tracing():  # A graph holds them as a constant.
             return store.keys()
 

@@ -12,6 +12,7 @@ from outsize.devices.choice import HOST
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import PADDING, Pool
 from outsize.kernels.launch import Work, launch
+from outsize.tables.journal import note_places
 from outsize.tables.parameter import rows_of
 from outsize.tables.request import Request
 from outsize.tables.rows import Rows, address
@@ -132,6 +133,7 @@ def limit_norms(request: Request, table: Rows, *, in_place: bool) -> Rows:
     values = torch.where(norms > limit, values * (limit / (norms + 1e-7)), values).to(table.dtype)
     if in_place:
         matrix.data[distinct] = values
+        note_places(request.weight, distinct)
         return table
     rows[present] = places
     return Rows(values)

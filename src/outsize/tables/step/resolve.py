@@ -14,6 +14,7 @@ from outsize.devices.transfers import Arrival, link
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resolve
 from outsize.kernels.launch import Work, launch
+from outsize.tables.journal import note_places, open_journals
 from outsize.tables.parameter import Handle, is_keyed, is_paged, rows_of, store_of
 from outsize.tables.request import Request, outside_error, words
 from outsize.tables.rows import Rows, readable
@@ -121,6 +122,8 @@ def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
 def _complete(request: Request, store: Store, flags: int) -> None:
     sightings = request.sightings if request.inserts else None
     store.complete(request.ids, request.row_tensor(), some_absent=bool(flags), sightings=sightings)
+    if open_journals and flags and request.inserts and store.is_keyed:
+        note_places(request.weight, request.row_tensor())
 
 
 def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:

@@ -68,6 +68,10 @@ class Store(abc.ABC):
     """Whether `first_backward` is yet to be called."""
     usage: Usage | None = None
     """Of a keyed store with limits, which must then define `uses` and `drop`."""
+    is_listed = False
+    """Whether a graph has taken its keys, or their number, for a constant."""
+    restarts = 0
+    """How often an initialiser has reached it."""
     erasures = 0
     """How often `remove` has been called."""
 

@@ -10,12 +10,14 @@ import base64
 import functools
 import math
 import mmap
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from outsize.devices.choice import HOST
@@ -47,6 +49,8 @@ Verifier = Callable[[Ids | None], None]
 _VERIFIER = "_outsize_verifier"
 SOURCE = "_outsize_source"  # the attribute of a stand-in that holds its store
 _SIEVE_PER_SLOT = 8
+# Which blocks of each mapped file are yet to be verified. Versions that link it share the answer.
+_unseen: "weakref.WeakValueDictionary[object, NDArray[np.bool_]]" = weakref.WeakValueDictionary()
 
 
 def verify_on_use(matrix: Tensor, verifier: Verifier) -> None:
@@ -67,7 +71,9 @@ class Blocks:
         self._data = matrix.detach().view(-1).view(torch.uint8).numpy().data
         self._start = checksum.size - matrix.nbytes
         self._count, self._row_bytes = len(matrix), matrix.shape[1] * matrix.itemsize
-        self._unseen = np.ones(len(self._digests) // BLOCK_DIGEST_BYTES, bool)
+        status, blocks = path.stat(), len(self._digests) // BLOCK_DIGEST_BYTES
+        key = status.st_dev, status.st_ino, status.st_mtime_ns, checksum.whole
+        self._unseen = _unseen.setdefault(key, np.ones(blocks, bool))
         self._unseen[0] = False  # It holds the header, and is the first piece of the sample.
         self._is_whole = False
 

@@ -54,7 +54,8 @@ class ColdRows:
     def remove(self, ids: Ids) -> None:
         """Take out any of the ascending `ids`. Their records stay in the files until a merge."""
         held = ids[self.chain.find(ids)[0] >= 0]
-        self.chain.readers += self._write_removals([held])
+        written = write_removals(self._folder.segments, [held], with_parity=True)
+        self.chain.readers += Chain.open(self._folder.segments, written).readers
         self.rows -= len(held)
 
     def compact(self, layout: Layout, *, wholly: bool = False) -> None:
@@ -66,11 +67,9 @@ class ColdRows:
                 wholly or self._has_room(sum(counts[first:]), layout)
             ):
                 return
-            new = self._write(layout, merged.scan(layout, self._chunk_bytes))
-            if first:  # An older segment may still have a record that these remove.
-                entries = merged.entries(chunk_rows(layout, self._chunk_bytes), removed=True)
-                new += self._write_removals(ids for ids, *_ in entries)
-            self.chain.readers[first:] = new
+            folder = self._folder.segments
+            new = merged.merge(folder, layout, not first, self._chunk_bytes, with_parity=True)
+            self.chain.readers[first:] = Chain.open(folder, new).readers
             self._folder.discard(merged.segments)
 
     def _has_room(self, rows: int, layout: Layout) -> bool:
@@ -81,11 +80,6 @@ class ColdRows:
     def _write(self, layout: Layout, batches: Iterable[Batch]) -> list[Reader]:
         folder = self._folder.segments
         written = write_segment(folder, layout, batches, with_parity=True)  # Snapshots share them.
-        return [Reader(folder, segment) for segment in written]
-
-    def _write_removals(self, runs: Iterable[Ids]) -> list[Reader]:
-        folder = self._folder.segments
-        written = write_removals(folder, runs, with_parity=True)
         return [Reader(folder, segment) for segment in written]
 
     def keep_columns(self, layout: Layout) -> None:
