@@ -66,6 +66,7 @@ bench: .venv/installed .venv-bench/installed
 	$(BIN)/python -m benchmarks.feed.days
 	$(BIN)/python -m benchmarks.volumes
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving.many
 
 schema: .venv/installed
 	cd src/outsize/serve/schema && \

@@ -25,11 +25,15 @@ from outsize.cli.main import build_app
 from outsize.serve.settings import (
     Batching,
     Channel,
+    Control,
+    Downloads,
     Limits,
     Loading,
     ModelSettings,
     Network,
+    Repositories,
     Settings,
+    Url,
 )
 
 WAIT = 120
@@ -177,7 +181,7 @@ def parse(monkeypatch, tmp_path):
     def invoke(*flags):
         started = []
         monkeypatch.setattr("outsize.serve.server.run", started.append)
-        monkeypatch.setattr("outsize.cli.commands.serve._start_logging", lambda: None)
+        monkeypatch.setattr("outsize.cli.commands.serve._start_logging", lambda _: None)
         result = CliRunner().invoke(build_app(), ["serve", *flags], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return started[0]
@@ -215,7 +219,8 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
         config_file=Path("models"),
         config_poll_seconds=60,
         poll_seconds=0,
-        roots=(Path("/a"), Path("b")),
+        roots=(Path("/a"), tmp_path / "b"),
+        downloads=Downloads(poll_seconds=0),
         allow_early_labels=True,
         check_methods=True,
         load_retries=0,
@@ -239,6 +244,51 @@ def test_tensorflow_servings_flags_arrive(parse, tmp_path, caplog):
     assert caplog.text.count("is ignored") == len(caplog.records) == 4
 
 
+@pytest.mark.parametrize(
+    ("environment", "flags", "name", "path"),
+    [
+        ({"MODEL_NAME": "a"}, "", "a", "/models/a"),
+        ({"MODEL_BASE_PATH": "/srv/"}, "", "model", "/srv/model"),
+        ({"MODEL_NAME": "a", "MODEL_BASE_PATH": "/srv"}, "--model_name=b", "b", "/srv/a"),
+        ({"MODEL_NAME": "a", "MODEL_BASE_PATH": "/srv"}, "--model_base_path=/m", "a", "/m"),
+        ({"MODEL_NAME": "a", "MODEL_BASE_PATH": "s3://b"}, "", "a", "s3://b/a"),
+        ({"MODEL_NAME": "a"}, "--model_base_path=/m", "default", "/m"),
+    ],
+)
+def test_the_containers_environment(parse, monkeypatch, environment, flags, name, path):
+    for key, value in environment.items():
+        monkeypatch.setenv(key, value)
+    (model,) = parse(*flags.split()).models
+    assert (model.name, str(model.base_path)) == (name, path)
+    assert parse("--model_repository=r").models == ()
+
+
+def test_what_tensorflow_serving_starts_with_starts_us(parse):
+    flags = """--model_base_path=m --port=8501 --rest_api_timeout_in_ms=0 --prefer_tflite_model=true
+        --file_system_poll_wait_seconds=-1 --max_num_load_retries=-1 --load_retry_interval_micros=-1
+        --tensorflow_inter_op_parallelism=-1 --enable_per_model_batching_parameters"""
+    found = parse(*flags.split())
+    assert (found.network.rest_port, found.network.rest_seconds) == (None, float("inf"))
+    assert (found.poll_seconds, found.load_retries, found.retry_seconds) == (0, 2**32 - 1, 0)
+    assert (found.prefer_tflite, found.batching_by_version, found.drain_seconds) == (1, 0, 180)
+
+
+def test_the_flags_of_repositories_and_logs_arrive(parse, tmp_path):
+    flags = """--model_repository=a --model_repository gs://b/c/ --model_control_mode=explicit
+        --load_model=x --max_model_memory=1GiB --access_log=- --enable_tracing
+        --model_cache_dir=cache --max_model_cache_bytes=1KiB"""
+    folders = tmp_path / "a", Url("gs://b", "c")
+    assert parse(*flags.split()) == Settings(
+        (),
+        repositories=Repositories(folders, Control.EXPLICIT, ("x",)),
+        downloads=Downloads(Path("cache"), 1024),
+        on_demand=True,
+        memory_bytes=1 << 30,
+        access_log=Path("-"),
+        tracing=True,
+    )
+
+
 def test_a_value_may_follow_any_flag_after_a_space(parse):
     flags = "--enable_batching true --num_load_threads 2 --enable_model_warmup 0 --port 9"
     assert parse("--model_base_path", "m", *flags.split()) == parse(
@@ -259,7 +309,8 @@ def test_a_memory_fraction_without_a_gpu_gets_a_warning(parse, caplog):
     [
         ("--model_base_path=", "name a model"),
         ("--port=0 --rest_api_port=0", "nothing to serve"),
-        ("--port=8501", "are both 8501"),
+        ("--load_model=m", "needs --model_repository"),
+        ("--access_log=absent/log", "a folder that exists"),
         ("--gpu=0;1", "GPUs are given by number"),
         ("--max_request_bytes=0", "--max_request_bytes must be a size"),
         ("--model_base_path=.", "holds the numbered versions"),

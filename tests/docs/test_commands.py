@@ -141,6 +141,7 @@ FILES = {
     "checkpoint_final.pth": write_nnunet,
     "scan.nii.gz": write_scan,
     "=models/ratings": train_ratings,
+    "--model_repository=models": train_ratings,
     "models.config": write_config,
     "cert.pem": write_certificate,
 }

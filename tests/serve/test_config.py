@@ -90,7 +90,13 @@ def test_a_file_in_a_code_page_is_refused_and_never_misread(file, tmp_path, enco
         ('name: "a"', 'model "a": the base path is missing'),
         ('base_path: "a"', "model 1 in the list has no name"),
         ('name: "a" base_path: "a" } config { name: "a"', "listed twice"),
-        ('name: "a" base_path: "s3://bucket/a"', "not a local folder"),
+        ('name: "a" base_path: "hdfs://cluster/a"', "not a local folder"),
+        ('name: "a" base_path: "s3://bucket/a/../b"', 'a part that is empty, "."'),
+        ('name: "a" base_path: "az://c/a?sig=x"', 'model "a": a URL cannot hold a query'),
+        (
+            'name: "a" base_path: "a" logging_config { sampling_config { sampling_rate: 10 } }',
+            "must be from 0 to 1",
+        ),
         ('name: "a" base_path: "config"', "holds the numbered versions"),
         ('name: "a" base_path: "a" model_version_policy { specific {} }', "names no versions"),
         ('name: "a" base_path: "a" instances: 1000', "at most 256"),
@@ -161,6 +167,10 @@ def test_batching_parameters(file):
         enable_large_batch_splitting { value: true } max_execution_batch_size { value: 16 }
         allowed_batch_sizes: 4 allowed_batch_sizes: 16 pad_variable_length_inputs: true"""
     assert read_batching(file(text)) == Batching(16, 64, 48, 0.002, (4, 16), pad=True)
+    split = "max_batch_size { value: 4096 } enable_large_batch_splitting { value: true }"
+    assert read_batching(file(f"{split} allowed_batch_sizes: [8, 4096]")).batch_rows == 4096
+    split += " max_execution_batch_size { value: 8 } allowed_batch_sizes: [8, 4096]"
+    assert read_batching(file(split)) == Batching(8, 4096, 80, 0, (8, 4096))
     for text, message in [
         ("max_batch_size { value: 0 }", "at least 1"),
         ("allowed_batch_sizes: 8 max_batch_size: 8", "line 1: write max_batch_size { value: 8 }"),
@@ -171,7 +181,7 @@ def test_batching_parameters(file):
 
 
 def test_a_batching_parameter_with_no_meaning_here_gets_one_warning(file, caplog):
-    config._warn_of_pool.cache_clear()
+    config._warn_once.cache_clear()
     for _ in range(2):
         read_batching(file('num_batch_threads { value: 8 } thread_pool_name { value: "a" }'))
     ignored = [message.partition(" is ignored: ")[0] for message in caplog.messages]

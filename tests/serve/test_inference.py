@@ -71,7 +71,7 @@ def test_health_and_metadata(triton):
     assert triton.get_server_metadata(**triton.as_json) == {
         "name": "outsize",
         "version": __version__,
-        "extensions": ["binary_tensor_data"],
+        "extensions": ["binary_tensor_data", "model_configuration", "model_repository"],
     }
     metadata = triton.get_model_metadata("mixed", **triton.as_json)
     assert (metadata["versions"], metadata["platform"]) == (["1"], "outsize_bundle")

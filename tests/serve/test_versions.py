@@ -14,7 +14,7 @@ import pytest
 from outsize.serve.codes import invalid
 from outsize.serve.formats import FORMATS, Format
 from outsize.serve.settings import Execution, ModelSettings, Policy
-from outsize.serve.versions.source import scan
+from outsize.serve.versions.source import FolderSource
 
 WAIT = 60
 
@@ -111,7 +111,8 @@ def test_deleting_a_failed_version_does_not_turn_polling_on(stage, monkeypatch):
     shutil.rmtree(broken)
     server.refresh()
     scans = []
-    monkeypatch.setattr("outsize.serve.versions.model.scan", lambda m: scans.append(m) or scan(m))
+    scan = FolderSource.scan
+    monkeypatch.setattr(FolderSource, "scan", lambda *args: scans.append(args) or scan(*args))
     time.sleep(0.2)
     assert len(scans) <= 2, "one that had begun, and the last retry"
 

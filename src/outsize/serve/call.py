@@ -3,15 +3,17 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from outsize.serve.codecs import LIGHT_BINARY_BYTES
 from outsize.serve.codecs.compression import decompress
+from outsize.serve.codecs.predict_proto import Answerer
 from outsize.serve.codes import Code, ServingError, TooLargeError
 from outsize.serve.metrics import ModelMetrics
-from outsize.serve.servable import ModelSpec
+from outsize.serve.records.visits import Work
+from outsize.serve.servable import Arrays, ModelSpec
 from outsize.serve.service import Service
 from outsize.serve.versions.model import Model
 from outsize.serve.versions.version import Version
@@ -25,6 +27,7 @@ class Call:
     __slots__ = (
         *("_api", "_charged", "_entrypoint", "_held", "_metrics", "_received", "_seconds"),
         *("_started", "_task", "_version", "peek", "service"),
+        *("_awaited", "_model", "_span"),
     )
 
     def __init__(self, service: Service, entrypoint: str, received: int, seconds: float) -> None:
@@ -40,18 +43,49 @@ class Call:
         self._charged: Model | None = None
         self._metrics: ModelMetrics | None = None
         self._version: Version | None = None
+        self._model: Model | None = None
+        self._awaited: Model | None = None
+        self._span: tuple[float, float] | None = None
 
     def lease(self, spec: ModelSpec, api: str) -> Version:
-        """Call it at most once, and after `decompress`."""
-        model = self.service.models.get(spec.name)
+        """Call it after `decompress`, and again only after `wake`."""
+        model = self._model = self.service.models.get(spec.name)
         self._api, self._metrics = api, model.metrics if model else self.service.unknown_model
         version = self._version = self.service.find(spec)
         version.users.enter()
-        if model and len(self.service.models) > 1:
-            self._charge(model)
+        self._metrics = version.metrics
+        if model:
+            model.used = self._started
+            if len(self.service.models) > 1 and not self._charged:
+                self._charge(model)
         if self._seconds <= 0:
             raise self._lateness()
         return version
+
+    async def wake(self, model: Model) -> None:
+        """After an `AsleepError`. The model then stays loaded until the call ends."""
+        if model.waiters >= self.service.settings.limits.queued_requests:
+            message = "the model's queue is full (--max_queued_requests). Try later."
+            raise ServingError(Code.UNAVAILABLE, message)
+        if len(self.service.models) > 1:
+            self._charge(model)
+        self._awaited = model
+        model.waiters += 1
+        await self.service.residency.wake(model)
+
+    def predict(self, name: str, inputs: Arrays, outputs: Sequence[str] = ()) -> Awaitable[Arrays]:
+        """On the version that it has leased."""
+        version, model = self._version, self._model
+        assert version is not None
+        answer: Awaitable[Arrays] = version.scheduler.predict(name, inputs, outputs)
+        if model and (log := model.settings.request_log):
+            answerer = Answerer(version.model, version.number, name)
+            answer = self.service.samples.watch(log, answerer, inputs, answer)
+        return answer if self.service.visits is None else self._timed(answer)
+
+    def work(self) -> Work:
+        name = self._model.settings.name if self._model else ""
+        return Work(name, self._version.number if self._version else None, self._span)
 
     async def decompress(self, body: bytes, limit: int) -> bytes:
         """The result counts against the server's allowance until the call ends."""
@@ -80,6 +114,13 @@ class Call:
         if not heavy:
             return function(*args)
         return await self.service.codecs.run(self._owner(), function, *args)
+
+    async def _timed(self, answer: Awaitable[Arrays]) -> Arrays:
+        started = self._span[0] if self._span else time.monotonic()
+        try:
+            return await answer
+        finally:
+            self._span = started, time.monotonic()
 
     def _owner(self) -> str:
         # Names that are not models share one turn, or a client could mint turns.
@@ -121,6 +162,8 @@ class Call:
             self._charged.body_bytes -= self._received + self._held
             self._charged.calls[self._entrypoint] -= 1
             service.calls[self._entrypoint] -= 1
+        if self._awaited:
+            self._awaited.waiters -= 1
         if self._version:
             self._version.users.leave()
         if self._metrics:

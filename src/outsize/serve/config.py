@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import importlib.util
 import json
 import logging
 import math
 import os
 import re
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,7 @@ from google.protobuf import text_format
 from outsize.devices.lists import parse_gpus
 from outsize.errors import ArgumentError
 from outsize.serve.access import server_context
-from outsize.serve.codes import ServingError, invalid, one_line, quoted
+from outsize.serve.codes import Code, ServingError, invalid, one_line, quoted
 from outsize.serve.formats import is_version_folder
 from outsize.serve.schema import POOL, message_class
 from outsize.serve.settings import (
@@ -25,10 +27,13 @@ from outsize.serve.settings import (
     Batching,
     Channel,
     Execution,
+    Location,
     ModelSettings,
     Network,
     Policy,
+    RequestLog,
     Tls,
+    Url,
 )
 from outsize.storage.paths import at_home
 from outsize.suggestions import closest
@@ -42,16 +47,27 @@ _STRAY = re.compile(rf"({_STRING_OR_COMMENT}) | ,(?=(?:\s|\#.*\n)*\]) | [^\S\n]"
 _UNKNOWN_FIELD = re.compile(r'Message type "([\w.]+)" has no field named "(.*)"')
 
 
-@contextlib.contextmanager
-def reading(path: Path, kind: str, *, skip_unknown: bool = False) -> Iterator[Any]:
+class UnparsableError(ServingError):
+    """A file is not protobuf text of the kind expected."""
+
+
+def reading(path: Path, kind: str, *, skip_unknown: bool = False) -> AbstractContextManager[Any]:
     """Yields the file as a `tensorflow.serving` message. An error in the block is the file's."""
-    message = message_class(f"tensorflow.serving.{kind}")()
-    text = _STRAY.sub(lambda found: found[1] or " ", read_text(path))
+    return parsing(_read(path), path, f"tensorflow.serving.{kind}", skip_unknown=skip_unknown)
+
+
+@contextlib.contextmanager
+def parsing(data: bytes, path: object, kind: str, *, skip_unknown: bool = False) -> Iterator[Any]:
+    message = message_class(kind)()
+    text = _STRAY.sub(lambda found: found[1] or " ", _decode(data, path))
     try:
         text_format.Parse(text, message, descriptor_pool=POOL, allow_unknown_field=skip_unknown)
     except text_format.ParseError as error:
         place = f", line {error.GetLine()}" if error.GetLine() else ""
-        raise invalid(f"{path}{place}: {_explain(error, text)}") from None
+        cause = _explain(error, text, kind)
+        raise UnparsableError(Code.INVALID_ARGUMENT, f"{path}{place}: {cause}") from None
+    except RecursionError:
+        raise invalid(f"{path} is nested too deeply.") from None
     try:
         yield message
     except ServingError as error:
@@ -59,12 +75,20 @@ def reading(path: Path, kind: str, *, skip_unknown: bool = False) -> Iterator[An
 
 
 def read_text(path: Path, errors: str = "strict") -> str:
-    """UTF-8, or what a byte-order mark says. Lines end in a line feed."""
+    return _decode(_read(path), path, errors)
+
+
+def _read(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
-        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors))
+        return path.read_bytes()
     except OSError as error:
         raise invalid(f"{path} cannot be opened: {error.strerror}.") from None
+
+
+def _decode(data: bytes, path: object, errors: str = "strict") -> str:
+    """UTF-8, or what a byte-order mark says. Lines end in a line feed."""
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors))
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise invalid(
@@ -72,7 +96,7 @@ def read_text(path: Path, errors: str = "strict") -> str:
         ) from None
 
 
-def _explain(error: text_format.ParseError, text: str) -> str:
+def _explain(error: text_format.ParseError, text: str, kind: str) -> str:
     # Without the line itself, which may hold a private key.
     cause = one_line(re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error), flags=re.DOTALL)[:200])
     if unknown := _UNKNOWN_FIELD.match(cause):
@@ -81,7 +105,7 @@ def _explain(error: text_format.ParseError, text: str) -> str:
             return f'there is no field "{unknown[2]}" here. Did you mean {close}?'
         return f'there is no field "{unknown[2]}" here, only {", ".join(fields)}.'
     line = text.split("\n")[(error.GetLine() or 1) - 1]
-    if cause == 'Expected "{".':
+    if cause == 'Expected "{".' and kind.startswith("tensorflow"):
         wrapped = message_class("tensorflow.serving.BatchingParameters").DESCRIPTOR.fields
         for name, value in re.findall(r"(\w+) *[:=]? *(\d+|true|false)\b", line):
             if any(field.name == name and field.message_type for field in wrapped):
@@ -129,15 +153,17 @@ def to_batching(parameters: Any) -> Batching:
 
     for name in ("num_batch_threads", "thread_pool_name"):
         if parameters.HasField(name):
-            _warn_of_pool(name)
+            _warn_once(f"{name} is ignored: models share no pool; `instances` runs batches at once")
     request_rows = batch_rows = number("max_batch_size", 1000)
-    ceiling = "max_batch_size"
     if parameters.enable_large_batch_splitting.value:
-        ceiling = "max_execution_batch_size"
-        batch_rows = number(ceiling, min(request_rows, 1000))
+        batch_rows = number("max_execution_batch_size", request_rows)
     sizes = list(parameters.allowed_batch_sizes)
-    if sizes and (sizes != sorted(set(sizes)) or sizes[0] < 1 or sizes[-1] != batch_rows):
-        raise invalid(f"allowed_batch_sizes must ascend to {ceiling}, which is {batch_rows}.")
+    is_ascending = sizes == sorted(set(sizes)) and min(sizes, default=1) > 0
+    if sizes and not (is_ascending and sizes[-1] in (request_rows, batch_rows)):
+        raise invalid(
+            f"allowed_batch_sizes must ascend to max_batch_size, which is {request_rows}."
+        )
+    batch_rows = min([batch_rows, *sizes[-1:]])
     return Batching(
         batch_rows=batch_rows,
         request_rows=request_rows,
@@ -149,11 +175,21 @@ def to_batching(parameters: Any) -> Batching:
 
 
 @functools.cache
-def _warn_of_pool(name: str) -> None:
-    log.warning("%s is ignored: models share no pool; `instances` runs batches at once", name)
+def _warn_once(warning: str) -> None:
+    log.warning("%s", warning)
 
 
 # The list of models, from a config file or a reload call.
+
+_URL = re.compile(
+    r"""(?P<root>
+        s3://(?:(?:https?://)?[\w.-]+:\d+/)?[\w.-]+  # Triton puts an endpoint before the bucket.
+        | (?:gs|az)://[\w.-]+
+        | as://\w+/[\w-]+
+        | abfss?://[\w-]+@[\w.-]+
+    )(?:/(?P<key>.+))?""",
+    re.VERBOSE | re.ASCII,
+)
 
 
 def read_models(path: Path) -> tuple[ModelSettings, ...]:
@@ -176,36 +212,59 @@ def to_models(config: Any, start: Path | None) -> tuple[ModelSettings, ...]:
             models[entry.name] = ModelSettings(
                 entry.name,
                 to_base_path(entry.base_path, start),
-                _to_policy(entry.model_version_policy),
+                to_policy(entry.model_version_policy),
                 dict(entry.version_labels),
                 _to_execution(entry),
+                _to_request_log(entry.logging_config, start),
             )
         except ServingError as error:
             raise invalid(f"model {quoted(entry.name)}: {error}") from None
-        if entry.HasField("logging_config"):
-            _warn_of_logging()
     return tuple(models.values())
 
 
-def to_base_path(text: str, start: Path | None) -> Path:
-    text = text.removeprefix("file://")
-    if not text or "\0" in text:
+def to_base_path(text: str, start: Path | None) -> Location:
+    path = to_location(text, start)
+    # A client's is not looked at: it is not to learn what is outside the roots.
+    if start and isinstance(path, Path):
+        with contextlib.suppress(OSError):  # It may become readable. Until then, polling complains.
+            if path.is_file() or is_version_folder(path):
+                raise invalid(f"a base path holds the numbered versions, but {_misplaced(path)}.")
+    return path
+
+
+def to_location(text: str, start: Path | None) -> Location:
+    if not (text := text.removeprefix("file://")):
         raise invalid("the base path is missing.")
-    if "://" in text:
-        raise invalid(f"{quoted(text, 500)} is not a local folder. Copy or mount it first.")
+    return _to_url(text) if "://" in text else _to_path(text, start)
+
+
+def _to_path(text: str, start: Path | None) -> Path:
+    if "\0" in text:
+        raise invalid(f"{quoted(text, 500)} is not a path.")
     try:
         os.fsencode(text)
     except UnicodeEncodeError:
         raise invalid(f"the locale cannot spell {quoted(text, 500)}. Set LC_ALL=C.UTF-8.") from None
-    if start is None:
-        if not Path(text).is_absolute():
-            raise invalid(f"{quoted(text, 500)} is not an absolute path.")
-        return Path(text)  # Unseen: a client is not to learn what is outside the roots.
-    path = start / at_home(text)
-    with contextlib.suppress(OSError):  # It may become readable. Until then, polling complains.
-        if path.is_file() or is_version_folder(path):
-            raise invalid(f"a base path holds the numbered versions, but {_misplaced(path)}.")
-    return path
+    if start is None and not Path(text).is_absolute():
+        raise invalid(f"{quoted(text, 500)} is not an absolute path.")
+    return start / at_home(text) if start else Path(text)
+
+
+def _to_url(text: str) -> Url:
+    if "?" in text or re.search(r"://[^/]*:[^/]*@", text):  # It is not echoed.
+        raise invalid(
+            "a URL cannot hold a query or a password. Put credentials in the environment."
+        )
+    if not (found := _URL.fullmatch(text.rstrip("/"))):
+        raise invalid(
+            f"{quoted(text, 500)} is not a local folder, s3://BUCKET/PATH, gs://BUCKET/PATH or "
+            "az://CONTAINER/PATH. Copy or mount it first."
+        )
+    if (key := found["key"]) and ({"", ".", ".."} & set(key.split("/")) or not key.isprintable()):
+        raise invalid(f'{quoted(text, 500)} has a part that is empty, ".", ".." or unprintable.')
+    if importlib.util.find_spec("obstore") is None:
+        raise invalid(f'{quoted(text, 500)} needs obstore. Install Outsize with its "cloud" extra.')
+    return Url(found["root"], key or "")
 
 
 def to_gpus(text: str) -> str:
@@ -228,15 +287,15 @@ def _misplaced(path: Path) -> str:
     return f"{path} is one version. Move its files into {path / '1'}"
 
 
-def _to_policy(policy: Any) -> Policy:
+def to_policy(policy: Any) -> Policy:
     match policy.WhichOneof("choice"):
         case "all":
-            return Policy(None)
+            return Policy(None, is_given=True)
         case "specific" if not policy.specific.versions:
             raise invalid("the policy `specific` names no versions.")
         case "specific":
-            return Policy(None, frozenset(policy.specific.versions))
-    return Policy(policy.latest.num_versions or 1)
+            return Policy(None, frozenset(policy.specific.versions), is_given=True)
+    return Policy(policy.latest.num_versions or 1, is_given=policy.HasField("latest"))
 
 
 def _to_execution(entry: Any) -> Execution:
@@ -252,9 +311,19 @@ def _to_execution(entry: Any) -> Execution:
     return Execution(batching, entry.instances, entry.threads, gpus, budget)
 
 
-@functools.cache
-def _warn_of_logging() -> None:
-    log.warning("logging_config is ignored: requests are not logged")
+def _to_request_log(config: Any, start: Path | None) -> RequestLog | None:
+    rate, prefix = config.sampling_config.sampling_rate, config.log_collector_config.filename_prefix
+    if not 0 <= rate <= 1:
+        raise invalid(f"sampling_rate is {rate}, but must be from 0 to 1.")
+    if config.sampling_config.per_task_sampling_configs:
+        _warn_once("per_task_sampling_configs is ignored: every server uses sampling_rate")
+    if not rate:
+        return None
+    if not prefix or "://" in prefix.removeprefix("file://"):
+        _warn_once("logging_config is ignored: it needs a filename_prefix on this machine")
+        return None
+    path = _to_path(prefix.removeprefix("file://"), start)
+    return RequestLog(path / "requests" if prefix.endswith("/") else path, rate)
 
 
 # The files and flags that say how the ports behave: TLS, the token, metrics, gRPC's options.

@@ -2,23 +2,24 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import resource
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import uvloop
 
-from outsize.serve.codes import ServingError
+from outsize.serve.codes import ServingError, one_line
 from outsize.serve.config import read_models
 from outsize.serve.processes.children import Launcher
 from outsize.serve.rest.listener import RestListener
 from outsize.serve.rpc.listener import GrpcListener
 from outsize.serve.service import Service
-from outsize.serve.settings import Settings
+from outsize.serve.settings import Settings, Url
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,8 @@ async def serving(settings: Settings, launcher: Launcher) -> AsyncIterator[Runni
     """
     service, network = Service(settings, launcher), settings.network
     listeners: list[RestListener | GrpcListener] = []
-    rest = rpc = follower = None
+    rest = rpc = None
+    followers: list[asyncio.Task[None]] = []
     try:
         if network.rest_port is not None:
             listeners.append(rest := RestListener(service, network.rest_port))
@@ -47,12 +49,11 @@ async def serving(settings: Settings, launcher: Launcher) -> AsyncIterator[Runni
         await service.start()
         for listener in listeners:
             listener.open()
-        if settings.config_file and settings.config_poll_seconds:
-            follower = asyncio.create_task(_follow(service, settings.config_file))
+        followers = _start_following(service)
         yield Running(service, rest.address if rest else None, rpc.address if rpc else None)
     finally:
         service.stopping.set()
-        if follower:
+        for follower in followers:
             follower.cancel()
         await asyncio.gather(*(listener.close() for listener in listeners))
         await service.close()
@@ -88,17 +89,34 @@ async def _serve_until_signal(settings: Settings, launcher: Launcher) -> None:
         await task
 
 
-async def _follow(service: Service, path: Path) -> None:
-    """Apply the config file whenever it differs from what is served. A bad one changes nothing."""
+async def _follow(seconds: float, subject: str, step: Callable[[], Awaitable[None]]) -> None:
+    """A step that fails changes nothing, and is complained of once."""
     complaint = ""
     while True:
-        await asyncio.sleep(service.settings.config_poll_seconds)
+        await asyncio.sleep(seconds)
         try:
-            models = await asyncio.to_thread(read_models, path)
-            if list(models) != [model.settings for model in service.models.values()]:
-                service.configure(models)
+            await step()
             complaint = ""
         except ServingError as error:
             if error.message != complaint:
-                log.error("the config file is ignored: %s", error)
+                log.error("%s is ignored: %s", subject, one_line(error.message))
             complaint = error.message
+
+
+async def _apply_config(service: Service, path: Path) -> None:
+    models = await asyncio.to_thread(read_models, path)
+    # A policy that is spelled out is equal to the default, but hides that of a config.pbtxt.
+    if [(m, m.policy.is_given) for m in models] != [(m, m.policy.is_given) for m in service.listed]:
+        service.configure(models)
+
+
+def _start_following(service: Service) -> list[asyncio.Task[None]]:
+    settings, loops = service.settings, []
+    if settings.config_file and settings.config_poll_seconds:
+        step = functools.partial(_apply_config, service, settings.config_file)
+        loops.append(_follow(settings.config_poll_seconds, "the config file", step))
+    if (folders := settings.repositories.folders) and settings.poll_seconds:
+        is_remote = any(isinstance(folder, Url) for folder in folders)
+        seconds = settings.downloads.poll_seconds if is_remote else settings.poll_seconds
+        loops.append(_follow(seconds, "a change to the repository", service.follow_repository))
+    return list(map(asyncio.create_task, loops))

@@ -3,10 +3,39 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from pathlib import Path
 
 MAX_INSTANCES = 256
 NO_GPU = "none"
+
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Url:
+    """A folder or an object in a bucket."""
+
+    root: str
+    """The bucket, such as "s3://models"."""
+    key: str
+    """With no slash at either end."""
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.key}".rstrip("/")
+
+    def __truediv__(self, name: str) -> "Url":
+        return Url(self.root, f"{self.key}/{name}".lstrip("/"))
+
+    @property
+    def parent(self) -> "Url":
+        return Url(self.root, self.key.rpartition("/")[0])
+
+    def is_relative_to(self, other: "Url") -> bool:
+        return self.root == other.root and f"{self}/".startswith(f"{other}/")
+
+
+Location = Path | Url
 
 
 @dataclass(frozen=True)
@@ -30,6 +59,8 @@ class Policy:
 
     count: int | None = 1
     numbers: frozenset[int] = frozenset()
+    is_given: bool = field(default=False, compare=False)
+    """If not, a config.pbtxt may give another."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +87,15 @@ class Contents:
 
 
 @dataclass(frozen=True)
+class Reshape:
+    """An input or an output that has one shape for clients, and another for the model."""
+
+    name: str
+    outer: Shape
+    inner: Shape
+
+
+@dataclass(frozen=True)
 class Execution:
     """One model's own way of running. Where it says nothing, the server's settings hold."""
 
@@ -65,15 +105,59 @@ class Execution:
     gpus: str = ""
     volume_bytes: int = 0
     contents: Contents = Contents()
+    max_rows: int = 0
+    """Of a request, whether or not requests are joined. 0 is no limit."""
+    input_reshapes: tuple[Reshape, ...] = ()
+    output_reshapes: tuple[Reshape, ...] = ()
+
+
+@dataclass(frozen=True)
+class RequestLog:
+    prefix: Path
+    """Of the names of its files."""
+    rate: float
 
 
 @dataclass(frozen=True)
 class ModelSettings:
     name: str
-    base_path: Path
+    base_path: Location
     policy: Policy = Policy()
     labels: Mapping[str, int] = field(default_factory=dict)
     execution: Execution = Execution()
+    request_log: RequestLog | None = None
+
+
+class Control(StrEnum):
+    """Who decides which of a repository's models are served. The last three are Triton's."""
+
+    ALL = "all"
+    """Each model that appears, until a client unloads it."""
+    POLL = "poll"
+    """Each model that appears."""
+    NONE = "none"
+    """Those that are there at start-up."""
+    EXPLICIT = "explicit"
+    """Those that the operator or a client names."""
+
+
+@dataclass(frozen=True)
+class Repositories:
+    folders: tuple[Location, ...] = ()
+    control: Control = Control.ALL
+    first_models: tuple[str, ...] = ()
+    """Under explicit control. "*" is all."""
+
+
+@dataclass(frozen=True)
+class Downloads:
+    folder: Path | None = None
+    max_bytes: int = 0
+    """0 is most of the space that is free at first."""
+    poll_seconds: float = 15
+    """Longer than for a folder, since each listing is paid for."""
+    quiet_seconds: float = 5
+    """How long a version's objects must have been left alone before it loads."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +255,7 @@ class Settings:
     """0 scans the base paths only when the list of models is set."""
     startup_seconds: float = 10
     """How long the ports wait for the other loads, once there is something to serve."""
-    roots: tuple[Path, ...] = ()
+    roots: tuple[Location, ...] = ()
     """Where a reload call may point, besides the base paths that the operator has named."""
     allow_early_labels: bool = False
     check_methods: bool = False
@@ -186,8 +270,24 @@ class Settings:
     loading: Loading = field(default_factory=Loading)
     limits: Limits = field(default_factory=Limits)
     network: Network = field(default_factory=Network)
+    repositories: Repositories = Repositories()
+    downloads: Downloads = Downloads()
+    on_demand: bool = False
+    """A model loads when it is first asked for."""
+    memory_bytes: int = 0
+    """Past this, the least recently used models unload until they are asked for. 0 is no limit."""
+    prefer_tflite: bool = False
+    access_log: Path | None = None
+    """ "-" is the standard output."""
+    tracing: bool = False
+
+    @property
+    def request_seconds(self) -> float:
+        """How long to wait for a request that has begun, even if it has no deadline."""
+        seconds = self.network.rest_seconds
+        return seconds if seconds < math.inf else self.limits.run_seconds
 
     @property
     def drain_seconds(self) -> float:
         """For a stopping server's clients to send a request, have it run, and take the reply."""
-        return 2 * self.limits.read_seconds + self.network.rest_seconds
+        return 2 * self.limits.read_seconds + self.request_seconds

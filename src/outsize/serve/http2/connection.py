@@ -83,6 +83,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, now = cast(asyncio.Transport, transport), time.monotonic()
+        self.client = transport.get_extra_info("peername")
         self._life = Lifetime(self._channel, self.door.limits.read_seconds, now, now, now, now)
         begin = functools.partial(self._begin, self)
         self._streams = Streams(self._transport, self.door.bodies, self._life, begin, self._hang_up)

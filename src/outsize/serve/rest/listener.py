@@ -15,6 +15,7 @@ from outsize.serve.access import server_context
 from outsize.serve.codecs import as_body
 from outsize.serve.codes import Code, ServingError, TooLargeError
 from outsize.serve.listening import Door, Listener
+from outsize.serve.records.visits import Visit
 from outsize.serve.rest.messages import Reply, Request, failure, refusal
 from outsize.serve.rest.routes import Router
 from outsize.serve.service import Service
@@ -79,6 +80,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._client = transport.get_extra_info("peername")
         self._door.connections.add(self)
         self._expected_until = time.monotonic() + _FIRST_REQUEST_SECONDS
 
@@ -204,6 +206,7 @@ class Connection(asyncio.Protocol):
             self._release(len(self._body))
             self._body.clear()
             self._waiting.append(reply)
+            self._record(self._request or Request("", "", {}, False), reply, time.monotonic())
             self._advance()
 
     def _advance(self) -> None:
@@ -229,7 +232,14 @@ class Connection(asyncio.Protocol):
             (self._transport.pause_reading if self._is_paused else self._transport.resume_reading)()
 
     async def _answer(self, request: Request) -> None:
-        reply = await self._router.answer(request)
+        if self._router.visits is None:
+            reply = await self._router.answer(request)
+        else:
+            reply, started = _ABANDONED, time.monotonic()
+            try:
+                reply = await self._router.answer(request)
+            finally:
+                self._record(request, reply, started)
         self._answering = None
         if self._transport.is_closing():
             return
@@ -245,6 +255,12 @@ class Connection(asyncio.Protocol):
             self._deadline = time.monotonic() + self._door.limits.read_seconds
             self._transport.close()
 
+    def _record(self, request: Request, reply: Reply, started: float) -> None:
+        if self._router.visits is not None:
+            asked = self._client, request.method, request.path, request.headers
+            sizes = len(request.body), len(reply.body)
+            self._router.visits.record(Visit(*asked, reply.status, *sizes, started, request.work()))
+
     def _write(self, reply: Reply, keep_alive: bool, has_body: bool = True) -> None:
         # An HTTP/1.0 client, such as ApacheBench, has to be told that the connection stays.
         fate = b"Connection: keep-alive\r\n" if keep_alive else b"Connection: close\r\n"
@@ -255,6 +271,7 @@ class Connection(asyncio.Protocol):
             self._transport.writelines([head, body])
 
 
+_ABANDONED = Reply(b"", 499)
 _HEAD_TOO_LONG = refusal(431, f"the request's headers are over {_HEAD_BYTES:,} bytes.")
 
 

@@ -1,11 +1,13 @@
 """An HTTP request, and the reply to it."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import NamedTuple
 
 from outsize.serve.codes import Code, ServingError, TooLargeError
+from outsize.serve.records.visits import Work
 
 _HTTP_STATUS = {
     Code.INVALID_ARGUMENT: 400,
@@ -36,6 +38,8 @@ class Request:
     """Names are in lower case."""
     keep_alive: bool
     body: bytes = b""
+    work: Callable[[], Work] = Work
+    """Says afterwards what a model did for it."""
 
 
 class Reply(NamedTuple):

@@ -2,8 +2,10 @@
 
 import dataclasses
 import functools
+import math
 import re
 from collections.abc import Awaitable, Callable
+from typing import Any
 from urllib.parse import unquote
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -21,18 +23,22 @@ from outsize.serve.codecs import (
     predict_json,
 )
 from outsize.serve.codecs.inference import to_spec
+from outsize.serve.codecs.json_arrays import parse_json
 from outsize.serve.codes import Code, ServingError, explained, invalid, quoted
 from outsize.serve.descriptions import (
     SERVER_METADATA,
+    config_as_json,
+    describe_config,
     describe_inference_model,
     describe_models,
     describe_repository,
     describe_signatures,
     describe_status,
 )
+from outsize.serve.repository import check_load_parameters
 from outsize.serve.rest.messages import Reply, Request, failure, json_reply
 from outsize.serve.servable import DEFAULT_SIGNATURE, ModelSpec
-from outsize.serve.service import Service
+from outsize.serve.service import AsleepError, Service
 
 # TensorFlow Serving's REST API.
 
@@ -44,7 +50,7 @@ async def predict(call: Call, spec: ModelSpec, request: Request) -> Reply:
         predict_json.decode_request,
         *(request.body, version.interface, call.service.settings.limits.json_depth),
     )
-    outputs = await version.scheduler.predict(signature, inputs)
+    outputs = await call.predict(signature, inputs)
     del inputs  # The reply may need the room.
     heavy = count_values(outputs) > LIGHT_JSON_VALUES
     return Reply(await call.run(heavy, predict_json.encode_reply, outputs, by_row))
@@ -58,8 +64,18 @@ async def regress(call: Call, spec: ModelSpec, request: Request) -> Reply:
     return await _run_examples(call, spec, request.body, examples.REGRESS)
 
 
-async def status(call: Call, spec: ModelSpec, _: Request) -> Reply:
-    return json_reply(describe_status(call.service.status(spec)))
+async def status(call: Call, spec: ModelSpec, request: Request) -> Reply:
+    described = describe_status(call.service.status(spec))
+    # KServe's client, which is built on httpx, reads these on the same route. TensorFlow Serving's
+    # clients may parse the reply as a protobuf message, which allows no other key.
+    if request.headers.get(b"user-agent", b"").startswith(b"python-httpx"):
+        described |= {"name": spec.name, "ready": call.service.is_ready(spec)}
+    return json_reply(described)
+
+
+async def alive(*_: object) -> Reply:
+    """KServe's liveness check."""
+    return json_reply({"status": "alive"})
 
 
 async def metadata(call: Call, spec: ModelSpec, _: Request) -> Reply:
@@ -85,7 +101,7 @@ async def _run_examples(call: Call, spec: ModelSpec, body: bytes, method: str) -
         *(body, method, settings.limits.json_depth),
     )
     examples.check_task(task, version.interface, settings.check_methods)
-    outputs = await version.scheduler.predict(task.signature, inputs)
+    outputs = await call.predict(task.signature, inputs)
     heavy, rows = count_values(outputs) > LIGHT_JSON_VALUES, examples.count_examples(inputs)
     return Reply(await call.run(heavy, examples.encode_json, method, outputs, rows))
 
@@ -104,7 +120,7 @@ async def infer(call: Call, spec: ModelSpec, request: Request) -> Reply:
         inference.decode_json,
         *(request.body, json_bytes, call.service.settings.limits.json_depth),
     )
-    outputs = await version.scheduler.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
+    outputs = await call.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
     if heavy := count_values(outputs) > LIGHT_BINARY_VALUES:
         asked = asked._replace(inputs={})
     text, binaries = await call.run(
@@ -137,8 +153,41 @@ async def ready(call: Call, *_: object) -> Reply:
     return json_reply({"ready": is_ready}, 200 if is_ready else 400)
 
 
-async def index(call: Call, *_: object) -> Reply:
-    return json_reply(describe_repository(call.service))
+async def model_config(call: Call, spec: ModelSpec, _: Request) -> Reply:
+    return json_reply(config_as_json(describe_config(call.service, spec)))
+
+
+async def index(call: Call, _: ModelSpec, request: Request) -> Reply:
+    return json_reply(describe_repository(call.service, _option(call, request, "ready", bool)))
+
+
+async def load(call: Call, spec: ModelSpec, request: Request) -> Reply:
+    _check_origin(request)
+    check_load_parameters(_option(call, request, "parameters", dict))
+    await call.service.load(spec.name)
+    return json_reply({})
+
+
+async def unload(call: Call, spec: ModelSpec, request: Request) -> Reply:
+    _check_origin(request)
+    await call.service.unload(spec.name)
+    return json_reply({})
+
+
+def _check_origin(request: Request) -> None:
+    """Any page can make a browser send a POST, even to this machine. None can send gRPC."""
+    if b"origin" in request.headers:
+        raise ServingError(Code.PERMISSION_DENIED, "a web page may not load or unload a model.")
+
+
+def _option(call: Call, request: Request, key: str, kind: type) -> Any:
+    """From a body that may be absent."""
+    if len(request.body) > LIGHT_JSON_BYTES:
+        raise invalid(f"this call takes at most {LIGHT_JSON_BYTES:,} bytes, and no model's files.")
+    options = parse_json(request.body.strip() or b"{}", call.service.settings.limits.json_depth)
+    if not isinstance(options, dict) or not isinstance(options.get(key) or kind(), kind):
+        raise invalid(f'the body must be an object, in which "{key}" is a {kind.__name__}.')
+    return options.get(key) or kind()
 
 
 def _json_bytes(request: Request) -> int:
@@ -170,7 +219,10 @@ _ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/v2/?", server_metadata),
     ("GET", "/v2/health/live", live),
     ("GET", "/v2/health/ready", ready),
+    ("GET", f"{_V2}/config", model_config),
     ("POST", "/v2/repository/index", index),
+    ("POST", "/v2/repository/models/(?P<name>[^/]+)/load", load),
+    ("POST", "/v2/repository/models/(?P<name>[^/]+)/unload", unload),
 ]
 # A probe has no token, and a browser sends none when it asks for permission. Neither has a body,
 # which would take room from the clients that have the token.
@@ -195,15 +247,19 @@ class Router:
         self._routes = list(_ROUTES)
         if self._network.metrics_path:
             self._routes.append(("GET", re.escape(self._network.metrics_path), _metrics))
+        if self._network.metrics_path != "/":
+            self._routes.append(("GET", "/", alive))
         if self._network.cors:
             self._routes.append(("OPTIONS", ".*", _permit))
+        self._open_paths = {*_OPEN_PATHS, "/"} - {self._network.metrics_path}
+        self.visits = service.visits
         self._cached_route = functools.lru_cache(1024)(self._route)
 
     def screen(self, request: Request) -> None:
         """Sees a request before its body is read, and may raise `ServingError`."""
         if self._network.token is None:
             return
-        is_open = request.path in _OPEN_PATHS or request.method == "OPTIONS"
+        is_open = request.path in self._open_paths or request.method == "OPTIONS"
         if not is_open or _has_body(request):
             check_token(self._network.token, request.headers.get(b"authorization", b""))
 
@@ -212,9 +268,16 @@ class Router:
         route = self._cached_route if len(request.path) <= _CACHED_PATH_LENGTH else self._route
         try:
             handler, spec = route(request.method, request.path)
-            with Call(self._service, "REST", len(request.body), self._network.rest_seconds) as call:
+            seconds = math.inf if handler is load else self._network.rest_seconds
+            with Call(self._service, "REST", len(request.body), seconds) as call:
+                if self.visits is not None:
+                    request.work = call.work
                 if b"content-encoding" in request.headers:
                     request = await self._decompressed(call, request)
+                try:
+                    return await handler(call, spec, request)
+                except AsleepError as asleep:
+                    await call.wake(asleep.model)
                 return await handler(call, spec, request)
         except Exception as error:
             return failure(explained(error))
@@ -245,7 +308,7 @@ def _has_body(request: Request) -> bool:
 
 async def _metrics(call: Call, *_: object) -> Reply:
     content_type = f"Content-Type: {CONTENT_TYPE_PLAIN_0_0_4}\r\n"
-    return Reply(call.service.metrics(), headers=content_type.encode())
+    return Reply(await call.service.metrics(), headers=content_type.encode())
 
 
 async def _permit(*_: object) -> Reply:

@@ -5,9 +5,11 @@ from outsize.serve.codecs import LIGHT_BINARY_BYTES, LIGHT_BINARY_VALUES, count_
 from outsize.serve.codecs.inference import to_spec
 from outsize.serve.descriptions import (
     SERVER_METADATA,
+    describe_config,
     describe_inference_model,
     describe_repository,
 )
+from outsize.serve.repository import check_load_parameters
 from outsize.serve.rpc import Handler
 from outsize.serve.rpc.wire import peek_name
 from outsize.serve.schema import message_class, parse
@@ -19,22 +21,22 @@ async def _infer(call: Call, data: bytes) -> bytes:
     heavy = len(data) > LIGHT_BINARY_BYTES
     spec, asked = await call.decode(heavy, inference.decode_proto, data)
     version = call.lease(spec, "infer")
-    outputs = await version.scheduler.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
+    outputs = await call.predict(DEFAULT_SIGNATURE, asked.inputs, tuple(asked.outputs))
     if heavy := count_values(outputs) > LIGHT_BINARY_VALUES:
         asked = asked._replace(inputs={})
     return await call.run(heavy, inference.encode_proto, outputs, spec.name, version.number, asked)
 
 
 async def _live(call: Call, data: bytes) -> bytes:
-    return _message("Verdict", yes=True)
+    return _message("ServerLiveResponse", live=True)
 
 
 async def _ready(call: Call, data: bytes) -> bytes:
-    return _message("Verdict", yes=call.service.is_ready())
+    return _message("ServerReadyResponse", ready=call.service.is_ready())
 
 
 async def _model_ready(call: Call, data: bytes) -> bytes:
-    return _message("Verdict", yes=call.service.is_ready(_spec(data)))
+    return _message("ModelReadyResponse", ready=call.service.is_ready(_spec(data)))
 
 
 async def _server_metadata(call: Call, data: bytes) -> bytes:
@@ -46,11 +48,29 @@ async def _model_metadata(call: Call, data: bytes) -> bytes:
 
 
 async def _index(call: Call, data: bytes) -> bytes:
-    return _message("RepositoryIndexResponse", models=describe_repository(call.service))
+    only_ready = parse("inference.RepositoryIndexRequest", data).ready
+    return _message("RepositoryIndexResponse", models=describe_repository(call.service, only_ready))
+
+
+async def _model_config(call: Call, data: bytes) -> bytes:
+    return _message("ModelConfigResponse", config=describe_config(call.service, _spec(data)))
+
+
+async def _load(call: Call, data: bytes) -> bytes:
+    request = parse("inference.RepositoryModelRequest", data)
+    check_load_parameters(request.parameters)
+    await call.service.load(request.model_name)
+    return b""
+
+
+async def _unload(call: Call, data: bytes) -> bytes:
+    await call.service.unload(parse("inference.RepositoryModelRequest", data).model_name)
+    return b""
 
 
 def _spec(data: bytes) -> ModelSpec:
-    request = parse("inference.ModelRequest", data)
+    """The requests that name a model have the same fields."""
+    request = parse("inference.ModelReadyRequest", data)
     return to_spec(request.name, request.version)
 
 
@@ -66,6 +86,9 @@ SERVICES: dict[str, dict[str, Handler]] = {
         "ModelReady": _model_ready,
         "ServerMetadata": _server_metadata,
         "ModelMetadata": _model_metadata,
+        "ModelConfig": _model_config,
         "RepositoryIndex": _index,
+        "RepositoryModelLoad": _load,
+        "RepositoryModelUnload": _unload,
     }
 }

@@ -13,15 +13,17 @@ from outsize.serve import listening
 from outsize.serve.access import check_token, server_context
 from outsize.serve.call import Call
 from outsize.serve.codecs import as_body
+from outsize.serve.codecs.compression import decompress
 from outsize.serve.codes import Code, ServingError, TooLargeError, explained, invalid, quoted
 from outsize.serve.http2.connection import Connection
 from outsize.serve.http2.frames import FRAME_BYTES, Headers
-from outsize.serve.http2.streams import Stream
+from outsize.serve.http2.streams import Receiver, Stream
 from outsize.serve.in_flight import Allowance
 from outsize.serve.listening import Door, Listener
-from outsize.serve.rpc import Handler, health, inference, tensorflow, wire
+from outsize.serve.records.visits import Visit, Work
+from outsize.serve.rpc import Handler, health, inference, reflection, tensorflow, wire
 from outsize.serve.rpc.wire import PREFIX
-from outsize.serve.service import Service
+from outsize.serve.service import AsleepError, Service
 
 # One gRPC call on one HTTP/2 stream: screen its headers, gather its message, and answer it.
 
@@ -39,9 +41,20 @@ _PROBES = {
 }
 _PROBE_BYTES = 1024
 # These are parsed on the event loop.
-_QUERIES = {p for p in _METHODS if p.endswith((b"Metadata", b"Status", b"/ModelReady", b"Index"))}
+_QUERY_ENDS = (
+    b"Metadata",
+    b"Status",
+    b"/ModelReady",
+    b"/ModelConfig",
+    b"Index",
+    b"Load",
+    b"Unload",
+)
+_QUERIES = {p for p in _METHODS if p.endswith(_QUERY_ENDS)}
 _QUERY_BYTES = 64 << 10
 _CALLS_PER_CONNECTION = 4
+_QUESTION_BYTES, _QUESTIONS = 4096, 1000
+_OK, _CANCELLED = Code.OK, Code.CANCELLED
 
 
 @dataclass(slots=True)
@@ -64,7 +77,7 @@ class Switchboard:
         self._for_clients = Room(calls, service.bodies)
         self._for_probes = Room(calls, Allowance(calls * _PROBE_BYTES + FRAME_BYTES))
 
-    def begin(self, connection: Connection, stream: Stream, headers: Headers) -> "Exchange | None":
+    def begin(self, connection: Connection, stream: Stream, headers: Headers) -> Receiver | None:
         status = 200
         try:
             if headers[b":method"] != b"POST":
@@ -80,18 +93,35 @@ class Switchboard:
             if self.network.token and path not in _PROBES:
                 check_token(self.network.token, headers.get(b"authorization", b""))
             if path not in _METHODS:
+                if path in reflection.PATHS:
+                    return Dialogue(self, room, connection, stream, headers)
                 name = quoted(path.decode(errors="replace"))
                 raise ServingError(Code.UNIMPLEMENTED, f"there is no method {name}.")
             return Exchange(self, room, connection, stream, headers)
         except ServingError as error:
             _refuse(connection, stream, error, status)
+            self.record(connection, stream, headers, error.code)
             return None
+
+    def record(
+        self,
+        connection: Connection,
+        stream: Stream,
+        headers: Headers,
+        code: Code,
+        sizes: tuple[int, int] = (0, 0),
+        call: Call | None = None,
+    ) -> None:
+        if self.service.visits is not None:
+            asked = connection.client, "", headers.get(b":path", b"").decode(errors="replace")
+            work = call.work() if call else Work()
+            self.service.visits.record(Visit(*asked, headers, code, *sizes, stream.opened, work))
 
 
 class Exchange:
     __slots__ = (
         *("_board", "_body", "_connection", "_headers", "_held", "_room", "_seconds", "_size"),
-        *("_stream", "_task"),
+        *("_call", "_code", "_sent", "_stream", "_task"),
     )
 
     def __init__(
@@ -109,6 +139,8 @@ class Exchange:
         self._body = bytearray()
         self._held = self._size = 0  # Each with the prefix.
         self._task: asyncio.Task[None] | None = None
+        self._call: Call | None = None
+        self._code, self._sent = _CANCELLED, 0
         room.calls -= 1
 
     def receive(self, chunk: bytes) -> None:
@@ -121,24 +153,31 @@ class Exchange:
             if 0 < self._size < self._held:
                 raise invalid("the call has more than one request.")
         except ServingError as error:
-            _refuse(self._connection, self._stream, error)
+            self._refuse(error)
 
     def complete(self) -> None:
         if self._held and self._held == self._size:
             self._task = self._board.loop.create_task(self._answer())
         else:
             fault = "the request is cut short." if self._held else "the call has no request."
-            _refuse(self._connection, self._stream, invalid(fault))
+            self._refuse(invalid(fault))
 
     def time_out(self) -> None:
         message = f"the request did not arrive within {self._board.limits.read_seconds:g} s."
-        _refuse(self._connection, self._stream, ServingError(Code.DEADLINE_EXCEEDED, message))
+        self._refuse(ServingError(Code.DEADLINE_EXCEEDED, message))
 
     def close(self) -> None:
         self._room.calls += 1
         self._room.bodies.give_back(self._held)
         if self._task:
             self._task.cancel()  # A call whose client has left is not run.
+        if self._board.service.visits is not None:
+            outcome = self._code, (self._held, self._sent), self._call
+            self._board.record(self._connection, self._stream, self._headers, *outcome)
+
+    def _refuse(self, error: ServingError) -> None:
+        self._code = error.code
+        _refuse(self._connection, self._stream, error)
 
     def _screen_prefix(self) -> int:
         """Refuse a message by what it declares, before it is sent."""
@@ -172,22 +211,28 @@ class Exchange:
         try:
             seconds = self._seconds - (time.monotonic() - stream.opened)
             with Call(board.service, "GRPC", self._held, seconds) as call:
+                self._call = call
                 if is_compressed:
                     data = await call.decompress(data, self._limit())
                 if handler:
-                    reply = self._framed(await handler(call, data))
+                    try:
+                        reply = self._framed(await handler(call, data))
+                    except AsleepError as asleep:
+                        await call.wake(asleep.model)
+                        reply = self._framed(await handler(call, data))
                 else:
                     async for status in health.watch(board.service, data):
                         self._connection.send(stream, headers, self._framed(status), b"")
                         headers = b""
         except Exception as error:
-            self._task = None
+            self._task, told = None, explained(error)
             if headers:
-                _refuse(self._connection, stream, explained(error))
+                self._refuse(told)
             else:
-                self._connection.send(stream, b"", b"", wire.failure(explained(error)))
+                self._code = told.code
+                self._connection.send(stream, b"", b"", wire.failure(told))
         else:
-            self._task = None
+            self._task, self._code, self._sent = None, _OK, len(reply)
             self._connection.send(stream, headers, reply, wire.SUCCESS)
 
     def _framed(self, message: bytes) -> bytes:
@@ -195,6 +240,74 @@ class Exchange:
             text = f"the reply is over grpc.max_send_message_length, which is {limit:,} bytes."
             raise ServingError(Code.RESOURCE_EXHAUSTED, text)
         return PREFIX.pack(0, len(message)) + message
+
+
+class Dialogue:
+    """A reflection call, in which each question is answered as it arrives."""
+
+    def __init__(
+        self,
+        board: Switchboard,
+        room: Room,
+        connection: Connection,
+        stream: Stream,
+        headers: Headers,
+    ) -> None:
+        self._board, self._room, self._connection = board, room, connection
+        self._stream, self._headers = stream, headers
+        self._unread = bytearray()
+        self._questions = self._received = self._sent = 0
+        self._code: Code | None = None
+        room.calls -= 1
+        connection.send(stream, wire.HEADERS, b"", b"")
+
+    def receive(self, chunk: bytes) -> None:
+        if self._code is not None:
+            return
+        self._unread += chunk
+        self._received += len(chunk)
+        try:
+            while (question := self._next_question()) is not None:
+                reply = reflection.answer(question)
+                self._room.bodies.check(len(reply))
+                self._sent += len(reply)
+                self._connection.send(self._stream, b"", PREFIX.pack(0, len(reply)) + reply, b"")
+        except Exception as error:
+            self._end(explained(error))
+
+    def complete(self) -> None:
+        self._end(invalid("the request is cut short.") if self._unread else None)
+
+    def time_out(self) -> None:
+        message = f"a reflection call lasts at most {self._board.limits.read_seconds:g} s."
+        self._end(ServingError(Code.DEADLINE_EXCEEDED, message))
+
+    def close(self) -> None:
+        self._room.calls += 1
+        code, sizes = _CANCELLED if self._code is None else self._code, (self._received, self._sent)
+        self._board.record(self._connection, self._stream, self._headers, code, sizes)
+
+    def _next_question(self) -> bytes | None:
+        if len(self._unread) < PREFIX.size:
+            return None
+        is_compressed, size = PREFIX.unpack_from(self._unread)
+        if size > _QUESTION_BYTES or self._questions == _QUESTIONS:
+            message = f"reflection takes {_QUESTIONS} questions of {_QUESTION_BYTES} bytes at most."
+            raise ServingError(Code.RESOURCE_EXHAUSTED, message)
+        if len(self._stream.unsent) > _QUERY_BYTES * 4:
+            raise ServingError(Code.RESOURCE_EXHAUSTED, "the earlier answers have not been taken.")
+        if len(self._unread) < (end := PREFIX.size + size):
+            return None
+        question = bytes(self._unread[PREFIX.size : end])
+        del self._unread[:end]
+        self._questions += 1
+        return decompress(question, _QUESTION_BYTES) if is_compressed else question
+
+    def _end(self, error: ServingError | None) -> None:
+        if self._code is None:
+            self._code = error.code if error else _OK
+            trailers = wire.failure(error) if error else wire.SUCCESS
+            self._connection.send(self._stream, b"", b"", trailers)
 
 
 def _refuse(connection: Connection, stream: Stream, error: ServingError, status: int = 200) -> None:

@@ -14,23 +14,35 @@ from outsize.serve.codecs import (
     predict_proto,
 )
 from outsize.serve.codecs.predict_proto import Answerer, to_spec
-from outsize.serve.codes import invalid
+from outsize.serve.codes import Code, ServingError, invalid
 from outsize.serve.config import to_models
 from outsize.serve.descriptions import describe_signatures
 from outsize.serve.rpc import Handler
 from outsize.serve.rpc.wire import peek_name
 from outsize.serve.schema import message_class, parse
+from outsize.serve.servable import ModelSpec
+from outsize.serve.versions.version import Version
 
 _PACKAGE = "tensorflow.serving"
 _RELOAD_BYTES = 4 << 20
+
+
+def _lease(call: Call, spec: ModelSpec, api: str) -> Version:
+    try:
+        return call.lease(spec, api)
+    except ServingError as error:
+        if error.code is not Code.NOT_FOUND:
+            raise
+        # Scripts that wait for TensorFlow Serving to start look for these words.
+        raise ServingError(error.code, f"Servable not found for request: {error}") from None
 
 
 async def _predict(call: Call, data: bytes) -> bytes:
     call.peek = lambda: peek_name(data, 2)
     settings, heavy = call.service.settings, len(data) > LIGHT_BINARY_BYTES
     asked = await call.decode(heavy, predict_proto.decode_request, data)
-    version = call.lease(asked.spec, "predict")
-    outputs = await version.scheduler.predict(asked.signature, asked.inputs, asked.outputs)
+    version = _lease(call, asked.spec, "predict")
+    outputs = await call.predict(asked.signature, asked.inputs, asked.outputs)
     answerer = Answerer(version.model, version.number, asked.signature)
     heavy, as_content = count_values(outputs) > LIGHT_BINARY_VALUES, settings.network.tensor_content
     return await call.run(heavy, predict_proto.encode_reply, outputs, answerer, as_content)
@@ -40,14 +52,14 @@ async def _run_examples(method: str | None, call: Call, data: bytes) -> bytes:
     call.peek = lambda: peek_name(data, 2 if method else 3)
     settings, heavy = call.service.settings, len(data) > LIGHT_BINARY_BYTES
     asked = await call.decode(heavy, examples.decode_proto, data, method)
-    version = call.lease(asked.spec, examples.verb(method) if method else "multi_inference")
+    version = _lease(call, asked.spec, examples.verb(method) if method else "multi_inference")
     for task in asked.tasks:
         examples.check_task(task, version.interface, settings.check_methods)
     answers = [
         (
             task.method,
             Answerer(version.model, version.number, task.signature),
-            await version.scheduler.predict(task.signature, asked.inputs),
+            await call.predict(task.signature, asked.inputs),
         )
         for task in asked.tasks
     ]

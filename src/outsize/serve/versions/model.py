@@ -13,9 +13,10 @@ from typing import Any
 
 from outsize.serve.codes import Code, ServingError, explained, one_line, quoted
 from outsize.serve.metrics import ModelMetrics
-from outsize.serve.settings import ModelSettings
+from outsize.serve.settings import ModelSettings, Policy, Url
 from outsize.serve.versions.policy import Load, Unload, choose, next_change
-from outsize.serve.versions.source import Candidate, scan
+from outsize.serve.versions.remote import BucketSource
+from outsize.serve.versions.source import Candidate, FolderSource, Source
 from outsize.serve.versions.version import Site, Version
 
 log = logging.getLogger(__name__)
@@ -58,40 +59,92 @@ class Model:
         """Of the requests that it has yet to answer."""
         self.calls: Counter[str] = Counter()
         """How many those are, on each port."""
+        self.is_asleep = site.settings.on_demand
+        """It neither loads nor looks for versions until it is woken."""
+        self.used = -math.inf
+        """When it was last asked for."""
+        self.waiters = 0
+        """The requests that have had it woken, and are not answered yet."""
+        self.fault: ServingError | None = None
+        """What is wrong with its config.pbtxt."""
         self._site = site
+        self._folder: Source = FolderSource(site.settings.poll_seconds)
+        self._bucket: Source = BucketSource(site.cache)
+        self._running: set[Version] = set()
         # In order of loading. A number appears twice while its rewritten folder takes over.
         self._loaded: dict[Candidate, Version] = {}
         self._failures: dict[int, _Failure] = {}
         self._history: dict[int, VersionStatus] = {}
+        self._found: list[Candidate] = []
         self._complaint = ""
         self._refreshing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._unloading: set[asyncio.Task[None]] = set()
+        self._sleeping: asyncio.Task[None] | None = None
+
+    @property
+    def source(self) -> Source:
+        return self._bucket if isinstance(self.settings.base_path, Url) else self._folder
+
+    def pids(self) -> set[int]:
+        return {pid for version in self._running for pid in version.pids()}
 
     def statuses(self) -> list[VersionStatus]:
         """Of the versions since the server started, newest first."""
         serving = {number: VersionStatus(number, State.AVAILABLE) for number in self.available}
         return sorted((self._history | serving).values(), key=lambda status: -status.version)
 
+    def failures(self) -> list[VersionStatus]:
+        """Of the versions that the last scan found, and that have not loaded as they are."""
+        return [each.status for each in self._failures.values() if each.candidate in self._found]
+
     def can_answer(self, number: int | None) -> bool:
         """With None, whether its highest version can."""
+        if self.is_asleep:
+            return True
         version = self.available.get(max(self.available, default=-1) if number is None else number)
         return version is not None and not version.scheduler.is_closed
 
     def serves_another_path(self) -> bool:
         """It does if its base path has changed to one from which nothing has loaded."""
-        return any(loaded.path.parent != self.settings.base_path for loaded in self._loaded)
+        return not all(loaded.is_from(self.settings.base_path) for loaded in self._loaded)
 
     def watch(self) -> None:
         """Poll the folder, and retry failed loads, until `close`."""
-        self._begin(self._watch())
+        if not self.is_asleep:
+            self._begin(self._watch())
 
     def refresh(self) -> asyncio.Task[list[VersionStatus]]:
         """Load and unload until the folder is matched. The result is the loads that failed."""
-        return self._begin(self._refresh())
+        return self._begin(asyncio.sleep(0, []) if self.is_asleep else self._refresh())
+
+    async def weigh(self, process_bytes: int) -> int:
+        """A guess at the memory that it will take."""
+        instances = self._site.settings.instances
+        return sum(
+            (each.nbytes + process_bytes) * (each.execution.instances or instances)
+            for each in await self._wanted({}) or ()
+        )
+
+    async def wake(self) -> None:
+        await asyncio.wait([self._begin(self._refresh())])
+        self.is_asleep, self.used = False, time.monotonic()
+        self.watch()
+
+    def sleep(self) -> asyncio.Task[None]:
+        """From now on requests wait for `wake`, which must follow the end of this task."""
+        self.is_asleep, self.available = True, {}
+        task = asyncio.create_task(self._stop())
+        self._sleeping = task
+        return task
 
     async def close(self) -> None:
         """Unload each version after its last request."""
+        if self._sleeping:
+            await self._sleeping
+        await self._stop()
+
+    async def _stop(self) -> None:
         while self._tasks:  # A version that is lost meanwhile begins another.
             tasks, self._tasks = self._tasks, set()
             for task in tasks:
@@ -108,12 +161,15 @@ class Model:
         return task
 
     async def _watch(self) -> None:
-        poll_seconds, now = self._site.settings.poll_seconds, -math.inf
+        now = -math.inf
         while True:
-            await asyncio.sleep(poll_seconds or min(self._site.settings.retry_seconds, 1) or 0.1)
+            if polls := self.source.poll_seconds:
+                await self.source.wait()
+            else:
+                await asyncio.sleep(min(self._site.settings.retry_seconds, 1) or 0.1)
             # A failure whose folder has gone stays due, so each counts only as it falls due.
             before, now = now, time.monotonic()
-            if poll_seconds or any(before <= f.retry_at <= now for f in self._failures.values()):
+            if polls or any(before <= f.retry_at <= now for f in self._failures.values()):
                 await self._refresh()
 
     async def _refresh(self) -> list[VersionStatus]:
@@ -137,23 +193,34 @@ class Model:
         loaded = list(self._loaded)
         failed = {f.candidate for f in self._failures.values() if f.retry_at > now}
         failed |= set(tried.values()).difference(loaded)
-        found = (tried.get(candidate.number, candidate) for candidate in scan(settings))
         try:
-            wanted = await asyncio.to_thread(choose, settings.policy, found, loaded, failed)
+            policy, found = await self.source.scan(settings, {each.number for each in failed})
         except OSError as error:
             self._complain(f"cannot list {quoted(settings.base_path, 500)}: {error.strerror}")
             return None
-        self._complain(_shortfall(settings, wanted))
+        except ServingError as error:
+            self.fault = error
+            self._complain(one_line(error.message))
+            return None
+        self.fault, self._found = None, found
+        wanted = choose(policy, [tried.get(each.number, each) for each in found], loaded, failed)
+        self._complain(_shortfall(settings, policy, wanted))
         return wanted
 
     async def _load(self, candidate: Candidate) -> None:
         version = Version(self.settings.name, candidate, self._site, self.metrics)
+        self._running.add(version)
         self._record(VersionStatus(candidate.number, State.LOADING))
         try:
             await version.start(lambda error: self._lose(candidate, error))
             await self._prove(version)
         except Exception as error:
+            self._forget(version)
             self._fail(candidate, explained(error))
+        except asyncio.CancelledError:
+            self._forget(version)
+            self._record(VersionStatus(candidate.number, State.END))
+            raise
         else:
             self._failures.pop(candidate.number, None)
             self.is_lost = False
@@ -178,7 +245,9 @@ class Model:
         number, settings = candidate.number, self._site.settings
         before = self._failures.get(number)
         attempts = before.attempts + 1 if before and before.candidate == candidate else 1
-        delay = settings.retry_seconds if attempts <= settings.load_retries else math.inf
+        # A bucket that cannot be read now says nothing about the version.
+        is_retried = attempts <= settings.load_retries or error.code is Code.UNAVAILABLE
+        delay = settings.retry_seconds if is_retried else math.inf
         status = VersionStatus(number, State.END, error.code, one_line(error.message))
         self._failures[number] = _Failure(candidate, status, attempts, time.monotonic() + delay)
         self._record(status)
@@ -205,12 +274,17 @@ class Model:
 
     async def _finish(self, version: Version) -> None:
         settings = self._site.settings
-        await version.stop(max(settings.network.rest_seconds, settings.limits.run_seconds))
+        await version.stop(max(settings.request_seconds, settings.limits.run_seconds))
+        self._forget(version)
         with contextlib.suppress(KeyError):
             if self._history[version.number].state is State.UNLOADING:
                 self._record(VersionStatus(version.number, State.END))
         if version.number not in self.available:
             log.info("%s is unloaded", version)
+
+    def _forget(self, version: Version) -> None:
+        self._running.discard(version)
+        self.metrics.forget_versions({each.number for each in self._running})
 
     def _record(self, status: VersionStatus) -> None:
         self._history.pop(status.version, None)
@@ -225,8 +299,8 @@ class Model:
         self._complaint = complaint
 
 
-def _shortfall(settings: ModelSettings, wanted: list[Candidate]) -> str:
+def _shortfall(settings: ModelSettings, policy: Policy, wanted: list[Candidate]) -> str:
     path = quoted(settings.base_path, 500)
-    if missing := settings.policy.numbers - {candidate.number for candidate in wanted}:
+    if missing := policy.numbers - {candidate.number for candidate in wanted}:
         return f"{path} has no version {min(missing)} that loads"
     return "" if wanted else f"{path} has no version that loads, in a numbered folder such as 1"

@@ -6,8 +6,8 @@ import functools
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass, replace
 
 from outsize.serve.batching.scheduler import Scheduler
 from outsize.serve.codes import Code, KilledError, ServingError, explained, one_line, quoted
@@ -21,6 +21,8 @@ from outsize.serve.processes.children import Child, Launcher
 from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface
 from outsize.serve.settings import NO_GPU, Batching, Gpu, Loading, Settings
 from outsize.serve.versions.policy import plan_instances
+from outsize.serve.versions.remote import Cache
+from outsize.serve.versions.shapes import Shapes
 from outsize.serve.versions.source import Candidate
 
 # Find the GPUs that a setting names. A child looks, since this process must not start CUDA.
@@ -47,6 +49,28 @@ class Gpus:
         return self._found[names]
 
 
+# Keep hundreds of models from loading all at once.
+
+_TURN_SECONDS = 10
+
+
+class Turns:
+    def __init__(self, count: int) -> None:
+        self._free = asyncio.Semaphore(count)
+
+    @contextlib.asynccontextmanager
+    async def take(self) -> AsyncIterator[None]:
+        """A turn lapses, so that slow loads hold up the others only so long."""
+        await self._free.acquire()
+        release = functools.cache(self._free.release)  # Once.
+        timer = asyncio.get_running_loop().call_later(_TURN_SECONDS, release)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            release()
+
+
 # One loaded version: its queue, and the processes that run it, restarted when they die.
 
 log = logging.getLogger(__name__)
@@ -56,6 +80,7 @@ _RESTART_SECONDS = 0.25
 # One that does not load again is tried ever less often, up to this.
 _LONGEST_PAUSE_SECONDS = 30
 _KILLED_LOADS = 3
+_TFLITE_FILE = "model.tflite"
 
 
 @dataclass(frozen=True)
@@ -66,6 +91,8 @@ class Site:
     launcher: Launcher
     gpus: Gpus
     cores_per_model: Callable[[], int]
+    turns: Turns
+    cache: Cache
 
 
 class Version:
@@ -76,10 +103,12 @@ class Version:
     def __init__(self, model: str, candidate: Candidate, site: Site, metrics: ModelMetrics) -> None:
         self.model, self.number = model, candidate.number
         self.users = Occupancy()
+        self.metrics = metrics.versions[self.number]
         self._candidate = candidate
+        self._shapes = Shapes(candidate.execution) or None
         self._site = site
         self._limits = site.settings.limits
-        self._metrics = metrics
+        self._model_metrics = metrics
         self._children: set[Child] = set()
         self._working: set[Child] = set()
         self._keepers: list[asyncio.Task[None]] = []
@@ -87,25 +116,30 @@ class Version:
     def __str__(self) -> str:
         return f"model {quoted(self.model)}: version {self.number}"
 
+    def pids(self) -> set[int]:
+        return {child.pid for child in self._children if child.pid}
+
     async def start(self, on_lost: Callable[[ServingError], None]) -> None:
         """Load and warm. `on_lost` is called if it has no process, and its files give none."""
+        await self._candidate.fetch()
         try:
             batching = await asyncio.to_thread(self._configured_batching)
             own, settings = self._candidate.execution, self._site.settings
             self.gpus = await self._site.gpus.find(own.gpus or settings.gpus)
             instances = plan_instances(settings, own, self.gpus, self._site.cores_per_model())
             # One first, so that a broken version costs one process.
-            children = [await self._launch(instances[0])]
+            async with self._site.turns.take():
+                children = [await self._launch(instances[0])]
             async with asyncio.TaskGroup() as group:
                 others = [group.create_task(self._launch(loading)) for loading in instances[1:]]
         except BaseException as error:
-            await self._stop_children()
+            await self._end()
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
         if self.interface.runs_alone:
             batching = None
         elif batching is None and self.interface.independent_rows:
             batching = Batching()
-        self.scheduler = Scheduler(self.interface, batching, self._limits, self._metrics, str(self))
+        self.scheduler = Scheduler(self.interface, batching, self._limits, self.metrics, str(self))
         children += [task.result() for task in others]
         self._working.update(children)
         self._keepers = [
@@ -120,7 +154,7 @@ class Version:
             self.scheduler.close(f"{self} was unloaded before it could answer.")
             for keeper in self._keepers:
                 keeper.cancel()
-            await self._stop_children()
+            await self._end()
 
     async def prove(self, rival: "Version") -> None:
         """Raise unless it can answer in place of `rival`, so far as that can be found out.
@@ -172,6 +206,9 @@ class Version:
 
     async def _launch_once(self, loading: Loading) -> Child:
         folder = self._candidate.path
+        is_lite = self._site.settings.prefer_tflite and not loading.contents.file
+        if is_lite and await asyncio.to_thread((folder / _TFLITE_FILE).exists):
+            loading = replace(loading, contents=replace(loading.contents, file=_TFLITE_FILE))
         found = await asyncio.to_thread(find_format, folder, loading.contents.file)
         child = await self._site.launcher.launch(found.template)
         self._children.add(child)
@@ -185,7 +222,7 @@ class Version:
         except BaseException:
             child.kill()
             raise
-        self.interface = interface
+        self.interface = self._shapes.show(interface) if self._shapes else interface
         return child
 
     async def _keep(
@@ -196,7 +233,7 @@ class Version:
             await self._work(child)
             self._working.discard(child)
             log.error("%s: a process %s; starting another", self, await child.stop())
-            self._metrics.restarts += 1
+            self._model_metrics.restarts += 1
             await asyncio.sleep(max(started + _RESTART_SECONDS - time.monotonic(), 0))
             try:
                 child = await self._replace(loading)
@@ -231,7 +268,16 @@ class Version:
 
     async def _work(self, child: Child) -> None:
         child.ended.add_done_callback(lambda _: self.scheduler.wake())
-        await self.scheduler.work(functools.partial(self._run, child), lambda: child.alive)
+        run = self._run_reshaped if self._shapes else self._run
+        await self.scheduler.work(functools.partial(run, child), lambda: child.alive)
+
+    async def _run_reshaped(
+        self, child: Child, signature: str, inputs: Arrays, outputs: tuple[str, ...]
+    ) -> Arrays:
+        if not self._shapes or signature != DEFAULT_SIGNATURE:
+            return await self._run(child, signature, inputs, outputs)
+        inputs = self._shapes.inward(inputs)
+        return self._shapes.outward(await self._run(child, signature, inputs, outputs))
 
     async def _run(
         self, child: Child, signature: str, inputs: Arrays, outputs: tuple[str, ...]
@@ -248,5 +294,8 @@ class Version:
             kind = KilledError if isinstance(error, KilledError) else ServingError
             raise kind(error.code, f"{self}: {error}") from None
 
-    async def _stop_children(self) -> None:
-        await asyncio.gather(*(child.stop() for child in list(self._children)))
+    async def _end(self) -> None:
+        try:
+            await asyncio.gather(*(child.stop() for child in list(self._children)))
+        finally:
+            await self._candidate.release()
