@@ -60,6 +60,7 @@ bench: .venv/installed .venv-bench/installed
 	.venv-bench/bin/python -m benchmarks.tables
 	.venv-bench/bin/python -m benchmarks.sharded
 	$(BIN)/python -m benchmarks.disk
+	$(BIN)/python -m benchmarks.living
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.feed
 	$(BIN)/python -m benchmarks.feed.growth

@@ -45,13 +45,13 @@ def _gradients(load: Workload) -> list[Tensor]:
 
 class Outsize(Contender):
     def __init__(
-        self, load: Workload, rule: str, *, keyed: bool = False, host: bool = False
+        self, load: Workload, rule: str, *, keyed: bool = False, host: bool = False, **limits: int
     ) -> None:
         size = (None if keyed else load.rows, load.width)
         self.names = [f"t{number}" for number in range(load.tables)]
         self.keyed = keyed
         self.module: nn.Module
-        options = {"mode": "sum", "device": load.device, "host": host}
+        options = {"mode": "sum", "device": load.device, "host": host, **limits}
         if load.tables == 1:
             self.module = EmbeddingBag(*size, **options)
         else:
@@ -59,7 +59,8 @@ class Outsize(Contender):
         if keyed:  # Give it every row, so that it and its index are as big as the plain table.
             with torch.no_grad():
                 for part in torch.randperm(load.rows).split(1 << 14):
-                    self.forward(self.prepare(part.expand(load.tables, -1)[..., None]))
+                    ids = part.expand(load.tables, -1)[..., None]
+                    self.forward(self.prepare(ids.expand(-1, -1, limits.get("min_count", 1))))
         self.optimizer = getattr(optim, rule)(self.module.parameters(), lr=RATE)
         self.gradient = _gradients(load)
 

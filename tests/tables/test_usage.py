@@ -16,6 +16,7 @@ from outsize import bundles, optim, train
 from outsize.bundles.manifest import read_manifest
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.feed import Feed
+from outsize.kernels.jobs import ABSENT
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection, bundled, usage
 from outsize.tables.index import build_index, erase_keys, find_keys
 
@@ -88,8 +89,9 @@ def test_a_key_that_waits_is_left_out_of_its_bag_unless_it_is_put():
 def test_counting_takes_bounded_memory_and_never_admits_early():
     waiting = usage.Waiting(room=64)
     for step in range(100):
-        keys = np.array([-1, *range(10 * step, 10 * step + 10)])
-        assert waiting.count(keys, 1, step, 2).tolist() == [step % 2 == 1] + [False] * 10
+        keys, places = tensor([-1, *range(10 * step, 10 * step + 10)]), np.full(11, ABSENT)
+        assert waiting.count(keys, places, 1, step, 2) == step % 2
+        assert (places == ABSENT).tolist() == [step % 2 == 1] + [False] * 10
         assert waiting.table().shape[1] <= 64
 
 

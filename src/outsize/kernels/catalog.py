@@ -23,6 +23,7 @@ _ALL, _PACKED = tuple(ITEM_BYTES), (INT8, "bfloat16")
 OPERATIONS = {
     "resolve": Operation("ids", jobs.Resolve),
     "insert": Operation("ids", jobs.Insert),
+    "admit": Operation("ids", jobs.Admit),
     "route": Operation("ids", jobs.Route),
     "scatter": Operation("grouping", jobs.Scatter),
     "group": Operation("grouping", jobs.Group),

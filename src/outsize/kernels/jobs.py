@@ -67,6 +67,24 @@ class Insert(NamedTuple):
     used: Int64s  # one word: the number of rows, read and updated
 
 
+class Admit(NamedTuple):
+    """Count each `ABSENT` id among those that wait, and make `PADDING` of it unless it is due."""
+
+    ids: Int64s
+    size: int
+    rows: Int64s
+    pairs: Int64s  # as in `Insert`, of the keys that wait
+    capacity: int
+    keys: Int64s
+    used: Int64s
+    counts: Int64s  # of each of those
+    seen: Int64s  # when each was last counted
+    now: int
+    sightings: Int64s  # how much each id counts
+    each: int  # how much, without `sightings`
+    enough: int
+
+
 KEY_SCRAMBLER = 0xD6E8FEB86659FD93 - 2**64  # decides which worker holds a key
 
 

@@ -18,6 +18,7 @@ _HUGE_PAGE = 2 << 20
 _WORTH_CHECKING = 16 << 20
 _WORTH_RELEASING = 16 << 20
 _MAPPED: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+_NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "int64", "int32")}
 _MAP_FLAGS = mmap.MAP_PRIVATE
 _CGROUP_FILES = {  # by controller: the folder, the limit, the usage, and reclaimable statistics
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -114,22 +115,31 @@ class GrowingTensor:
         self._checked = len(self._pages)
         self.tensor = self._view(shape[0])
 
-    def resize(self, rows: int) -> None:
-        """Keep the rows that remain; new rows are zero."""
-        kept, needed = len(self.tensor), rows * self._row_bytes
-        if rows < kept:
-            self.tensor[rows:] = 0
+    @property
+    def address(self) -> int:
+        """Of the first row, even if there is none yet. It holds until the memory next grows."""
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+
+    def reserve(self, rows: int) -> None:
+        """Make room for so many, after which a `resize` up to that cannot fail."""
+        kept, needed = self.tensor.shape[0], rows * self._row_bytes
         if needed > self._checked:
             checked = needed + min(needed // 8, 4 * _WORTH_CHECKING)
             require(checked - kept * self._row_bytes, f"growing {self._purpose}")
             self._checked = checked
-        del self.tensor
-        try:
-            if needed > len(self._pages):
+        if needed > len(self._pages):
+            del self.tensor
+            try:
                 self._enlarge(max(needed, len(self._pages) * 3 // 2), kept * self._row_bytes)
-            kept = rows
-        finally:
-            self.tensor = self._view(kept)
+            finally:
+                self.tensor = self._view(kept)
+
+    def resize(self, rows: int) -> None:
+        """Keep the rows that remain; new rows are zero, unless they were written by `address`."""
+        if rows < self.tensor.shape[0]:
+            self.tensor[rows:] = 0
+        self.reserve(rows)
+        self.tensor = self._view(rows)
 
     def _enlarge(self, nbytes: int, used: int) -> None:
         try:
@@ -156,6 +166,11 @@ class GrowingTensor:
         if not rows:
             return torch.empty((0, *self._row_shape), dtype=self._dtype, device="cpu")
         # Unlike torch.frombuffer, NumPy holds the export that stops the pages from moving.
+        if (
+            kind := _NUMPY_DTYPES.get(self._dtype)
+        ) is not None and not torch.is_inference_mode_enabled():
+            raw = np.frombuffer(self._pages, kind, rows * self._row_bytes // kind.itemsize)
+            return torch.from_numpy(raw.reshape(rows, *self._row_shape))
         raw = np.frombuffer(self._pages, np.uint8, rows * self._row_bytes)
         with torch.inference_mode(False):  # Rows outlive the mode that they were made in.
             storage = torch.from_numpy(raw).untyped_storage()

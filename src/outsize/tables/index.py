@@ -3,6 +3,7 @@
 It is an int64 matrix with a power of two of slots, each a key and its row plus one, or else zeros.
 """
 
+import ctypes
 from collections.abc import Iterator
 
 import numpy as np
@@ -28,18 +29,22 @@ def build_index(keys: Tensor, room: int | None = None) -> Tensor:
     """Index `keys`, with space for `room` keys at no more than half full."""
     slots = 2 << max((len(keys) if room is None else room) - 1, 0).bit_length()
     pairs = zeros((slots, 2), torch.int64, "the index of a keyed table")
-    used = torch.zeros(1, dtype=torch.int64, device="cpu")
+    used = ctypes.c_int64()
     if len(keys):
-        insert_keys(keys, 0, pairs, keys, used)
-    if int(used) != len(keys):
-        raise ArgumentError(f"{len(keys) - int(used)} of the {len(keys)} keys repeat another.")
+        insert_keys(keys, 0, pairs, keys.data_ptr(), used)
+    if used.value != len(keys):
+        raise ArgumentError(f"{len(keys) - used.value} of the {len(keys)} keys repeat another.")
     return pairs
 
 
-def insert_keys(ids: Tensor, places: int, pairs: Tensor, keys: Tensor, used: Tensor) -> None:
-    """Append the new `ids` to the first `used` of `keys`. `places` is an address, or 0 for all."""
-    addresses = pairs.data_ptr(), len(pairs), keys.data_ptr(), used.data_ptr()
-    launch(_INSERT, [(Insert(ids.data_ptr(), len(ids), places, *addresses), 1)])
+def insert_keys(ids: Tensor, places: int, pairs: Tensor, keys: int, used: ctypes.c_int64) -> None:
+    """Append the `ids` whose places are `ABSENT` to the first `used` keys, and count them there.
+
+    `keys` and `places` are addresses. Without `places`, all the ids are taken.
+    """
+    index = pairs.data_ptr(), pairs.shape[0]
+    job = Insert(ids.data_ptr(), ids.numel(), places, *index, keys, ctypes.addressof(used))
+    launch(_INSERT, [(job, 1)])
 
 
 def move_keys(pairs: Tensor, keys: Ids, rows: Ids) -> None:

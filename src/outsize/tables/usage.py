@@ -5,6 +5,7 @@ table decides alike in memory and on disk.
 """
 
 import copy
+import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,11 +16,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from outsize.errors import ArgumentError
-from outsize.kernels.jobs import ABSENT, PADDING
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import ABSENT, PADDING, Admit
+from outsize.kernels.launch import launch
 from outsize.segments.chain import Chain
 from outsize.segments.files import Segment, write_segment
 from outsize.segments.records import Batch, Column, Ids, fields, fingerprints
-from outsize.tables.index import build_index, find_keys, insert_keys
+from outsize.tables.index import build_index, find_keys
 from outsize.tables.saved import SavedRows, SavedUsage
 
 USED = Column("used", "int32", ())
@@ -32,6 +35,7 @@ Sightings = int | Tensor
 Uses = Callable[[], Iterable[tuple[Ids, NDArray[np.int32]]]]
 """Goes through a store's keys and their `USED`, in chunks."""
 
+_ADMIT = Kernel("admit")
 _WAITING = tuple(Column(name, "int64", ()) for name in ("key", "count", "used"))
 _FEWEST_WAITING, _MOST_WAITING = 1 << 20, 1 << 22
 _FREED_SHARE = 16  # of `max_rows`, so that a sweep's cost is spread over many new keys
@@ -82,16 +86,11 @@ class Usage:
 
         A key is admitted with all of its sightings in this lookup, or with none.
         """
-        if self.limits.min_count == 1 and (isinstance(sightings, Tensor) or sightings):
-            return True
-        absent = np.flatnonzero(places == ABSENT)
-        is_due = np.zeros(len(absent), bool)
-        if isinstance(sightings, Tensor) or sightings:
-            keys = ids.reshape(-1).numpy()[absent].astype(np.int64, copy=False)
-            counts = sightings.numpy()[absent] if isinstance(sightings, Tensor) else sightings
-            is_due = self.waiting.count(keys, counts, self.clock, self.limits.min_count)
-        places[absent[~is_due]] = PADDING
-        return bool(is_due.any())
+        if not (isinstance(sightings, Tensor) or sightings):
+            places[places == ABSENT] = PADDING
+            return False
+        enough = self.limits.min_count
+        return enough == 1 or self.waiting.count(ids, places, sightings, self.clock, enough)
 
     def end_step(self, count: Callable[[], int], uses: Uses) -> Ids | None:
         """The keys to evict, if it is time to look for them."""
@@ -160,40 +159,40 @@ class Waiting:
 
     def table(self) -> Ids:
         """The keys in order of arrival, their counts, and when each was last seen."""
-        return self._table[:, : int(self._size)]
+        return self._table[:, : self._size.value]
 
     def hold(self, table: Ids, more: int = 0) -> None:
         """Keep this `table`, with space for `more` keys."""
         size = table.shape[1]
         self._table = np.zeros((3, 1 << max(size + more - 1, 0).bit_length()), np.int64)
         self._table[:, :size] = table
-        self._keys, self._size = (
-            torch.from_numpy(self._table[0]),
-            torch.tensor([size], device="cpu"),
-        )
-        self._pairs = build_index(self._keys[:size], len(self._keys))
+        keys, counts, seen = map(torch.from_numpy, self._table)
+        self._size, self._pairs = ctypes.c_int64(size), build_index(keys[:size], len(keys))
+        index = self._pairs.data_ptr(), len(self._pairs), keys.data_ptr()
+        self._own = *index, ctypes.addressof(self._size), counts.data_ptr(), seen.data_ptr()
         self.saved: tuple[Path, tuple[Segment, ...]] | None = None
 
-    def count(self, keys: Ids, more: Ids | int, now: int, enough: int) -> NDArray[np.bool_]:
-        """Which keys have now been seen `enough`. Those start again from 0."""
-        if (needed := int(self._size) + len(keys)) > self.room:
+    def count(self, ids: Tensor, places: Ids, more: Sightings, now: int, enough: int) -> bool:
+        """As `Usage.admit`. Keys that have now been seen `enough` start again from 0."""
+        absent = int(np.count_nonzero(places == ABSENT))
+        if (needed := self._size.value + absent) > self.room:
             table = self.table()[:, self.table()[1] > 0]
             newest = table[2].argsort(kind="stable")[-(self.room // 2) :]
-            self.hold(table[:, np.sort(newest)], len(keys))
-        elif needed > len(self._keys):
-            self.hold(self.table(), len(keys))
-        places, self.saved = np.full(len(keys), ABSENT), None
-        insert_keys(torch.from_numpy(keys), places.ctypes.data, self._pairs, self._keys, self._size)
-        _, counts, seen = self._table
-        np.add.at(counts, places, more)
-        seen[places] = now
-        is_due: NDArray[np.bool_] = counts[places] >= enough
-        counts[places[is_due]] = 0
-        return is_due
+            self.hold(table[:, np.sort(newest)], absent)
+        elif needed > self._table.shape[1]:
+            self.hold(self.table(), absent)
+        if ids.dtype is not torch.int64 or not ids.is_contiguous():
+            ids = ids.to(torch.int64).contiguous()
+        sightings = (more.data_ptr(), 0) if isinstance(more, Tensor) else (0, more)
+        job = Admit(
+            ids.data_ptr(), len(places), places.ctypes.data, *self._own, now, *sightings, enough
+        )
+        self.saved = None
+        return bool(launch(_ADMIT, [(job, 1)])[0])
 
     def forget(self, keys: Ids) -> None:
         """Leave no trace of them."""
-        if len(places := (found := find_keys(self._pairs, keys, int(self._size)))[found >= 0]):
+        if len(places := (found := find_keys(self._pairs, keys, self._size.value))[found >= 0]):
             self.hold(np.delete(self.table(), places, axis=1))
 
 

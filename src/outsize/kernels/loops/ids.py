@@ -11,6 +11,7 @@ from outsize.kernels.jobs import (
     KEY_SCRAMBLER,
     PADDING,
     SOME_ABSENT,
+    Admit,
     Insert,
     Place,
     Resolve,
@@ -101,6 +102,31 @@ def insert(job: Insert, part: int, parts: int) -> int:
                 job.rows[position] = job.pairs[place + 1] - 1
     job.used[0] = used
     return 0
+
+
+@jit
+def admit(job: Admit, part: int, parts: int) -> int:
+    """Meanwhile, an id's row is its place among those that wait, counted down from `ABSENT`."""
+    flags = 0
+    for position in range(job.size):
+        if job.rows[position] == ABSENT:
+            key = job.ids[position]
+            home = _probe(job, key)
+            if job.pairs[home + 1] == 0:
+                job.keys[job.used[0]] = job.pairs[home] = key
+                job.used[0] += 1
+                job.pairs[home + 1] = job.used[0]
+            own = job.pairs[home + 1] - 1
+            job.counts[own] += job.sightings[position] if address_of(job.sightings) else job.each
+            job.seen[own], job.rows[position] = job.now, ABSENT - own
+    for position in range(job.size):
+        if job.rows[position] <= ABSENT and job.counts[ABSENT - job.rows[position]] < job.enough:
+            job.rows[position] = PADDING
+    for position in range(job.size):
+        if job.rows[position] <= ABSENT:
+            job.counts[ABSENT - job.rows[position]], job.rows[position] = 0, ABSENT
+            flags = SOME_ABSENT
+    return flags
 
 
 @jit

@@ -1,5 +1,6 @@
 """The stores whose rows are all in memory: a plain weight, keyed rows, and a share of a table."""
 
+import ctypes
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
@@ -75,7 +76,7 @@ class KeyedStore(Store):
         self._lock = threading.Lock()
         self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
         self._view = Rows
-        # The column `USED`, if it is bounded, and two spares for the marks in place of a row.
+        # The column `USED`, if it is bounded, and spares. The last two take negative marks.
         self._used = GrowingTensor((2,), torch.int32, _PURPOSE)
 
     def rows(self) -> Rows:
@@ -92,14 +93,15 @@ class KeyedStore(Store):
         if (usage := self.usage) is None:
             self.insert(ids.reshape(-1), places)
             return
-        if some_absent and usage.admit(ids, places.numpy(), sightings):
-            before = len(self._keys.tensor)
+        marks = places.numpy()
+        if some_absent and usage.admit(ids, marks, sightings):
+            before = self.count()
             self.insert(ids.reshape(-1), places)
-            usage.admitted += len(self._keys.tensor) - before
-        self._used.tensor.numpy()[places.numpy()] = usage.clock
+            usage.admitted += self.count() - before
+        self._used.tensor.numpy()[marks] = usage.clock
 
     def uses(self) -> Iterable[tuple[Ids, Any]]:
-        return [(self._keys.tensor.numpy(), self._used.tensor.numpy()[:-2])]
+        return [(self._keys.tensor.numpy(), self._used.tensor.numpy()[: self.count()])]
 
     def drop(self, keys: Ids) -> None:
         """The last rows move into the gaps."""
@@ -127,19 +129,22 @@ class KeyedStore(Store):
 
     def insert(self, keys: Tensor, places: Tensor) -> None:
         """Without memory, nothing changes."""
-        keys, absent = keys.to(torch.int64).contiguous(), int((places == ABSENT).sum())
+        if keys.dtype is not torch.int64 or not keys.is_contiguous():
+            keys = keys.to(torch.int64).contiguous()
+        absent = int(np.count_nonzero(places.numpy() == ABSENT))
         with self._lock:
-            before = len(self._keys.tensor)
-            used = torch.tensor([before], device="cpu")
+            used = ctypes.c_int64(before := self.count())
+            if 2 * (before + absent) > self._pairs.shape[0]:
+                self._pairs = build_index(self._keys.tensor, before + absent)
+            self._reserve(before + absent)  # That is too many if a new key comes twice.
             try:
-                if 2 * (before + absent) > len(self._pairs):
-                    self._pairs = build_index(self._keys.tensor, before + absent)
-                self._resize(before + absent)
-                insert_keys(keys, places.data_ptr(), self._pairs, self._keys.tensor, used)
+                insert_keys(keys, places.data_ptr(), self._pairs, self._keys.address, used)
             finally:
-                count = int(used)  # Smaller than reserved if a new key came twice.
-                self._resize(count)
+                self._resize(used.value)
                 self.initial.fill(Rows(self._matrix.tensor, None, self._keys.tensor), before)
+
+    def count(self) -> int:
+        return self._keys.tensor.shape[0]
 
     def reserve(self, count: int) -> None:
         """Make room in the index at once, since each doubling holds two indexes for a while."""
@@ -165,14 +170,20 @@ class KeyedStore(Store):
         twin = KeyedStore(matrix.shape[1], dtype, self.initial, self.placement)
         twin.usage, twin.erasures = self.usage and self.usage.copy(), self.erasures
         twin.replace(self._keys.tensor, matrix, self.initial)
-        twin._used.tensor.copy_(self._used.tensor)
+        if self.usage:
+            twin._used.tensor[: self.count()] = self._used.tensor[: self.count()]
         return twin
 
+    def _reserve(self, count: int) -> None:
+        self._matrix.reserve(count)
+        self._keys.reserve(count)
+        if self.usage and count + 2 > self._used.tensor.shape[0]:
+            self._used.resize(count + count // 8 + 1024)
+
     def _resize(self, count: int) -> None:
-        self._matrix.resize(count)  # The larger first: if it is refused, the two still agree.
+        self._reserve(count)  # If that is refused, they all still agree.
+        self._matrix.resize(count)
         self._keys.resize(count)
-        if self.usage:
-            self._used.resize(count + 2)
 
 
 def _renumbered(places: Ids, gone: Ids, moved: Ids, gaps: Ids, count: int) -> Ids:

@@ -1,0 +1,1 @@
+"""Tables that admit, evict and publish while they train."""
