@@ -446,7 +446,7 @@ class _Effects(NamedTuple):
 
     @property
     def are_unrelated(self) -> bool:
-        return self.between > 4 * self.doubt and self.common < self.between / 4
+        return self.between > 4 * self.doubt and self.common < self.between / 2
 
 
 def _effects(values: Floats, labels: Floats | None) -> _Effects | None:
@@ -455,7 +455,7 @@ def _effects(values: Floats, labels: Floats | None) -> _Effects | None:
         return None
     is_present = ~np.isnan(values)
     _, places, counts = np.unique(values[is_present], return_inverse=True, return_counts=True)
-    if np.count_nonzero(counts > 1) < 20:
+    if len(counts) < 20 or counts.sum() < 5 * len(counts):
         return None
     labels = labels[is_present] - labels[is_present].mean()
     means = np.bincount(places, labels) / counts

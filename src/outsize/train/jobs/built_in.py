@@ -38,6 +38,7 @@ from outsize.train.models.recipe import (
     keep_averaging,
     make_loss,
     make_optimizers,
+    set_trust,
 )
 from outsize.train.models.record_model import (
     DiskStorage,
@@ -127,6 +128,9 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     keep_averaging(model, optimizers[-1], pace.epoch_steps)
     counters = [memory, *([anchors.categories] if anchors else [])]
     _count(data.train, counters, progress)
+    if not origin and name == "ensemble":
+        with Feed(data.train, _SCAN_ROWS, shuffle=True, sharded=False) as sample:
+            set_trust(model, memory, next(iter(sample)))
     loss = make_loss(
         model, memory, anchors, learnt.prior_epoch or 1, len(data.train), scales.weight
     )

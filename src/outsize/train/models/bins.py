@@ -7,7 +7,7 @@ _OUTLIER = 4.0  # standard deviations
 
 
 def choose_bins(rows: int) -> int:
-    return min(max(round(rows**0.5 / 6), 4), 32)
+    return min(max(round(rows**0.5 / 2), 8), 32)
 
 
 class Bins(nn.Module):

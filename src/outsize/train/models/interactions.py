@@ -10,6 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+_CURVES = 8
+_JAGGEDNESS = 0.3  # the deviation of a bin's first slope, in the most jagged curve
+# Weights that are multiplied by these learn that much faster.
+_GAIN = 3.0
+_FACTOR_GAIN = 10.0
+
 
 class Shape(NamedTuple):
     columns: int  # that have factors
@@ -103,31 +109,34 @@ class DLRM(nn.Module):
 
 
 class Ensemble(Factorization):
-    """A factorisation machine and several perceptrons, which also see the numbers' bins.
+    """A factorisation machine and several perceptrons, which see the factors and the numbers.
+
+    Each number also comes as the sines of a few learnt curves through its bins, from straight to
+    jagged, so that sharp steps are as easy to learn as trends. Each column has a learnt gate, which
+    can shut out one that is only noise.
 
     In training each perceptron has scores and a loss of its own, along a first axis, so that they
     err in different ways. A prediction is their mean, by a running mean of their weights.
     """
 
     updates: Tensor
+    trust: Tensor
+    """For each column, from 0 to 1. By rare ids, a perceptron would learn the rows by heart."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__(shape)
-        curves = 4
-        self._features = shape.features
-        widths = [shape.features + shape.numbers * curves + shape.columns * shape.dim]
-        widths += [128] * 2 + [shape.outputs]
-        self.weights = nn.ParameterList()
-        for inputs, outputs in pairwise(widths):
+        self.members, self._shape = shape.members, shape
+        gates = torch.zeros(shape.numbers + shape.columns)
+        curves = torch.randn(shape.numbers, shape.bins, _CURVES)
+        curves[:, :-1] *= _JAGGEDNESS * torch.linspace(0, 1, _CURVES).square()
+        curves[:, -1:] *= 0.5
+        self.weights = nn.ParameterList([gates, curves])
+        first = shape.features + shape.numbers * _CURVES + shape.columns * shape.dim
+        for inputs, outputs in pairwise((first, 128, 128, shape.outputs)):
             for rows in (inputs, 1):
-                weight = torch.empty(shape.members, rows, outputs).uniform_(-1, 1) / inputs**0.5
-                self.weights.append(weight)
-        if shape.numbers:
-            # Each curve starts as a straight line.
-            bends = torch.zeros(shape.numbers, shape.bins, curves)
-            bends[:, -1] = torch.randn(shape.numbers, curves) * 0.5
-            self.weights.append(bends)
-        self._layers = len(widths) - 1
+                weight = torch.empty(shape.members, rows, outputs).uniform_(-1, 1)
+                self.weights.append(weight / inputs**0.5)
+        self.register_buffer("trust", torch.ones(shape.columns))
         self.register_buffer("updates", torch.zeros((), dtype=torch.int64))
         for at, weight in enumerate(self.weights):
             self.register_buffer(f"mean_{at}", weight.detach().clone())
@@ -139,7 +148,7 @@ class Ensemble(Factorization):
     def average(self, horizon: int) -> None:
         """Call after each step. The mean is over the last `horizon`, or at first over fewer."""
         self.updates += 1
-        rate = max(1 / horizon, 5.0 / (int(self.updates) + 5.0))
+        rate = max(1 / horizon, 5 / (int(self.updates) + 5))
         for mean, weight in zip(self._means(), self.weights, strict=True):
             mean.lerp_(weight, rate)
 
@@ -150,19 +159,21 @@ class Ensemble(Factorization):
             weight.copy_(mean)
 
     def forward(self, factors: Tensor, dense: Dense) -> Tensor:
-        weights = list(self.weights) if self.training else self._means()
-        parts = [dense.features, 3.0 * factors.flatten(1)]
+        gates, curves, *layers = self.weights if self.training else self._means()
+        gates, numbers = (1 + _GAIN * gates)[:, None], self._shape.numbers
+        gated = factors * (_FACTOR_GAIN * gates[numbers:] * self.trust[:, None])
+        parts = [dense.features, gated.flatten(1)]
         if dense.bins is not None:
-            parts.append(torch.einsum("rnb,nbc->rnc", dense.bins, weights[-1]).flatten(1))
-        hidden = torch.cat(parts, dim=1).expand(len(weights[0]), -1, -1)
-        for at in range(self._layers):
-            hidden = torch.baddbmm(
-                weights[2 * at + 1], hidden.relu() if at else hidden, weights[2 * at]
-            )
+            waves = torch.einsum("rnb,nbc->rnc", dense.bins, _GAIN * curves).sin()
+            parts.append((waves * gates[:numbers]).flatten(1))
+        hidden = torch.cat(parts, dim=1).expand(self.members, -1, -1)
+        for at in range(0, len(layers), 2):
+            hidden = torch.baddbmm(layers[at + 1], hidden.relu() if at else hidden, layers[at])
         return super().forward(factors, dense) + (hidden if self.training else hidden.mean(0))
 
     def dense_weights(self) -> list[Tensor]:
-        return [each[:, : self._features].mT for each in (self.weights[0], self._means()[0])]
+        firsts = self.weights[2], self._means()[2]
+        return [each[:, : self._shape.features].mT for each in firsts]
 
 
 def choose_members(rows: int) -> int:

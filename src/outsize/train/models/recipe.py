@@ -41,13 +41,17 @@ _TYPICAL = 5  # rows of a category today, which are half as telling of its earli
 _BIAS_PRIOR = 3.0
 _FACTOR_PRIOR = 12.0
 _RELAXATION = 0.85  # of the factors' prior, per epoch
-_BEND_PRIOR = 20.0  # times the number of bins
+_BEND_PRIOR = 20.0  # of a slope in a bin, times the number of bins
 # Stopping early held the factors back too. Training on runs until they settle, so it needs more.
 _SETTLED = 5.0
 
 _ADAGRAD_RATE = 0.1
+_BEND_RATE = 0.02
 _ADAM_RATE = 3e-3
 _ADAM_DECAY = 0.4  # per epoch, however many steps that is
+_ENSEMBLE_DECAY = 0.002  # per step, of up to a hundred in an epoch
+_AVERAGED_EPOCHS = 2
+_TRUSTED = 100  # rows of a category, with which an ensemble half trusts its factors
 
 
 class Anchors:
@@ -130,7 +134,7 @@ class Anchors:
 
 
 def _members(model: RecordModel) -> int:
-    return len(model.interaction.weights[0]) if isinstance(model.interaction, Ensemble) else 1
+    return model.interaction.members if isinstance(model.interaction, Ensemble) else 1
 
 
 def choose_batch_size(rows: int) -> int:
@@ -211,7 +215,7 @@ def make_optimizers(
         groups[0]["eps"] = table_rate * _factor_prior(model, prior_epoch) * _SETTLED
     linear: list[dict[str, Any]] = [{"params": [model.slopes, model.intercept]}]
     if model.bends is not None:
-        linear.append({"params": [model.bends], "lr": 0.02 * share})
+        linear.append({"params": [model.bends], "lr": _BEND_RATE * share})
     optimizers: list[torch.optim.Optimizer] = [
         *([optim.RowwiseAdagrad(groups)] if model.columns else []),
         torch.optim.Adagrad(linear, _ADAGRAD_RATE * share),
@@ -219,21 +223,30 @@ def make_optimizers(
     if weights := list(model.interaction.parameters()):
         # Decoupled, since an L2 term drives idle weights down to subnormal floats, which are slow.
         # A model that trains on decays towards its start instead: see `decay_to_start`.
-        decay = _ADAM_DECAY / (_ADAM_RATE * steps) if share == 1 else 0
+        is_ensemble = isinstance(model.interaction, Ensemble)
+        per_epoch = _ENSEMBLE_DECAY * min(steps, 100) if is_ensemble else _ADAM_DECAY
+        decay = per_epoch / (_ADAM_RATE * steps) if share == 1 else 0
         groups = [
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": decay},
             {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0},
         ]
-        optimizers.append(
-            torch.optim.AdamW(groups, _ADAM_RATE * share, fused=_members(model) > 1 or None)
-        )
+        optimizers.append(torch.optim.AdamW(groups, _ADAM_RATE * share, fused=is_ensemble or None))
     return optimizers
+
+
+def set_trust(model: RecordModel, memory: Memory, batch: Batch) -> None:
+    """Tell an ensemble how common each column's values are. All workers pass one random batch."""
+    if isinstance(model.interaction, Ensemble) and model.columns:
+        cells = Cells.of(batch, model.encoding)
+        counts = memory.take(cells.tagged)[:, :1]
+        trust = counts / (counts + _TRUSTED)
+        model.interaction.trust.copy_(cells.pool(trust, trust)[1].mean((0, 2)))
 
 
 def keep_averaging(model: RecordModel, optimizer: torch.optim.Optimizer, steps: int) -> None:
     """Have an ensemble's running mean follow the steps of `optimizer`, `steps` to an epoch."""
     if isinstance(ensemble := model.interaction, Ensemble):
-        optimizer.register_step_post_hook(lambda *_: ensemble.average(2 * steps))
+        optimizer.register_step_post_hook(lambda *_: ensemble.average(_AVERAGED_EPOCHS * steps))
 
 
 def decay_to_start(model: RecordModel, optimizer: torch.optim.Optimizer, steps: int) -> None:
