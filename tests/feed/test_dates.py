@@ -54,7 +54,7 @@ def test_what_is_no_date_is_refused(value):
             read_moments("t", column, None)
 
 
-@given(st.datetimes(datetime.datetime(1000, 1, 1)))  # noqa: DTZ001
+@given(st.datetimes(datetime.datetime(1000, 1, 1)))
 def test_the_calendar_is_pythons(moment):
     moment = moment.replace(microsecond=0)
     [seconds, _] = read([moment.isoformat(), None])

@@ -63,6 +63,8 @@ def read(columns=None, path="a", **said):
         ("x", SMALL, "categorical"),  # which only the labels show
         ("userId", WIDE % 70, "categorical"),
         ("x", [f"{n % 300:06}" for n in WIDE], "categorical"),
+        ("x", 123_456_789 + SMALL**3, "categorical"),
+        ("revenue_user", WIDE / 100, "numeric"),
         ("x", 2**62 + SMALL, "categorical"),
         ("children", [n % 30 // 2 or "15+" for n in WIDE], "categorical"),
         ("place", [f"Town {n}, {'AB'[n % 2]}" for n in SMALL], "categorical"),
@@ -169,7 +171,11 @@ def test_labels_may_be_words(words, task, classes):
     [
         ({"y": [*SMALL[1:], "four"]}, {}, 'line 601, column "y": "four" is not a number'),
         ({"y": ["a", "b"] * 299 + ["a", "NA"]}, {}, "line 601, .* the label is missing"),
-        ({"x": [*WIDE[1:], "lots"]}, {}, 'line 601, column "x": "lots" is not a number'),
+        (
+            {"x": [*WIDE[1:], "lots"]},
+            {},
+            'line 601, column "x": "lots" is not a number. Or give --cat',
+        ),
         ({"x": [f"${n}.50" for n in WIDE]}, {}, "without a currency"),
         ({"w": SMALL - 1}, {"weight": "w"}, 'column "w": the weight is -1'),
     ],

@@ -24,7 +24,7 @@ from outsize.feed.names import fold, is_unnamed, listed, parse_names
 from outsize.feed.order import Span, held_out
 from outsize.feed.records.file import RecordFile
 from outsize.feed.records.heap import Heap
-from outsize.feed.records.kinds import Wanted, decide
+from outsize.feed.records.kinds import Wanted, decide, how_to_override
 from outsize.feed.records.layout import Expected
 from outsize.feed.records.rows import Rows
 from outsize.feed.records.survey import Survey
@@ -80,7 +80,11 @@ class Reading:
                 if trains and self._wanted.takes_rest:
                     self._mind_further_columns(file)
                 for rows in self._rows(file, names, "reading"):
-                    yield rows.encode(encoding, encoding.label)
+                    try:
+                        yield rows.encode(encoding, encoding.label)
+                    except DataError as error:
+                        advice = how_to_override(self._wanted, encoding, str(error))
+                        raise DataError(f"{error}{advice}") from None
                     count += len(rows)
                 if file.skipped and self._listener:
                     self._listener.note(f"{path}: {file.skipped}")

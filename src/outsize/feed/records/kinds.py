@@ -36,10 +36,11 @@ _THINGS = (
     "player|team|student|school|patient|member|visitor|brand|category|business|order|invoice"
 )
 _ID_WORD = re.compile(
-    rf"(?:{_THINGS})(?:id|no)?|[a-z]?ids?|uuid|guid|idx|key|code|zip|zipcode|postcode|sku|isbn|asin"
+    rf"(?:{_THINGS})(?:id|no)|[cgipsuv]?id|uuid|guid|code|zip|zipcode|postcode|sku"
 )
+_THING_WORD = re.compile(rf"{_THINGS}|idx|key|isbn|asin")
 _USER_WORD = re.compile(r"user|customer|client|member|visitor|account|session|uid")
-_COUNT_WORD = re.compile(r"n|num|number|count|total|sum|mean|avg|per|days|age|price|of")
+_COUNT_WORD = re.compile(r"n|num|number|count|total|sum|mean|avg|per|days|age|price|of|by|at|in|to")
 _TIME_WORD = re.compile(r".*(?:date|time|stamp)|ts|dt|at|day|epoch|created|updated|when|unix|utc")
 _WHOLE = re.compile(r"[+-]?[0-9]+(?:\.0+)?")
 _DECIMAL_COMMA = re.compile(r"^([^,.]*),([0-9]+)$")
@@ -74,6 +75,8 @@ class Wanted:
     text_encoding: str | None = None
     infers: bool = False
     """Otherwise the columns that are not named are categorical."""
+    merges_zeros: bool = False
+    """Whether 007 is 7 even in a column that has both."""
     settled: Encoding | None = None
     """A saved model's, which decides on the inputs."""
 
@@ -111,6 +114,14 @@ def settings_of(entries: Sequence[str]) -> dict[str, str | None]:
     """From names, each of which may be followed by "=" and a setting."""
     parts = (entry.rpartition("=") if "=" in entry else (entry, "", "") for entry in entries)
     return {name.strip(): setting.strip() if sign else None for name, sign, setting in parts}
+
+
+def how_to_override(wanted: Wanted, encoding: Encoding, message: str) -> str:
+    """To follow an error about a value that does not fit the kind that was inferred for it."""
+    for name in {*encoding.numeric, *encoding.dates} - {*wanted.named}:
+        if f', column "{name}": ' in message:
+            return f" Or give --categorical {name},{REST} or --ignore {name}."
+    return ""
 
 
 class _Decision(NamedTuple):
@@ -164,10 +175,13 @@ class _Values:
 
     @property
     def is_named_as_id(self) -> bool:
-        last = self.words[-1] if self.words else ""
-        return bool(_ID_WORD.fullmatch(last)) and last not in ("bid", "aid") and (
-            last.endswith("id") or not any(map(_COUNT_WORD.fullmatch, self.words))
-        )  # fmt: skip
+        return bool(self.words and _ID_WORD.fullmatch(self.words[-1]))
+
+    @property
+    def is_named_as_thing(self) -> bool:
+        """As "item" is, but not "clicks_per_item"."""
+        is_thing = bool(self.words and _THING_WORD.fullmatch(self.words[-1]))
+        return self.is_named_as_id or (is_thing and not any(map(_COUNT_WORD.fullmatch, self.words)))
 
     @cached_property
     def separators(self) -> str:
@@ -202,7 +216,9 @@ def decide(wanted: Wanted, columns: Sequence[str], survey: Survey) -> tuple[Enco
     labelling = _labelling(wanted, survey) | {"columns": tuple(columns)}
     if old := wanted.settled:
         merged = [n for n in (*old.categorical, *old.lists) if survey.mixes_zeros(n)]
-        return replace(old, **labelling), [
+        told = {fold(name): said for name, said in settings_of(wanted.dates).items() if said}
+        orders = {name: _named_order(told[fold(name)]) for name in old.dates if fold(name) in told}
+        return replace(old, orders={**old.orders, **orders}, **labelling), [
             f'In "{name}", the saved model takes ids such as 007 and 7 for one. A new model would '
             "keep them apart."
             for name in merged
@@ -232,6 +248,7 @@ def decide(wanted: Wanted, columns: Sequence[str], survey: Survey) -> tuple[Enco
     }
     shared = _sharing(wanted, values, of("list"), categorical)
     zeros = {name for name in (*categorical, *of("list")) if survey.mixes_zeros(name)}
+    zeros = set() if wanted.merges_zeros else zeros
     zeros |= {table for name, table in shared.items() if name in zeros}
     zeros |= {name for name, table in shared.items() if table in zeros}
     encoding = Encoding(
@@ -310,13 +327,13 @@ def _infer(values: _Values, labels: Floats | None, *, drops: bool = True) -> _De
 def _has_words(values: _Values) -> bool:
     """Whether what is no number belongs there, as in 1, 2, 3+ or among codes like 85123A."""
     words = sum(not is_numeral(text) for text in values.counts)
-    return words > 5 or (words > 0 and (len(values.counts) <= 20 or values.is_named_as_id))
+    return words > 5 or (words > 0 and (len(values.counts) <= 20 or values.is_named_as_thing))
 
 
 def _infer_whole_numbers(values: _Values, labels: Floats | None, drops: bool) -> _Decision | None:
     """None for ids."""
     distinct = np.unique(values.numbers[~np.isnan(values.numbers)])
-    if values.is_named_as_id or not len(distinct):
+    if values.is_named_as_thing or not len(distinct):
         return None
     is_timely = any(map(_TIME_WORD.fullmatch, values.words))
     if _are_times(values) and (is_timely or _are_recent(values)):
@@ -329,9 +346,12 @@ def _infer_whole_numbers(values: _Values, labels: Floats | None, drops: bool) ->
     span = distinct[-1] - distinct[0] + 1
     if drops and values.never_repeats and span <= 2 * values.survey.rows:
         return _Decision("useless", "it numbers the rows")
-    effects = _effects(values.numbers, labels)
-    if len(distinct) > _FEW and len(distinct) > span / 4 and effects and effects.are_unrelated:
-        return None
+    is_uneven = distinct[-1] > 1e5 and values.share(lambda text: text.endswith("0")) < 0.3
+    if is_uneven and distinct[0] > 2**24 and values.present > 3 * len(distinct):
+        return None  # Such amounts would not repeat.
+    is_crowded = len(distinct) > max(_FEW, span / 4)
+    if (is_crowded or is_uneven) and (effects := _effects(values.numbers, labels, repeats=1.5)):
+        return None if effects.are_unrelated else _Decision("number")
     return _Decision("number")
 
 
@@ -342,12 +362,11 @@ def _are_times(values: _Values) -> bool:
 
 
 def _are_recent(values: _Values) -> bool:
-    """From 1995 to 2040. Amounts seldom keep within so narrow a range, or have so many digits."""
+    """From 1995 to 2040. Amounts seldom keep within that range, and ids would repeat."""
     moments = values.read(read_moment)
-    is_round = values.share(lambda text: text.endswith("000")) > _MOST
-    return bool(np.nanmin(moments) > 7.9e8 and np.nanmax(moments) < 2.2e9) and not (
-        is_round and np.nanmax(values.numbers) < 1e11 and (np.nan_to_num(moments) % 3600).any()
-    )
+    moments = moments[~np.isnan(moments)]
+    is_like_times = 2 * len(values.counts) > values.present or not (moments % 3600).any()
+    return bool(moments.min() > 7.9e8 and moments.max() < 2.2e9) and is_like_times
 
 
 def _is_date(text: str) -> bool:
@@ -358,13 +377,17 @@ def _is_date(text: str) -> bool:
     return not is_numeral(text)
 
 
+def _named_order(said: str) -> Order:
+    if said.lower() not in get_args(Order):
+        raise ArgumentError(f'--dates takes NAME, NAME=dmy or NAME=mdy, not "={said}".')
+    return "dmy" if said.lower() == "dmy" else "mdy"
+
+
 def _order(values: _Values, said: str | None) -> Order | None:
     """Whether the day or the month comes first, in a column where that matters."""
-    orders: tuple[Order, ...] = get_args(Order)
     if said is not None:
-        if said.lower() not in orders:
-            raise ArgumentError(f'--dates takes NAME, NAME=dmy or NAME=mdy, not "={said}".')
-        return orders[orders.index(said.lower())]
+        return _named_order(said)
+    orders: tuple[Order, ...] = get_args(Order)
     texts = [text for text in values.counts if re.search(r"(?:^|\s)\d\d?[-/.] ?\d\d?[-/.]", text)]
     faults, doubtful = Counter[Order](), None
     for text in texts:
@@ -449,29 +472,31 @@ class _Effects(NamedTuple):
         return self.between > 4 * self.doubt and self.common < self.between / 2
 
 
-def _effects(values: Floats, labels: Floats | None) -> _Effects | None:
-    """None if too few values repeat."""
+def _effects(values: Floats, labels: Floats | None, repeats: float) -> _Effects | None:
+    """None if there are few values, or fewer rows for each than `repeats`."""
     if labels is None:
         return None
     is_present = ~np.isnan(values)
     _, places, counts = np.unique(values[is_present], return_inverse=True, return_counts=True)
-    if len(counts) < 20 or counts.sum() < 5 * len(counts):
+    if len(counts) < 20 or counts.sum() < repeats * len(counts):
         return None
     labels = labels[is_present] - labels[is_present].mean()
     means = np.bincount(places, labels) / counts
     noise = np.square(labels - means[places]).sum() / (len(labels) - len(counts))
     trust = np.minimum(counts, 20.0)
     pairs, selves = trust[1:] * trust[:-1], trust**2
+    of_noise = np.average(1 / counts, weights=selves) ** 2 / (len(labels) - len(counts))
+    of_means = np.square(selves / counts).sum() / selves.sum() ** 2
     return _Effects(
         between=float(np.average(means**2 - noise / counts, weights=selves)),
         common=float(np.average(means[1:] * means[:-1], weights=pairs)),
-        doubt=float(noise * np.sqrt(2 * np.square(selves / counts).sum()) / selves.sum()),
+        doubt=float(noise * np.sqrt(2 * (of_means + of_noise))),
     )
 
 
 def _is_jagged(values: npt.NDArray[Any], labels: Floats | None) -> bool:
     """Whether single values have effects of their own, which bins would smooth away."""
-    effects = _effects(values.astype(np.float64), labels)
+    effects = _effects(values.astype(np.float64), labels, repeats=5)
     return effects is not None and effects.between - effects.common > 4 * effects.doubt + 0.005
 
 

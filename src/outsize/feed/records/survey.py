@@ -38,7 +38,10 @@ class Survey:
         drawn = draws((_SAMPLE_SEED,), start, self.rows)
         new = np.flatnonzero(drawn <= self._bound)
         for name, column in rows.columns.items():
-            texts = as_texts(column)
+            array = plain_array(column) if is_arrow(column) else as_texts(column)
+            is_text = pa.types.is_large_string(array.type)
+            # Spelling out every number would take longer than reading the file.
+            texts = as_texts(array if is_text or name == self._label else _telling(array))
             first = self._firsts.setdefault(name, texts[0])
             if name not in self._varied and pc.not_equal(texts, first).true_count:
                 self._varied.add(name)
@@ -48,7 +51,7 @@ class Survey:
                 for text, count in (each.values() for each in texts.value_counts().to_pylist()):
                     self.labels[text] += count
             earlier = self._sample.get(name, texts[:0])
-            self._sample[name] = pa.concat_arrays([earlier, texts.take(new)])
+            self._sample[name] = pa.concat_arrays([earlier, as_texts(array.take(new))])
         self._draws = np.concatenate([self._draws, drawn[new]])
         while len(self._draws) > min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(self._sample), 256)):
             self._bound >>= 1
@@ -67,6 +70,16 @@ class Survey:
         """Whether numbers of one size come in two widths, as 007 and 7 or 007 and 8 do."""
         widths = self._widths[name]
         return len({digits for digits, _ in widths}) < len(widths)
+
+
+def _telling(array: pa.Array) -> pa.Array:
+    """Of numbers, the least, the greatest, a missing one and one of each number of digits."""
+    if not (pa.types.is_integer(array.type) or array.type in (pa.float32(), pa.float64())):
+        return array
+    sizes = np.abs(array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    digits = np.searchsorted(np.append(10.0 ** np.arange(1, 20), np.inf), sizes, side="right")
+    ends = pa.array(pc.min_max(array).as_py().values(), array.type)
+    return pa.concat_arrays([array.take(np.unique(digits, return_index=True)[1]), ends])
 
 
 def _widths(texts: pa.Array) -> set[tuple[int, int]]:

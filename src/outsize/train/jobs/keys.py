@@ -160,7 +160,7 @@ class Data(Section):
 
     @property
     def is_plain(self) -> bool:
-        """Whether no column's kind is inferred, and numbers get no bins."""
+        """Whether no kind is inferred, leading zeros never count, and there are no bins."""
         return self._is_plain
 
     def bound(self, settled: Encoding | None, *, is_plain: bool = False, **keys: Any) -> "Data":

@@ -79,6 +79,7 @@ def read_records(job: Job, progress: Progress) -> Records:
         task=keys.task,
         text_encoding=keys.encoding,
         infers=job.model.is_built_in and not keys.is_plain,
+        merges_zeros=keys.is_plain,
         settled=keys.settled,
     )
     return read_wanted(
