@@ -34,7 +34,9 @@ def test_spellings_of_a_time(value):
     assert read([value]) == [NOON.timestamp()]
 
 
-@pytest.mark.parametrize("value", ["2024-03-14", "14-Mar-24", "20240314", 20240314, NOON.date()])
+@pytest.mark.parametrize(
+    "value", ["2024-03-14", "14-Mar-24", "20240314", 20240314, 45365, NOON.date()]
+)
 def test_spellings_of_a_day(value):
     assert read([value]) == [MIDNIGHT.timestamp()]
 
@@ -47,7 +49,7 @@ def test_a_day_that_could_be_a_month_needs_an_order():
         read(["03/14/2024"], "dmy")
 
 
-@pytest.mark.parametrize("value", ["soon", "2023-02-29", "2024-01-01 25:00", 45365, "2024", True])
+@pytest.mark.parametrize("value", ["soon", "2023-02-29", "2024-01-01 25:00", 365, "2024", True])
 def test_what_is_no_date_is_refused(value):
     for column in ([value], pa.array([value])):
         with pytest.raises(DataError, match="is not a date"):

@@ -72,6 +72,8 @@ def read(columns=None, path="a", **said):
         ("x", DAYS, "date"),
         ("x", [f"{day:%m/%d/%y}" for day in DAYS], "date"),
         ("x", 1_700_000_000 + WIDE, "date"),
+        ("sale_date", 45_000 + SMALL, "date"),
+        ("salary", 45_000 + WIDE % 999, "numeric"),
         ("sale_date", [f"{day:%Y%m%d}" for day in DAYS], "date"),
         *(("x", list(map(mark.join, TAGS)), "list") for mark in ("|", ", ", ";", " ")),
         ("x", [",".join(tag[1:] for tag in tags) for tags in TAGS], "list"),
@@ -154,7 +156,7 @@ def test_shuffled_and_held_out_rows_keep_their_lists():
 @pytest.mark.parametrize(
     ("words", "task", "classes"),
     [
-        (["spam", "ham", " Spam"], "binary", ("ham", "Spam")),
+        (["spam.", "ham", " Spam"], "binary", ("ham", "Spam")),
         (["M", "F"], "binary", ("F", "M")),
         (["yes", "no"], "binary", ()),
         (["none", "mild", "severe"], "multiclass", ("mild", "none", "severe")),

@@ -50,6 +50,7 @@ _YEAR_LAST = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d)", re.ASCII)
 _DAY_NAME = re.compile(r"(\d\d?)(?:st|nd|rd|th|\.)?[- /]?([a-z]{3,9})\.?,?[- /]?(\d{4}|\d\d)")
 _NAME_DAY = re.compile(r"([a-z]{3,9})\.?[- ](?:(\d\d?)(?:st|nd|rd|th)?,?[- ])?(\d{4})")
 _COUNT = re.compile(r"-?[0-9]{1,19}(?:\.[0-9]+)?")
+_SERIAL_OF_1970 = 25569
 _LONGEST = 64
 
 
@@ -132,14 +133,16 @@ def _time_of_day(found: re.Match[str]) -> float:
 
 
 def _from_count(count: float) -> float:
-    """20241231, or a time since 1970 in whichever unit puts it before the year 5000."""
+    """20241231, a spreadsheet's day, or a time since 1970 in a unit that puts it before 5000."""
+    if 1e4 <= count < 1e5:
+        return round((count - _SERIAL_OF_1970) * _DAY)
     if 1e7 <= count < 3e7:
         try:
             day = datetime.datetime.strptime(f"{count:.0f}Z", "%Y%m%d%z")
             return (day - _EPOCH).total_seconds()
         except ValueError:
             pass
-    if 0 < abs(count) < 3e7:  # as a year or a spreadsheet's serial number is
+    if 0 < abs(count) < 3e7:  # as a year is
         raise ValueError(f"{count:.10g} is not a date like 2024-12-31, or seconds since 1970.")
     return float(_in_seconds(np.array(count)))
 

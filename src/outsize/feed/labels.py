@@ -1,6 +1,7 @@
 """Read the column to predict, as numbers or as classes, and the column of sample weights."""
 
 import math
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -33,7 +34,7 @@ MAX_CLASSES = 1000
 
 _WORDS = {"yes": 1.0, "y": 1.0, "t": 1.0, "no": 0.0, "n": 0.0, "f": 0.0}
 _CLASSES = "A binary label is 0/1, -1/1 or two words. For other classes, give --task multiclass."
-_NO_CLASS = MISSING - {"none", "nil", "missing", "-"}
+_NO_CLASS = (MISSING | {"n.a"}) - {"none", "nil", "missing", "-"}
 _IS_MISSING = "the label is missing. Fill it in, or remove the row."
 
 
@@ -47,7 +48,7 @@ def find_classes(counts: Mapping[str, int], asked: Task | None) -> tuple[str, ..
     spellings: dict[str, str] = {}
     numerals = words = 0
     for text in sorted(counts):
-        if (key := fold(text)) not in _NO_CLASS:
+        if (key := _gist(text)) not in _NO_CLASS:
             spellings.setdefault(key, text)
             numerals += counts[text] * is_numeral(text)
             words += counts[text] * (not is_numeral(text))
@@ -64,6 +65,11 @@ def find_classes(counts: Mapping[str, int], asked: Task | None) -> tuple[str, ..
     return classes
 
 
+def _gist(text: str) -> str:
+    """Letter case, full-width letters and a final full stop do not make another class."""
+    return fold(unicodedata.normalize("NFKC", text)).removesuffix(".")
+
+
 def _by_value(text: str) -> tuple[float, str]:
     try:
         return float(text), text
@@ -72,10 +78,10 @@ def _by_value(text: str) -> tuple[float, str]:
 
 
 def _read_classes(name: str, column: Column, classes: Sequence[str]) -> npt.NDArray[np.float32]:
-    numbers = {fold(text): number for number, text in enumerate(classes)}
+    numbers = {_gist(text): number for number, text in enumerate(classes)}
 
     def read(value: object) -> int:
-        if (key := fold(canonical_text(value))) in numbers:
+        if (key := _gist(canonical_text(value))) in numbers:
             return numbers[key]
         if key in _NO_CLASS:
             raise ValueError(_IS_MISSING)

@@ -309,9 +309,8 @@ def _infer(values: _Values, labels: Floats | None, *, drops: bool = True) -> _De
         return _Decision("useless", "nested objects")
     if values.share(is_numeral) >= _MOST and not _has_words(values) and not _are_lists(values):
         if values.share(lambda text: is_numeral(text) and not _WHOLE.fullmatch(text)):
-            is_time = _are_times(values) and any(map(_TIME_WORD.fullmatch, values.words))
             if not values.is_named_as_id:
-                return _Decision("date", "time since 1970") if is_time else _Decision("number")
+                return _as_dates(values) or _Decision("number")
         elif decision := _infer_whole_numbers(values, labels, drops):
             return decision
     elif values.share(_is_date) >= _MOST:
@@ -335,13 +334,12 @@ def _infer_whole_numbers(values: _Values, labels: Floats | None, drops: bool) ->
     distinct = np.unique(values.numbers[~np.isnan(values.numbers)])
     if values.is_named_as_thing or not len(distinct):
         return None
-    is_timely = any(map(_TIME_WORD.fullmatch, values.words))
-    if _are_times(values) and (is_timely or _are_recent(values)):
-        return _Decision("date", "digits of a day" if distinct[-1] < 3e7 else "time since 1970")
+    if dates := _as_dates(values):
+        return dates
     widths = {len(text) for text in values.counts}
     is_padded = len(widths) == 1 and min(widths) > 4 and values.share(re.compile("0[0-9]").match)
     is_long = distinct[-1] >= 2**53 or (min(widths) > 9 and len(widths) == 1)
-    if is_padded or is_long or (values.survey.mixes_zeros(values.name) and not is_timely):
+    if is_padded or is_long or values.survey.mixes_zeros(values.name):
         return None
     span = distinct[-1] - distinct[0] + 1
     if drops and values.never_repeats and span <= 2 * values.survey.rows:
@@ -355,18 +353,22 @@ def _infer_whole_numbers(values: _Values, labels: Floats | None, drops: bool) ->
     return _Decision("number")
 
 
-def _are_times(values: _Values) -> bool:
-    return bool(
-        np.mean(values.read(read_moment) > 1e8) * len(values.texts) > _MOST * values.present
-    )
-
-
-def _are_recent(values: _Values) -> bool:
-    """From 1995 to 2040. Amounts seldom keep within that range, and ids would repeat."""
+def _as_dates(values: _Values) -> _Decision | None:
+    """For numerals. Unless the name says so, amounts seldom keep within the years 1995 to 2040."""
+    if not (greatest := np.nan_to_num(values.numbers).max()) > 1e4:
+        return None
     moments = values.read(read_moment)
-    moments = moments[~np.isnan(moments)]
-    is_like_times = 2 * len(values.counts) > values.present or not (moments % 3600).any()
-    return bool(moments.min() > 7.9e8 and moments.max() < 2.2e9) and is_like_times
+    moments = moments[moments > 1e8]
+    if len(moments) < _MOST * values.present:
+        return None
+    is_recent = moments.min() > 7.9e8 and moments.max() < 2.2e9
+    if greatest < 1e5:
+        is_dated = any(word.endswith("date") or word in ("day", "at") for word in values.words)
+        return _Decision("date", "a spreadsheet's days") if is_recent and is_dated else None
+    is_unlike_ids = 2 * len(values.counts) > values.present or not (moments % 3600).any()
+    if any(map(_TIME_WORD.fullmatch, values.words)) or (is_recent and is_unlike_ids):
+        return _Decision("date", "digits of a day" if greatest < 3e7 else "time since 1970")
+    return None
 
 
 def _is_date(text: str) -> bool:

@@ -64,6 +64,7 @@ from outsize.units import format_size
 
 _EPOCHS = 40
 _EPOCHS_UNVALIDATED = 5
+_SMALL = 50_000  # rows
 _SCAN_ROWS = 4096
 _SAMPLE_CELLS = 1 << 20  # numbers, from which the bins are cut
 _HEADS = {"binary": BinaryHead, "multiclass": ClassHead}
@@ -147,7 +148,11 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     )
     if held_out:
         _count(data.valid, counters, progress)
-        rest = Feed(data.valid, feed.batch_size, shuffle=True, seed=job.seed)
+        parts = [data.valid]
+        if name == "ensemble" and not origin and len(data.train) <= _SMALL:
+            # A running mean hardly notices one short pass, and each row of a small file counts.
+            parts += [data.train, data.valid] * (report.kept_epoch // 4)
+        rest = [Feed(p, batch_size, shuffle=True, seed=job.seed + n) for n, p in enumerate(parts)]
         try:
             _learn_held_out(learner, rest, report, training)
         except Stopped as stop:  # The last snapshot stands, and a resumed run repeats the pass.
@@ -227,7 +232,9 @@ def _mean_label(model: RecordModel, batch: Batch) -> tuple[Any, Any]:
     ), target_of(batch)
 
 
-def _learn_held_out(learner: Learner, feed: Feed, report: Report, training: Training) -> None:
+def _learn_held_out(
+    learner: Learner, feeds: Sequence[Feed], report: Report, training: Training
+) -> None:
     """The held-out rows have done their job, and some categories occur nowhere else."""
 
     class Shown(Progress):
@@ -239,8 +246,9 @@ def _learn_held_out(learner: Learner, feed: Feed, report: Report, training: Trai
     for group in (group for optimizer in learner.optimizers for group in optimizer.param_groups):
         group["lr"] *= math.sqrt(report.kept_step / report.steps)
     last = replace(training.configured(learner), loss=lambda batch, _: learner.loss(batch, epoch))
-    pace = Pace(batches=len(feed), accumulate=job.accumulate, epochs=1)
-    Loop(last, feed, pace, None, Archive(), Shown()).run()
+    for feed in feeds:
+        pace = Pace(batches=len(feed), accumulate=job.accumulate, epochs=1)
+        Loop(last, feed, pace, None, Archive(), Shown()).run()
 
 
 def _scan(records: Records, progress: Progress, stage: str) -> Iterator[Batch]:
