@@ -29,7 +29,7 @@ from outsize.train.loop import Loop, Pace
 from outsize.train.metrics import metrics_for, target_of
 from outsize.train.models.bins import Bins, choose_bins
 from outsize.train.models.cells import Cells, table_names
-from outsize.train.models.interactions import choose_members
+from outsize.train.models.interactions import Ensemble, choose_members
 from outsize.train.models.memory import Categories, Memory, row_layout
 from outsize.train.models.recipe import (
     Anchors,
@@ -211,6 +211,11 @@ def _validation(model: RecordModel, feed: Feed, training: Training) -> Validatio
         there = {"numeric": batch["numeric"].to(training.device)} if "numeric" in batch else {}
         return model.predict(batch | there), target_of(batch)
 
+    def has_converged(losses: Sequence[float]) -> bool:
+        # On few rows, an early rise is often chance.
+        is_noisy = isinstance(model.interaction, Ensemble) and len(feed.dataset) < 500
+        return should_stop(losses) and not (is_noisy and len(losses) < 12)
+
     keys, task = training.job.valid, feed.dataset.encoding.task
     return Validation(
         feed,
@@ -221,7 +226,7 @@ def _validation(model: RecordModel, feed: Feed, training: Training) -> Validatio
         batches=keys.batches,
         should_stop=partial(out_of_patience, patience=keys.patience)
         if keys.patience
-        else should_stop,
+        else has_converged,
         keep_best=keys.keep_best is not False,
     )
 

@@ -178,7 +178,7 @@ class Ensemble(Factorization):
 
 def choose_members(rows: int) -> int:
     """The more rows there are, the less perceptrons differ, and the more each costs."""
-    return 4 if rows < 30_000 else 2 if rows < 300_000 else 1
+    return 8 if rows < 2000 else 4 if rows < 30_000 else 2 if rows < 300_000 else 1
 
 
 INTERACTIONS = {"mf": Factorization, "deepfm": DeepFM, "dlrm": DLRM, "ensemble": Ensemble}
