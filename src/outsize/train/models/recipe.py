@@ -41,12 +41,12 @@ _TYPICAL = 5  # rows of a category today, which are half as telling of its earli
 _BIAS_PRIOR = 3.0
 _FACTOR_PRIOR = 12.0
 _RELAXATION = 0.85  # of the factors' prior, per epoch
-_BEND_PRIOR = 20.0  # of a slope in a bin, times the number of bins
+_BEND_PRIOR = 100.0  # of a slope in a bin, times the number of bins
 # Stopping early held the factors back too. Training on runs until they settle, so it needs more.
 _SETTLED = 5.0
 
 _ADAGRAD_RATE = 0.1
-_BEND_RATE = 0.02
+_BEND_RATE = 0.01
 _ADAM_RATE = 3e-3
 _ADAM_DECAY = 0.4  # per epoch, however many steps that is
 _ENSEMBLE_DECAY = 0.002  # per step, of up to a hundred in an epoch
