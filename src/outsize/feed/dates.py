@@ -204,7 +204,3 @@ def calendar(moments: Moments) -> npt.NDArray[np.float32]:
     features = np.stack([days + seconds / _DAY, *within, (days + 3) % 7, seconds / 3600], axis=1)
     features[np.isnan(moments)] = np.nan
     return features.astype(np.float32)
-
-
-def whole_days(moments: Moments) -> npt.NDArray[np.float32]:
-    return np.floor(moments / _DAY).astype(np.float32)

@@ -6,12 +6,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
-import numpy.typing as npt
 import torch
 
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.cells import HASH, Column, read_keys, read_numbers
-from outsize.feed.dates import FEATURES, Order, calendar, read_moments, whole_days
+from outsize.feed.dates import FEATURES, Order, calendar, read_moments
 from outsize.feed.labels import Task
 from outsize.feed.lists import SEPARATORS, read_lists
 
@@ -42,8 +41,6 @@ class Encoding:
     """The column of sample weights."""
     zeros: tuple[str, ...] = ()
     """The categorical and list columns in which 007 is not 7."""
-    keyed: tuple[str, ...] = ()
-    """The numeric and date columns whose every value, or day, is a category as well."""
     orders: Mapping[str, Order] = field(default_factory=dict)
     """Of the date columns that were written like 31/12/2024 or 12/31/2024."""
     separators: Mapping[str, str] = field(default_factory=dict)
@@ -73,25 +70,20 @@ class Encoding:
         return {name: kind for kind, names in named for name in names}
 
     @property
-    def key_columns(self) -> tuple[str, ...]:
-        """Where the columns of the tensor `categorical` come from."""
-        return (*self.categorical, *self.keyed)
-
-    @property
     def numeric_width(self) -> int:
         return len(self.numeric) + len(self.dates) * len(FEATURES)
 
     @property
     def arguments(self) -> tuple[str, ...]:
         """The names of what `encode` returns."""
-        plain = {"categorical": self.key_columns, "numeric": self.numeric_width}
+        plain = {"categorical": self.categorical, "numeric": self.numeric_width}
         ragged = (name for at in range(len(self.lists)) for name in list_arguments(at))
         return (*(name for name in plain if plain[name]), *ragged)
 
     def encode(self, columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
         """The model's keyword arguments, in `forward` order. Other columns are ignored.
 
-        `categorical` is int64 [rows, len(self.key_columns)]. `numeric` is float32
+        `categorical` is int64 [rows, len(self.categorical)]. `numeric` is float32
         [rows, self.numeric_width]: the numbers, then each date's features, with NaN for a missing
         value. A kind without columns is left out. The first list column gives `ids_0` and
         `offsets_0`, as for an `EmbeddingBag`, and so on. Python values and Arrow arrays give the
@@ -99,13 +91,9 @@ class Encoding:
         """
         self._check_lengths(columns)
         keys = [read_keys(n, columns[n], zeros=n in self.zeros) for n in self.categorical]
-        values = {name: read_numbers(name, columns[name]) for name in self.numeric}
-        numbers = list(values.values())
+        numbers = [read_numbers(name, columns[name]) for name in self.numeric]
         for name in self.dates:
-            moments = read_moments(name, columns[name], self.orders.get(name))
-            values[name] = whole_days(moments)
-            numbers += list(calendar(moments).T)
-        keys += [_key_of_number(values[name]) for name in self.keyed]
+            numbers += list(calendar(read_moments(name, columns[name], self.orders.get(name))).T)
         plain: dict[str, list[Any]] = {"categorical": keys, "numeric": numbers}
         arrays = {name: np.stack(parts, axis=1) for name, parts in plain.items() if parts}
         for at, name in enumerate(self.lists):
@@ -155,9 +143,3 @@ class Encoding:
 def list_arguments(position: int) -> tuple[str, str]:
     """The names of the ids and the offsets of the list column at `position`."""
     return f"ids_{position}", f"offsets_{position}"
-
-
-def _key_of_number(numbers: npt.NDArray[np.float32]) -> npt.NDArray[np.int64]:
-    """Its bits, spread as a hash's are. Saved models depend on this."""
-    bits = np.where(np.isnan(numbers), np.float32(np.inf), numbers + np.float32(0)).view(np.uint32)
-    return ((bits.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)

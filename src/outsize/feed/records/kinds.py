@@ -18,7 +18,7 @@ import numpy.typing as npt
 
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.cells import MISSING, canonical_text, is_numeral, read_number, shown
-from outsize.feed.dates import AmbiguousDate, Order, read_moment, whole_days
+from outsize.feed.dates import AmbiguousDate, Order, read_moment
 from outsize.feed.encoding import Encoding
 from outsize.feed.labels import Task, find_classes
 from outsize.feed.lists import BRACKETED, SEPARATORS, items_of
@@ -241,11 +241,6 @@ def decide(wanted: Wanted, columns: Sequence[str], survey: Survey) -> tuple[Enco
 
     categorical, said = of("id", "category"), settings_of(wanted.dates)
     orders = {n: order for n in of("date") if (order := _order(values[n], said.get(n)))}
-    amounts = {name: values[name].numbers for name in of("number") if labels is not None} | {
-        name: whole_days(values[name].read(lambda text, n=name: read_moment(text, orders.get(n))))  # type: ignore[misc]
-        for name in of("date")
-        if labels is not None
-    }
     shared = _sharing(wanted, values, of("list"), categorical)
     zeros = {name for name in (*categorical, *of("list")) if survey.mixes_zeros(name)}
     zeros = set() if wanted.merges_zeros else zeros
@@ -257,7 +252,6 @@ def decide(wanted: Wanted, columns: Sequence[str], survey: Survey) -> tuple[Enco
         dates=of("date"),
         lists=of("list"),
         zeros=tuple(name for name in values if name in zeros),
-        keyed=tuple(name for name, each in amounts.items() if _is_jagged(each, labels)),
         orders=orders,
         separators={n: s for n in of("list") if (s := values[n].separators) != SEPARATORS},
         shared=shared,
@@ -348,8 +342,8 @@ def _infer_whole_numbers(values: _Values, labels: Floats | None, drops: bool) ->
     if is_uneven and distinct[0] > 2**24 and values.present > 3 * len(distinct):
         return None  # Such amounts would not repeat.
     is_crowded = len(distinct) > max(_FEW, span / 4)
-    if (is_crowded or is_uneven) and (effects := _effects(values.numbers, labels, repeats=1.5)):
-        return None if effects.are_unrelated else _Decision("number")
+    if (is_crowded or is_uneven) and _are_unrelated(values.numbers, labels):
+        return None
     return _Decision("number")
 
 
@@ -462,44 +456,21 @@ def _likeness(lists: _Values, items: set[str], column: _Values) -> float:
     return 0.0 if is_user and is_numbered else overlap + is_akin
 
 
-class _Effects(NamedTuple):
-    """The labels' variance between values, and the part of it that neighbouring values share."""
-
-    between: float
-    common: float
-    doubt: float  # the standard error of both
-
-    @property
-    def are_unrelated(self) -> bool:
-        return self.between > 4 * self.doubt and self.common < self.between / 2
-
-
-def _effects(values: Floats, labels: Floats | None, repeats: float) -> _Effects | None:
-    """None if there are few values, or fewer rows for each than `repeats`."""
-    if labels is None:
-        return None
+def _are_unrelated(values: Floats, labels: Floats | None) -> bool:
+    """Whether the labels surely vary between values, and neighbours share under half of that."""
     is_present = ~np.isnan(values)
     _, places, counts = np.unique(values[is_present], return_inverse=True, return_counts=True)
-    if len(counts) < 20 or counts.sum() < repeats * len(counts):
-        return None
+    if labels is None or len(counts) < 20 or counts.sum() < 1.5 * len(counts):
+        return False
     labels = labels[is_present] - labels[is_present].mean()
-    means = np.bincount(places, labels) / counts
-    noise = np.square(labels - means[places]).sum() / (len(labels) - len(counts))
+    means, freedom = np.bincount(places, labels) / counts, len(labels) - len(counts)
+    noise = np.square(labels - means[places]).sum() / freedom
     trust = np.minimum(counts, 20.0)
-    pairs, selves = trust[1:] * trust[:-1], trust**2
-    of_noise = np.average(1 / counts, weights=selves) ** 2 / (len(labels) - len(counts))
-    of_means = np.square(selves / counts).sum() / selves.sum() ** 2
-    return _Effects(
-        between=float(np.average(means**2 - noise / counts, weights=selves)),
-        common=float(np.average(means[1:] * means[:-1], weights=pairs)),
-        doubt=float(noise * np.sqrt(2 * (of_means + of_noise))),
-    )
-
-
-def _is_jagged(values: npt.NDArray[Any], labels: Floats | None) -> bool:
-    """Whether single values have effects of their own, which bins would smooth away."""
-    effects = _effects(values.astype(np.float64), labels, repeats=5)
-    return effects is not None and effects.between - effects.common > 4 * effects.doubt + 0.005
+    between = np.average(means**2 - noise / counts, weights=trust**2)
+    common = np.average(means[1:] * means[:-1], weights=trust[1:] * trust[:-1])
+    parts = trust**2 / counts / np.square(trust).sum()
+    standard_error = noise * np.sqrt(2 * (np.square(parts).sum() + parts.sum() ** 2 / freedom))
+    return bool(between > 4 * standard_error and common < between / 2)
 
 
 def _explain(wanted: Wanted, encoding: Encoding, decisions: Mapping[str, _Decision]) -> list[str]:
@@ -508,8 +479,6 @@ def _explain(wanted: Wanted, encoding: Encoding, decisions: Mapping[str, _Decisi
         facts = [reason]
         if name in encoding.orders:
             facts.append({"dmy": "day first", "mdy": "month first"}[encoding.orders[name]])
-        if name in encoding.keyed:
-            facts.append(f"each {'day' if guess == 'date' else 'value'} also a category")
         if name in encoding.shared:
             facts.append(f"in the table of {encoding.shared[name]}")
         typed = name if re.fullmatch(r"[\w.-]+", name) else "NAME"

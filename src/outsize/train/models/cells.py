@@ -11,7 +11,7 @@ from outsize.feed.encoding import Encoding, list_arguments
 
 
 def table_names(encoding: Encoding) -> tuple[str, ...]:
-    return (*encoding.key_columns, *(n for n in encoding.lists if n not in encoding.shared))
+    return (*encoding.categorical, *(n for n in encoding.lists if n not in encoding.shared))
 
 
 @dataclass(frozen=True)

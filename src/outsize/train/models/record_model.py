@@ -115,7 +115,7 @@ class RecordModel(nn.Module):
         self.intercept = nn.Parameter(torch.zeros(each))
         numbers, width = encoding.numeric_width, bins.width if bins else 0
         self.bends = nn.Parameter(torch.zeros(numbers * width, self.outputs)) if bins else None
-        fields = len(encoding.key_columns) + len(encoding.lists)
+        fields = len(encoding.categorical) + len(encoding.lists)
         self.interaction = INTERACTIONS[name](
             Shape(fields, dim, numbers, width, self.outputs, members)
         )
@@ -139,7 +139,7 @@ class RecordModel(nn.Module):
         bags: dict[str, Any] = {}
         if "categorical" in batch:
             keys = batch["categorical"].T.contiguous().unbind()
-            bags |= zip(encoding.key_columns, keys, strict=True)
+            bags |= zip(encoding.categorical, keys, strict=True)
         lists = {
             name: tuple(batch[each] for each in list_arguments(at))
             for at, name in enumerate(encoding.lists)
@@ -148,7 +148,7 @@ class RecordModel(nn.Module):
         if bags:
             biases, found = torch.stack(list(self.biases(bags).values()), dim=1), self.factors(bags)
             found |= {n: self.factors[table](*lists[n]) for n, table in encoding.shared.items()}
-            factors = torch.stack([found[n] for n in (*encoding.key_columns, *lists)], dim=1)
+            factors = torch.stack([found[n] for n in (*encoding.categorical, *lists)], dim=1)
         else:
             rows = batch["numeric"].shape[0]
             biases, factors = (self.slopes.new_zeros(rows, 0, n) for n in (self.outputs, self.dim))
@@ -188,7 +188,7 @@ class _AnyArguments(RecordModel):
 
 
 def model_class(encoding: Encoding) -> type[RecordModel]:
-    return _AnyArguments if encoding.lists or not encoding.key_columns else RecordModel
+    return _AnyArguments if encoding.lists or not encoding.categorical else RecordModel
 
 
 def count_outputs(encoding: Encoding) -> int:

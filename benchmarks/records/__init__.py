@@ -1,0 +1,1 @@
+"""The built-in models on files of mixed columns, against LightGBM."""
