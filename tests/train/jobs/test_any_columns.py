@@ -112,7 +112,7 @@ def test_evaluate_and_predict_say_what_the_model_never_saw(bundle, outsize, tmp_
     assert (found["rows"], found["unseen"]) == (200, {"item": 0.25, "seen": 0, "tags": 0.5})
     assert found["metrics"] == pytest.approx(
         {
-            "log_loss": -np.log(chances[range(200), labels]).mean(),
+            "log_loss": -np.log(chances[range(200), labels]).clip(min=-16).mean(),
             "accuracy": (chances.argmax(1) == labels).mean(),
         }
     )

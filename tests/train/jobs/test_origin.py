@@ -154,7 +154,13 @@ def test_a_run_stands_for_its_version_and_a_snapshot_goes_on_too(first, tmp_path
     _, found = origin.find_origin(job(tmp_path / "m", today, weights=first.run), resume=False)
     assert found.path == first.version
     after = train(tmp_path / "m", today, weights=first.run / "snapshots", epochs=4)
-    assert rmse(after.version) < 1.03 * rmse(first.version)
+    # The version has had more epochs, so the measure is the snapshot itself, at a rate of 0.
+    (path := tmp_path / "job.toml").write_text(f"""out = "unchanged"
+        steps = 1
+        model.weights = '{first.run / "snapshots"}'
+        data = {{ path = "m.csv", label = "y" }}
+        optimizer = {{ name = "sgd", lr = 0 }}""")
+    assert rmse(after.version) < 1.03 * rmse(run_job(job_from_file(path, {})).version)
 
 
 def test_a_model_of_release_0_1_0_goes_on(tmp_path):
