@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from benchmarks.living.serving import disk_bytes, publishes
 from benchmarks.tables.contenders import Outsize, Workload
 from benchmarks.tables.timing import draw_ids
 from outsize import bundles, optim
@@ -24,11 +25,6 @@ def timed(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
-
-
-def disk_bytes(folder: Path) -> int:
-    files = (path.stat() for path in folder.rglob("*") if path.is_file())
-    return sum({file.st_ino: file.st_size for file in files}.values())
 
 
 def bounded_step(name: str, _: Path) -> Iterator[Row]:
@@ -126,4 +122,5 @@ CASES: dict[str, Callable[[Path], Iterator[Row]]] = {
     "drift-disk": functools.partial(drifting, True),
     "int8": packed,
     "publish": publishing,
+    "serve": publishes,
 }

@@ -42,7 +42,7 @@ class Bundle:
         self.metadata = manifest.metadata
         self.independent_rows = manifest.independent_rows
         self.ragged = manifest.ragged
-        self.example_runs = manifest.example_runs
+        self.example_runs, self.is_published = manifest.example_runs, manifest.is_published
         self.program, self.device = program, program.device
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

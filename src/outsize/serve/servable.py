@@ -182,6 +182,8 @@ class Interface:
     """The signatures that it has but cannot run, and why."""
     runs_alone: bool = False
     """Whether requests must never be joined or padded, whatever the settings."""
+    is_published: bool = False
+    """Whether a `Publisher` wrote it, so that its processes may take its successors over."""
 
     def signature(self, name: str, missing: Code = Code.FAILED_PRECONDITION) -> Signature:
         if name in self.unservable:

@@ -120,6 +120,11 @@ class Scheduler:
                 async with asyncio.timeout(min(job.due for job in self._queue) - now):
                     await self._changed.wait()
 
+    def trust(self, other: "Scheduler") -> None:
+        """Go on with what was found out about batches of the same graph."""
+        if other._batching == self._batching and other._audits.keys() == self._audits.keys():
+            self._audits = other._audits
+
     def wake(self) -> None:
         self._changed.set()
 

@@ -1,5 +1,6 @@
 """Serve a bundle or a plain `.pt2`: raw columns if it has an encoding, else tensors."""
 
+import copy
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -96,7 +97,21 @@ class TorchServable:
             {DEFAULT_SIGNATURE: Signature(inputs, _ports(program.outputs), lists=lists)},
             bool(bundle and bundle.independent_rows),
             is_proven=has_example,
+            is_published=bool(bundle and bundle.is_published),
         )
+
+    def successor(self, folder: Path) -> "TorchServable | None":
+        """One for a published version of the same graph, without loading that again."""
+        is_alike = self.interface.is_published and find_model(folder).path.name == MANIFEST
+        try:
+            bundle = self._bundle._with_values_of(folder) if self._bundle and is_alike else None
+        except BundleError as error:
+            raise ServingError(Code.DATA_LOSS, str(error)) from error
+        if bundle is None:
+            return None
+        twin = copy.copy(self)
+        twin._bundle, twin._program = bundle, bundle.program
+        return twin
 
     def warm(self) -> None:
         if self._has_example:
@@ -152,7 +167,10 @@ class VolumeServable(TorchServable):
         if patch:
             signature = Signature(_any_size(signature.inputs), _any_size(signature.outputs))
         self.interface = replace(
-            self.interface, signatures={DEFAULT_SIGNATURE: signature}, runs_alone=True
+            self.interface,
+            signatures={DEFAULT_SIGNATURE: signature},
+            runs_alone=True,
+            is_published=False,
         )
 
     def _run(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:

@@ -32,7 +32,10 @@ class Child(asyncio.Protocol):
         self._leash = leash
         self._received = bytearray()
         self._reply: asyncio.Future[tuple[bool, Any] | None] | None = None
+        self._turn = asyncio.Lock()
         self.alive = True
+        self.hosted = {0}
+        """The keys under which it holds versions: its first, and those that it has taken over."""
         self.pid = 0
         """Known once it has started."""
         self.ended: asyncio.Future[str] = self._loop.create_future()
@@ -41,6 +44,10 @@ class Child(asyncio.Protocol):
 
     async def call(self, seconds: float, function: Callable[..., T], *args: object) -> T:
         """A call that is cancelled, or outlasts `seconds`, takes the process with it."""
+        async with self._turn:
+            return await self._call(seconds, function, args)
+
+    async def _call(self, seconds: float, function: Callable[..., T], args: object) -> T:
         outcome = None
         if self.alive:
             self._reply = self._loop.create_future()

@@ -1,4 +1,7 @@
-"""The calls that a framework's process answers: `survey`, or `load` once and then `predict`."""
+"""The calls that a framework's process answers: `survey`, or `load` once and then `predict`.
+
+It may also `take_over` published versions of the same graph, each under a key of its own.
+"""
 
 import contextlib
 import dataclasses
@@ -42,8 +45,7 @@ class _MappedFiles:
                 raise ProcessUnfitError(Code.UNAVAILABLE, f"{path} was written over. Try later.")
 
 
-_servable: Servable
-_files: _MappedFiles
+_hosted: dict[int, tuple[Servable, _MappedFiles]] = {}
 
 
 def survey(names: str) -> tuple[Gpu, ...]:
@@ -57,32 +59,45 @@ def survey(names: str) -> tuple[Gpu, ...]:
 
 def load(module: str, folder: Path, loading: Loading) -> Interface:
     """Load and warm. Whatever goes wrong, the version's status is to say so."""
-    global _servable, _files
     try:
-        _servable = cast(Servable, importlib.import_module(module).load(folder, loading))
-        _servable.warm()
+        servable = cast(Servable, importlib.import_module(module).load(folder, loading))
+        servable.warm()
         if loading.contents.inputs or loading.contents.outputs:
-            _servable = DeclaredServable(_servable, loading.contents)
-        _files = _MappedFiles(folder)
+            servable = DeclaredServable(servable, loading.contents)
+        _hosted[0] = servable, _MappedFiles(folder)
         if loading.warmup_rounds and _replay(folder, loading.warmup_rounds):
-            return dataclasses.replace(_servable.interface, is_proven=True)
+            return dataclasses.replace(servable.interface, is_proven=True)
     except ServingError as error:
         raise exhaustion(error) or error from None
     except Exception as error:
         unknown = ServingError(Code.UNKNOWN, f"{type(error).__name__}: {error}")
         raise exhaustion(error) or unknown from None
-    return _servable.interface
+    return servable.interface
 
 
-def predict(signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
+def take_over(like: int, key: int, folder: Path) -> bool:
+    """Hold this version too, if it differs only in its values from the one under `like`."""
+    succeed = getattr(_hosted[like][0], "successor", None) if like in _hosted else None
+    if (servable := succeed and succeed(folder)) is None:
+        return False
+    _hosted[key] = servable, _MappedFiles(folder)
+    return True
+
+
+def let_go(key: int) -> None:
+    _hosted.pop(key, None)
+
+
+def predict(signature: str, inputs: Arrays, outputs: tuple[str, ...], key: int = 0) -> Arrays:
+    servable, files = _hosted[key]
     try:
-        return _servable.predict(signature, inputs, outputs)
+        return servable.predict(signature, inputs, outputs)
     except Exception as error:
         if refusal := exhaustion(error):
             raise refusal from None
         raise
     finally:
-        _files.check()
+        files.check()
 
 
 def _replay(folder: Path, rounds: int) -> int:
@@ -90,7 +105,7 @@ def _replay(folder: Path, rounds: int) -> int:
     count = 0
     try:
         for name, inputs, outputs in read_warmup(folder):
-            signature = _servable.interface.signature(name)
+            signature = _hosted[0][0].interface.signature(name)
             signature.check(inputs, outputs)
             for _ in range(rounds):
                 predict(name, inputs, outputs or signature.output_names)

@@ -53,6 +53,11 @@ class Reply(NamedTuple):
         return b"%sContent-Length: %d\r\n\r\n" % (start, len(self.body))
 
 
+def answer(body: bytes, version: int) -> Reply:
+    """TensorFlow Serving's JSON has no place for the version that answered, so a header says it."""
+    return Reply(body, 200, b"%sModel-Version: %d\r\n" % (_JSON, version))
+
+
 def json_reply(value: object, status: int = 200) -> Reply:
     return Reply(json.dumps(value, indent=1).encode() + b"\n", status)
 

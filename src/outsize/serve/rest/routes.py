@@ -36,7 +36,7 @@ from outsize.serve.descriptions import (
     describe_status,
 )
 from outsize.serve.repository import check_load_parameters
-from outsize.serve.rest.messages import Reply, Request, failure, json_reply
+from outsize.serve.rest.messages import Reply, Request, answer, failure, json_reply
 from outsize.serve.servable import DEFAULT_SIGNATURE, ModelSpec
 from outsize.serve.service import AsleepError, Service
 
@@ -53,7 +53,7 @@ async def predict(call: Call, spec: ModelSpec, request: Request) -> Reply:
     outputs = await call.predict(signature, inputs)
     del inputs  # The reply may need the room.
     heavy = count_values(outputs) > LIGHT_JSON_VALUES
-    return Reply(await call.run(heavy, predict_json.encode_reply, outputs, by_row))
+    return answer(await call.run(heavy, predict_json.encode_reply, outputs, by_row), version.number)
 
 
 async def classify(call: Call, spec: ModelSpec, request: Request) -> Reply:
@@ -103,7 +103,9 @@ async def _run_examples(call: Call, spec: ModelSpec, body: bytes, method: str) -
     examples.check_task(task, version.interface, settings.check_methods)
     outputs = await call.predict(task.signature, inputs)
     heavy, rows = count_values(outputs) > LIGHT_JSON_VALUES, examples.count_examples(inputs)
-    return Reply(await call.run(heavy, examples.encode_json, method, outputs, rows))
+    return answer(
+        await call.run(heavy, examples.encode_json, method, outputs, rows), version.number
+    )
 
 
 # The Open Inference Protocol over REST.

@@ -182,6 +182,9 @@ class Model:
                     case Load(candidate):
                         tried[candidate.number] = candidate
                         await self._load(candidate)
+                        # At once, or a publisher that keeps ahead would have them pile up.
+                        while isinstance(step := next_change(wanted, self._loaded), Unload):
+                            self._unload(step.candidate)
                     case Unload(candidate):
                         self._unload(candidate)
                     case None:
@@ -212,7 +215,9 @@ class Model:
         self._running.add(version)
         self._record(VersionStatus(candidate.number, State.LOADING))
         try:
-            await version.start(lambda error: self._lose(candidate, error))
+            await version.start(
+                lambda error: self._lose(candidate, error), [*self._loaded.values()]
+            )
             await self._prove(version)
         except Exception as error:
             self._forget(version)
@@ -223,7 +228,7 @@ class Model:
             raise
         else:
             self._failures.pop(candidate.number, None)
-            self.is_lost = False
+            self.is_lost, self._folder.is_lively = False, version.interface.is_published
             self._loaded[candidate] = self.available[candidate.number] = version
             numbers = ",".join(str(gpu.number) for gpu in version.gpus)
             log.info("%s is available on %s", version, f"GPU {numbers}" if numbers else "the CPU")

@@ -59,13 +59,15 @@ class Source:
     def __init__(self, poll_seconds: float) -> None:
         self.poll_seconds = poll_seconds
         """With 0, nobody calls `wait`."""
+        self.is_lively = False
+        """Whether a `Publisher` writes there. It is then scanned ten times as often."""
         self.config: TritonConfig | None = None
         """As of the last scan."""
         self._config_bytes: bytes | None = None
 
     async def wait(self) -> None:
         """Return when a scan may find something new."""
-        await asyncio.sleep(self.poll_seconds)
+        await asyncio.sleep(self.poll_seconds / (10 if self.is_lively else 1))
 
     async def scan(self, model: ModelSettings, doubted: Collection[int]) -> Scan:
         """As many versions as the policy wants, not counting those whose number is `doubted`.

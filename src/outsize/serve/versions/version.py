@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import time
@@ -19,11 +20,12 @@ from outsize.serve.metrics import ModelMetrics
 from outsize.serve.processes import hosting
 from outsize.serve.processes.children import Child, Launcher
 from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface
-from outsize.serve.settings import NO_GPU, Batching, Gpu, Loading, Settings
+from outsize.serve.settings import NO_GPU, Batching, Execution, Gpu, Loading, Settings
 from outsize.serve.versions.policy import plan_instances
 from outsize.serve.versions.remote import Cache
 from outsize.serve.versions.shapes import Shapes
 from outsize.serve.versions.source import Candidate
+from outsize.storage.commits import hold
 
 # Find the GPUs that a setting names. A child looks, since this process must not start CUDA.
 
@@ -80,6 +82,7 @@ _RESTART_SECONDS = 0.25
 # One that does not load again is tried ever less often, up to this.
 _LONGEST_PAUSE_SECONDS = 30
 _KILLED_LOADS = 3
+_KEYS = itertools.count(1)
 _TFLITE_FILE = "model.tflite"
 
 
@@ -109,8 +112,10 @@ class Version:
         self._site = site
         self._limits = site.settings.limits
         self._model_metrics = metrics
-        self._children: set[Child] = set()
-        self._working: set[Child] = set()
+        self._children: dict[Child, int] = {}  # with the key under which each holds it
+        self._working: dict[Child, Loading] = {}
+        self._instances = 0
+        self._held = contextlib.ExitStack()
         self._keepers: list[asyncio.Task[None]] = []
 
     def __str__(self) -> str:
@@ -119,19 +124,23 @@ class Version:
     def pids(self) -> set[int]:
         return {child.pid for child in self._children if child.pid}
 
-    async def start(self, on_lost: Callable[[ServingError], None]) -> None:
-        """Load and warm. `on_lost` is called if it has no process, and its files give none."""
+    async def start(
+        self, on_lost: Callable[[ServingError], None], others: Sequence["Version"] = ()
+    ) -> None:
+        """Load and warm, or else join the processes of one of the `others` that was published.
+
+        `on_lost` is called if it has no process, and its files give none.
+        """
         await self._candidate.fetch()
         try:
+            self._held = await asyncio.to_thread(hold, self._candidate.path)  # against pruning
             batching = await asyncio.to_thread(self._configured_batching)
             own, settings = self._candidate.execution, self._site.settings
             self.gpus = await self._site.gpus.find(own.gpus or settings.gpus)
-            instances = plan_instances(settings, own, self.gpus, self._site.cores_per_model())
-            # One first, so that a broken version costs one process.
-            async with self._site.turns.take():
-                children = [await self._launch(instances[0])]
-            async with asyncio.TaskGroup() as group:
-                others = [group.create_task(self._launch(loading)) for loading in instances[1:]]
+            host = next((other for other in reversed(others) if other._can_host(own)), None)
+            if not (host and await self._join(host)):
+                cores, host = self._site.cores_per_model(), None
+                await self._launch_all(plan_instances(settings, own, self.gpus, cores))
         except BaseException as error:
             await self._end()
             raise error.exceptions[0] if isinstance(error, ExceptionGroup) else error from None
@@ -140,12 +149,73 @@ class Version:
         elif batching is None and self.interface.independent_rows:
             batching = Batching()
         self.scheduler = Scheduler(self.interface, batching, self._limits, self.metrics, str(self))
-        children += [task.result() for task in others]
-        self._working.update(children)
+        if host:
+            self.scheduler.trust(host.scheduler)
+        self._instances = len(self._working)
         self._keepers = [
             asyncio.create_task(self._keep(child, loading, on_lost))
-            for child, loading in zip(children, instances, strict=True)
+            for child, loading in self._working.items()
         ]
+
+    def _can_host(self, execution: Execution) -> bool:
+        is_whole = len(self._working) == self._instances
+        return self.interface.is_published and is_whole and execution == self._candidate.execution
+
+    async def _join(self, host: "Version") -> bool:
+        """Have each of its processes take this version over. False if one cannot."""
+        key, folder, seconds = next(_KEYS), self._candidate.path, self._limits.load_seconds
+        for child, loading in list(host._working.items()):
+            like, is_taken = host._children.get(child, -1), False
+            child.hosted.add(key)
+            self._add(child, key)
+            try:
+                taking = child.call(seconds, hosting.take_over, like, key, folder)
+                is_taken = await asyncio.shield(taking)
+            except ServingError:
+                if child.alive:
+                    raise
+            if not is_taken:
+                await self._leave()
+                return False
+            self._working[child] = loading
+        self.interface = host.interface
+        return True
+
+    async def _launch_all(self, instances: Sequence[Loading]) -> None:
+        async def launch(loading: Loading) -> None:
+            self._working[await self._launch(loading)] = loading
+
+        async with (
+            self._site.turns.take()
+        ):  # One first, so that a broken version costs one process.
+            await launch(instances[0])
+        async with asyncio.TaskGroup() as group:
+            for loading in instances[1:]:
+                group.create_task(launch(loading))
+
+    def _add(self, child: Child, key: int) -> None:
+        self._children[child] = key
+        child.ended.add_done_callback(self._on_end)
+
+    def _on_end(self, ended: object) -> None:
+        self._children = {c: key for c, key in self._children.items() if c.ended is not ended}
+        if self._keepers:
+            self.scheduler.wake()
+
+    async def _leave(self) -> None:
+        """A process ends with the last version that it holds."""
+
+        async def leave(child: Child, key: int) -> None:
+            child.hosted.discard(key)
+            if not child.hosted:
+                await child.stop()
+                return
+            child.ended.remove_done_callback(self._on_end)
+            with contextlib.suppress(ServingError):
+                await asyncio.shield(child.call(self._limits.run_seconds, hosting.let_go, key))
+
+        children, self._children, self._working = self._children, {}, {}
+        await asyncio.gather(*itertools.starmap(leave, children.items()))
 
     async def stop(self, drain_seconds: float) -> None:
         try:
@@ -211,8 +281,7 @@ class Version:
             loading = replace(loading, contents=replace(loading.contents, file=_TFLITE_FILE))
         found = await asyncio.to_thread(find_format, folder, loading.contents.file)
         child = await self._site.launcher.launch(found.template)
-        self._children.add(child)
-        child.ended.add_done_callback(lambda _: self._children.discard(child))
+        self._add(child, 0)
         seconds = self._limits.load_seconds
         try:
             interface = await child.call(seconds, hosting.load, found.module, folder, loading)
@@ -231,7 +300,7 @@ class Version:
         while True:
             started = time.monotonic()
             await self._work(child)
-            self._working.discard(child)
+            self._working.pop(child, None)
             log.error("%s: a process %s; starting another", self, await child.stop())
             self._model_metrics.restarts += 1
             await asyncio.sleep(max(started + _RESTART_SECONDS - time.monotonic(), 0))
@@ -240,7 +309,7 @@ class Version:
             except ServingError as error:
                 on_lost(error)
                 return
-            self._working.add(child)
+            self._working[child] = loading
             self.scheduler.reopen()
 
     async def _replace(self, loading: Loading) -> Child:
@@ -267,7 +336,6 @@ class Version:
         return error.code is Code.DATA_LOSS or not self._candidate.is_unchanged()
 
     async def _work(self, child: Child) -> None:
-        child.ended.add_done_callback(lambda _: self.scheduler.wake())
         run = self._run_reshaped if self._shapes else self._run
         await self.scheduler.work(functools.partial(run, child), lambda: child.alive)
 
@@ -284,7 +352,10 @@ class Version:
     ) -> Arrays:
         seconds = self._limits.run_seconds
         try:
-            return await child.call(seconds, hosting.predict, signature, inputs, outputs)
+            key = self._children.get(child, 0)
+            call = child.call(seconds, hosting.predict, signature, inputs, outputs, key)
+            # If this version is stopped meanwhile, that must not end the others' process.
+            return await (asyncio.shield(call) if len(child.hosted) > 1 else call)
         except ServingError as error:
             if isinstance(error, ProcessUnfitError):
                 log.error("%s: %s", self, one_line(error.message))
@@ -296,6 +367,7 @@ class Version:
 
     async def _end(self) -> None:
         try:
-            await asyncio.gather(*(child.stop() for child in list(self._children)))
+            await self._leave()
         finally:
+            self._held.close()
             await self._candidate.release()
