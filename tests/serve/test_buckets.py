@@ -163,7 +163,9 @@ def test_no_outage_unloads_a_good_version(stage, bucket, start, caplog):
     server = start()
     for bucket.fails in (lambda *_: True, lambda _, query: "continuation-token" in query):
         server.refresh()
+        server.refresh()
         assert server.states() == {5: "AVAILABLE"}
+    assert caplog.text.count("cannot list") == 1
     bucket.objects["m/6/factor"] = b"6"
     bucket.fails = lambda key, _: key
     server.refresh()

@@ -194,6 +194,7 @@ def test_a_repository_with_tritons_client(start_server, tmp_path, kind):
         (tmp_path / "new/config.pbtxt").write_text("max_batch_size: 2")
         client.load_model("new")
         client.unload_model("add")
+        assert (client.is_model_ready("add"), client.is_model_ready("new")) == (False, True)
         assert (infer("new", [1]), index()) == ([8], {"add": "UNAVAILABLE", "new": "READY"})
         with pytest.raises(InferenceServerException, match="3 rows, but max_batch_size is 2"):
             infer("new", [1, 2, 3])

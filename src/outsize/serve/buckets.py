@@ -111,9 +111,10 @@ def _failing() -> Iterator[None]:
         # A URL's query may be a signature, and the body of a reply may repeat a token.
         text = str(error).partition("\n\nDebug source")[0]
         code = re.search(r"<Code>(\w+)</Code>", text)
+        text = re.sub(r" in [\d.]+\w?s\b(, after .*? - )?", " ", text)  # Or no two would be alike.
         text = re.sub(r"\?\S+", "", re.split(r"[<{]", text)[0]).strip(": \n\ufeff.")
         is_bad_name = "illegal character" in text or "empty path segment" in text
-        message = one_line(f"{text}: {code[1]}" if code else text)
+        message = " ".join(one_line(f"{text}: {code[1]}" if code else text).split())
         raise OSError(errno.EINVAL if is_bad_name else errno.EIO, message) from None
 
 

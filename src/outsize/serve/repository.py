@@ -21,6 +21,7 @@ class Repository:
         self.found: dict[str, Location] = {}
         """As of the last `scan` that succeeded."""
         self._chosen = dict.fromkeys(settings.first_models, True)
+        self._scanning = asyncio.Lock()
 
     def models(self) -> list[ModelSettings]:
         unasked = self._settings.control is not Control.EXPLICIT
@@ -39,6 +40,10 @@ class Repository:
 
     async def scan(self) -> None:
         """If one of the folders cannot be listed, it raises and nothing changes."""
+        async with self._scanning:  # Or an older listing could end last.
+            self.found = await self._find()
+
+    async def _find(self) -> dict[str, Location]:
         found: dict[str, Location] = {}
         for folder in self._settings.folders:
             for name in await self._names(folder):
@@ -46,7 +51,7 @@ class Repository:
                     places = f"{quoted(found[name].parent, 500)} and {quoted(folder, 500)}"
                     raise invalid(f"model {quoted(name)} is in both {places}. Keep one.")
                 found[name] = folder / name
-        self.found = found
+        return found
 
     async def choose(self, name: str, is_served: bool) -> None:
         """For a client. The name is only looked up, so it cannot lead out of the folders."""

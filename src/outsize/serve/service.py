@@ -99,6 +99,8 @@ class Service:
         """Whether that version can answer. With no `spec`, whether every model can."""
         if spec is None:
             ready = all(model.can_answer(None) for model in self.models.values())
+        elif spec.name in self.repository.found and spec.name not in self.models:
+            ready = False
         else:
             ready = self._model(spec.name).can_answer(self._number(spec))
         return ready and not self.stopping.is_set()

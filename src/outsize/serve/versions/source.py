@@ -82,6 +82,8 @@ class Source:
             path = f"{model.base_path}/{CONFIG_FILE}"
             self.config = None if data is None else to_triton_config(data, path)
             self._config_bytes = data
+            if data == b"":
+                log.warning("%s is empty, so the defaults hold", quoted(path, 500))
             if self.config and self.config.ignored:
                 names = ", ".join(self.config.ignored)
                 log.warning("%s: ignored, as no answer needs them: %s", quoted(path, 500), names)
