@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+import torch
 import tritonclient.grpc
 import tritonclient.http
 from hypothesis import given, settings
@@ -206,6 +207,19 @@ def test_a_repository_with_tritons_client(start_server, tmp_path, kind):
             client.load_model(f"..%2F{tmp_path.name}%2Fadd")
         client.load_model("add")
         assert infer("add", [[1]]) == [[2]]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_backend_picks_the_file_and_pytorchs_tensors_go_by_number(start_server, tmp_path):
+    save_adder(tmp_path / "m/1", 100)
+    traced = torch.jit.trace(lambda a, b: (a - b, a * b), (torch.ones(1), torch.ones(1)))
+    traced.save(str(tmp_path / "m/1/model.pt"))
+    port = '{{ name: "{}" data_type: TYPE_FP32 dims: -1 }}'.format
+    (tmp_path / "m/config.pbtxt").write_text(
+        f'backend: "pytorch" input [{port("B__1")}, {port("A__0")}] output {port("D__0")}'
+    )
+    server = start_server([], repositories=Repositories((tmp_path,)))
+    assert server.json("m:predict", {"inputs": {"A__0": [5], "B__1": [2]}})[1] == {"outputs": [3]}
 
 
 def test_a_config_that_turns_bad_or_empty_changes_nothing(stage):

@@ -117,6 +117,11 @@ def test_deleting_a_failed_version_does_not_turn_polling_on(stage, monkeypatch):
     assert len(scans) <= 2, "one that had begun, and the last retry"
 
 
+def test_a_tflite_file_is_preferred_on_request(stage):
+    folder = stage.write(1, 1, "model.onnx", "model.tflite")
+    assert f"{folder}/model.tflite" in stage.start(prefer_tflite=True).failure("m")[1]
+
+
 def test_deleting_and_rewriting_folders(stage):
     stage.write(1, 1)
     stage.write(2, 2)
