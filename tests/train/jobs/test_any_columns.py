@@ -158,3 +158,22 @@ def test_numbers_alone_two_words_and_weights(tmp_path):
     outcome = train(tmp_path / "m", columns, sample_weight="w", epochs=6)
     low, high = bundles.load(outcome.version).predict({"x": [-0.5, 0.5]})["prediction"]
     assert (low, high) == (pytest.approx(0, abs=0.05), pytest.approx(0.75, abs=0.08))
+
+
+@pytest.mark.big
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [
+        ("tags", {"model": "dlrm"}),
+        ("item a b", {"precision": "bfloat16"}),
+        ("price", {"model": "mf", "table_memory": "8MiB"}),
+        ("day", {"workers": 2}),
+    ],
+)
+def test_columns_of_one_kind_are_enough_to_train_save_and_go_on(tmp_path, names, options):
+    rows = draw(150, 0) | {"a": ["x", "y"] * 75, "b": ["x", "y", "z"] * 50}
+    rows = {name: rows[name] for name in (*names.split(), "y")}
+    train(tmp_path / "m", rows, epochs=1, **options)
+    after = train(tmp_path / "m", rows, epochs=1, weights=tmp_path / "m", **options)
+    chances = bundles.load(after.version).predict({name: [None] for name in rows})["prediction"]
+    assert_close(chances.sum(1), torch.ones(1))

@@ -51,6 +51,7 @@ from outsize.train.models.record_model import (
 from outsize.train.models.scaling import (
     BinaryHead,
     ClassHead,
+    Head,
     Moments,
     NumericScaling,
     RegressionHead,
@@ -67,7 +68,7 @@ _EPOCHS_UNVALIDATED = 5
 _SMALL = 50_000  # rows
 _SCAN_ROWS = 4096
 _SAMPLE_CELLS = 1 << 20  # numbers, from which the bins are cut
-_HEADS = {"binary": BinaryHead, "multiclass": ClassHead}
+_HEADS: dict[str, type[Head]] = {"binary": BinaryHead, "multiclass": ClassHead}
 _MIB = 1 << 20
 
 
