@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from outsize.serve.codes import ServingError
 from outsize.serve.formats import aotinductor, find_model, tflite, torchscript
 from outsize.serve.formats.declared import match
+from outsize.serve.schema import message_class
 from outsize.serve.servable import Port
 from outsize.serve.settings import Contents, Declared, Execution, Loading, ModelSettings
 
@@ -202,6 +203,23 @@ def test_tflite_with_and_without_a_signature(tmp_path, start_server, tfs):
     names = bare.interface.signature("serving_default").output_names
     (y,) = bare.predict("serving_default", {"x": np.ones((3, 2), "f")}, names).values()
     assert y.tolist() == [[-1, -1]] * 3
+
+    from ai_edge_litert import schema_py_generated as lite
+    from flatbuffers import Builder, flexbuffers
+
+    model = lite.ModelT.InitFromPackedBuf((tmp_path / "bare/model.tflite").read_bytes())
+    named = message_class("tensorflow.SignatureDef")(
+        inputs={"a": {"name": "x:0"}}, outputs={"b": {"name": names[0]}}
+    )
+    data = flexbuffers.Dumps({"serving_default": named.SerializeToString().decode()})
+    model.buffers.append(buffer := lite.BufferT())
+    model.metadata.append(entry := lite.MetadataT())
+    buffer.data, entry.name = list(data), "signature_defs_metadata"
+    entry.buffer, builder = len(model.buffers) - 1, Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    (tmp_path / "m/2/model.tflite").write_bytes(builder.Output())
+    older = start_server({"m": tmp_path / "m"})
+    assert older.json("m:predict", {"inputs": {"a": [3]}})[1] == {"outputs": [-3]}
 
 
 WRAPPER = """

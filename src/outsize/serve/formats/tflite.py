@@ -1,13 +1,17 @@
 """Serve a TFLite file with LiteRT."""
 
+import mmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.schema_py_generated import Model
+from flatbuffers import flexbuffers
 
 from outsize.serve.codes import Code, ServingError, invalid
 from outsize.serve.formats import find_model
+from outsize.serve.schema import parse
 from outsize.serve.servable import (
     DEFAULT_SIGNATURE,
     DTYPE_NAMES,
@@ -28,18 +32,45 @@ def load(folder: Path, loading: Loading) -> "LiteServable":
     try:
         interpreter = Interpreter(model_path=str(path), num_threads=loading.threads)
         interpreter.allocate_tensors()
-        return LiteServable(interpreter)
+        return LiteServable(interpreter, path)
     except (RuntimeError, ValueError) as error:
         raise ServingError(Code.DATA_LOSS, f"LiteRT cannot load {path}: {error}") from error
 
 
-class _MainGraph:
-    """What a signature's runner offers, for a file that has no signature."""
+def _tensorflow_signatures(path: Path) -> dict[str, Any]:
+    """The SignatureDefs that TensorFlow Serving reads from a file's metadata."""
+    with path.open("rb") as file:
+        model = Model.GetRootAs(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    for entry in map(model.Metadata, range(model.MetadataLength())):
+        if entry.Name() == b"signature_defs_metadata":
+            found = flexbuffers.GetRoot(model.Buffers(entry.Buffer()).DataAsNumpy().tobytes()).AsMap
+            return {
+                key.AsKey: parse("tensorflow.SignatureDef", bytes(value.AsStringBytes))
+                for key, value in zip(found.Keys, found.Values, strict=True)
+            }
+    return {}
 
-    def __init__(self, interpreter: Any) -> None:
+
+def _renamed(details: dict[str, Any], infos: Any) -> dict[str, Any]:
+    """The converter may have dropped a tensor's ":0"."""
+    renamed = {}
+    for name, info in infos.items():
+        if not (found := details.get(info.name) or details.get(info.name.removesuffix(":0"))):
+            raise ValueError(f'its signature names the tensor "{info.name}", which it lacks.')
+        renamed[name] = found
+    return renamed
+
+
+class _MainGraph:
+    """What a signature's runner offers, for a file that has no signature of LiteRT's."""
+
+    def __init__(self, interpreter: Any, signature: Any = None) -> None:
         self._interpreter = interpreter
         self._inputs = {each["name"]: each for each in interpreter.get_input_details()}
         self._outputs = {each["name"]: each for each in interpreter.get_output_details()}
+        if signature is not None:
+            self._inputs = _renamed(self._inputs, signature.inputs)
+            self._outputs = _renamed(self._outputs, signature.outputs)
 
     def get_input_details(self) -> dict[str, Any]:
         return self._inputs
@@ -59,15 +90,25 @@ class _MainGraph:
 
 
 class LiteServable:
-    def __init__(self, interpreter: Any) -> None:
+    def __init__(self, interpreter: Any, path: Path) -> None:
         names = list(interpreter.get_signature_list())
-        runners = {name: interpreter.get_signature_runner(name) for name in names}
-        if len(runners) < 2:
-            runners.setdefault(DEFAULT_SIGNATURE, runners[names[0]] if names else None)
-        self._runners = {name: run or _MainGraph(interpreter) for name, run in runners.items()}
+        runners = {name: interpreter.get_signature_runner(name) for name in names} or {
+            name: _MainGraph(interpreter, signature)
+            for name, signature in (
+                _tensorflow_signatures(path) or {DEFAULT_SIGNATURE: None}
+            ).items()
+        }
+        if len(runners) == 1:
+            runners.setdefault(DEFAULT_SIGNATURE, *runners.values())
+        self._runners = runners
+        # As in TensorFlow Serving, an older file's inputs are resized to fit a request.
         signatures = {
-            name: Signature(_ports(run.get_input_details()), _ports(run.get_output_details()))
-            for name, run in self._runners.items()
+            name: Signature(
+                _ports(run.get_input_details()),
+                _ports(run.get_output_details()),
+                strict_shapes=bool(names),
+            )
+            for name, run in runners.items()
         }
         self.interface = Interface("tensorflow_lite", signatures, is_proven=False)
 
