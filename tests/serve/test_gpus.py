@@ -34,8 +34,7 @@ def test_words_that_a_client_sent_are_no_lack_of_memory():
 
 
 def refusal(monkeypatch, servable):
-    monkeypatch.setattr(hosting, "_servable", servable, raising=False)
-    monkeypatch.setattr(hosting, "_files", hosting._MappedFiles(Path(os.devnull)), raising=False)
+    monkeypatch.setitem(hosting._hosted, 0, (servable, hosting._MappedFiles(Path(os.devnull))))
     with pytest.raises(ServingError) as raised:
         hosting.predict("serving_default", X, ("y",))
     return raised.value.code.name, isinstance(raised.value, ProcessUnfitError)
