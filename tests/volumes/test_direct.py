@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from outsize.errors import ArgumentError
-from outsize.kernels import convolution, launch
-from outsize.kernels.blocks import blocks_for, grids_for
+from outsize.kernels import convolution, launch, winograd
+from outsize.kernels.blocks import FORMS, blocks_for, grids_for
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.compiler import compile_object
 from outsize.kernels.target import Target, host
@@ -32,7 +32,8 @@ def target(request):
         pytest.skip("only a processor with AVX-512 has a second target to run")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "host", lambda: AVX2)
-        for kernel in (Kernel("convolve"), Kernel("correlate")):
+        patch.setattr(winograd, "host", lambda: AVX2)
+        for kernel in map(Kernel, ("convolve", "correlate", "winograd", "pack")):
             patch.setitem(launch._functions, kernel, launch._link(compile_object(kernel, AVX2)))
         yield AVX2
 
@@ -187,6 +188,109 @@ def test_threads_change_no_bit(threads):
     with ThreadPoolExecutor(3) as pool:
         for found in pool.map(lambda _: ours(x, weight, bias, grad), range(3)):
             assert all(map(torch.equal, found, expected))
+
+
+@pytest.fixture
+def by_winograd(target, monkeypatch):
+    """Lists, for each convolution, whether Winograd's algorithm gave its result."""
+    if target.lanes < 8:
+        pytest.skip("this processor has only the direct kernel")
+    done, convolve = [], winograd.convolve
+    monkeypatch.setattr(winograd, "convolve", lambda *a: done.append(convolve(*a)) or done[-1])
+    return done
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("size", "padding"),
+    [
+        ((5, 7, 19), SAME),
+        ((1, 1, 1), SAME),
+        ((6, 9, 101), ((0, 0), (2, -1), (0, 3))),
+        ((4, 8, 46), ((3, 0), (0, 5), (-2, 0))),
+    ],
+)
+def test_each_form_of_winograd_matches_float64(by_winograd, monkeypatch, form, size, padding):
+    for strip, inputs, outputs in ((48, 9, 8), (96, 19, 21)):
+        choice = winograd.Choice(0, form, strip, 16)
+        monkeypatch.setattr(winograd, "choose", lambda *_, choice=choice: choice)
+        x = torch.randn(2, inputs, *size)
+        check(x, torch.randn(outputs, inputs, form.taps, 3, 3), padding=padding)
+    assert by_winograd == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "stride"), [(32, 32, 1), (320, 72, 1), (400, 220, 2)]
+)
+def test_wide_layers_are_as_accurate_as_narrow_ones(by_winograd, inputs, outputs, stride):
+    size = (8, 8, 22) if stride == 1 else (3, 4, 5)
+    x, weight = torch.randn(1, inputs, *size).relu(), torch.randn(outputs, inputs, 3, 3, 3)
+    bias, options = torch.randn(outputs), {"padding": SAME, "stride": (stride,) * 3}
+    grad, (result, x_grad, _) = in_float64(x, weight, bias, **options)
+    add = torch.randn(result.shape)
+    assert_close(direct.conv(x, weight, bias, add=add, **options), result + add)
+    assert_close(direct.conv_input_grad(grad, weight, size=size, **options), x_grad)
+    assert by_winograd == [stride == 1] * 2
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan, 3e38])
+def test_winograd_leaves_what_is_not_finite_to_the_direct_kernel(by_winograd, value):
+    x, weight = torch.randn(1, 16, 8, 8, 22), torch.rand(16, 16, 3, 3, 3)
+    direct.conv(x, weight, padding=SAME)
+    x[0, 3, 5, 1:4, 21] = value * torch.tensor([0, 1, 0]) if value < 1e39 else value
+    found = direct.conv(x, weight / 2, padding=SAME)
+    assert_close(found, functional.conv3d(x.double(), weight.double() / 2, padding=1))
+    assert by_winograd == [True, False]
+
+
+def test_winograd_keeps_to_its_views_and_its_bits(by_winograd, threads):
+    inside = (..., slice(1, 12), slice(2, 21), slice(3, 40))
+    source, whole = torch.full((2, 2, 16, 13, 22, 44), math.nan)
+    x, weight = source[inside].normal_(), torch.randn(16, 16, 3, 3, 3)
+    expected = whole.double()
+    expected[inside] = functional.conv3d(x.double(), weight.double(), padding=1)
+    threads(1)
+    first = direct.conv(x, weight, out=whole[inside], padding=SAME)
+    assert_close(whole, expected)
+    for count in (2, 5):
+        threads(count)
+        assert torch.equal(direct.conv(x, weight, padding=SAME), first)
+    assert by_winograd == [True] * 3
+
+
+@pytest.mark.parametrize(("channels", "stride", "width"), [(2, 1, 5), (2, 2, 41), (12, 1, 22)])
+def test_operands_are_joined_and_activated_as_they_are_read(target, channels, stride, width):
+    def activated(size, slope):
+        x, factors = torch.randn(2, channels, *size), torch.randn(2, 2, channels, 1, 1, 1)
+        slopes = torch.as_tensor(slope).double().view(-1)
+        expected = functional.prelu(x.double() * factors[0] + factors[1], slopes)
+        return direct.Activated(x, factors, slope), expected
+
+    size, weight = (8, 8, width), torch.randn(channels, 2 * channels, 3, 3, 3)
+    parts, wholes = zip(activated(size, 0.0), activated(size, torch.randn(channels)), strict=True)
+    expected = functional.conv3d(torch.cat(wholes, 1), weight.double(), None, stride, 1)
+    add, added = activated(expected.shape[2:], 0.01)
+    found = direct.conv(parts, weight, add=[add], padding=SAME, stride=(stride,) * 3)
+    assert_close(found, expected + added)
+
+
+def test_a_relu_that_is_read_through_treats_infinities_and_nan_as_torchs(target):
+    x = torch.tensor([-math.inf, math.inf, math.nan, -1, 2]).repeat(1, 1, 1, 1, 5)
+    found = direct.conv([direct.Activated(x, slope=0.0)], torch.ones(1, 1, 1, 1, 1))
+    assert_close(found, x.relu().double())
+
+
+def test_moments_are_exact_far_from_zero_on_any_number_of_threads(threads):
+    whole = torch.randn(2, 3, 20, 30, 41) + 1e5
+    for x in (whole, whole[:, 1:, 2:, :-1, 3:]):
+        threads(1)
+        count, mean, squares = found = direct.moments(x)
+        variance, expected = torch.var_mean(x.double() - 1e5, (2, 3, 4), correction=0)
+        torch.testing.assert_close(
+            (mean, squares / count), (expected + 1e5, variance), rtol=1e-11, atol=0
+        )
+        threads(3)
+        assert torch.equal(direct.moments(x), found)
 
 
 def test_a_weight_gradient_is_accurate_over_billions_of_voxels():

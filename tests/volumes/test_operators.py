@@ -273,12 +273,13 @@ def test_operator_matches_torch(name, check):
     assert plan.tiles > plan.passes
 
 
-@pytest.mark.parametrize("kernel", ["ours", "torch's"])
+@pytest.mark.parametrize("kernel", ["ours", "both", "torch's"])
 @pytest.mark.parametrize("name", LAYERS)
 def test_both_float32_convolutions_match_torch(name, kernel, check, monkeypatch):
+    monkeypatch.setattr(volumes.direct, "takes", lambda *_: kernel != "torch's")
     monkeypatch.setattr(volumes.direct, "wins", lambda *_, **__: kernel == "ours")
     plan = check(LAYERS[name](), torch.randn(1, 4, 9, 10, 11))
-    assert ("direct" in str(plan)) == (kernel == "ours")
+    assert ("direct" in str(plan)) == (kernel != "torch's")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -30,6 +30,7 @@ from outsize.volumes.files.slices import files_in
 from outsize.volumes.geometry import turn_between
 from outsize.volumes.nnunet.plans import Plans
 from outsize.volumes.operators.calls import PADDING
+from outsize.volumes.precision import Precision, is_lowered
 from outsize.volumes.processing import Turned
 from outsize.volumes.programs import Onnx
 
@@ -50,6 +51,7 @@ class Task:
     mirror: tuple[int, ...] | bool | None
     normalize: bool | None
     argmax: bool
+    precision: Precision
     preview: Path | None
     memory: int
     scratch: Path | None
@@ -187,6 +189,7 @@ def _set_up(task: Task) -> _Setup | _ByPlans:
         "mirror": task.mirror or False,
         "normalize": training.normalize if task.normalize is None else task.normalize,
         "argmax": task.argmax,
+        "precision": task.precision,
         "device_memory": task.gpu_memory,
         "scratch": task.scratch,
     }
@@ -217,6 +220,7 @@ def _by_plans(task: Task, model: nn.Module, plans: Plans) -> _ByPlans:
         overlap=0.5 if task.overlap is None else task.overlap,
         mirror=task.mirror is None,
         argmax=task.argmax,
+        precision=task.precision,
         memory=task.memory,
         device_memory=task.gpu_memory,
         scratch=task.scratch,
@@ -307,6 +311,8 @@ def _work(task: Task) -> dict[str, str | None]:
     with Display() as display, warnings.catch_warnings(), unwinding_on_sigterm():
         warnings.showwarning = lambda message, *_: display.note(f"warning: {message}")
         setup = _set_up(task)
+        if task.precision != "float32" and not is_lowered(task.precision, cluster.device()):
+            display.note("Running in float32: bfloat16 needs a CPU with AMX or AVX-512 BF16.")
         # Workers share the scans of a folder out, and share the work on a single scan.
         together = setup.cases[0].name is None
         mine = setup.cases if together else setup.cases[cluster.rank() :: cluster.size()]

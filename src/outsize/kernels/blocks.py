@@ -36,6 +36,30 @@ class Grid(NamedTuple):
         return _cycles(self.lefts * self.rights, _load_slots(target) * (self.lefts + self.rights))
 
 
+class Form(NamedTuple):
+    """Winograd's algorithm along one axis: `results` of a filter of `taps`, in `points` products.
+
+    The polynomials are evaluated at 0, at plus and minus each of `roots`, and at infinity.
+    """
+
+    results: int
+    taps: int
+    roots: tuple[float, ...] = ()
+
+    @property
+    def points(self) -> int:
+        return self.results + self.taps - 1
+
+
+# These roots are exact in binary, and round far less than the customary 1 and 2.
+FORMS = (Form(4, 3, (0.625, 1.5)), Form(2, 3, (1.0,)), Form(1, 1))
+"""Along the planes. The first is also that of the rows."""
+
+
+def winograd_block(target: Target) -> Block:
+    return Block(8 if target.registers == 32 else 4, 3)
+
+
 def blocks_for(target: Target) -> tuple[Block, ...]:
     if target.registers == 32:
         flat = [(1, 12), (2, 12), (3, 8), (4, 6), (8, 3)]

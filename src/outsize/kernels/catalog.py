@@ -48,6 +48,9 @@ OPERATIONS = {
     "adam": Operation("rules", jobs.Update, _ALL),
     "convolve": Operation("convolution", jobs.Convolve, tuned=True),
     "correlate": Operation("convolution", jobs.Correlate, tuned=True),
+    "winograd": Operation("winograd", jobs.Winograd, tuned=True),
+    "pack": Operation("convolution", jobs.Pack, tuned=True),
+    "moments": Operation("convolution", jobs.Moments),
 }
 
 

@@ -1,9 +1,12 @@
 """A convolution's stencil, bricks and schedule, and the launch of its kernels."""
 
+import ctypes
 import functools
 import itertools
 import math
+import mmap
 import threading
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +14,18 @@ from numpy.typing import NDArray
 
 from outsize.kernels.blocks import Block, Grid, blocks_for, grids_for
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import Bricks, Convolve, Correlate, View, Window, words
+from outsize.kernels.jobs import (
+    CHANNEL_BYTES,
+    Bricks,
+    Convolve,
+    Correlate,
+    Moments,
+    Pack,
+    View,
+    Window,
+    Winograd,
+    words,
+)
 from outsize.kernels.launch import launch, load
 from outsize.kernels.target import Target, host
 from outsize.kernels.threads import current_team
@@ -117,6 +131,8 @@ class Stencil(NamedTuple):
 
 LINE_BYTES = 64
 _CACHE_BYTES = 448 << 10
+_RING_BYTES = 1 << 20  # for so many channels that no brick fits the cache
+_MANY = 32  # channels
 _LAYER_FLOATS = 12 << 10
 _LONGEST_ROW = 512
 
@@ -132,11 +148,17 @@ def cut(
     area = min(_CACHE_BYTES // (4 * (z.span * stencil.layers + sheets)), _LAYER_FLOATS)
     rows = min(y.positions, max(rows, 8, units[0]))
     longest = min(max(area // (rows + y.halo) - x.halo, 32, 2 * x.halo), _LONGEST_ROW)
+    if stencil.inputs >= _MANY:
+        most = _RING_BYTES // (4 * z.span * stencil.layers) - 40  # less what pads a layer
+        if (rows + y.halo) * (min(longest, x.positions) + x.halo) > most:
+            longest = 16
+            rows = max(min(most // (min(longest, x.positions) + x.halo) - y.halo, rows), 1)
     columns = _even_share(x.positions, longest, units[1])
     rows = _even_share(y.positions, max(area // (columns + x.halo) - y.halo, rows), units[0])
     down, across = -(-y.positions // rows), -(-x.positions // columns)
     piles = stencil.samples * stencil.groups * down * across
-    planes = _even_share(z.positions, max(-(-z.positions * piles // wanted), 4 * z.halo), 1)
+    fewest = 1 if stencil.outputs > _MANY else 4 * z.halo  # Many outputs outweigh the staging.
+    planes = _even_share(z.positions, max(-(-z.positions * piles // wanted), fewest), 1)
     deep = -(-z.positions // planes)
     whole = z.positions, y.positions, x.positions
     return Bricks(piles * deep, stencil.groups, *whole, planes, rows, columns, deep, down, across)
@@ -174,6 +196,7 @@ def _even_share(size: int, most: int, unit: int) -> int:
 
 # Decide how a convolution runs: its block of registers, its bricks and its scratch memory.
 
+_RUN = 216  # Longer sums round more, and their weights leave the first-level cache.
 _SHARES = 64
 _TOTALS_BYTES = 2 << 20
 
@@ -184,16 +207,16 @@ class Schedule(NamedTuple):
     tables: tuple[NDArray[np.int64], ...]  # the memory that `fields` points to
 
 
-@functools.lru_cache(maxsize=512)
+@functools.lru_cache(maxsize=256)
 def schedule_convolve(stencil: Stencil, target: Target, threads: int) -> Schedule:
-    """`order` indexes one group's weights, as (outputs, inputs, *filter)."""
+    """`order` indexes one output's weights, as (inputs, *filter)."""
     blocks = blocks_for(target)
     block = min(blocks, key=lambda block: _block_cost(stencil, block, target))
     tall, sheets = block.reach > 1, block.channels * stencil.x.spread
     units = (block.vectors, target.lanes) if tall else (1, 1)
     bricks = cut(stencil, sheets=sheets, wanted=8 * threads, rows=4 * stencil.y.halo, units=units)
     slack = (block.vectors + 1) * target.lanes
-    window = window_of(stencil, bricks, aligned=tall, slack=slack)
+    window = window_of(stencil, bricks, aligned=tall, slack=target.lanes)
     phases = stencil.phases()
     pairs = [stencil.taps(phase, window)[:, :, :: block.reach].reshape(-1, 2) for phase in phases]
     taps, bounds = np.concatenate(pairs), np.cumsum([0, *map(len, pairs)])
@@ -212,12 +235,15 @@ def schedule_convolve(stencil: Stencil, target: Target, threads: int) -> Schedul
         "block_channels": block.channels,
         "block_vectors": block.vectors,
         "block_reach": block.reach,
+        "run": len(taps) if tall else _RUN,
         "sheet_bytes": sheet_bytes,
-    } | _lay_out(
-        window.planes * window.plane_bytes, table_at=8 * len(taps), results_at=sheets * sheet_bytes
+    } | lay_out(
+        round_up(window.planes * window.plane_bytes + 4 * slack, LINE_BYTES),
+        table_at=8 * len(taps),
+        results_at=sheets * sheet_bytes,
     )
     places = tuple(tuple(axis.taps for axis in phase) for phase in phases)
-    return Schedule(fields, _packing(stencil.weight_shape, places, block), (taps, bounds))
+    return Schedule(fields, _packing(stencil.weight_shape[1:], places, block.reach), (taps, bounds))
 
 
 @functools.lru_cache(maxsize=512)
@@ -259,7 +285,7 @@ def schedule_correlate(stencil: Stencil, target: Target) -> Schedule:
         "grid_lefts": grid.lefts,
         "grid_rights": grid.rights,
         "sheet_bytes": sheet_bytes,
-    } | _lay_out(
+    } | lay_out(
         window.planes * window.plane_bytes,
         table_at=8 * (len(taps) + len(lefts)),
         results_at=4 * folded,
@@ -274,6 +300,8 @@ def _block_cost(stencil: Stencil, block: Block, target: Target) -> float:
     y, x = stencil.y, stencil.x
     if block.reach == 1:
         blocks = -(-y.positions * (x.positions + x.halo) // (block.vectors * target.lanes))
+    elif stencil.inputs >= _MANY and stencil.outputs >= 8:  # Tall bricks would be too large.
+        return math.inf
     elif y.is_dense and y.filter % block.reach == 0:
         blocks = -(-y.positions // block.vectors) * -(-x.positions // target.lanes)
     else:
@@ -287,25 +315,22 @@ def _grid_cost(stencil: Stencil, rows: int, target: Target, grid: Grid, lags: in
     return -(-lefts // grid.lefts) * -(-rights // grid.rights) * length * grid.cycles(target)
 
 
-def _lay_out(ring_bytes: int, **sizes: int) -> dict[str, int]:
+def lay_out(ring_bytes: int, **sizes: int) -> dict[str, int]:
     """Place named areas after the ring, each on a cache line."""
     lengths = (round_up(size, LINE_BYTES) for size in sizes.values())
     starts = itertools.accumulate(lengths, initial=ring_bytes)
     return dict(zip([*sizes, "scratch_bytes"], starts, strict=True))
 
 
-@functools.cache
 def _packing(
-    shape: tuple[int, ...], phases: tuple[tuple[tuple[int, ...], ...], ...], block: Block
+    shape: tuple[int, ...], phases: tuple[tuple[tuple[int, ...], ...], ...], reach: int
 ) -> NDArray[np.int64]:
-    """Order weights for `Convolve`. The last output is repeated to fill its block."""
-    places = _fill_up(np.arange(math.prod(shape)).reshape(shape), block.channels)
-    packed = []
+    """Order one output's weights for `Convolve`."""
+    places, packed = np.arange(math.prod(shape)).reshape(shape), []
     for z, y, x in phases:
-        own = places[:, :, list(z)][:, :, :, list(y)][..., list(x)]
-        outputs, rows = (len(own) // block.channels, block.channels), len(y) // block.reach
-        own = own.reshape(*outputs, shape[1], len(z), rows, block.reach, len(x))
-        packed.append(own.transpose(0, 2, 3, 4, 6, 5, 1).ravel())
+        own = places[:, list(z)][:, :, list(y)][..., list(x)]
+        own = own.reshape(shape[0], len(z), len(y) // reach, reach, len(x))
+        packed.append(own.swapaxes(3, 4).ravel())
     return np.concatenate(packed)
 
 
@@ -323,25 +348,121 @@ def _fill_up(rows: NDArray[np.int64], unit: int) -> NDArray[np.int64]:
     return rows[np.minimum(np.arange(round_up(len(rows), unit)), len(rows) - 1)]
 
 
-# Run the convolution kernels on views that the caller has checked and keeps alive.
+# Run the convolution kernels on arrays that the caller has checked and keeps alive.
 
+PACKED_BYTES = 8 << 20
+"""More weights than this are packed, and used, for some output channels at a time."""
+_FEW_TAPS = 1024  # Schedules with more are too large to keep.
+_WORTH_SHARING = 1 << 15  # floats
+_ENTRY = np.dtype([("address", "i8"), ("strides", "i8", 3), ("factors", "f4", 4)])
+assert _ENTRY.itemsize == CHANNEL_BYTES
 _kept = threading.local()
 
 
-def convolve(
-    stencil: Stencil, source: View, weights: NDArray[np.float32], bias: int, add: View, out: View
-) -> None:
-    """`weights` has the axes (groups, outputs, inputs, *filter). `bias` is an address, or 0."""
-    threads = current_team().size
-    schedule = schedule_convolve(stencil, host(), threads)
-    packed = weights.reshape(stencil.groups, -1).take(schedule.order, axis=1)
-    parts = min(threads, schedule.fields["bricks"].total)
-    cursor, scratch = _scratch(parts * schedule.fields["scratch_bytes"])
-    job = Convolve(source, out, add, packed.ctypes.data, bias, scratch, cursor, **schedule.fields)
-    _launch(Kernel("convolve"), job, parts)
+class Array(NamedTuple):
+    """The memory of a `View`."""
+
+    entries: NDArray[Any]  # by sample and channel
+    size: tuple[int, ...]
+
+    @classmethod
+    def at(cls, address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Array":
+        """Of floats that are read as they are. `strides` count floats."""
+        entries = _entries(shape[:2], strides).copy()
+        entries["address"] += address
+        return cls(entries, shape[2:])
+
+    def view(self, channel: int = 0) -> View:
+        table = self.entries.ctypes.data + channel * CHANNEL_BYTES
+        return View(table, self.entries.shape[1] * CHANNEL_BYTES, *self.size)
 
 
-def correlate(stencil: Stencil, source: View, grad: View) -> NDArray[np.float64]:
+@functools.lru_cache(maxsize=64)
+def _entries(shape: tuple[int, int], strides: tuple[int, ...]) -> NDArray[Any]:
+    entries, (samples, channels) = np.empty(shape, _ENTRY), np.indices(shape, sparse=True)
+    entries["address"] = 4 * (samples * strides[0] + channels * strides[1])
+    entries["strides"] = [4 * stride for stride in strides[2:]]
+    entries["factors"] = 1, -0.0, -np.inf, 1
+    return entries
+
+
+class Operands(NamedTuple):
+    source: Array
+    weights: NDArray[np.float32]  # with the axes (groups, outputs, inputs, *filter)
+    bias: int  # an address, or 0
+    add: Array | None
+    out: Array
+
+    def portions(self, most: int) -> Iterator[tuple["NDArray[np.float32]", View, View, int]]:
+        """The weights, `out`, `add` and bias of `most` output channels at a time."""
+        for at in range(0, self.weights.shape[1], most):
+            add = View() if self.add is None else self.add.view(at)
+            bias = self.bias and self.bias + 4 * at
+            yield self.weights[:, at : at + most], self.out.view(at), add, bias
+
+
+def convolve(stencil: Stencil, operands: Operands) -> None:
+    threads, taps = current_team().size, math.prod(stencil.weight_shape[1:])
+    most = max(PACKED_BYTES // (4 * taps * 24), 1) * 24 if stencil.groups == 1 else stencil.outputs
+    scheduled = schedule_convolve if taps <= _FEW_TAPS else schedule_convolve.__wrapped__
+    for weights, out, add, bias in operands.portions(most):
+        groups, outputs = weights.shape[:2]
+        schedule = scheduled(stencil._replace(outputs=outputs), host(), threads)
+        fields, order, (_, bounds) = schedule
+        rows = _fill_up(np.arange(outputs), fields["block_channels"]) * weights.strides[1]
+        rows = np.arange(groups)[:, None] * weights.strides[0] + rows
+        rows = rows.reshape(groups, -1, fields["block_channels"])
+        places = offsets(weights.shape[2:], weights.strides[2:]).take(order)
+        packed = pack(weights, rows, places, bounds * fields["block_reach"])
+        parts = min(threads, fields["bricks"].total)
+        cursor, area = scratch(parts * fields["scratch_bytes"])
+        job = Convolve(operands.source.view(), out, add, packed, bias, area, cursor, **fields)
+        run(Kernel("convolve"), job, parts)
+
+
+def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[np.int64]:
+    """Of each element of an array, in bytes."""
+    steps = [np.arange(size) * stride for size, stride in zip(shape, strides, strict=True)]
+    return functools.reduce(np.add.outer, steps)
+
+
+def pack(
+    weights: NDArray[np.float32],
+    rows: NDArray[np.int64],
+    taps: NDArray[np.int64],
+    bounds: NDArray[np.int64],
+    mix: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None,
+) -> int:
+    """Return an address that is good until this thread packs again. See `Pack`."""
+    points = len(mix[1]) if mix else 1
+    size = rows.size * taps.size * points
+    parts = min(current_team().size, size // _WORTH_SHARING + 1)
+    packed = _reserve("packed", max(4 * size, PACKED_BYTES))
+    tables = taps.ctypes.data, bounds.ctypes.data, len(bounds) - 1
+    job = Pack(weights.ctypes.data, packed, rows.ctypes.data, *rows.shape, *tables, points)
+    if mix:
+        places, factors = mix
+        area = round_up(4 * places.size * int(np.diff(bounds).max()) * rows.shape[2], LINE_BYTES)
+        job = job._replace(terms=places.size, places=places.ctypes.data)
+        job = job._replace(
+            factors=factors.ctypes.data, scratch=scratch(parts * area)[1], scratch_bytes=area
+        )
+    run(Kernel("pack"), job, parts)
+    return packed
+
+
+def moments(source: Array) -> NDArray[np.float64]:
+    """Sum each channel's deviations from its first value, and their squares. Rows are dense."""
+    sums = np.empty((*source.entries.shape, source.size[0], 2))
+    job = Moments(source.view(), source.entries.size, sums.ctypes.data)
+    floats = source.entries.size * math.prod(source.size)
+    run(Kernel("moments"), job, min(floats // _WORTH_SHARING + 1, 4 * current_team().size))
+    with np.errstate(invalid="ignore"):
+        totals: NDArray[np.float64] = sums.sum(axis=2)
+    return totals
+
+
+def correlate(stencil: Stencil, source: Array, grad: Array) -> NDArray[np.float64]:
     """Return the gradient of `convolve`'s weights, with one row per group."""
     schedule = schedule_correlate(stencil, host())
     fields = schedule.fields
@@ -349,35 +470,37 @@ def correlate(stencil: Stencil, source: View, grad: View) -> NDArray[np.float64]
     totals = np.zeros(
         (fields["shares"], stencil.groups, fields["left_count"] * fields["tap_count"])
     )
-    cursor, scratch = _scratch(parts * fields["scratch_bytes"])
-    job = Correlate(source, grad, totals.ctypes.data, scratch, cursor, **fields)
-    _launch(Kernel("correlate"), job, parts)
+    cursor, area = scratch(parts * fields["scratch_bytes"])
+    job = Correlate(source.view(), grad.view(), totals.ctypes.data, area, cursor, **fields)
+    run(Kernel("correlate"), job, parts)
     with np.errstate(invalid="ignore"):  # Opposite infinities make a NaN, as they do in torch.
         gradient: NDArray[np.float64] = totals.sum(axis=0).take(schedule.order, axis=1)
     return gradient
 
 
-def scratch_bytes(forward: Stencil, backward: Stencil) -> int:
-    """The most that one thread needs for a convolution and its gradients."""
-    schedules = [schedule_convolve(stencil, host(), 1) for stencil in (forward, backward)]
-    schedules.append(schedule_correlate(forward, host()))
-    return max(int(schedule.fields["scratch_bytes"]) for schedule in schedules)
+def scratch_bytes(stencil: Stencil, *, of_weights: bool = False) -> int:
+    """What one thread needs for a convolution, or for the gradient of its weights."""
+    if of_weights:
+        return int(schedule_correlate(stencil, host()).fields["scratch_bytes"])
+    return int(schedule_convolve.__wrapped__(stencil, host(), 1).fields["scratch_bytes"])
 
 
-def _launch(kernel: Kernel, job: Convolve | Correlate, parts: int) -> None:
+def run(kernel: Kernel, job: Convolve | Correlate | Moments | Pack | Winograd, parts: int) -> int:
+    """Return the job's flags."""
     load(kernel, apart=True)  # The compiler would not fit in the caller's memory budget.
-    launch(kernel, [(words(job), parts)])
+    return launch(kernel, [(words(job), parts)])[0]
 
 
-def _scratch(size: int) -> tuple[int, int]:
-    """Return the addresses of a zero word and of `size` bytes, good until this thread's next call.
+def scratch(size: int) -> tuple[int, int]:
+    """Return the addresses of a zero word and of `size` bytes, good until this thread's next."""
+    address = _reserve("scratch", size + LINE_BYTES)
+    ctypes.c_int64.from_address(address).value = 0
+    return address, address + LINE_BYTES
 
-    The memory is kept, since fresh pages would cost more than a small tile's convolution.
-    """
-    if len(getattr(_kept, "memory", ())) < size + 2 * LINE_BYTES:
-        _kept.memory = None
-        _kept.memory = np.zeros(size + 2 * LINE_BYTES, np.uint8)
-    address = _kept.memory.ctypes.data
-    skip = -address % LINE_BYTES
-    _kept.memory[skip : skip + 8] = 0
-    return address + skip, address + skip + LINE_BYTES
+
+def _reserve(name: str, size: int) -> int:
+    """The memory is kept, since fresh pages would cost more than a small tile's convolution."""
+    if len(getattr(_kept, name, ())) < size:
+        setattr(_kept, name, None)
+        setattr(_kept, name, np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8))
+    return int(getattr(_kept, name).ctypes.data)

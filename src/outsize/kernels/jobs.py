@@ -206,15 +206,19 @@ class Hash(NamedTuple):
     hashes: Int64s
 
 
-class View(NamedTuple):
-    """A float32 array of five axes: its address, or 0 for none, strides in bytes, and size."""
+CHANNEL_BYTES = 48
 
-    address: int = 0
-    sample: int = 0
-    channel: int = 0
-    plane: int = 0
-    row: int = 0
-    column: int = 0
+
+class View(NamedTuple):
+    """A float32 array of five axes, as a table with an entry for each sample and channel.
+
+    An entry is the channel's address and its three strides in bytes, as int64, and then four
+    float32 that *activate* it as it is read: `x * scale + shift` is raised to `floor`, and
+    multiplied by `slope` if it is negative.
+    """
+
+    table: int = 0  # 0 for no array
+    sample: int = 0  # bytes from one sample's entries to the next's
     depth: int = 0
     height: int = 0
     width: int = 0
@@ -283,6 +287,7 @@ class Convolve(NamedTuple):
     block_channels: int
     block_vectors: int
     block_reach: int
+    run: int  # taps that are summed in one go
     sheet_bytes: int  # one channel's staged results
     table_at: int  # offsets within an area
     results_at: int
@@ -315,6 +320,74 @@ class Correlate(NamedTuple):
     sums_at: int
     sheets_at: int
     scratch_bytes: int
+
+
+class Pack(NamedTuple):
+    """Copy weights into the order: group, run of taps, point, block, tap, channel of the block."""
+
+    weights: int
+    packed: int
+    rows: Int64s  # the offset of each output channel, by group, block and channel of the block
+    groups: int
+    blocks: int
+    block_channels: int
+    taps: Int64s  # the offset of each tap from there
+    bounds: Int64s  # each run's first tap, and then their number
+    runs: int
+    points: int = 1
+    terms: int = 0  # If not 0, each point is a weighted sum of this many weights,
+    places: Int64s = 0  # which lie at these offsets from the tap,
+    factors: Floats = 0  # with these factors, by point and term.
+    scratch: int = 0  # one area per part
+    scratch_bytes: int = 0
+
+
+class Winograd(NamedTuple):
+    """As `Convolve`, for dense filters of 3 rows and 3 columns. It flags a result not finite.
+
+    A tile is 4 rows of results in 1, 2 or 4 planes. The tiles, each 2 columns wider than the
+    results, are laid end to end in a line, and that is cut into strips that overlap by 2.
+    """
+
+    source: View
+    out: View
+    add: View
+    weights: int  # packed with a group for each share, and a run for each chunk
+    bias: Floats
+    scratch: int
+    cursor: Int64s
+    inputs: int
+    outputs: int
+    chunk: int  # input channels that are transformed at a time
+    share: int  # output channels that are summed at a time
+    form: int  # its number in `FORMS`, and then the planes of a tile's results and of its input
+    planes: int
+    reach: int
+    start_z: int  # of the input that the first result reads
+    start_y: int
+    start_x: int
+    deep: int  # the number of tiles along each axis
+    down: int
+    line: int  # columns, over all samples
+    strip: int  # columns
+    strips: int
+    turn: int  # strips that a thread claims at a time
+    spare_bytes: int  # from one point to the next: halfway through a transform,
+    source_bytes: int  # in the transformed input,
+    sum_bytes: int  # and in the sums
+    source_at: int  # offsets within an area
+    sums_at: int
+    check_at: int
+    pieces_at: int
+    scratch_bytes: int
+
+
+class Moments(NamedTuple):
+    """Sum each plane's deviations from its channel's first value, and their squares."""
+
+    source: View
+    channels: int  # over all samples
+    sums: int  # float64, by channel, plane and power
 
 
 class Fingerprint(NamedTuple):

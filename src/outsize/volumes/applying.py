@@ -26,6 +26,8 @@ from outsize.volumes.patches import Patching, PatchJob, Size
 from outsize.volumes.placement import parse_budget
 from outsize.volumes.places import Place, Source
 from outsize.volumes.plans import Plan
+from outsize.volumes.precision import Precision
+from outsize.volumes.precision import checked as checked_precision
 from outsize.volumes.predictors import OnSlice
 from outsize.volumes.preview import check as check_preview
 from outsize.volumes.preview import draw
@@ -50,6 +52,7 @@ def apply(
     mirror: bool | Sequence[int] = False,
     normalize: bool = False,
     argmax: bool = False,
+    precision: Precision = "float32",
     preview: str | os.PathLike[str] | None = None,
     device: Device | None = None,
     device_memory: int | str | None = None,
@@ -68,12 +71,13 @@ def apply(
     side, and its results are blended. `mirror` averages each over the flips of all spatial axes,
     or of those listed. `normalize` first gives each channel of the whole volume a mean of 0 and a
     standard deviation of 1. `argmax` gives labels in place of scores. `preview` is a PNG to draw
-    of the first input and the first result, which must be files.
+    of the first input and the first result, which must be files. `precision="bfloat16"` lets wide
+    layers multiply in that, on a processor that has instructions for it.
 
     Tiles run on `device`, by default the GPU that has the model or the input, if any.
     `device_memory` bounds what they take there. New tensors lie where the input does.
     """
-    way = _Way(patch, overlap, mirror, normalize, argmax)
+    way = _Way(patch, overlap, mirror, normalize, argmax, checked_precision(precision))
     grant = _Grant(parse_size(memory), device, parse_budget(device_memory), scratch)
     module, sharded = as_module(model), sharded and among_workers()
     picture = None if preview is None else _checked_preview(at_home(preview), source, out)
@@ -108,6 +112,7 @@ def plan(
     mirror: bool | Sequence[int] = False,
     normalize: bool = False,
     argmax: bool = False,
+    precision: Precision = "float32",
     device: Device | None = None,
     device_memory: int | str | None = None,
     scratch: Folder = None,
@@ -116,7 +121,7 @@ def plan(
     """What `apply` would do with these arguments, alone or in even slabs on `workers`."""
     if workers < 1:
         raise ArgumentError(f"workers must be at least 1, not {workers}.")
-    way = _Way(patch, overlap, mirror, normalize, argmax)
+    way = _Way(patch, overlap, mirror, normalize, argmax, checked_precision(precision))
     grant = _Grant(parse_size(memory), device, parse_budget(device_memory), scratch)
     with (
         torch.random.fork_rng([]),
@@ -132,6 +137,7 @@ class _Way:
     mirror: bool | Sequence[int]
     normalize: bool
     argmax: bool
+    precision: Precision
 
 
 @dataclass(frozen=True)
@@ -172,7 +178,12 @@ def _prepared(
         if way.patch is None:
             with processing.hooked(module, scalings, way.argmax) as check:
                 job = choose_job(
-                    module, sources, grant.device, sharded=sharded, workers=planned or 1
+                    module,
+                    sources,
+                    grant.device,
+                    precision=way.precision,
+                    sharded=sharded,
+                    workers=planned or 1,
                 )
             yield _Whole(job, results, grant, check)
         else:
@@ -185,6 +196,7 @@ def _prepared(
                 *(module, sources, patching, grant.device),
                 scalings=scalings,
                 argmax=way.argmax,
+                precision=way.precision,
                 sharded=sharded,
                 workers=planned or 1,
             )

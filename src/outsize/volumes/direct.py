@@ -1,4 +1,4 @@
-"""Direct convolution on the CPU, outside autograd, for the layers where torch's own is slow.
+"""Our own convolutions on the CPU, outside autograd.
 
 Tensors are float32 with the axes N, C, D, H, W; an image has D = 1. Any strides will do, and a last
 axis of stride 1 is fastest. `padding` counts implicit zeros before and after each spatial axis, and
@@ -8,26 +8,51 @@ crops where it is negative. `out` may be `add`, but must not overlap any other o
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from outsize.errors import ArgumentError
-from outsize.kernels.convolution import Axis, Stencil, convolve, correlate, scratch_bytes
-from outsize.kernels.jobs import View
+from outsize.kernels import convolution, winograd
+from outsize.kernels.convolution import Array, Axis, Operands, Stencil, correlate, scratch_bytes
 
 Sizes = Sequence[int]
 Padding = Sequence[Sequence[int]]
 
-_FIXED_BYTES = 32 << 20  # the loaded kernels, their schedules and the totals of a weight gradient
+_FIXED_BYTES = 32 << 20  # kernels, schedules, packed weights and the totals of their gradient
 _THREAD_BYTES = 2 << 20
 _MOST_WEIGHTS = 1 << 17
 _LEAST_VOXELS = 1 << 15  # Less is not worth loading a kernel for.
 _NONE = ((0, 0, 0), [0, 0, 0])
 _ONES = (1, 1, 1)
 _NO_PADDING = ((0, 0), (0, 0), (0, 0))
+
+
+class Activated(NamedTuple):
+    """Stands for `leaky_relu(x * scale + shift, slope)`, which is computed as it is read."""
+
+    x: Tensor
+    factors: Tensor | None = None
+    """Stacks the scale and the shift, each with one value for each sample and channel."""
+    slope: Tensor | float = 1.0
+    """One, or one for each channel."""
+
+
+Source = Tensor | Sequence[Activated]
+"""A list stands for its parts joined along the channels."""
+
+
+def takes(weight_shape: Sizes, stride: Sizes, dilation: Sizes, groups: int) -> bool:
+    """Whether this convolution and its transpose stay within `working_bytes` on any volume."""
+    if len(weight_shape) != 5 or min(weight_shape) < 1:
+        return False
+    if groups > 1 and 8 * math.prod(weight_shape) > convolution.PACKED_BYTES:
+        return False
+    settings = _settings(weight_shape, _NO_PADDING, stride, dilation)
+    return _fits(tuple(weight_shape), settings, groups, False)
 
 
 def wins(
@@ -38,9 +63,9 @@ def wins(
     groups: int,
     dtype: torch.dtype,
 ) -> bool:
-    """Whether this convolution and its gradients are faster here than in torch, channels-last.
+    """Whether the gradient of the weights, too, is faster here than in torch, channels-last.
 
-    If so, none of them needs more than `working_bytes`, whatever the size of `x`.
+    If so, no part of the convolution needs more than `working_bytes`, whatever the size of `x`.
     """
     if dtype != torch.float32 or len(weight_shape) != 5 or min(weight_shape) < 1:
         return False
@@ -48,43 +73,42 @@ def wins(
     inputs, outputs = weight_shape[1], weight_shape[0] // groups
     if min(inputs, outputs) >= 16 and inputs * outputs > 32 * 32:
         return False
-    return _fits(
-        tuple(weight_shape), _settings(weight_shape, _NO_PADDING, stride, dilation), groups
-    )
+    settings = _settings(weight_shape, _NO_PADDING, stride, dilation)
+    return _fits(tuple(weight_shape), settings, groups, True)
 
 
 def working_bytes(threads: int) -> int:
-    """The most that calls for which `wins` holds add to the resident size, results apart."""
+    """The most that calls which it `takes` or `wins` add to the resident size, results apart."""
     return _FIXED_BYTES + threads * _THREAD_BYTES
 
 
 def conv(
-    x: Tensor,
+    x: Source,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
     out: Tensor | None = None,
-    add: Tensor | None = None,
+    add: Source | None = None,
     padding: Padding = _NO_PADDING,
     stride: Sizes = _ONES,
     dilation: Sizes = _ONES,
     groups: int = 1,
 ) -> Tensor:
     """Return `conv3d(pad(x), weight, bias) + add`."""
-    _check("x", x)
+    source = _array("x", x)
     _check("weight", weight)
     settings = _settings(weight.shape, padding, stride, dilation)
-    stencil = _forward(x.shape, weight.shape, settings, groups)
-    return _run(stencil, x, weight.unflatten(0, (groups, -1)), bias, add, out)
+    stencil = _forward(_shape(source), weight.shape, settings, groups)
+    return _run(stencil, source, weight.unflatten(0, (groups, -1)), bias, add, out)
 
 
 def conv_input_grad(
-    grad: Tensor,
+    grad: Source,
     weight: Tensor,
     bias: Tensor | None = None,
     *,
     out: Tensor | None = None,
-    add: Tensor | None = None,
+    add: Source | None = None,
     size: Sizes | None = None,
     padding: Padding = _NO_PADDING,
     stride: Sizes = _ONES,
@@ -96,12 +120,12 @@ def conv_input_grad(
     The result has the spatial size of `out`, or `size`, or else the least that `x` can have had.
     Any size will do, since only the padding before an axis decides what lands where.
     """
-    _check("grad", grad)
+    source = _array("grad", grad)
     _check("weight", weight)
     settings = _settings(weight.shape, padding, stride, dilation)
     size = out.shape[2:] if out is not None else None if size is None else tuple(size)
-    stencil = _transposed(grad.shape, weight.shape, settings, groups, size)
-    return _run(stencil, grad, weight.unflatten(0, (groups, -1)).transpose(1, 2), bias, add, out)
+    stencil = _transposed(_shape(source), weight.shape, settings, groups, size)
+    return _run(stencil, source, weight.unflatten(0, (groups, -1)).transpose(1, 2), bias, add, out)
 
 
 def conv_weight_grad(
@@ -121,8 +145,22 @@ def conv_weight_grad(
     _check("grad", grad, _result_shape(stencil))
     if not grad.numel():
         return torch.zeros(tuple(weight_shape), dtype=torch.float32, device="cpu")
-    totals = correlate(stencil, _view(x), _view(grad))
+    totals = correlate(stencil, _array("x", x), _array("grad", grad))
     return torch.from_numpy(totals).view(tuple(weight_shape)).float()
+
+
+def moments(x: Tensor) -> Tensor:
+    """Stack each channel's count, mean and sum of squared deviations, in float64."""
+    _check("x", x)
+    if x.stride(4) != 1 or not x.numel():
+        raise ArgumentError(f"moments need dense rows, not {x.shape} with strides {x.stride()}.")
+    count, first = math.prod(x.shape[2:]), x.detach().numpy()[:, :, 0, 0, 0]
+    if x.stride(3) == x.shape[4]:
+        x = x.flatten(3)[:, :, :, None]
+    sums, squares = np.moveaxis(convolution.moments(_array("x", x)), -1, 0)
+    with np.errstate(invalid="ignore"):
+        found = np.full_like(sums, count), first + sums / count, squares - sums * sums / count
+        return torch.from_numpy(np.stack([*found[:2], np.maximum(found[2], 0)]))
 
 
 class Preferred(TorchFunctionMode):
@@ -149,11 +187,9 @@ def _instead(
         or not all(one.dtype == torch.float32 for one in tensors)
         or not all(isinstance(one, tuple) and len(one) == 3 for one in (stride, padding, dilation))
         or not x.ndim == weight.ndim == 5
-        or math.prod(x.shape[2:]) < _LEAST_VOXELS
+        or math.prod(x.shape[2:]) * max(x.shape[1] // 4, 1) < _LEAST_VOXELS
         or not (x.is_contiguous() and weight.is_contiguous())
-        # Here torch also reorders the channels, so this wins with more of them than `wins` says.
-        or weight.shape[1] * weight.shape[0] // groups > 64 * 32
-        or not _fits(weight.shape, _settings(weight.shape, _NO_PADDING, stride, dilation), groups)
+        or not takes(weight.shape, stride, dilation, groups)
     ):
         return None
     both = [(side, side) for side in padding]
@@ -201,14 +237,16 @@ def _transposed(
 
 
 @functools.cache
-def _fits(weight_shape: Sizes, settings: _Settings, groups: int) -> bool:
+def _fits(weight_shape: Sizes, settings: _Settings, groups: int, with_weights: bool) -> bool:
     """Many channels, or a wide dilation, make even the least brick too large for the cache."""
-    if math.prod(weight_shape) > _MOST_WEIGHTS:
+    if with_weights and math.prod(weight_shape) > _MOST_WEIGHTS:
         return False
     sizes = [(k - 1) * d + 1024 * s for k, s, d, _, _ in settings]
     forward = _forward((1, weight_shape[1] * groups, *sizes), weight_shape, settings, groups)
     backward = _transposed(_result_shape(forward), weight_shape, settings, groups, None)
-    return scratch_bytes(forward, backward) <= _THREAD_BYTES * 3 // 4
+    needs = [*map(scratch_bytes, (forward, backward))]
+    needs += [scratch_bytes(forward, of_weights=True)] if with_weights else []
+    return max(needs) <= _THREAD_BYTES * 3 // 4
 
 
 def _check_channels(shape: Sizes, weight_shape: Sizes, groups: int, expected: int) -> None:
@@ -235,29 +273,51 @@ def _check(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None) -> N
         )
 
 
-def _view(tensor: Tensor | None) -> View:
-    if tensor is None:
-        return View()
-    return View(tensor.data_ptr(), *[4 * stride for stride in tensor.stride()], *tensor.shape[2:])
+def _array(name: str, source: Source, shape: tuple[int, ...] | None = None) -> Array:
+    if isinstance(source, Tensor):
+        _check(name, source, shape)
+        return Array.at(source.data_ptr(), tuple(source.shape), source.stride())
+    tables = []
+    for x, factors, slope in source:
+        entries, size = _array(name, x, (len(source[0].x), x.shape[1], *source[0].x.shape[2:]))
+        own = entries["factors"]
+        if factors is not None:
+            own[..., 0], own[..., 1] = factors.detach().numpy().reshape(2, *entries.shape)
+        if isinstance(slope, Tensor):
+            own[..., 3] = slope.detach().numpy()
+        else:  # A floor, unlike a slope of 0, turns minus infinity into 0.
+            own[..., 2:] = -np.inf if slope else 0, slope
+        tables.append(entries)
+    array = Array(tables[0] if len(tables) == 1 else np.concatenate(tables, axis=1), size)
+    if shape not in (None, _shape(array)):
+        raise ArgumentError(f"{name} must have the shape {shape}, not {_shape(array)}.")
+    return array
+
+
+def _shape(array: Array) -> tuple[int, ...]:
+    return (*array.entries.shape, *array.size)
 
 
 def _run(
     stencil: Stencil,
-    source: Tensor,
+    source: Array,
     weights: Tensor,
     bias: Tensor | None,
-    add: Tensor | None,
+    add: Source | None,
     out: Tensor | None,
 ) -> Tensor:
     shape = _result_shape(stencil)
-    out = source.new_empty(shape) if out is None else out
-    _check("out", out, shape)
-    if add is not None:
-        _check("add", add, shape)
+    out = weights.new_empty(shape) if out is None else out
     if bias is not None:
         _check("bias", bias, shape[1:2])
         bias = bias.contiguous()
-    if math.prod(shape):
-        address = 0 if bias is None else bias.data_ptr()
-        convolve(stencil, _view(source), weights.detach().numpy(), address, _view(add), _view(out))
+    operands = Operands(
+        source,
+        weights.detach().numpy(),
+        0 if bias is None else bias.data_ptr(),
+        None if add is None else _array("add", add, shape),
+        _array("out", out, shape),
+    )
+    if math.prod(shape) and not winograd.convolve(stencil, operands):
+        convolution.convolve(stencil, operands)
     return out

@@ -23,6 +23,7 @@ from outsize.devices.choice import HOST
 from outsize.torch_private import version_of
 from outsize.volumes.buffers import Buffers
 from outsize.volumes.grids import Link, Ruler, stretch
+from outsize.volumes.precision import Precision
 from outsize.volumes.regions import Region, lengths
 from outsize.volumes.trials import loading_bytes, measure
 
@@ -113,6 +114,8 @@ class Operator:
     name: str
     views = False
     """Whether the result may share memory with an input."""
+    fills_target = False
+    """Whether it writes straight to a tile's `target`, and otherwise gives dense rows."""
     wraps = False
     """Whether a footprint past one end of an axis means the voxels at the other end."""
     is_global = False
@@ -158,6 +161,8 @@ class Reduction:
     """Summarises a volume in a whole value, from tiles in any number and of any shape."""
 
     name: str
+    is_lean = False
+    """Whether `partial` takes no memory for dense rows of float32 on the host."""
     needs_same_bits = False
     """Whether `pull` must see the very tiles that `partial` saw, and not ones computed again."""
 
@@ -239,6 +244,7 @@ class Graph:
     """The name of each of the model's modules, by its id."""
     may_gather: bool = True
     """Whether an operator that cannot be tiled runs on whole tensors, or is refused."""
+    precision: Precision = "float32"
     crosses_batch: bool = False
     """Whether a call may have moved values from one sample to another."""
     loaded: int = 0

@@ -24,6 +24,7 @@ from outsize.volumes.operators.local import add_local
 from outsize.volumes.planning.costs import CALL_LIMIT, TOO_LARGE, gathered_bytes, order_of
 from outsize.volumes.planning.schedules import Limits, Schedule, make_schedule
 from outsize.volumes.plans import Plan, describe
+from outsize.volumes.precision import Precision
 from outsize.volumes.regions import even_seams
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.running.halos import ROUND_BYTES
@@ -77,6 +78,7 @@ class Job:
         kwargs: Any,
         device: Device | None,
         *,
+        precision: Precision,
         sharded: bool,
         workers: int = 1,
         among_peers: bool = False,
@@ -103,7 +105,9 @@ class Job:
         self._model, self._sharded = model, sharded or among_peers
         seed = sharing.shared_seed if sharded else sharing.seed
         devices = placement.choose(model, sources.values(), device)
-        self.graph = Graph(len(shapes[0]) - 2, seed, *devices, may_gather=may_gather)
+        self.graph = Graph(
+            len(shapes[0]) - 2, seed, *devices, may_gather=may_gather, precision=precision
+        )
         self.sources: dict[Value, Tensor | VolumeFile] = {}
         for (at, source), shape in zip(sources.items(), shapes, strict=True):
             leaves[at] = value = self._add_input(source, shape)
@@ -190,7 +194,8 @@ class Job:
 
     def _scheduled(self, limits: Limits, memory: int, gpu_memory: int | None) -> Schedule:
         values = [(v.shape, v.dtype, v.requires_grad) for v in self.graph.values]
-        traced = repr((self.graph.calls, values, [value.index for value in self.graph.outputs]))
+        outputs = [value.index for value in self.graph.outputs]
+        traced = repr((self.graph.calls, values, outputs, self.graph.precision))
         key = repr((traced, limits, [value.channels_last for value in self.graph.values]))
         schedule = _SCHEDULES.get(key) or make_schedule(self.graph, limits)
         if len(_SCHEDULES) >= _MOST_SCHEDULES:

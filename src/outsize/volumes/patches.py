@@ -27,6 +27,7 @@ from outsize.volumes.files import VolumeFile, VolumeWriter
 from outsize.volumes.files.raw import WORKING_BYTES, RawArray
 from outsize.volumes.jobs import check_budget, check_disk, input_dtype, volumes_among
 from outsize.volumes.plans import Plan
+from outsize.volumes.precision import Precision
 from outsize.volumes.predictors import choose_predictor
 from outsize.volumes.processing import Scaling, blocks_in_order, slices, spatial_order
 from outsize.volumes.regions import (
@@ -266,11 +267,12 @@ class PatchJob:
         *,
         scalings: Mapping[int, Scaling],
         argmax: bool,
+        precision: Precision,
         sharded: bool,
         workers: int,
     ) -> None:
         self.patching, self.argmax, self._scalings = patching, argmax, scalings
-        self._model, self._sharded = model, sharded
+        self._model, self._sharded, self._precision = model, sharded, precision
         self._volumes = volumes_among(sources)
         shapes = [tuple(volume.shape) for volume in self._volumes.values()]
         self.seams, self.rank = even_seams(shapes[0][2], workers), 0
@@ -299,7 +301,14 @@ class PatchJob:
         if runs and not self._sharded:
             self._fill(0, next(self.patching.regions(self.spatial, self._order)))
         self._predictor = choose_predictor(
-            self._model, self._inputs, self._device, memory, device_memory, scratch, self.argmax
+            self._model,
+            self._inputs,
+            self._device,
+            memory,
+            device_memory,
+            scratch,
+            self.argmax,
+            self._precision,
         )
         self.blends = [Blend(result, self) for result in self._predictor.results]
         if not self.blends:
@@ -331,7 +340,9 @@ class PatchJob:
         check_budget("memory", self.memory, self._memory)
         if self._sharded:
             state = [*self._model.parameters(), *self._model.buffers()]
-            sharing.agree(None, state, repr((self.patching, self.argmax)), self._memory, None)
+            sharing.agree(
+                None, state, repr((self.patching, self.argmax, self._precision)), self._memory, None
+            )
 
     def _count(self) -> int:
         starts = (self.patching.starts(*axis) for axis in enumerate(self.spatial))

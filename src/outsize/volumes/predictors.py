@@ -18,8 +18,9 @@ from outsize.modes import on_threads
 from outsize.torch_private import pytree
 from outsize.volumes import direct
 from outsize.volumes.buffers import Buffers, allocate, resident_bytes
-from outsize.volumes.jobs import Job, check_budget, threads_within
+from outsize.volumes.jobs import Job, check_budget, input_dtype, threads_within
 from outsize.volumes.placement import device_of
+from outsize.volumes.precision import Precision, is_lowered
 from outsize.volumes.processing import main_scores
 from outsize.volumes.programs import Onnx
 
@@ -71,17 +72,20 @@ def choose_predictor(
     device_memory: int | None,
     scratch: Path,
     argmax: bool,
+    precision: Precision,
 ) -> Predictor:
     """The caller fills `inputs` for each patch. With `argmax`, the main result is the only one."""
     rank = max(one.ndim for one in inputs if isinstance(one, Tensor))
     network = MainScores(model, rank) if argmax else model
     try:
         # Whole tensors would be computed on the host. Torch runs such a patch on the device.
-        job = Job(network, inputs, {}, device, sharded=False, may_gather=False)
+        job = Job(network, inputs, {}, device, precision=precision, sharded=False, may_gather=False)
     except Exception:  # Whatever is really wrong, the model itself says it below.
         job = None
     if job is None:
-        return _Eager(model, inputs, device, memory, device_memory, rank if argmax else None)
+        return _Eager(
+            model, inputs, device, memory, device_memory, rank if argmax else None, precision
+        )
     return _Tiled(job, device_memory, scratch)
 
 
@@ -142,6 +146,7 @@ class _Eager:
         memory: int,
         device_memory: int | None,
         main_rank: int | None,
+        precision: Precision,
     ) -> None:
         if isinstance(model, Onnx) and is_gpu(device):
             raise UnsupportedError("an ONNX model runs where its session's providers say.")
@@ -151,6 +156,7 @@ class _Eager:
         self._model, self._device, self._main_rank = model, device, main_rank
         self._threads, self._inputs = threads_within(memory), inputs
         self._tensors = [one for one in inputs if isinstance(one, Tensor)]
+        self._is_lowered = is_lowered(precision, device) and input_dtype(model) == torch.float32
         with _watching(device) as peak, _naming(self._tensors):
             leaves, structure = pytree.tree_flatten(self._run())
         # Malloc's heap fragments, and the watch may have missed the top.
@@ -196,7 +202,9 @@ class _Eager:
         with (
             on_threads(self._threads),
             state.exact_float32(),
-            torch.autocast(self._device.type, enabled=False),
+            torch.autocast(HOST.type, torch.bfloat16)
+            if self._is_lowered
+            else torch.autocast(self._device.type, enabled=False),
             contextlib.nullcontext() if is_gpu(self._device) else direct.Preferred(),
         ):
             # Copies, since a network may work in place.
@@ -204,6 +212,10 @@ class _Eager:
                 Tensor, lambda x: x.to(self._device, copy=True), self._inputs
             )
             result = self._model(*moved)
+        if self._is_lowered:
+            result = pytree.tree_map_only(
+                Tensor, lambda y: y.float() if y.dtype == torch.bfloat16 else y, result
+            )
         return result if self._main_rank is None else main_scores(result, self._main_rank)
 
 

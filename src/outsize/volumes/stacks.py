@@ -25,6 +25,7 @@ from outsize.volumes.jobs import Job
 from outsize.volumes.placement import device_of
 from outsize.volumes.places import spatial_axes
 from outsize.volumes.plans import Plan
+from outsize.volumes.precision import Precision
 from outsize.volumes.regions import even_seams
 from outsize.volumes.running.forward import Progress, Run
 
@@ -33,11 +34,19 @@ _BATCH, _DEPTH = 0, 2
 
 
 def choose_job(
-    model: nn.Module, sources: Sequence[Any], device: Device | None, *, sharded: bool, workers: int
+    model: nn.Module,
+    sources: Sequence[Any],
+    device: Device | None,
+    *,
+    precision: Precision,
+    sharded: bool,
+    workers: int,
 ) -> "Job | StackJob":
     """A model that takes the sources as they are gets them so."""
     try:
-        whole = Job(model, sources, {}, device, sharded=sharded, workers=workers)
+        whole = Job(
+            model, sources, {}, device, precision=precision, sharded=sharded, workers=workers
+        )
     except (ArgumentError, ValueError, RuntimeError, AssertionError) as error:
         deep = [one for one in sources if len(getattr(one, "shape", ())) == 5]
         if not deep or spatial_axes(model) != 2 or isinstance(error, UnsupportedError):
@@ -50,7 +59,7 @@ def choose_job(
     if sharded:
         seams = sharing.join_slabs(deep)[0]
     slices = [_first(one, _DEPTH) if any(one is d for d in deep) else one for one in sources]
-    job = Job(model, slices, {}, device, sharded=False, among_peers=sharded)
+    job = Job(model, slices, {}, device, precision=precision, sharded=False, among_peers=sharded)
     return StackJob(job, _stacked(job.graph, seams[-1]), deep, seams, None)
 
 
@@ -70,7 +79,15 @@ def _by_batch(
         return None
     slices = [_first(one, _BATCH) if isinstance(one, VolumeFile) else one for one in sources]
     try:
-        job = Job(model, slices, {}, device, sharded=False, among_peers=sharded)
+        job = Job(
+            model,
+            slices,
+            {},
+            device,
+            precision=whole.graph.precision,
+            sharded=False,
+            among_peers=sharded,
+        )
     except (ValueError, RuntimeError, AssertionError, IndexError):  # It needs its whole batch.
         return None
     stacked = [

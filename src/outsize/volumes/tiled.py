@@ -16,6 +16,8 @@ from outsize.volumes.graph import Value
 from outsize.volumes.jobs import Job
 from outsize.volumes.placement import parse_budget
 from outsize.volumes.plans import Plan
+from outsize.volumes.precision import Precision
+from outsize.volumes.precision import checked as checked_precision
 from outsize.volumes.running.backward import Backward
 from outsize.volumes.running.forward import Progress, Run
 from outsize.volumes.sharing import among_workers
@@ -29,7 +31,8 @@ class Tiled(nn.Module):
     It shares the model's parameters and follows its mode. `progress` is called with the fraction
     done, of the forward and then of the backward. With `sharded`, every worker passes its own slab
     and gets its slab of the result, and parameters get the gradient of the sum of workers' losses.
-    `device` and `device_memory` are as for `apply`. Each gradient lies where its tensor does.
+    `precision`, `device` and `device_memory` are as for `apply`. Each gradient lies where its
+    tensor does.
     """
 
     model: nn.Module
@@ -39,6 +42,7 @@ class Tiled(nn.Module):
         model: nn.Module,
         memory: int | str = "2GiB",
         *,
+        precision: Precision = "float32",
         device: Device | None = None,
         device_memory: int | str | None = None,
         scratch: str | os.PathLike[str] | None = None,
@@ -52,6 +56,7 @@ class Tiled(nn.Module):
         self._memory, self._scratch = parse_size(memory), scratch
         self._device = None if device is None else checked(device)
         self._device_memory = parse_budget(device_memory)
+        self._precision = checked_precision(precision)
         self._sharded, self._progress = sharded, progress
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -76,12 +81,21 @@ class Tiled(nn.Module):
 
     def _job(self, args: Any, kwargs: Any) -> Job:
         sharded = self._sharded and among_workers()
-        job = Job(self.model, args, kwargs, self._device, sharded=sharded, may_change=True)
+        job = Job(
+            self.model,
+            args,
+            kwargs,
+            self._device,
+            precision=self._precision,
+            sharded=sharded,
+            may_change=True,
+        )
         job.prepare(self._memory, self._device_memory, scratch_folder(given=self._scratch), {})
         return job
 
     def extra_repr(self) -> str:
         shown = [f"memory={format_size(self._memory)!r}"]
+        shown += [f"precision={self._precision!r}"] * (self._precision != "float32")
         shown += [f"device='{self._device}'"] if self._device else []
         shown += (
             [f"device_memory={format_size(self._device_memory)!r}"] if self._device_memory else []

@@ -30,7 +30,7 @@ from outsize.volumes.graph import Graph, Value, View
 from outsize.volumes.operators.calls import READS_VALUES, Call, Result
 from outsize.volumes.operators.choice import apply_rule
 from outsize.volumes.operators.composites import COMPOSITES, DECOMPOSED
-from outsize.volumes.operators.convolution import fuse_sums
+from outsize.volumes.operators.fusion import fuse
 from outsize.volumes.operators.layouts import layout
 from outsize.volumes.operators.local import add_local, named_dims
 from outsize.volumes.operators.wholes import gathered, scattered
@@ -321,7 +321,7 @@ def trace(graph: Graph, model: nn.Module, args: Any, kwargs: Any) -> Callable[[S
         )
     graph.outputs = list(dict.fromkeys(found.values()))
     check_constants(graph)
-    fuse_sums(graph)
+    fuse(graph)
 
     def assemble(results: Sequence[Any]) -> Any:
         given = dict(zip(graph.outputs, results, strict=True))

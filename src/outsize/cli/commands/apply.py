@@ -69,6 +69,13 @@ def command(
     argmax: Annotated[
         bool, Option("--argmax", help="Write the number of the largest channel: a label map.")
     ] = False,
+    precision: Annotated[
+        str,
+        Option(
+            metavar="float32|bfloat16",
+            help="With bfloat16, wide layers multiply in that if the CPU has instructions for it.",
+        ),
+    ] = "float32",
     workers: Annotated[
         int | None, Option(min=1, help="Processes that share the work. [default: 1]")
     ] = None,
@@ -105,6 +112,7 @@ def command(
     with importing():
         from outsize.cli.applying import Task, describe, run
         from outsize.cli.networks import Network
+        from outsize.volumes.precision import checked
 
     task = Task(
         network=Network(model, weights, arguments),
@@ -115,6 +123,7 @@ def command(
         mirror=None if mirror is None else axes or not is_off,
         normalize=normalize,
         argmax=argmax,
+        precision=checked(precision, "--precision"),
         preview=preview,
         memory=budget,
         scratch=scratch,

@@ -13,7 +13,7 @@ from outsize.kernels.loops.intrinsics import keep_rolled
 _FLOAT, _I32, _I64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 
 
-class _Code:
+class Code:
     """Emits operations on whole registers of floats. Addresses are integers."""
 
     def __init__(self, builder: Any, lanes: int) -> None:
@@ -39,8 +39,10 @@ class _Code:
         return self.builder.shuffle_vector(first, second, picks)
 
     def broadcast(self, address: Any, offset: int) -> Any:
-        value = self.load(address, offset, _FLOAT)
-        one = self.builder.insert_element(self.vector(None), value, _I32(0))
+        return self.splat(self.load(address, offset, _FLOAT))
+
+    def splat(self, value: Any) -> Any:
+        one = self.builder.insert_element(ir.VectorType(value.type, 1)(None), value, _I32(0))
         return self.pick(one, one, [0] * self.lanes)
 
     def advance(self, address: Any, step: Any) -> Any:
@@ -54,15 +56,19 @@ class _Code:
             for _ in range(rows)
         ]
 
-    def accumulate(self, total: Any, a: Any, b: Any) -> None:
+    def fma(self, a: Any, b: Any, c: Any) -> Any:
+        """`a` may be a Python float."""
         builder, name = self.builder, f"llvm.fmuladd.v{self.lanes}f32"
         signature = ir.FunctionType(self.vector, [self.vector] * 3)
         fma = cgutils.get_or_insert_function(builder.module, signature, name)
-        builder.store(builder.call(fma, [a, b, builder.load(total)]), total)
+        return builder.call(fma, [self.vector(a) if isinstance(a, float) else a, b, c])
+
+    def accumulate(self, total: Any, a: Any, b: Any) -> None:
+        self.builder.store(self.fma(a, b, self.builder.load(total)), total)
 
 
-def _filter(code: _Code, block: Block, *arguments: Any) -> None:
-    taps, count, weights, place, pitch, results, channel_bytes = arguments
+def _filter(code: Code, block: Block, *arguments: Any) -> None:
+    taps, count, weights, place, pitch, results, channel_bytes, done = arguments
     builder, (channels, vectors, reach) = code.builder, block
     step = pitch if reach > 1 else _I64(4 * code.lanes)
     sums = code.sums(channels, vectors)
@@ -85,6 +91,15 @@ def _filter(code: _Code, block: Block, *arguments: Any) -> None:
                     for channel in range(channels):
                         weight = held[tap * channels + channel]
                         code.accumulate(sums[channel][row - tap], weight, value)
+    if reach == 1:
+        with builder.if_then(builder.icmp_signed("!=", done, _I64(0))):
+            for channel, totals in enumerate(sums):
+                address = builder.add(
+                    results, builder.add(place, code.times(channel_bytes, channel))
+                )
+                for number, total in enumerate(totals):
+                    before = code.load(address, code.times(step, number))
+                    builder.store(builder.fadd(builder.load(total), before), total)
     for channel, totals in enumerate(sums):
         address = builder.add(builder.add(results, place), code.times(channel_bytes, channel))
         for total in totals:
@@ -92,7 +107,7 @@ def _filter(code: _Code, block: Block, *arguments: Any) -> None:
             address = (code.advance if reach > 1 else builder.add)(address, step)
 
 
-def _dot(code: _Code, grid: Grid, *arguments: Any) -> None:
+def _dot(code: Code, grid: Grid, *arguments: Any) -> None:
     lefts, rights, start, stop, results = arguments
     builder, size = code.builder, 4 * code.lanes
     sums = code.sums(*grid)
@@ -116,7 +131,7 @@ def _dot(code: _Code, grid: Grid, *arguments: Any) -> None:
         code.store(results, size * number, both)
 
 
-def _fold(code: _Code, sums: Any, results: Any) -> None:
+def _fold(code: Code, sums: Any, results: Any) -> None:
     offsets = range(0, 4 * code.lanes**2, 4 * code.lanes)
     vectors = [code.load(sums, offset) for offset in offsets]
     evens, odds = range(0, 2 * code.lanes, 2), range(1, 2 * code.lanes, 2)
@@ -130,7 +145,7 @@ def _fold(code: _Code, sums: Any, results: Any) -> None:
     code.store(results, 0, vectors[0])
 
 
-def _one_of(emit: Callable[..., None], shapes: Sequence[Any], lanes: int, count: int) -> Any:
+def one_of(emit: Callable[..., None], shapes: Sequence[Any], lanes: int, count: int) -> Any:
     """Make `function(number, arguments)`, which runs the code for `shapes[number]`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -140,7 +155,7 @@ def _one_of(emit: Callable[..., None], shapes: Sequence[Any], lanes: int, count:
         for number, shape in enumerate(shapes):
             switch.add_case(_I64(number), case := builder.append_basic_block())
             builder.position_at_end(case)
-            emit(_Code(builder, lanes), shape, *arguments)
+            emit(Code(builder, lanes), shape, *arguments)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -149,12 +164,13 @@ def _one_of(emit: Callable[..., None], shapes: Sequence[Any], lanes: int, count:
 
 
 def block_filter(blocks: Sequence[Block], lanes: int) -> Any:
-    """Make `filter(number, (taps, count, weights, place, pitch, results, channel_bytes))`.
+    """Make `filter(number, (taps, count, weights, place, pitch, results, channel_bytes, done))`.
 
     It sums `weight * source[place]` over a table of `count` source addresses, and writes the block
-    to `results[place]`. Weights are ordered by tap, row within its reach, and channel.
+    to `results[place]`. Weights are ordered by tap, row within its reach, and channel. If some
+    taps are `done`, a block with a reach of 1 is added to the results instead.
     """
-    return _one_of(_filter, blocks, lanes, 7)
+    return one_of(_filter, blocks, lanes, 8)
 
 
 def grid_dot(grids: Sequence[Grid], lanes: int) -> Any:
@@ -162,14 +178,14 @@ def grid_dot(grids: Sequence[Grid], lanes: int) -> Any:
 
     It adds the products of vectors `start` to `stop` to a row-major grid of vectors at `sums`.
     """
-    return _one_of(_dot, grids, lanes, 5)
+    return one_of(_dot, grids, lanes, 5)
 
 
 def lane_folder(lanes: int) -> Any:
     """Make `fold(sums, results)`, which turns `lanes` vectors into one of their sums, and zeros."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        _fold(_Code(builder, lanes), *values)
+        _fold(Code(builder, lanes), *values)
 
     signature = types.void(types.int64, types.int64)
     return extending.intrinsic(lambda _, sums, results: (signature, generate))

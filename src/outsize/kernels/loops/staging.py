@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 from numpy import float32, int64
 
-from outsize.kernels.jobs import Bricks, View, Window
+from outsize.kernels.jobs import CHANNEL_BYTES, Bricks, View, Window
 from outsize.kernels.loops.intrinsics import (
     Layout,
+    activated,
     every_other,
     interleave,
     jit,
@@ -24,6 +25,7 @@ from outsize.kernels.loops.intrinsics import (
 # A row's last vector overlaps the one before it: masked loads stall when they reach past the data.
 
 Corner = tuple[int, int, int]
+Factors = tuple[float, float, float, float]
 
 
 @jit
@@ -37,9 +39,28 @@ def locate(bricks: Bricks, number: int) -> tuple[int, int, int, int, int]:
 
 
 @jit
-def address_in(view: View, sample: int, channel: int, corner: Corner) -> int:
-    inside = corner[0] * view.plane + corner[1] * view.row + corner[2] * view.column
-    return view.address + sample * view.sample + channel * view.channel + inside
+def entry_of(view: View, sample: int, channel: int) -> int:
+    return view.table + sample * view.sample + channel * CHANNEL_BYTES
+
+
+@jit
+def address_in(entry: int, z: int, y: int, x: int) -> tuple[int, int, int]:
+    """Return the address of a channel's voxel, and the strides of its rows and columns."""
+    words = pointer_to(int64, entry)
+    return words[0] + z * words[1] + y * words[2] + x * words[3], words[2], words[3]
+
+
+@jit
+def factors_of(entry: int) -> Factors:
+    floats = pointer_to(float32, entry + 32)
+    return floats[0], floats[1], floats[2], floats[3]
+
+
+@jit
+def clear(start: int, stop: int) -> None:
+    """What another job left in scratch memory may look like denormal floats, which are slow."""
+    for at in range((stop - start) >> 3):
+        pointer_to(int64, start)[at] = 0
 
 
 @jit
@@ -54,10 +75,12 @@ def point_at_taps(table: int, taps: Any, count: int, ring: int, window: Window, 
 
 
 def row_reader(vector: Layout) -> Any:
-    lanes = vector.lanes
+    lanes, single = vector.lanes, Layout("float32", 1, vector.lanes)
 
     @jit
-    def read_row(target: int, size: int, source: int, step: int, start: int, stop: int) -> None:
+    def read_row(
+        target: int, size: int, source: int, step: int, start: int, stop: int, factors: Factors
+    ) -> None:
         """Take elements `start` to `stop` from `source`, and zero the rest of `size`.
 
         Less than a vector after the row may be zeroed too.
@@ -67,23 +90,24 @@ def row_reader(vector: Layout) -> Any:
             rolled()
             store(vector, target, 0, head, splat(vector, 0.0))
         if step == 4 and start <= last:
-            while at < last:
+            while at < stop:
                 rolled()
-                store(vector, target, 0, at, load(vector, source, 0, at))
+                own = min(at, last)
+                store(vector, target, 0, own, activated(load(vector, source, 0, own), factors))
                 at += lanes
-            store(vector, target, 0, last, load(vector, source, 0, last))
         elif step == 8 and start <= last:
             while at < stop:
                 rolled()
                 own = min(at, last)
                 first = load(vector, source, 0, 2 * own)
                 second = load(vector, source, 0, 2 * own + lanes - 1)
-                store(vector, target, 0, own, every_other(first, second))
+                store(vector, target, 0, own, activated(every_other(first, second), factors))
                 at += lanes
         else:
             while at < stop:
                 rolled()
-                pointer_to(float32, target)[at] = pointer_to(float32, source + at * step)[0]
+                value = load(single, source + at * step, 0, 0)
+                store(single, target, 0, at, activated(value, factors))
                 at += 1
         for tail in range(stop, size, lanes):
             rolled()
@@ -111,31 +135,29 @@ def ring_filler(vector: Layout) -> Any:
                 stop = max(min(-((left - view.width) // step), window.columns), 0)
                 start = min(max(-(left // step), 0), stop)
                 for channel in range(window.channels):
-                    source = origin + channel * view.channel + depth * view.plane
+                    entry = origin + channel * CHANNEL_BYTES
+                    source, down, across = address_in(entry, depth, top, left)
+                    factors = factors_of(entry)
                     for row in range(rows + window.halo):
                         height = top + row * window.step_y
-                        read_row(
-                            layer + 4 * row * pitch,
-                            pitch,
-                            source + height * view.row + left * view.column,
-                            step * view.column,
-                            start,
-                            stop
-                            if 0 <= height < view.height and 0 <= depth < view.depth
-                            else start,
-                        )
+                        inside = (0 <= height < view.height) & (0 <= depth < view.depth)
+                        end = stop if inside else start
+                        line = layer + 4 * row * pitch
+                        read_row(line, pitch, source, step * across, start, end, factors)
+                        source += window.step_y * down
                     layer += window.layer_bytes
 
     return fill_ring
 
 
 def row_writer(vector: Layout) -> Any:
-    lanes = vector.lanes
+    lanes, single = vector.lanes, Layout("float32", 1, vector.lanes)
 
     @jit
     def write_row(
         target: tuple[int, int],
         add: tuple[int, int],
+        factors: Factors,
         source: int,
         ways: int,
         gap: int,
@@ -147,31 +169,31 @@ def row_writer(vector: Layout) -> Any:
         `target` and `add` are an address and a step. `add` may be 0 for none, or the target itself.
         """
         (out, step), (other, other_step) = target, add
-        at, dense = 0, step == 4 and (other == 0 or other_step == 4)
-        if dense and ways == 1 and size >= lanes:
+        at = 0
+        if (step == 4) & (other_step == 4) & (ways <= 2):
+            # The last vector may overlap the one before, unless that has changed `add`.
             last = size - lanes
-            end = load(vector, source, 0, last) + bias
-            end = end + load(vector, other, 0, last) if other else end
-            while at < last:
+            stop = size if (other != out) & (last >= 0) & (last & (ways - 1) == 0) else last + 1
+            while at < stop:
                 rolled()
-                value = load(vector, source, 0, at) + bias
-                store(vector, out, 0, at, value + load(vector, other, 0, at) if other else value)
+                own = min(at, last)
+                if ways == 1:
+                    value = load(vector, source, 0, own)
+                else:
+                    evens = load(vector, source, 0, own >> 1)
+                    value = interleave(evens, load(vector, source + gap, 0, own >> 1))
+                value = value + bias
+                if other:
+                    value = value + activated(load(vector, other, 0, own), factors)
+                store(vector, out, 0, own, value)
                 at += lanes
-            store(vector, out, 0, last, end)
-            return
-        while dense and ways == 2 and at + lanes <= size:
-            rolled()
-            evens, odds = load(vector, source, 0, at >> 1), load(vector, source + gap, 0, at >> 1)
-            value = interleave(evens, odds) + bias
-            store(vector, out, 0, at, value + load(vector, other, 0, at) if other else value)
-            at += lanes
-        way, place = 0, at >> 1
+        way, place = 0, at >> 1 if ways == 2 else at
         while at < size:
             rolled()
-            one = pointer_to(float32, source + way * gap)[place] + bias
+            one = load(single, source + way * gap, 0, place) + bias
             if other:
-                one += pointer_to(float32, other + at * other_step)[0]
-            pointer_to(float32, out + at * step)[0] = one
+                one = one + activated(load(single, other + at * other_step, 0, 0), factors)
+            store(single, out + at * step, 0, 0, one)
             at, way = at + 1, way + 1
             if way == ways:
                 way, place = 0, place + 1
@@ -187,10 +209,11 @@ def row_writer(vector: Layout) -> Any:
 class Rows(NamedTuple):
     """`height` rows of `size` bytes in each of `planes` planes of `channels` channels."""
 
-    address: int
-    channel: int  # strides
-    plane: int
-    row: int
+    entry: int  # of the first channel
+    z: int
+    y: int
+    x: int
+    step: int  # from one row to the next
     channels: int
     planes: int
     height: int
@@ -200,23 +223,14 @@ class Rows(NamedTuple):
 
 @jit
 def rows_of(
-    view: View, address: int, extent: tuple[int, int, int, int], step: int, turns: int
+    entry: int, corner: Corner, extent: tuple[int, int, int, int], step: int, turns: int
 ) -> Rows:
     """Spread a box of (channels, planes, rows `step` apart, columns) over `turns` fetches."""
     channels, planes, rows, columns = extent
-    wanted = view.column == 4 and min(planes, rows, columns) > 0
+    wanted = (planes > 0) & (rows > 0) & (columns > 0)
     each = -(-channels * planes * rows // turns) if wanted else 0
-    return Rows(
-        address,
-        view.channel,
-        view.plane,
-        step * view.row,
-        channels,
-        planes,
-        rows,
-        4 * columns,
-        each,
-    )
+    z, y, x = corner
+    return Rows(entry, z, y, x, step, channels, planes, rows, 4 * columns, each)
 
 
 @jit
@@ -231,9 +245,8 @@ def rows_ahead(
     bottom = min(top + (rows + window.halo) * window.step_y, view.height)
     right = min(left + window.columns * window.step_x, view.width)
     top, left = max(top, 0), max(left, 0)
-    address = origin + front * view.plane + top * view.row + left * view.column
     extent = window.channels, min(back, view.depth) - front, bottom - top, right - left
-    ahead: Rows = rows_of(view, address, extent, 1, turns)
+    ahead: Rows = rows_of(origin, (front, top, left), extent, 1, turns)
     return ahead
 
 
@@ -244,9 +257,9 @@ def fetch(rows: Rows, cursor: tuple[int, int, int]) -> tuple[int, int, int]:
     for _ in range(rows.each):
         if channel >= rows.channels:
             break
-        at = rows.address + channel * rows.channel + plane * rows.plane
-        at += row * rows.row
-        stop = at + rows.size
+        entry = rows.entry + channel * CHANNEL_BYTES
+        at, _, across = address_in(entry, rows.z + plane, rows.y + row * rows.step, rows.x)
+        stop = at + rows.size if across == 4 else 0
         at &= -64
         while at < stop:
             rolled()

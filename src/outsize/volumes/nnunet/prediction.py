@@ -25,6 +25,7 @@ from outsize.volumes.nnunet.plans import Plans
 from outsize.volumes.nnunet.preparation import WORKING_BYTES, Preparation, nonzero_box
 from outsize.volumes.patches import Patching, PatchJob
 from outsize.volumes.plans import Plan
+from outsize.volumes.precision import Precision
 from outsize.volumes.predictors import MainScores, OnSlice
 from outsize.volumes.preview import draw
 from outsize.volumes.processing import label_dtype
@@ -83,6 +84,7 @@ class Prediction:
     mirror: bool
     """Whether to average over the flips that the checkpoint allows."""
     argmax: bool
+    precision: Precision
     memory: int
     device: Device | None
     device_memory: int | None
@@ -149,6 +151,7 @@ class Prediction:
             *(model, [prepared], patching, self.device),
             scalings={},
             argmax=False,
+            precision=self.precision,
             sharded=False,
             workers=1,
         )

@@ -1,24 +1,23 @@
 """Convolution and transposed convolution, by our own kernel or by torch's."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from outsize.devices.choice import is_gpu
+from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError
 from outsize.torch_private import onednn_transposed_convolution
 from outsize.volumes import direct
-from outsize.volumes.buffers import Buffers
-from outsize.volumes.graph import Gradients, Graph, Tile, Value
+from outsize.volumes.buffers import Buffers, is_channels_last
+from outsize.volumes.graph import Gradients, Operator, Tile, Value
 from outsize.volumes.operators.calls import Call, Result, rule
-from outsize.volumes.operators.local import Sum
 from outsize.volumes.operators.statistics import channel_sums
 from outsize.volumes.operators.windows import Sliding, Window, reframe, within
-from outsize.volumes.regions import crop, overlap, whole
+from outsize.volumes.precision import is_lowered, suits_bfloat16
+from outsize.volumes.regions import Region, crop, overlap, whole
 
 _UNFOLDS_UP_TO = 20480  # elements in the first four axes of a batch of one
 
@@ -45,13 +44,63 @@ class Convolution(Sliding):
         return grads
 
 
+class Reading(NamedTuple):
+    """The norm and the activation that an input goes through. Their values are among the wholes."""
+
+    factors: Value | None = None
+    slope: Value | float = 1.0
+
+
+def _activated(tile: Tile, readings: Sequence[Reading]) -> list[direct.Activated]:
+    wholes = dict(zip(tile.value.wholes, tile.wholes, strict=True))
+    return [
+        direct.Activated(
+            _deep(x),
+            None if factors is None else wholes[factors],
+            wholes[slope] if isinstance(slope, Value) else slope,
+        )
+        for x, (factors, slope) in zip(tile.inputs, readings or [Reading()] * 2, strict=False)
+    ]
+
+
+class ActivatedSum(Operator):
+    """Of two volumes, in one pass: a convolution that leaves the first as it is adds the second."""
+
+    name, fills_target, time_per_call = "add", True, 500_000
+    readings: Sequence[Reading]
+
+    def __init__(self, value: Value) -> None:
+        self._ones = torch.ones(value.shape[1], 1, 1, 1, 1, dtype=value.dtype, device=HOST)
+
+    def run(self, tile: Tile) -> Tensor:
+        result, (first, second) = tile.empty(), _activated(tile, self.readings)
+        direct.conv([first], self._ones, out=_deep(result), add=[second], groups=len(self._ones))
+        return result
+
+
 class Direct(Convolution):
-    """Our own kernel. It reads and writes views, and pads without a copy."""
+    """Our own kernels. They read and write views, and pad without a copy.
+
+    Without a backward pass, the input may come in several parts, and each input have a `Reading`.
+    """
+
+    fills_target = True
+    readings: Sequence[Reading] = ()
+    for_weights: "Dense | None" = None
+    """With many channels, torch is faster at the gradient of the weights."""
 
     def estimate(self, x: Value, weight: Value, result: Value) -> None:
+        self._has_bias = len(result.wholes) > 1
+        rate = 120 if _suits_winograd(weight, self.windows, self.groups) else 55
         products = x.shape[0] * math.prod(weight.shape)
-        self.time_per_voxel = products / 55 / (math.prod(self.stride) if self.transposed else 1)
-        self.time_per_call = 400_000 + weight.nbytes
+        self.time_per_voxel = products / rate / (math.prod(self.stride) if self.transposed else 1)
+        self.time_per_call = 600_000 + weight.nbytes * (2 if rate > 55 else 0.5)
+        # Rows are read a vector at a time only if they are dense.
+        self._transposes = x.channels_last and x.shape[1] >= 8
+        self.workspace = (x.voxel_bytes * self._transposes, 0)
+        if self.for_weights and result.requires_grad:
+            self.for_weights.estimate(x, weight, result)
+            self.workspace = self.for_weights.workspace
 
     def _options(self, tile: Tile) -> dict[str, Any]:
         fine, coarse = (tile.regions[0], tile.region)[:: -1 if self.transposed else 1]
@@ -66,23 +115,28 @@ class Direct(Convolution):
         }
 
     def run(self, tile: Tile) -> Tensor:
-        result, (x, *added), (weight, *bias) = tile.empty(), map(_deep, tile.inputs), tile.wholes
-        options = self._options(tile)
-        options["add"] = added[0] if added else None
+        result, parts = tile.empty(), _activated(tile, self.readings)
+        for at, part in enumerate(parts[: self.windowed] if self._transposes else ()):
+            parts[at] = part._replace(x=_with_dense_rows(part.x, tile.buffers))
+        x, added = parts[: self.windowed], parts[self.windowed :] or None
+        weight, *bias = tile.wholes[: 1 + self._has_bias]
         convolve = direct.conv_input_grad if self.transposed else direct.conv
-        convolve(x, _deep(weight), *bias, out=_deep(result), **options)
+        convolve(x, _deep(weight), *bias, out=_deep(result), add=added, **self._options(tile))
         return result
 
     def pull_linear(self, tile: Tile, grad: Tensor, of_x: bool, of_weight: bool) -> Gradients:
         grads: Gradients = [None, None]
         x, weight, options = tile.inputs[0], tile.wholes[0], self._options(tile)
-        if of_weight:
+        if of_weight and self.for_weights:
+            grads = self.for_weights.pull_linear(tile, grad, False, True)
+        elif of_weight:
             fine, coarse = map(_deep, (grad, x) if self.transposed else (x, grad))
             found = direct.conv_weight_grad(fine, coarse, _deep(weight).shape, **options)
             grads[1] = found.view(weight.shape)
         if of_x:
             grads[0] = result = tile.buffers.take(x.shape, x.dtype)
             convolve = direct.conv if self.transposed else direct.conv_input_grad
+            grad = _with_dense_rows(grad, tile.buffers) if grad.shape[1] >= 8 else grad
             convolve(_deep(grad), _deep(weight), out=_deep(result), **options)
         return grads
 
@@ -91,16 +145,41 @@ def _deep(x: Tensor) -> Tensor:
     return x if x.ndim == 5 else x.unsqueeze(2)
 
 
-def _direct_wins(x: Value, weight: Value, windows: Sequence[Window], groups: int) -> bool:
-    flat = (1,) * (3 - x.axes)
-    return direct.wins(
-        (*x.leading, *flat, *x.spatial),
-        (*weight.leading, *flat, *weight.spatial),
-        (*flat, *(window.stride for window in windows)),
-        (*flat, *(window.dilation for window in windows)),
-        groups,
-        x.dtype,
+def _with_dense_rows(x: Tensor, buffers: Buffers) -> Tensor:
+    return buffers.take(x.shape, x.dtype).copy_(x) if is_channels_last(x) else x
+
+
+def _suits_winograd(weight: Value, windows: Sequence[Window], groups: int) -> bool:
+    return (
+        groups == 1
+        and min(weight.leading) >= 8
+        and weight.spatial in ((3, 3), (1, 3, 3), (3, 3, 3))
+        and all(window.stride == window.dilation == 1 for window in windows)
     )
+
+
+def _choose(call: Call, windows: Sequence[Window], transposed: bool) -> Convolution:
+    graph, x, weight, groups = call.graph, call.x, call["weight"], call["groups"]
+    dense = Dense(windows, transposed, groups, x.dtype, is_gpu(graph.device))
+    if is_gpu(graph.device) or x.dtype != torch.float32:
+        return dense
+    if is_lowered(graph.precision, graph.device) and suits_bfloat16(
+        weight.shape, groups, _suits_winograd(weight, windows, groups)
+    ):
+        return Lowered(windows, transposed, groups)
+    flat = (1,) * (3 - x.axes)
+    layer = (
+        (*weight.leading, *flat, *weight.spatial),
+        (*flat, *dense.stride),
+        (*flat, *dense.dilation),
+        groups,
+    )
+    if not direct.takes(*layer):
+        return dense
+    op = Direct("direct_conv", windows, transposed, groups)
+    if graph.learns and not direct.wins((*x.leading, *flat, *x.spatial), *layer, x.dtype):
+        op.for_weights = dense
+    return op
 
 
 class Dense(Convolution):
@@ -119,7 +198,7 @@ class Dense(Convolution):
         on_gpu: bool,
     ) -> None:
         super().__init__("conv", windows, transposed, groups)
-        self._on_gpu = on_gpu
+        self._on_gpu, self._dtype = on_gpu, dtype
         self._onednn = (
             not on_gpu and dtype == torch.float32 and torch.backends.mkldnn.is_available()
         )
@@ -133,7 +212,7 @@ class Dense(Convolution):
         )
         if self._on_gpu:  # As much again for cuDNN's workspace, whose size it does not tell ahead.
             before, after = 2 * before, 2 * after
-        unfolded = 0 if self._onednn or self._on_gpu else taps
+        unfolded = 0 if self._onednn or self._on_gpu or self._dtype != x.dtype else taps
         products = batch * taps * max(x.shape[1] // self.groups, 2) * max(result.shape[1], 16)
         self.time_per_voxel = products / 50 + 0.2 * x.voxel_bytes
         self.time_per_call = 200_000 + 0.5 * weight.nbytes
@@ -144,26 +223,35 @@ class Dense(Convolution):
             self.workspace = (before, after + unfolded * x.voxel_bytes)
 
     def run(self, tile: Tile) -> Tensor:
-        x, holds, weight = tile.inputs[0], tile.regions[0], tile.wholes[0]
-        bias = tile.wholes[1] if len(tile.wholes) > 1 else None
+        result = self._convolve(tile)
+        return result.add_(tile.inputs[1]) if len(tile.inputs) > 1 else result
+
+    def _framed(self, tile: Tile, x: Tensor, holds: Region, wanted: Region) -> Tensor:
+        return reframe(tile, x, holds, wanted, dtype=self._dtype)
+
+    def _convolve(self, tile: Tile) -> Tensor:
+        x, holds, weight = tile.inputs[0], tile.regions[0], tile.wholes[0].to(self._dtype)
+        bias = tile.wholes[1].to(self._dtype) if len(tile.wholes) > 1 else None
         if not self.transposed:
-            result = self._gather(reframe(tile, x, holds, self.covered(tile.region)), weight, bias)
+            result = self._gather(
+                self._framed(tile, x, holds, self.covered(tile.region)), weight, bias
+            )
         elif overlap(covered := self.covered(holds), tile.region) == tile.region:
-            fine = self._spread(reframe(tile, x, holds, holds), weight, bias)
+            fine = self._spread(self._framed(tile, x, holds, holds), weight, bias)
             result = crop(fine, covered, tile.region)
         else:  # Some voxels lie under no window, and hold the bias alone.
-            fine = self._spread(reframe(tile, x, holds, holds), weight, None)
+            fine = self._spread(self._framed(tile, x, holds, holds), weight, None)
             result = reframe(tile, fine, covered, tile.region)
             result += 0 if bias is None else bias.view(-1, *[1] * len(holds))
-        return result.add_(tile.inputs[1]) if len(tile.inputs) > 1 else result
+        return result
 
     def pull_linear(self, tile: Tile, grad: Tensor, of_x: bool, of_weight: bool) -> Gradients:
         grads: Gradients = [None, None]
         sides = (tile.inputs[0], tile.regions[0]), (grad, tile.region)
         (fine, fine_region), (coarse, region) = sides[:: -1 if self.transposed else 1]
-        weight, covered = tile.wholes[0], self.covered(region)
-        fine = reframe(tile, fine, fine_region, covered)
-        coarse = reframe(tile, coarse, region, region)
+        weight, covered = tile.wholes[0].to(self._dtype), self.covered(region)
+        fine = self._framed(tile, fine, fine_region, covered)
+        coarse = self._framed(tile, coarse, region, region)
         if of_weight:
             grads[1] = self._weight_grad(fine, coarse, weight, tile.buffers)
         if of_x and self.transposed:
@@ -206,6 +294,24 @@ class Dense(Convolution):
         return grad
 
 
+class Lowered(Dense):
+    """Multiplies in bfloat16 and sums in float32. It hands on float32, for our kernels."""
+
+    def __init__(self, windows: Sequence[Window], transposed: bool, groups: int) -> None:
+        super().__init__(windows, transposed, groups, torch.bfloat16, on_gpu=False)
+        self.name = f"bfloat16_{self.name}"
+
+    def run(self, tile: Tile) -> Tensor:
+        result = tile.empty().copy_(self._convolve(tile))
+        return result.add_(tile.inputs[1]) if len(tile.inputs) > 1 else result
+
+    def pull_linear(self, tile: Tile, grad: Tensor, of_x: bool, of_weight: bool) -> Gradients:
+        return [
+            None if one is None else tile.buffers.take(one.shape, grad.dtype).copy_(one)
+            for one in super().pull_linear(tile, grad, of_x, of_weight)
+        ]
+
+
 def _halves(x: Tensor, step: int, halo: int, buffers: Buffers) -> Tensor:
     """Two samples, which start `step` apart along the first spatial axis. Zeros fill the last."""
     if not halo and x.shape[2] == 2 * step:
@@ -239,12 +345,7 @@ def convolve(call: Call) -> Result:
         padding = [2 * side for side in call.per_axis("padding")]
     windows = [*map(Window, kernel, stride, dilation, [both // 2 for both in padding])]
     after = [both - both // 2 for both in padding]
-    op: Convolution
-    on_gpu = is_gpu(call.graph.device)
-    if not on_gpu and _direct_wins(x, weight, windows, groups):
-        op = Direct("direct_conv", windows, transposed, groups)
-    else:
-        op = Dense(windows, transposed, groups, x.dtype, on_gpu)
+    op = _choose(call, windows, transposed)
     if transposed:
         ends = zip(
             op.covered(whole(x.spatial)), after, call.per_axis("output_padding"), strict=True
@@ -253,23 +354,6 @@ def convolve(call: Call) -> Result:
     else:
         spatial = [*map(Window.count, windows, x.spatial, after)]
     value = call.graph.add(op, (x.shape[0], gives, *spatial), x.dtype, [x], call.values[1:])
-    value.channels_last = gives > 1 and isinstance(op, Dense)
+    value.channels_last = gives > 1 and type(op) is Dense
     op.estimate(x, weight, value)
     return value
-
-
-def fuse_sums(graph: Graph) -> None:
-    """Let a convolution whose result is only added to another volume do the adding."""
-    live = graph.live()
-    uses = Counter([*graph.outputs, *(source for value in live for source in value.inputs)])
-    for value in live:
-        for term, other in (value.inputs[::-1], value.inputs) if isinstance(value.op, Sum) else ():
-            alone = uses[term] == len(term.inputs) == 1
-            if (
-                isinstance(term.op, Convolution)
-                and alone
-                and term.requires_grad == value.requires_grad
-            ):
-                value.op, value.inputs, value.wholes = term.op, (*term.inputs, other), term.wholes
-                value.channels_last = term.channels_last
-                break

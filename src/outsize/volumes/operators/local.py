@@ -28,6 +28,7 @@ class Local(Operator):
     def __init__(self, name: str, function: Callable[..., Tensor], views: bool = True) -> None:
         self.name, self.function, self.views = name, function, views
         self.in_place: Callable[..., Tensor] | None = None
+        self.slope: Value | float | None = None  # of negative values, if this is a leaky ReLU
 
     def run(self, tile: Tile) -> Tensor:
         function = self.in_place if tile.spare and self.in_place else self.function
@@ -81,6 +82,8 @@ def local(call: Call, *, views: bool = True, broadcasts: bool = False) -> Result
         same = inputs[0] is call.args[0] and (call.x.shape, call.x.dtype) == (shape, result.dtype)
         if broadcasts and same and call.name in _IN_PLACE:
             op.in_place = call.function(order, "_")
+        if call.name in ("relu", "leaky_relu"):
+            op.slope = float(call.named.get("negative_slope", 0))
         return value
 
     return each_result(function, trial, add)
@@ -114,6 +117,8 @@ def _prelu(call: Call) -> Result:
     assert isinstance(result, Value)
     op = result.op
     assert isinstance(op, Local)
+    if len(call["weight"].shape) <= 1:
+        op.slope = call["weight"]
     # To read the slope, the host would have to wait for a GPU.
     if call["weight"].shape in ((), (1,)) and not is_gpu(call.graph.device):
         op.in_place = lambda x, slope: torch.nn.functional.leaky_relu_(x, float(slope))

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError
 from outsize.torch_private import schema_of
+from outsize.volumes import direct
 from outsize.volumes.buffers import is_channels_last
 from outsize.volumes.graph import Gradients, Indices, Operator, Tile, Value
 from outsize.volumes.grids import Link, stretch
@@ -102,6 +104,46 @@ class Sampling(Operator):
                 total.index_add_(dim, tile.near(torch.from_numpy(positions)), part)
             grad = total
         return [grad.movedim(-1, 1) if moved else grad]
+
+
+class Doubling(Sampling):
+    """Trilinear resizing to twice the size: a transposed convolution that repeats the border."""
+
+    views, fills_target = False, True
+
+    def __init__(self, name: str, taps: Sequence[Taps], x: Value) -> None:
+        super().__init__(name, taps, x)
+        self.workspace, self.time_per_voxel = (4 * x.voxel_bytes, 0), 0.2 * x.voxel_bytes
+        self.time_per_call = 700_000
+        line = torch.tensor([0.25, 0.75, 0.75, 0.25], dtype=x.dtype, device=HOST)
+        self._weight = (line[:, None, None] * line[:, None] * line).expand(x.shape[1], 1, 4, 4, 4)
+
+    def _settings(self, tile: Tile) -> tuple[list[tuple[int, int]], dict[str, Any]]:
+        """How often the input's border is repeated on each side, and the convolution's options."""
+        repeats, padding = [], []
+        for (a, b), (first, last), size in zip(
+            tile.region, tile.regions[0], tile.value.spatial, strict=True
+        ):
+            repeats.append((int(a == 0), int(b == size)))
+            padding.append((a + 1 - 2 * (first - (a == 0)), 2 * (last + (b == size)) + 1 - b))
+        return repeats, {"padding": padding, "stride": (2, 2, 2), "groups": len(self._weight)}
+
+    def run(self, tile: Tile) -> Tensor:
+        (x,), (repeats, options) = tile.inputs, self._settings(tile)
+        if any(amounts := [side for sides in repeats[::-1] for side in sides]):
+            x = torch.nn.functional.pad(x, amounts, "replicate")
+        return direct.conv_input_grad(x, self._weight, out=tile.empty(), **options)
+
+    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        repeats, options = self._settings(tile)
+        total = direct.conv(grad, self._weight, **options)
+        for dim, (before, after) in enumerate(repeats, 2):
+            if before:
+                total.select(dim, 1).add_(total.select(dim, 0))
+            if after:
+                total.select(dim, -2).add_(total.select(dim, -1))
+            total = total.narrow(dim, before, total.shape[dim] - before - after)
+        return [total]
 
 
 def _is_range(positions: Indices) -> bool:
@@ -223,6 +265,10 @@ def resize(call: Call) -> Result:
         taps = [
             _linear(*axis, corners, real) for axis in zip(x.spatial, sizes, scales, strict=True)
         ]
+        doubles = [*sizes] == [2 * n for n in x.spatial] and {*scales} <= {None, 2} and not corners
+        is_ours = x.dtype == torch.float32 and not (is_gpu(call.graph.device) or x.channels_last)
+        if doubles and axes == 3 and is_ours:
+            return call.graph.add(Doubling(call.name, taps, x), (*x.leading, *sizes), x.dtype, [x])
     return _sample(call, taps)
 
 

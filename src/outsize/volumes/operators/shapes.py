@@ -20,10 +20,10 @@ class Concatenation(Operator):
     name = "cat"
 
     def __init__(self, dim: int) -> None:
-        self._dim = dim
+        self.dim = dim
 
     def _parts(self, tile: Tile, joined: Tensor) -> Sequence[Tensor]:
-        return joined.split_with_sizes([x.shape[self._dim] for x in tile.inputs], self._dim)
+        return joined.split_with_sizes([x.shape[self.dim] for x in tile.inputs], self.dim)
 
     def run(self, tile: Tile) -> Tensor:
         result = tile.empty()

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from outsize.volumes import direct
 from outsize.volumes.buffers import Buffers, is_channels_last
 from outsize.volumes.graph import Graph, Indices, Operator, Reduction, Tile, Value
 from outsize.volumes.grids import Link, stretch
@@ -53,10 +54,13 @@ class Total(Reduction):
 class Moments(Reduction):
     """Stacks each channel's count, mean and sum of squared deviations."""
 
-    name = "moments"
+    name, is_lean = "moments", True
 
     def partial(self, x: Tensor, region: Region, buffers: Buffers) -> Tensor:
         axes = len(region)
+        if x.is_cpu and x.dtype == torch.float32 and x.ndim == axes + 2 and x.stride(-1) == 1:
+            found = direct.moments(x if axes == 3 else x.unsqueeze(2))
+            return found.view(*found.shape, *[1] * axes)
         if x.dtype.itemsize < 4:
             x = buffers.like(x, torch.float32).copy_(x)
         count = math.prod(x.shape[-axes:])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
@@ -45,8 +46,11 @@ class Window:
 class Sliding(Operator):
     """Links a *fine* grid to a *coarse* one, which has a voxel for each place of the window.
 
-    The result is the coarse one, unless it is `transposed`. Further inputs lie on the result's.
+    The result is the coarse one, unless it is `transposed`. The first `windowed` inputs lie on
+    the other grid, and further ones on the result's.
     """
+
+    windowed = 1
 
     def __init__(self, name: str, windows: Sequence[Window], transposed: bool = False) -> None:
         self.name, self.windows, self.transposed = name, windows, transposed
@@ -55,7 +59,7 @@ class Sliding(Operator):
         self.dilation = [window.dilation for window in windows]
 
     def footprint(self, at: int, axis: int, start: Indices, stop: Indices) -> tuple[Indices, ...]:
-        if at:
+        if at >= self.windowed:
             return start, stop
         window = self.windows[axis]
         if self.transposed:
@@ -65,7 +69,7 @@ class Sliding(Operator):
         return first, first + (stop - start - 1) * window.stride + window.extent
 
     def link(self, at: int, axis: int) -> Link:
-        if at:
+        if at >= self.windowed:
             return Link()
         window = self.windows[axis]
         reach = (window.extent - 1) / 2
@@ -83,11 +87,19 @@ class Sliding(Operator):
         return tuple(window.covers(span) for window, span in zip(self.windows, region, strict=True))
 
 
-def reframe(tile: Tile, x: Tensor, holds: Region, wanted: Region, fill: float = 0) -> Tensor:
+def reframe(
+    tile: Tile,
+    x: Tensor,
+    holds: Region,
+    wanted: Region,
+    fill: float = 0,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     """The region `wanted`, dense and with channels last, with `fill` where `x` has nothing."""
+    dtype = dtype or x.dtype
     if holds == wanted and x.movedim(1, -1).is_contiguous() and x.stride(1) == 1:
-        return x
-    result = tile.buffers.take((*x.shape[:2], *lengths(wanted)), x.dtype, channels_last=True)
+        return x.to(dtype)
+    result = tile.buffers.take((*x.shape[:2], *lengths(wanted)), dtype, channels_last=True)
     common = overlap(holds, wanted)
     if common is None:
         return result.fill_(fill)

@@ -8,13 +8,13 @@ The values that come from gathered volumes take memory beside it, for as long as
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from outsize.volumes.graph import Function, Gathering, Graph, Indices, Value
+from outsize.volumes.graph import Function, Gathering, Graph, Indices, Reduction, Value
 from outsize.volumes.planning.chains import Chain, Spans, as_spans
 from outsize.volumes.regions import Span, cut, slabs
 
@@ -82,9 +82,16 @@ def _outer(factors: Sequence[Indices | Grid]) -> Grid:
 
 class Costs:
     def __init__(
-        self, chain: Chain, reduces: bool, seams: Sequence[int], threads: int, on_gpu: bool
+        self,
+        chain: Chain,
+        reductions: Sequence[Reduction],
+        seams: Sequence[int],
+        threads: int,
+        on_gpu: bool,
     ) -> None:
-        self._chain, self._reduces, self._workers = chain, reduces, len(seams) - 1
+        self._chain, self._reduces, self._workers = chain, bool(reductions), len(seams) - 1
+        self._fills_target = bool(chain.steps) and chain.root.operator.fills_target
+        self._are_lean = all(op.is_lean for op in reductions)
         first, *others = chain.root.spatial
         spans = [tuple(slabs(seams, first)), *(((0, size),) for size in others)]
         self._axes = [*map(_candidates, spans)]
@@ -128,9 +135,13 @@ class Costs:
             moved += [chain.root, *(v for v in used if v.requires_grad and v in chain.reads)]
         return 2 * functools.reduce(np.add, (self._voxels[v] * v.voxel_bytes for v in moved))
 
-    def _memory(self, backward: bool) -> Grid:
-        chain, sizes = self._chain, {v: n * v.voxel_bytes for v, n in self._voxels.items()}
+    def _memory(self, backward: bool, at_hand: Collection[Value] = ()) -> Grid:
+        """Tiles of the values `at_hand` are views, and take none."""
+        chain = self._chain
+        viewed = {v for v in (*chain.reads, *[chain.root] * self._fills_target) if v in at_hand}
+        sizes = {v: n * v.voxel_bytes * (v not in viewed) for v, n in self._voxels.items()}
         summing = self._voxels[chain.root] * math.prod(chain.root.leading) * 12
+        summing *= not (self._are_lean and chain.root in viewed)
         peak = sizes[chain.root] + (summing if self._reduces else 0)
         if backward:  # Every value is kept, and has a gradient.
             for step in chain.steps:
@@ -162,9 +173,13 @@ class Costs:
         misses = 2 if self._on_gpu else 1 + np.minimum(memory / (_CACHE_BYTES * self._threads), 2)
         for value, sums in self._sums.items():
             voxels = _outer([*sums[:-1], sums[-1] + rows])
-            sweeps = 2 + 4 * (self._reduces and value is chain.root)
+            is_summed = self._reduces and value is chain.root
+            is_lean = self._are_lean and self._fills_target
+            sweeps = 2 + is_summed * (1 if is_lean else 4)
             # What is read, or only written, misses the cache whatever the size of the tile.
-            passes_through = value in chain.reads or (value is chain.root and not self._reduces)
+            passes_through = value in chain.reads or (
+                value is chain.root and (is_lean or not is_summed)
+            )
             moved = voxels * (value.voxel_bytes * sweeps * _TIME_PER_BYTE)
             computing += moved * (2 if passes_through else misses)
             if value not in chain.reads:
@@ -192,9 +207,14 @@ class Costs:
                 broken |= counts[axis] > 1
         return runs
 
-    def options(self, backward: bool, files: Mapping[Value, Order]) -> "Options":
-        """`files` has the values that are read from or written to one."""
-        memory = self._memory(backward)
+    def options(
+        self, backward: bool, files: Mapping[Value, Order], at_hand: Collection[Value] = ()
+    ) -> "Options":
+        """`files` has the values that are read from or written to one.
+
+        Those `at_hand` lie whole in the memory that has the tiles.
+        """
+        memory = self._memory(backward, () if backward else at_hand)
         time = self._time(memory, files) * (3 if backward else 1)
         wholes = {*self._chain.wholes}
         copies = 2 * max((value.nbytes for value in wholes), default=0)

@@ -87,8 +87,11 @@ class _Planner:
         self.room = limits.room if limits.gpu_room is None else limits.gpu_room
         self.threads = GPU_THREADS if self.on_gpu else limits.threads
         self.files = {graph.values[index]: order for index, order in limits.files}
-        self.reduced = {v.inputs[0] for v in self.live if isinstance(v.op, Reduction)}
-        self.ends = self.reduced | {value for value in graph.outputs if value.volume}
+        self.reductions: dict[Value, list[Reduction]] = {}
+        for value in self.live:
+            if isinstance(value.op, Reduction):
+                self.reductions.setdefault(value.inputs[0], []).append(value.op)
+        self.ends = {*self.reductions} | {value for value in graph.outputs if value.volume}
         self.computed = [value for value in self.live if isinstance(value.op, Operator)]
         wrapped = {value.inputs[0] for value in self.computed if value.operator.wraps}
         compared = {
@@ -104,8 +107,8 @@ class _Planner:
         self._known: dict[Chain, tuple[Chain, dict[bool, Choice], int]] = {}
 
     def _costs(self, chain: Chain) -> Costs:
-        reduces = chain.root in self.reduced
-        return Costs(chain, reduces, self.limits.seams, self.threads, self.on_gpu)
+        reductions = self.reductions.get(chain.root, [])
+        return Costs(chain, reductions, self.limits.seams, self.threads, self.on_gpu)
 
     def _assess(self, chain: Chain) -> tuple[Chain, dict[bool, Choice], int]:
         """Tiles that leave most room to stored volumes, and the bytes of a worker's halos."""
@@ -205,9 +208,12 @@ class _Planner:
             ]
             for items in (layout.near, layout.far, layout.spilled)
         )
+        # A tile that reaches into another worker's slab, or wraps around, is a copy.
+        is_alone = not self.on_gpu and len(self.limits.seams) <= 2
+        at_hand = stored.difference(on_disk, self.forced) if is_alone else set()
         for (chain, backward, _), held in zip(layout.passes, near, strict=True):
             touched = {v: files[v] for v in (chain.root, *chain.reads) if v in files}
-            choice = self._costs(chain).options(backward, touched).best(self.room - held)
+            choice = self._costs(chain).options(backward, touched, at_hand).best(self.room - held)
             passes.append(Pass(chain.root.index, backward, choice))
         peak = max(one.choice.memory + held for one, held in zip(passes, near, strict=True))
         return Schedule(
