@@ -16,7 +16,7 @@ class Operation(NamedTuple):
     module: str  # in `loops`; its function of the operation's name builds the kernel
     job: type
     dtypes: tuple[str, ...] = ()  # none if one kernel serves every dtype and width
-    tuned: bool = False  # whether that one is built by a function of the `Target`
+    emitted: bool = False  # whether that one is written with `loops.emitter`, and not Numba
 
 
 _ALL, _PACKED = tuple(ITEM_BYTES), (INT8, "bfloat16")
@@ -46,11 +46,11 @@ OPERATIONS = {
     "adagrad": Operation("rules", jobs.Update, _ALL),
     "rowwise_adagrad": Operation("rules", jobs.Update, _ALL),
     "adam": Operation("rules", jobs.Update, _ALL),
-    "convolve": Operation("convolution", jobs.Convolve, tuned=True),
-    "correlate": Operation("convolution", jobs.Correlate, tuned=True),
-    "winograd": Operation("winograd", jobs.Winograd, tuned=True),
-    "pack": Operation("convolution", jobs.Pack, tuned=True),
-    "moments": Operation("convolution", jobs.Moments),
+    "convolve": Operation("convolution", jobs.Convolve, emitted=True),
+    "correlate": Operation("convolution", jobs.Correlate, emitted=True),
+    "winograd": Operation("winograd", jobs.Winograd, emitted=True),
+    "pack": Operation("convolution", jobs.Pack, emitted=True),
+    "moments": Operation("convolution", jobs.Moments, emitted=True),
 }
 
 

@@ -1,21 +1,15 @@
 """Turn one kernel's Python source into a self-contained object file."""
 
+import functools
 import importlib
 from typing import Any
 
 import llvmlite.binding as llvm
-import numba
 
 from outsize.errors import UnsupportedError
 from outsize.kernels.catalog import OPERATIONS, Kernel
 from outsize.kernels.jobs import LINE_WORDS, word_types
-from outsize.kernels.loops.intrinsics import (
-    Layout,
-    atomic_add,
-    atomic_or,
-    call_for_integer,
-    job_reader,
-)
+from outsize.kernels.loops.emitter import module_of
 from outsize.kernels.target import Target, host
 
 # LLVM turns the square root into an instruction.
@@ -37,10 +31,17 @@ def lower(kernel: Kernel, target: Target, machine: Any) -> Any:
     operation = OPERATIONS[kernel.operation]
     source = importlib.import_module(f"outsize.kernels.loops.{operation.module}")
     task = getattr(source, kernel.operation)
+    if operation.emitted:
+        return _optimized(
+            module_of(functools.partial(task, target), operation.job), target, machine
+        )
+
+    import numba  # It takes half a second.
+
+    from outsize.kernels.loops.intrinsics import Layout
+
     if kernel.dtype:
         task = task(Layout(kernel.dtype, kernel.width, target.lanes))
-    elif operation.tuned:
-        task = task(target)
     compiled = _claim_tasks(task, operation.job)
 
     module = llvm.parse_assembly(compiled.inspect_llvm())
@@ -65,6 +66,17 @@ def lower(kernel: Kernel, target: Target, machine: Any) -> Any:
     return module
 
 
+def _optimized(text: str, target: Target, machine: Any) -> Any:
+    """Its loops are unrolled and on vectors already, as far as that pays."""
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
 def _claim_tasks(task: Any, job: Any) -> Any:
     """Wrap `task(job, part, parts) -> flags` in the loop that every thread of a launch runs.
 
@@ -72,6 +84,10 @@ def _claim_tasks(task: Any, job: Any) -> Any:
     works through its own run, whose data its cache is likely to hold from the previous launch, and
     then helps with the others. So any number of threads, from one up, finishes the work.
     """
+    import numba
+
+    from outsize.kernels.loops.intrinsics import atomic_add, atomic_or, call_for_integer, job_reader
+
     read_job = job_reader(job)
     stride = 2 + len(word_types(job))
 

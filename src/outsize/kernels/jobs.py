@@ -377,7 +377,6 @@ class Winograd(NamedTuple):
     sum_bytes: int  # and in the sums
     source_at: int  # offsets within an area
     sums_at: int
-    check_at: int
     pieces_at: int
     scratch_bytes: int
 

@@ -112,7 +112,6 @@ def _fields(stencil: Stencil, choice: Choice) -> dict[str, Any]:
         points * spare,
         source_at=points * source,
         sums_at=points * sums,
-        check_at=128,
         pieces_at=48 * (strip // 3 + 2),
     )
 

@@ -2,38 +2,45 @@
 
 from typing import Any
 
-from numpy import float32, float64, int64
-
 from outsize.kernels.blocks import blocks_for, grids_for
 from outsize.kernels.jobs import CHANNEL_BYTES, Convolve, Correlate, Moments, Pack
-from outsize.kernels.loops.intrinsics import (
-    Layout,
-    address_of,
-    atomic_add,
+from outsize.kernels.loops.emitter import (
+    DOUBLE,
+    FLOAT,
+    Variable,
+    cases,
+    claimed,
     fma,
-    jit,
-    jit_in_any_order,
+    greatest,
+    least,
     load,
-    pointer_to,
-    rolled,
-    splat,
+    opaque,
+    pieces,
+    prefetch,
+    repeating,
+    share,
+    steps,
     store,
+    sum_lanes,
+    to_double,
+    vector_of,
+    when,
+    where,
+    word,
 )
-from outsize.kernels.loops.registers import block_filter, grid_dot, lane_folder
-from outsize.kernels.loops.shares import share
+from outsize.kernels.loops.registers import dot_grid, filter_block, fold_lanes, put_down
 from outsize.kernels.loops.staging import (
-    address_in,
+    Channel,
+    Corner,
+    Fetcher,
     clear,
     entry_of,
-    factors_of,
-    fetch,
+    fill_ring,
     locate,
     point_at_taps,
-    ring_filler,
-    row_reader,
-    row_writer,
+    read_row,
     rows_ahead,
-    rows_of,
+    write_row,
 )
 from outsize.kernels.target import Target
 
@@ -43,106 +50,109 @@ from outsize.kernels.target import Target
 # need in a ring. A job's parts are the threads' scratch areas; bricks are claimed from a counter.
 
 
-def convolve(target: Target) -> Any:
-    lanes = target.lanes
-    vector = Layout("float32", lanes, lanes)
-    fill_ring, write_row = ring_filler(vector), row_writer(vector)
-    run_block = block_filter(blocks_for(target), lanes)
+def convolve(target: Target, job: Convolve, part: Any, parts: Any) -> None:
+    lanes, bricks, window, source = target.lanes, job.bricks, job.window, job.source
+    ring, out = job.scratch + part * job.scratch_bytes, job.out
+    table, results, pitch = ring + job.table_at, ring + job.results_at, 4 * window.pitch
+    sheets, ways = pieces(job.channels, job.block_channels), job.spread_x
+    tap_bytes, lines = 4 * job.block_reach * job.block_channels, job.spread_z * job.spread_y
+    is_tall = job.block_reach > 1
+    band_bytes = job.block_vectors * where(is_tall, pitch, 4 * lanes)
+    clear(
+        lanes, ring, table
+    )  # What another job left may look like denormal floats, which are slow.
+    for number in claimed(job.cursor, bricks.total):
+        sample, group, first, y, x, rows, columns = locate(bricks, number)
+        origin = entry_of(source, sample, group * window.channels)
+        width = least(columns * ways, out.width - x * ways)
+        band_stop = where(is_tall, rows * pitch, (rows - 1) * pitch + 4 * columns)
+        across = where(is_tall, pieces(columns, lanes), 1)
+        turns = pieces(band_stop, band_bytes) * across
+        turns *= ways * greatest(job.tap_count // (lines * ways * job.run), 1)
+        for z in steps(least(first + bricks.planes, bricks.depth), first):
+            fill_ring(lanes, ring, source, window, origin, (z, y, x), rows, z == first)
+            point_at_taps(table, job.taps, job.tap_count, ring, window, z)
+            ahead = rows_ahead(source, window, origin, (z, y, x), rows, lines * sheets * turns)
+            for step in steps(lines * sheets):
+                line, sheet = step // sheets, step % sheets
+                depth = z * job.spread_z + line // job.spread_y
+                top = y * job.spread_y + line % job.spread_y
+                height = least(rows, pieces(out.height - top, job.spread_y))
+                channel = group * job.channels + sheet * job.block_channels
+                live = least(job.block_channels, job.channels - sheet * job.block_channels)
+                corner, fetchers = (depth, top, x * ways), [ahead]
+                for view in (out, job.add):
+                    extent = live, where(view.table != 0, 1, 0), height, width
+                    entry = entry_of(view, sample, channel)
+                    fetchers.append(Fetcher(entry, corner, extent, job.spread_y, turns))
+                with when((depth < out.depth) & (height > 0)):
+                    for way in steps(ways):
+                        start, stop = (word(job.phases, line * ways + way + n) for n in (0, 1))
+                        before = (group * job.tap_count + start) * sheets + sheet * (stop - start)
+                        phase = table + 8 * start, stop - start, job.weights + before * tap_bytes
+                        sums = results + way * job.block_channels * job.sheet_bytes
+                        _sum_sheet(
+                            target, job, phase, sums, (band_stop, band_bytes, across), fetchers
+                        )
+                    _write_sheet(
+                        lanes, job, results, sample, channel, corner, (live, height, width)
+                    )
 
-    @jit
-    def task(job: Convolve, part: int, parts: int) -> int:
-        bricks, window, source, out, add = job.bricks, job.window, job.source, job.out, job.add
-        ring = job.scratch + part * job.scratch_bytes
-        table, results, pitch = ring + job.table_at, ring + job.results_at, 4 * window.pitch
-        sheets, ways = -(-job.channels // job.block_channels), job.spread_x
-        tap_bytes = 4 * job.block_reach * job.block_channels
-        way_bytes = job.block_channels * job.sheet_bytes
-        lines = job.spread_z * job.spread_y
-        clear(ring, table)
-        while True:
-            number = atomic_add(job.cursor, 0, 1)
-            if number >= bricks.total:
-                return 0
-            sample, group, first, y, x = locate(bricks, number)
-            origin = entry_of(source, sample, group * window.channels)
-            rows = min(bricks.rows, bricks.height - y)
-            columns = min(bricks.columns, bricks.width - x)
-            width = min(columns * ways, out.width - x * ways)
-            if job.block_reach > 1:
-                bands, band_bytes = -(-rows // job.block_vectors), job.block_vectors * pitch
-                across = -(-columns // lanes)
-            else:
-                band_bytes, across = 4 * lanes * job.block_vectors, 1
-                bands = -(-((rows - 1) * pitch + 4 * columns) // band_bytes)
-            turns = ways * bands * across * max(job.tap_count // (lines * ways * job.run), 1)
-            for z in range(first, min(first + bricks.planes, bricks.depth)):
-                fill_ring(ring, source, window, origin, (z, y, x), rows, z == first)
-                point_at_taps(table, job.taps, job.tap_count, ring, window, z)
-                ahead = rows_ahead(source, window, origin, (z, y, x), rows, lines * sheets * turns)
-                at_ahead = 0, 0, 0
-                for step in range(lines * sheets):
-                    line, sheet = step // sheets, step % sheets
-                    depth = z * job.spread_z + line // job.spread_y
-                    top = y * job.spread_y + line % job.spread_y
-                    height = min(rows, -((top - out.height) // job.spread_y))
-                    if depth >= out.depth or height <= 0:
+
+def _sum_sheet(
+    target: Target,
+    job: Convolve,
+    phase: tuple[Any, ...],
+    results: Any,
+    bands: tuple[Any, ...],
+    fetchers: list[Fetcher],
+) -> None:
+    """Sum one phase of a block of channels. Without taps, it still gives zeros."""
+    (taps, count, weights), (stop, band_bytes, across) = phase, bands
+    lanes, pitch = target.lanes, 4 * job.window.pitch
+    for done in steps(greatest(count, 1), 0, job.run):
+        own = weights + done * 4 * job.block_reach * job.block_channels
+        run = taps + 8 * done, least(count - done, job.run), own
+        for band in steps(stop, 0, band_bytes):
+            for place in steps(band + 4 * lanes * across, band, 4 * lanes):
+                for fetcher in fetchers:
+                    fetcher.fetch()
+                for block in cases(job.block, blocks_for(target)):
+                    sums = filter_block(block, lanes, *run, place, pitch)
+                    if block.reach == 1:
+                        put_down(sums, opaque(results + place), opaque(job.sheet_bytes), done > 0)
                         continue
-                    channel = group * job.channels + sheet * job.block_channels
-                    live = min(job.block_channels, job.channels - sheet * job.block_channels)
-                    target, other = entry_of(out, sample, channel), entry_of(add, sample, channel)
-                    corner, extent = (depth, top, x * ways), (live, 1, height, width)
-                    outs = rows_of(target, corner, extent, job.spread_y, turns)
-                    extent = live, 1 if add.table else 0, height, width
-                    adds = rows_of(other, corner, extent, job.spread_y, turns)
-                    at_outs = at_adds = 0, 0, 0
-                    for way in range(ways):
-                        bounds = pointer_to(int64, job.phases + 8 * (line * ways + way))
-                        taps, count = table + 8 * bounds[0], bounds[1] - bounds[0]
-                        before = (group * job.tap_count + bounds[0]) * sheets + sheet * count
-                        weights, sums = job.weights + before * tap_bytes, results + way * way_bytes
-                        done = band = column = 0
-                        while not done or done < count:  # A phase without taps still gives zeros.
-                            at_ahead = fetch(ahead, at_ahead)
-                            at_outs, at_adds = fetch(outs, at_outs), fetch(adds, at_adds)
-                            run_block(
-                                job.block,
-                                (
-                                    taps + 8 * done,
-                                    min(count - done, job.run),
-                                    weights + done * tap_bytes,
-                                    band * band_bytes + 4 * lanes * column,
-                                    pitch,
-                                    sums,
-                                    job.sheet_bytes,
-                                    done,
-                                ),
-                            )
-                            column += 1
-                            if column == across:
-                                band, column = band + 1, 0
-                                if band == bands:
-                                    done, band = done + job.run, 0
-                    for own in range(live):
-                        bias = job.bias[channel + own] if address_of(job.bias) else float32(0)
-                        to, to_row, to_column = address_in(target, depth, top, x * ways)
-                        on, on_row, on_column, factors = 0, 0, 4, factors_of(target)
-                        if add.table:
-                            on, on_row, on_column = address_in(other, depth, top, x * ways)
-                            factors = factors_of(other)
-                        for row in range(height):
-                            write_row(
-                                (to + row * job.spread_y * to_row, to_column),
-                                (on + row * job.spread_y * on_row, on_column),
-                                factors,
-                                results + own * job.sheet_bytes + row * pitch,
-                                ways,
-                                way_bytes,
-                                width,
-                                bias,
-                            )
-                        target, other = target + CHANNEL_BYTES, other + CHANNEL_BYTES
+                    for channel, totals in enumerate(sums):
+                        address = results + place + channel * job.sheet_bytes
+                        for total in totals:
+                            store(total, address)
+                            address = opaque(address + pitch)
 
-    return task
+
+def _write_sheet(
+    lanes: int,
+    job: Convolve,
+    results: Any,
+    sample: Any,
+    first: Any,
+    corner: Corner,
+    extent: tuple[Any, ...],
+) -> None:
+    (z, y, x), (channels, height, width), has_add = corner, extent, job.add.table != 0
+    gap = job.block_channels * job.sheet_bytes
+    for own in steps(channels):
+        bias, entry = Variable(0, FLOAT), entry_of(job.out, sample, first + own)
+        with when(job.bias != 0):
+            bias.set(load(FLOAT, job.bias, 4 * (first + own)))
+        both = (
+            Channel(entry),
+            Channel(where(has_add, entry_of(job.add, sample, first + own), entry)),
+        )
+        for row in steps(height):
+            target, other = (one.address(z, y + row * job.spread_y, x) for one in both)
+            sums = results + own * job.sheet_bytes + 4 * row * job.window.pitch
+            addresses = target, where(has_add, other, 0)
+            write_row(lanes, both, addresses, sums, job.spread_x, gap, width, bias)
 
 
 # The gradient of a convolution's weights: dot products of shifted inputs and result gradients.
@@ -153,161 +163,145 @@ _FLOATS_PER_TURN = 768  # A processor drops prefetches when it has too many unde
 _LONGEST_RUN = 128  # vectors, which bounds the rounding error of a sum
 
 
-@jit
-def _dot_inside(left: int, right: int, rows: int, columns: int, pitch: int) -> Any:
-    """Leave out the zeros around a staged gradient, which make a NaN of an infinity beside them."""
-    total = float64(0)
-    for row in range(rows):
-        for at in range(row * pitch, row * pitch + columns):
-            rolled()
-            total += pointer_to(float32, left)[at] * pointer_to(float32, right)[at]
-        if total != total:
-            break
-    return total
-
-
-@jit
-def _add_grid(
-    job: Correlate, ring: int, totals: int, left: int, right: int, rows: int, columns: int
-) -> None:
-    addresses = pointer_to(int64, ring + job.table_at)
-    for own in range(left, left + job.grid_lefts):
-        sums = pointer_to(float64, totals + 8 * (own * job.tap_count + right))
-        found = pointer_to(float32, ring + job.results_at + 4 * (own - left) * job.grid_rights)
-        for tap in range(job.grid_rights):
-            rolled()
-            value = float64(found[tap])
-            if value != value and sums[tap] == sums[tap]:
-                lag = job.lefts[2 * own + 1]
-                one, other = addresses[job.tap_count + own] + lag, addresses[right + tap] + lag
-                value = _dot_inside(one, other, rows, columns, job.window.pitch)
-            sums[tap] += value
-
-
-def correlate(target: Target) -> Any:
-    lanes = target.lanes
-    vector = Layout("float32", lanes, lanes)
-    fill_ring, read_row = ring_filler(vector), row_reader(vector)
-    run_grid, fold = grid_dot(grids_for(target), lanes), lane_folder(lanes)
-
-    @jit
-    def task(job: Correlate, part: int, parts: int) -> int:
-        bricks, window, source, grad = job.bricks, job.window, job.source, job.grad
-        ring = job.scratch + part * job.scratch_bytes
-        rights, sheets, pitch = ring + job.table_at, ring + job.sheets_at, window.pitch
-        lefts, results = rights + 8 * job.tap_count, ring + job.results_at
-        downs, acrosses = job.left_count // job.grid_lefts, job.tap_count // job.grid_rights
-        sums, grid_size = ring + job.sums_at, job.grid_lefts * job.grid_rights
-        clear(ring, rights)
-        for left in range(job.left_count):
-            pointer_to(int64, lefts)[left] = sheets + job.lefts[2 * left] - job.lefts[2 * left + 1]
-        while True:
-            own = atomic_add(job.cursor, 0, 1)
-            if own >= job.shares:
-                return 0
-            start, stop = share(bricks.total, own, job.shares)
-            for number in range(start, stop):
-                sample, group, first, y, x = locate(bricks, number)
-                origin = entry_of(source, sample, group * window.channels)
-                rows = min(bricks.rows, bricks.height - y)
-                columns = min(bricks.columns, bricks.width - x)
-                vectors = -(-((rows + job.margin - 1) * pitch + columns) // lanes)
-                floats = rows * columns * (job.channels + window.channels)
-                runs = (
-                    max(floats // (_FLOATS_PER_TURN * downs * acrosses), vectors // _LONGEST_RUN)
-                    + 1
+def correlate(target: Target, job: Correlate, part: Any, parts: Any) -> None:
+    lanes, bricks, window, source = target.lanes, job.bricks, job.window, job.source
+    ring, pitch = job.scratch + part * job.scratch_bytes, window.pitch
+    rights, sheets, sums = ring + job.table_at, ring + job.sheets_at, ring + job.sums_at
+    lefts = rights + 8 * job.tap_count
+    grids = job.left_count // job.grid_lefts * (job.tap_count // job.grid_rights)
+    clear(lanes, ring, rights)
+    for left in steps(job.left_count):
+        store(sheets + word(job.lefts, 2 * left) - word(job.lefts, 2 * left + 1), lefts, 8 * left)
+    for own in claimed(job.cursor, job.shares):
+        for number in share(bricks.total, own, job.shares):
+            sample, group, first, y, x, rows, columns = locate(bricks, number)
+            origin = entry_of(source, sample, group * window.channels)
+            grads = entry_of(job.grad, sample, group * job.channels)
+            vectors = pieces((rows + job.margin - 1) * pitch + columns, lanes)
+            floats = rows * columns * (job.channels + window.channels)
+            runs = greatest(floats // (_FLOATS_PER_TURN * grids), vectors // _LONGEST_RUN) + 1
+            totals = job.totals + 8 * (own * bricks.groups + group) * job.left_count * job.tap_count
+            clear(lanes, sums, ring + job.scratch_bytes)
+            for z in steps(least(first + bricks.planes, bricks.depth), first):
+                fill_ring(lanes, ring, source, window, origin, (z, y, x), rows, z == first)
+                point_at_taps(rights, job.taps, job.tap_count, ring, window, z)
+                for at in steps(job.channels):
+                    channel = Channel(grads + at * CHANNEL_BYTES)
+                    for row in steps(rows):
+                        line = sheets + at * job.sheet_bytes + 4 * (job.margin + row) * pitch
+                        start = channel.address(z, y + row, x)
+                        read_row(lanes, line, channel, start, channel.column, 0, columns)
+                fetchers = (
+                    rows_ahead(source, window, origin, (z, y, x), rows, runs * grids),
+                    Fetcher(
+                        grads, (z + 1, y, x), (job.channels, 1, rows, columns), 1, runs * grids
+                    ),
                 )
-                turns = runs * downs * acrosses
-                totals = (
-                    job.totals + 8 * (own * bricks.groups + group) * job.left_count * job.tap_count
-                )
-                clear(sums, ring + job.scratch_bytes)
-                for z in range(first, min(first + bricks.planes, bricks.depth)):
-                    fill_ring(ring, source, window, origin, (z, y, x), rows, z == first)
-                    point_at_taps(rights, job.taps, job.tap_count, ring, window, z)
-                    for channel in range(job.channels):
-                        entry = entry_of(grad, sample, group * job.channels + channel)
-                        line, to_row, to_column = address_in(entry, z, y, x)
-                        sheet = sheets + channel * job.sheet_bytes + 4 * job.margin * pitch
-                        factors = factors_of(entry)
-                        for _ in range(rows):
-                            read_row(sheet, columns, line, to_column, 0, columns, factors)
-                            sheet, line = sheet + 4 * pitch, line + to_row
-                    ahead = rows_ahead(source, window, origin, (z, y, x), rows, turns)
-                    entry = entry_of(grad, sample, group * job.channels)
-                    extent = job.channels, 1, rows, columns
-                    grads = rows_of(entry, (z + 1, y, x), extent, 1, turns)
-                    at_ahead = at_grads = 0, 0, 0
-                    for down in range(downs):
-                        for across in range(acrosses):
-                            left, right = down * job.grid_lefts, across * job.grid_rights
-                            for turn in range(runs):
-                                at_ahead, at_grads = fetch(ahead, at_ahead), fetch(grads, at_grads)
-                                begin, end = share(vectors, turn, runs)
-                                run_grid(
-                                    job.grid,
-                                    (lefts + 8 * left, rights + 8 * right, begin, end, sums),
+                length = pieces(vectors, runs)
+                for left in steps(job.left_count, 0, job.grid_lefts):
+                    for right in steps(job.tap_count, 0, job.grid_rights):
+                        for start in steps(vectors, 0, length):
+                            for fetcher in fetchers:
+                                fetcher.fetch()
+                            run = start, least(start + length, vectors)
+                            for grid in cases(job.grid, grids_for(target)):
+                                dot_grid(
+                                    grid, lanes, lefts + 8 * left, rights + 8 * right, run, sums
                                 )
-                            for done in range(0, grid_size, lanes):
-                                fold(sums + 4 * lanes * done, results + 4 * done)
-                            _add_grid(job, ring, totals, left, right, rows, columns)
+                        for done in steps(job.grid_lefts * job.grid_rights, 0, lanes):
+                            fold_lanes(
+                                lanes, sums + 4 * lanes * done, ring + job.results_at + 4 * done
+                            )
+                        _add_grid(job, ring, totals, (left, right), rows, columns)
 
-    return task
+
+def _add_grid(
+    job: Correlate, ring: Any, totals: Any, corner: tuple[Any, Any], rows: Any, columns: Any
+) -> None:
+    addresses, (left, right) = ring + job.table_at, corner
+    for own in steps(left + job.grid_lefts, left):
+        sums = totals + 8 * (own * job.tap_count + right)
+        found = ring + job.results_at + 4 * (own - left) * job.grid_rights
+        for tap in steps(job.grid_rights):
+            value, total = (
+                Variable(to_double(load(FLOAT, found, 4 * tap))),
+                load(DOUBLE, sums, 8 * tap),
+            )
+            with when((value != value) & (total == total)):
+                lag = word(job.lefts, 2 * own + 1)
+                one, other = (
+                    word(addresses, at) + lag for at in (job.tap_count + own, right + tap)
+                )
+                value.set(_dot_inside(one, other, rows, columns, job.window.pitch))
+            store(total + value, sums, 8 * tap)
+
+
+def _dot_inside(left: Any, right: Any, rows: Any, columns: Any, pitch: Any) -> Any:
+    """Leave out the zeros around a staged gradient, which make a NaN of an infinity beside them."""
+    total, row = Variable(0, DOUBLE), Variable(0)
+    with repeating(lambda: (row < rows) & (total == total)):
+        for at in steps(row * pitch + columns, row * pitch):
+            total.add(to_double(load(FLOAT, left, 4 * at) * load(FLOAT, right, 4 * at)))
+        row.add(1)
+    return total
 
 
 # Put weights into the order in which a convolution reads them.
 
 
-def pack(target: Target) -> Any:
-    lanes = target.lanes
-    vector = Layout("float32", lanes, lanes)
-
-    @jit
-    def task(job: Pack, part: int, parts: int) -> int:
-        spare, channels = job.scratch + part * job.scratch_bytes, job.block_channels
-        start, stop = share(job.groups * job.blocks, part, parts)
-        for number in range(start * job.runs, stop * job.runs):
-            row, run = number // job.runs, number % job.runs
-            first, size = job.bounds[run], (job.bounds[run + 1] - job.bounds[run]) * channels
-            before = (row // job.blocks * job.bounds[job.runs] + first) * job.points * job.blocks
-            packed = job.packed + 4 * (before * channels + row % job.blocks * size)
-            for term in range(max(job.terms, 1)):
-                into = pointer_to(float32, spare + 4 * term * size if job.terms else packed)
-                weights = job.weights + (job.places[term] if job.terms else 0)
-                for channel in range(channels):
-                    own, at = weights + job.rows[row * channels + channel], channel
-                    for tap in range(first, job.bounds[run + 1]):
-                        rolled()
-                        into[at] = pointer_to(float32, own + job.taps[tap])[0]
-                        at += channels
-            for point in range(job.points if job.terms else 0):
-                for column in range(0, size, lanes):
-                    place, total = min(column, size - lanes), splat(vector, 0.0)
-                    for term in range(job.terms):
-                        value = load(vector, spare + 4 * term * size, 0, place)
-                        total = fma(job.factors[point * job.terms + term], value, total)
-                    store(vector, packed + 4 * point * job.blocks * size, 0, place, total)
-        return 0
-
-    return task
+def pack(target: Target, job: Pack, part: Any, parts: Any) -> None:
+    spare, channels = job.scratch + part * job.scratch_bytes, job.block_channels
+    vector, is_mixed = vector_of(target.lanes), job.terms > 0
+    for row in share(job.groups * job.blocks, part, parts):
+        for run in steps(job.runs):
+            first, stop = word(job.bounds, run), word(job.bounds, run + 1)
+            size = 4 * (stop - first) * channels
+            before = row // job.blocks * word(job.bounds, job.runs) + first
+            packed = job.packed + 4 * before * job.points * job.blocks * channels
+            packed += row % job.blocks * size
+            for term in steps(greatest(job.terms, 1)):
+                into, weights = where(is_mixed, spare + term * size, packed), Variable(job.weights)
+                with when(is_mixed):
+                    weights.add(word(job.places, term))
+                for channel in steps(channels):
+                    own = weights + word(job.rows, row * channels + channel)
+                    for tap in steps(stop, first):
+                        weight = load(FLOAT, own, word(job.taps, tap))
+                        store(weight, into, 4 * ((tap - first) * channels + channel))
+            for point in steps(where(is_mixed, job.points, 0)):
+                for column in steps(size, 0, 4 * target.lanes):
+                    place, total = least(column, size - 4 * target.lanes), Variable(0, vector)
+                    for term in steps(job.terms):
+                        factor = load(FLOAT, job.factors, 4 * (point * job.terms + term))
+                        total.set(fma(factor, load(vector, spare + term * size, place), total))
+                    store(total, packed + point * job.blocks * size, place)
 
 
 # The statistics of a norm, in one pass and in float64.
 
+_MOMENTS_AHEAD = 2048  # bytes
 
-@jit_in_any_order
-def moments(job: Moments, part: int, parts: int) -> int:
-    source, sums = job.source, pointer_to(float64, job.sums)
-    start, stop = share(job.channels * source.depth, part, parts)
-    for plane in range(start, stop):
-        entry = entry_of(source, 0, plane // source.depth)
-        pivot = float64(pointer_to(float32, address_in(entry, 0, 0, 0)[0])[0])
-        total = squares = 0.0
-        for row in range(source.height):
-            values = pointer_to(float32, address_in(entry, plane % source.depth, row, 0)[0])
-            for at in range(source.width):
-                deviation = values[at] - pivot
-                total += deviation
-                squares += deviation * deviation
-        sums[2 * plane], sums[2 * plane + 1] = total, squares
-    return 0
+
+def moments(target: Target, job: Moments, part: Any, parts: Any) -> None:
+    source, count = job.source, 2 * target.lanes
+    for plane in share(job.channels * source.depth, part, parts):
+        channel = Channel(entry_of(source, 0, plane // source.depth))
+        pivot = to_double(load(FLOAT, channel.start))
+        wide, single = (
+            [Variable(0, kind) for _ in range(2)] for kind in (vector_of(count, DOUBLE), DOUBLE)
+        )
+        whole = 4 * (source.width - source.width % count)
+        for row in steps(source.height):
+            start = channel.address(plane % source.depth, row, 0)
+            for (total, squares), kind, span in (
+                (wide, vector_of(count), (whole, 0, 4 * count)),
+                (single, FLOAT, (4 * source.width, whole, 4)),
+            ):
+                for at in steps(*span):
+                    for line in range(0, 4 * count * (kind is not FLOAT), 64):
+                        prefetch(start + at + _MOMENTS_AHEAD + line)
+                    deviation = to_double(load(kind, start, at)) - pivot
+                    total.add(deviation)
+                    squares.set(fma(deviation, deviation, squares))
+        for power in range(2):
+            store(sum_lanes(wide[power]) + single[power], job.sums, 8 * (2 * plane + power))

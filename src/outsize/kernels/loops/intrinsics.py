@@ -24,15 +24,10 @@ _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _STORED = {"float32": _FLOAT, "float16": _HALF, "bfloat16": _I16, "int32": _I32, INT8: _I8}
 
 
-def jit(function: Callable[..., Any], **more: Any) -> Any:
+def jit(function: Callable[..., Any]) -> Any:
     """Compile a function into its callers."""
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "boundscheck": False}
-    return numba.njit(error_model="numpy", forceinline=True, **options, **more)(function)
-
-
-def jit_in_any_order(function: Callable[..., Any]) -> Any:
-    """As `jit`, but LLVM may reorder its sums, to spread them over a vector's lanes."""
-    return jit(function, fastmath={"reassoc", "contract"})
+    return numba.njit(error_model="numpy", forceinline=True, **options)(function)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,23 +180,6 @@ def where_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return then(a, b, then, otherwise), _lanewise(emit)
 
 
-def emit_activation(builder: Any, x: Any, scale: Any, shift: Any, floor: Any, slope: Any) -> Any:
-    y = _call(builder, "fmuladd", x, scale, shift)
-    y = builder.select(builder.fcmp_ordered(">", floor, y), floor, y)
-    return builder.select(builder.fcmp_ordered("<", y, y.type(None)), builder.fmul(y, slope), y)
-
-
-@_intrinsic
-def activated(_: Any, x: Any, factors: Any) -> Any:
-    """Apply a `View`'s (scale, shift, floor, slope)."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        spread = [values[0], *cgutils.unpack_tuple(builder, values[1])]
-        return _lanewise(emit_activation)(context, builder, x(x, *factors), spread)
-
-    return x(x, factors), generate
-
-
 @_intrinsic
 def reinterpret(_: Any, x: Any) -> Any:
     """The bits of floats, or the floats with these bits."""
@@ -285,7 +263,7 @@ def _narrow(builder: Any, value: Any, element: Any) -> Any:
     return value
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
+def _prefetch(builder: Any, address: Any) -> None:
     pointer = builder.inttoptr(address, _I8.as_pointer())
     signature = ir.FunctionType(ir.VoidType(), [pointer.type, _I32, _I32, _I32])
     function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
@@ -343,12 +321,12 @@ class _Block:
             registers = [kind(None) for kind in struct]
             for number, (start, count) in enumerate(self.spans(length)):
                 if ahead is not None and start * self.item % _LINE_BYTES == 0:
-                    emit_prefetch(builder, self.address(ahead, start))
+                    _prefetch(builder, self.address(ahead, start))
                 stored = builder.load(self.pointer(row, start, count), align=self.item)
                 values = self.scaled(row, _widen(builder, stored))
                 registers[number] = _resize(builder, values, registers[number].type.count)
             if ahead is not None and self.row_bytes % _LINE_BYTES:  # Such rows straddle lines.
-                emit_prefetch(builder, self.address(ahead, length - 1 + 4 * self.is_scaled))
+                _prefetch(builder, self.address(ahead, length - 1 + 4 * self.is_scaled))
             builder.store(cgutils.make_anonymous_struct(builder, registers), result)
         return builder.load(result)
 
@@ -391,46 +369,12 @@ def store(_: Any, layout: Any, base: Any, row: Any, column: Any, value: Any) -> 
     return types.void(layout, *[types.int64] * 3, value), generate
 
 
-# Single registers
-
-
-@_intrinsic
-def every_other(_: Any, first: Any, second: Any) -> Any:
-    """The even lanes of `first`, and then the odd ones of `second`."""
-    size = first.length
-    picks = ir.VectorType(_I32, size)([*range(0, size, 2), *range(size + 1, 2 * size, 2)])
-    return first(first, second), _lanewise(lambda builder, *ab: builder.shuffle_vector(*ab, picks))
-
-
-@_intrinsic
-def interleave(_: Any, evens: Any, odds: Any) -> Any:
-    """The lower halves of both, lane by lane in turn."""
-    size = evens.length
-    picks = ir.VectorType(_I32, size)([lane // 2 + lane % 2 * size for lane in range(size)])
-    return evens(evens, odds), _lanewise(lambda builder, *ab: builder.shuffle_vector(*ab, picks))
-
-
-# Loops
-
-
-def keep_rolled(builder: Any) -> None:
-    """Emit no instruction, but one that LLVM may not copy into the remainder of a loop."""
-    nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
-    builder.call(nothing, [], attrs=("convergent", "nounwind"))
-
-
-@_intrinsic
-def rolled(_: Any) -> Any:
-    """Keep the loops around this from being unrolled, which bloats short ones to no gain."""
-    return types.void(), lambda _, builder, *__: keep_rolled(builder)
-
-
 # Pointers
 
 
 @_intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    return types.void(types.int64), lambda _, builder, __, values: emit_prefetch(builder, values[0])
+    return types.void(types.int64), lambda _, builder, __, values: _prefetch(builder, values[0])
 
 
 @_intrinsic

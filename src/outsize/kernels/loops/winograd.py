@@ -5,42 +5,51 @@ it works on the piece of one tile, with masks for the borders. Along the planes 
 vectors of the strip.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from llvmlite import ir
-from numba.core import cgutils
-from numpy import float32, int64
-
-from outsize.kernels.blocks import FORMS, Block, Form, winograd_block
+from outsize.kernels.blocks import FORMS, Form, winograd_block
 from outsize.kernels.jobs import CHANNEL_BYTES, Winograd
-from outsize.kernels.loops.intrinsics import (
-    address_of,
-    atomic_add,
-    emit_activation,
-    emit_prefetch,
-    jit,
-    keep_rolled,
-    pointer_to,
+from outsize.kernels.loops.emitter import (
+    FLOAT,
+    Variable,
+    cases,
+    claimed,
+    either,
+    fence,
+    fma,
+    is_within,
+    least,
+    load,
+    load_masked,
+    numbered,
+    opaque,
+    pieces,
+    prefetch,
+    repeating,
+    steps,
+    store,
+    store_masked,
+    sum_lanes,
+    to_int32,
+    vector_of,
+    when,
+    where,
+    word,
 )
-from outsize.kernels.loops.registers import Code, one_of
-from outsize.kernels.loops.staging import clear
+from outsize.kernels.loops.registers import add_products, put_down, zeros
+from outsize.kernels.loops.staging import Channel, clear, entry_of
 from outsize.kernels.target import Target
 
 _ROWS = FORMS[0]
-_RESULTS, _POINTS = _ROWS.results, _ROWS.points
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 _WEIGHTS_AHEAD = 2048  # bytes
 
 
-def _to_points(code: Code, form: Form, d: Sequence[Any]) -> list[Any]:
-    fma, builder = code.fma, code.builder
+def _to_points(form: Form, d: Sequence[Any]) -> list[Any]:
     if form.results == 1:
         return [*d]
     if form.results == 2:
-        add, sub = builder.fadd, builder.fsub
-        return [sub(d[2], d[0]), add(d[2], d[1]), sub(d[2], d[1]), sub(d[3], d[1])]
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
     (a, b), inner = form.roots, []
     for root, other in ((a, b), (b, a)):
         even, odd = fma(-(other**2), d[2], d[4]), fma(-(other**2), d[1], d[3])
@@ -49,280 +58,184 @@ def _to_points(code: Code, form: Form, d: Sequence[Any]) -> list[Any]:
     return [ends[0], *inner, ends[1]]
 
 
-def _to_results(code: Code, form: Form, m: Sequence[Any]) -> list[Any]:
-    builder, results = code.builder, []
-    pairs = [*zip(m[1:-1:2], m[2:-1:2], strict=True)]
-    both = [[combine(*pair) for pair in pairs] for combine in (builder.fadd, builder.fsub)]
+def _to_results(form: Form, m: Sequence[Any]) -> list[Any]:
+    pairs, results = [*zip(m[1:-1:2], m[2:-1:2], strict=True)], []
+    both = [a + b for a, b in pairs], [a - b for a, b in pairs]
     for power in range(form.results):
-        total = m[0] if power == 0 else m[-1] if power == form.results - 1 else code.vector(-0.0)
+        total = m[0] if power == 0 else m[-1] if power == form.results - 1 else -0.0
         for root, value in zip(form.roots, both[power % 2], strict=True):
-            total = code.fma(root**power, value, total)
+            total = fma(root**power, value, total)
         results.append(total)
     return results
 
 
-@contextlib.contextmanager
-def _loop(code: Code, stop: Any, step: int = 1) -> Iterator[Any]:
-    with cgutils.for_range_slice(code.builder, _I64(0), stop, _I64(step)) as (index, _):
-        keep_rolled(code.builder)
-        yield index
+class _Piece(NamedTuple):
+    """The part of one tile that lies in a strip."""
+
+    place: Any  # in the strip
+    length: Any
+    sample: Any
+    z: Any  # of its first result
+    y: Any
+    x: Any
 
 
-def _sum(code: Code, start: Any, *products: tuple[Any, Any]) -> Any:
-    for pair in products:
-        factors = (_I64(one) if isinstance(one, int) else one for one in pair)
-        start = code.builder.add(start, code.builder.mul(*factors))
-    return start
-
-
-def _columns(code: Code, first: Any) -> Any:
-    numbers = ir.VectorType(_I32, code.lanes)([*range(code.lanes)])
-    return code.builder.add(code.splat(code.builder.trunc(first, _I32)), numbers)
-
-
-def _masked(code: Code, address: Any, mask: Any, value: Any = None) -> Any:
-    """Load, with zeros outside the mask, or store `value`."""
-    operands = [code.at(address, 0, code.vector), _I32(4), mask]
-    operands = [*operands, code.vector(None)] if value is None else [value, *operands]
-    kind, verb = (code.vector, "load") if value is None else (ir.VoidType(), "store")
-    signature = ir.FunctionType(kind, [operand.type for operand in operands])
-    name = f"llvm.masked.{verb}.v{code.lanes}f32.p0"
-    function = cgutils.get_or_insert_function(code.builder.module, signature, name)
-    return code.builder.call(function, operands)
-
-
-class _Channel:
-    """An entry of a `View` whose rows are dense."""
-
-    def __init__(self, code: Code, entry: Any) -> None:
-        self._code = code
-        self._start, self._plane, self.row = (code.load(entry, at, _I64) for at in (0, 8, 16))
-        self._factors = [code.broadcast(entry, at) for at in range(32, CHANNEL_BYTES, 4)]
-
-    def address(self, z: Any, y: Any, x: Any) -> Any:
-        return _sum(self._code, self._start, (z, self._plane), (y, self.row), (x, 4))
-
-    def read(self, address: Any, mask: Any) -> Any:
-        code = self._code
-        value = emit_activation(code.builder, _masked(code, address, mask), *self._factors)
-        return code.builder.select(mask, value, code.vector(None))
-
-
-def _read_rows(code: Code, _: None, *arguments: Any) -> None:
-    """Transform `length` columns of a tile's input along the rows, into the spare area."""
-    entry, following, z, y, x, length, depth, height, width, planes, spare, step = arguments
-    builder, source, zero = code.builder, _Channel(code, entry), _I64(0)
-    ahead = builder.sub(code.load(following, 0, _I64), code.load(entry, 0, _I64))
-    with _loop(code, planes) as plane:
-        own, rows = builder.add(z, plane), []
-        for row in (builder.add(y, _I64(number)) for number in range(_POINTS)):
-            inside = builder.and_(
-                builder.icmp_unsigned("<", own, depth), builder.icmp_unsigned("<", row, height)
-            )
-            # A masked load is slow at an address that is not mapped.
-            address = source.address(*(builder.select(inside, n, zero) for n in (own, row)), x)
-            limit = builder.trunc(builder.select(inside, width, zero), _I32)
-            rows.append((address, code.splat(limit)))
-        with _loop(code, length, code.lanes) as column:
-            columns, values = _columns(code, builder.add(x, column)), []
-            for start, limit in rows:
-                address = _sum(code, start, (column, 4))
-                emit_prefetch(builder, builder.add(address, ahead))
-                values.append(source.read(address, builder.icmp_unsigned("<", columns, limit)))
-            target = _sum(code, spare, (builder.mul(plane, step), _POINTS), (column, 4))
-            for point, value in enumerate(_to_points(code, _ROWS, values)):
-                code.store(target, code.times(step, point), value)
-
-
-def _across_planes(code: Code, shape: tuple[Form, bool], *arguments: Any) -> None:
-    """Transform a strip along the planes, forth or back. Each side has a step between points."""
-    source, source_step, target, target_step, strip = arguments
-    form, back = shape
-    with _loop(code, _I64(_POINTS)) as row, _loop(code, strip, code.lanes) as column:
-        first = _sum(code, source, (row, source_step), (column, 4))
-        values = [
-            code.load(first, code.times(source_step, _POINTS * n)) for n in range(form.points)
-        ]
-        first = _sum(code, target, (row, target_step), (column, 4))
-        for n, value in enumerate((_to_results if back else _to_points)(code, form, values)):
-            code.store(first, code.times(target_step, _POINTS * n), value)
-
-
-def _multiply(code: Code, block: Block, *arguments: Any) -> None:
-    """Sum a block over `count` input channels, and add that to the sums unless they are `fresh`."""
-    source, weights, count, sums, pitch, fresh = arguments
-    builder, size, each = code.builder, 4 * code.lanes, 4 * 3 * block.channels
-    totals = code.sums(block.channels, block.vectors)
-    with _loop(code, count) as channel:
-        row, own = _sum(code, source, (channel, pitch)), _sum(code, weights, (channel, each))
-        for line in range(0, each, 64):
-            emit_prefetch(builder, builder.add(own, _I64(_WEIGHTS_AHEAD + line)))
-        for tap in range(3):
-            keep_rolled(builder)  # Or LLVM loads ahead, and runs out of registers.
-            values = [code.load(row, 4 * tap + size * n) for n in range(block.vectors)]
-            for number, of_output in enumerate(totals):
-                weight = code.broadcast(own, 4 * (tap * block.channels + number))
-                for total, value in zip(of_output, values, strict=True):
-                    code.accumulate(total, weight, value)
-    places = [
-        (total, _sum(code, sums, (pitch, number)), size * n)
-        for number, of_output in enumerate(totals)
-        for n, total in enumerate(of_output)
-    ]
-    with builder.if_then(builder.icmp_signed("==", fresh, _I64(0))):
-        for total, *place in places:
-            builder.store(builder.fadd(builder.load(total), code.load(*place)), total)
-    for total, address, offset in places:
-        code.store(address, offset, builder.load(total))
-
-
-def _write_rows(code: Code, _: None, *arguments: Any) -> None:
-    """Transform back along the rows, and write. `check` becomes NaN if a result is not finite."""
-    entry, following, other, bias, z, y, x, length, planes, rows, spare, step, check = arguments
-    builder, out = code.builder, _Channel(code, entry)
-    ahead = builder.sub(code.load(following, 0, _I64), code.load(entry, 0, _I64))
-    has_add = builder.icmp_signed("!=", other, _I64(0))
-    add, bias = _Channel(code, builder.select(has_add, other, entry)), code.broadcast(bias, 0)
-    seen = cgutils.alloca_once(builder, code.vector)
-    builder.store(code.load(check, 0), seen)
-    with _loop(code, planes) as plane, _loop(code, length, code.lanes) as column:
-        first = _sum(code, spare, (builder.mul(plane, step), _POINTS), (column, 4))
-        points = [code.load(first, code.times(step, point)) for point in range(_POINTS)]
-        mask = builder.icmp_signed(
-            "<", _columns(code, column), code.splat(builder.trunc(length, _I32))
-        )
-        corner = builder.add(z, plane), y, builder.add(x, column)
-        starts = out.address(*corner), add.address(*corner)
-        for row, result in enumerate(_to_results(code, _ROWS, points)):
-            with builder.if_then(builder.icmp_signed("<", _I64(row), rows), likely=True):
-                code.accumulate(seen, 0.0, builder.select(mask, result, code.vector(None)))
-                value = cgutils.alloca_once(builder, code.vector)
-                builder.store(builder.fadd(result, bias), value)
-                with builder.if_then(has_add):
-                    address = _sum(code, starts[1], (add.row, row))
-                    emit_prefetch(builder, builder.add(address, ahead))
-                    builder.store(builder.fadd(builder.load(value), add.read(address, mask)), value)
-                address = _sum(code, starts[0], (out.row, row))
-                emit_prefetch(builder, builder.add(address, ahead))
-                is_full = builder.icmp_signed("<=", builder.add(column, _I64(code.lanes)), length)
-                with builder.if_else(is_full) as (full, partial):  # Masked stores may be slow.
-                    with full:
-                        code.store(address, 0, builder.load(value))
-                    with partial:
-                        _masked(code, address, mask, builder.load(value))
-    code.store(check, 0, builder.load(seen))
-
-
-_PIECE_WORDS = 6
-
-
-@jit
-def _cut(job: Winograd, start: int, pieces: Any) -> int:
-    """List the strip's pieces of tiles: place in it, length, sample, plane, row and column."""
-    pitch, at, count = job.out.width + 2, 0, 0
-    while at < min(job.strip, job.line - start):
+def _cut(job: Winograd, start: Any, table: Any) -> Callable[[], Iterator[_Piece]]:
+    """List the pieces of the strip at `start` in a table. Return a way to loop over them."""
+    pitch, at, end = job.out.width + 2, Variable(0), Variable(table)
+    with repeating(lambda: at < least(job.strip, job.line - start)):
         tile, x = (start + at) // pitch, (start + at) % pitch
         sample, z, y = tile // (job.deep * job.down), tile // job.down % job.deep, tile % job.down
-        length = min(pitch - x, job.strip - at)
-        pieces[count], pieces[count + 1], pieces[count + 2] = at, length, sample
-        pieces[count + 3], pieces[count + 4], pieces[count + 5] = z * job.planes, y * _RESULTS, x
-        at, count = at + length, count + _PIECE_WORDS
-    return count
+        length = least(pitch - x, job.strip - at)
+        for field in _Piece(at, length, sample, z * job.planes, y * _ROWS.results, x):
+            store(field, end)
+            end.add(8)
+        at.add(length)
+
+    def each() -> Iterator[_Piece]:
+        for entry in steps(end, table, 8 * len(_Piece._fields)):
+            yield _Piece(*(word(entry, number) for number in range(len(_Piece._fields))))
+
+    return each
 
 
-def winograd(target: Target) -> Any:
-    lanes, block = target.lanes, winograd_block(target)
-    read_rows, write_rows = (
-        one_of(_read_rows, [None], lanes, 12),
-        one_of(_write_rows, [None], lanes, 13),
+def _gap_to_next(entry: Any, is_last: Any) -> Any:
+    """From a channel's voxels to those of the next, which are prefetched meanwhile."""
+    return word(where(is_last, entry, entry + CHANNEL_BYTES)) - word(entry)
+
+
+def _read_rows(lanes: int, job: Winograd, piece: _Piece, channel: Any, spare: Any) -> None:
+    """Transform a piece of the input along the rows, into the spare area."""
+    view, entry = job.source, entry_of(job.source, piece.sample, channel)
+    source, ahead = Channel(entry), _gap_to_next(entry, channel + 1 == job.inputs)
+    x = piece.x + job.start_x
+    for plane in steps(job.reach):
+        z, rows = piece.z + job.start_z + plane, []
+        for y in (piece.y + job.start_y + number for number in range(_ROWS.points)):
+            inside = is_within(z, view.depth) & is_within(y, view.height)
+            # A masked load is slow at an address that is not mapped.
+            start = where(inside, source.address(z, y, x), source.start)
+            rows.append((start, to_int32(where(inside, view.width, 0))))
+        target = spare + plane * _ROWS.points * job.spare_bytes + 4 * piece.place
+        for column in steps(piece.length, 0, lanes):
+            columns, values = numbered(lanes, x + column), []
+            for start, limit in rows:
+                prefetch(start + 4 * column + ahead)
+                mask = is_within(columns, limit)
+                values.append(
+                    where(mask, source.activated(load_masked(start + 4 * column, mask)), 0)
+                )
+            for point, value in enumerate(_to_points(_ROWS, values)):
+                store(value, target + 4 * column, point * job.spare_bytes)
+
+
+def _across_planes(
+    lanes: int,
+    job: Winograd,
+    transform: Callable[..., list[Any]],
+    source: tuple[Any, Any],
+    target: tuple[Any, Any],
+) -> None:
+    """Transform a strip along the planes. Each side is an address, and the step between points."""
+
+    def place(side: tuple[Any, Any], plane: int, row: Any) -> Any:
+        return side[0] + (plane * _ROWS.points + row) * side[1]
+
+    for form in cases(job.form, FORMS):
+        for row in steps(_ROWS.points):
+            for column in steps(4 * job.strip, 0, 4 * lanes):
+                values = [
+                    load(vector_of(lanes), place(source, n, row), column)
+                    for n in range(form.points)
+                ]
+                for plane, value in enumerate(transform(form, values)):
+                    store(value, place(target, plane, row), column)
+
+
+def _multiply(
+    target: Target, job: Winograd, area: Any, weights: Variable, count: Any, adds: Any
+) -> None:
+    """At each point, sum over `count` input channels. `weights` moves past those that it uses."""
+    (channels, vectors, _), lanes, pitch = winograd_block(target), target.lanes, 4 * job.strip
+    each = 4 * 3 * channels
+    for point in steps(job.reach * _ROWS.points):
+        values = area + job.source_at + point * job.source_bytes
+        results = area + job.sums_at + point * job.sum_bytes
+        for first in steps(job.share, 0, channels):
+            for place in steps(pitch, 0, 4 * lanes * vectors):
+                sums = zeros(channels, vectors, lanes)
+                for channel in steps(count):
+                    row, own = values + place + channel * pitch, weights + channel * each
+                    for line in range(0, each, 64):
+                        prefetch(own + _WEIGHTS_AHEAD + line)
+                    for tap in range(3):
+                        fence()  # Or LLVM loads ahead, and runs out of registers.
+                        offsets = (4 * (tap + lanes * number) for number in range(vectors))
+                        loaded = [load(vector_of(lanes), row, offset) for offset in offsets]
+                        add_products(sums, loaded, own + 4 * tap * channels)
+                put_down(sums, opaque(results + first * pitch + place), opaque(pitch), adds)
+            weights.add(count * each)
+
+
+def _write_rows(
+    lanes: int, job: Winograd, piece: _Piece, channel: Any, spare: Any, check: Variable
+) -> None:
+    """Transform back along the rows, and write. `check` becomes NaN if a result is not finite."""
+    entry, has_add, bias = (
+        entry_of(job.out, piece.sample, channel),
+        job.add.table != 0,
+        Variable(0, FLOAT),
     )
-    across = one_of(_across_planes, [(f, back) for f in FORMS for back in (False, True)], lanes, 5)
-    multiply = one_of(_multiply, [block], lanes, 6)
-    channels, band = block.channels, 4 * lanes * block.vectors
+    other = where(has_add, entry_of(job.add, piece.sample, channel), entry)
+    out, add, length = Channel(entry), Channel(other), piece.length - 2
+    ahead, add_ahead = (_gap_to_next(one, channel + 1 == job.outputs) for one in (entry, other))
+    with when(job.bias != 0):
+        bias.set(load(FLOAT, job.bias, 4 * channel))
+    for plane in steps(least(job.planes, job.out.depth - piece.z)):
+        first = spare + plane * _ROWS.points * job.spare_bytes + 4 * piece.place
+        starts = [one.address(piece.z + plane, piece.y, piece.x) for one in (out, add)]
+        for column in steps(length, 0, lanes):
+            offsets = (4 * column + point * job.spare_bytes for point in range(_ROWS.points))
+            points = [load(vector_of(lanes), first, offset) for offset in offsets]
+            mask = numbered(lanes, column) < to_int32(length)
+            for row, result in enumerate(_to_results(_ROWS, points)):
+                with when(piece.y + row < job.out.height):
+                    check.set(fma(0, where(mask, result, 0), check))
+                    value = Variable(result + bias)
+                    with when(has_add):
+                        address = starts[1] + row * add.row + 4 * column
+                        prefetch(address + add_ahead)
+                        value.add(add.activated(load_masked(address, mask)))
+                    address = starts[0] + row * out.row + 4 * column
+                    prefetch(address + ahead)
+                    with either(column + lanes <= length) as (whole, partial):
+                        with whole:  # Some processors are slow at masked stores.
+                            store(value, address)
+                        with partial:
+                            store_masked(value, address, mask)
 
-    @jit
-    def task(job: Winograd, part: int, parts: int) -> int:
-        source, out, add, strip = job.source, job.out, job.add, job.strip
-        spare = job.scratch + part * job.scratch_bytes
-        points, sums, pitch = spare + job.source_at, spare + job.sums_at, 4 * strip
-        check, pieces = spare + job.check_at, pointer_to(int64, spare + job.pieces_at)
-        total = (job.outputs + job.share - 1) // job.share * job.strips
-        clear(spare, sums)
-        clear(check, check + 128)  # Its second half is a bias of zero.
-        number = stop = 0
-        while True:
-            if number == stop:
-                number = atomic_add(job.cursor, 0, job.turn)
-                stop = number + job.turn
-            if number >= total:
-                break
-            first, start = number // job.strips * job.share, number % job.strips * (strip - 2)
-            count, number = _cut(job, start, pieces), number + 1
-            weights = job.weights + 4 * first * job.reach * _POINTS * job.inputs * 3
-            for turn in range((job.inputs + job.chunk - 1) // job.chunk):
-                chunk = turn * job.chunk
-                size = min(job.chunk, job.inputs - chunk)
-                for own in range(size):
-                    step = CHANNEL_BYTES if chunk + own + 1 < job.inputs else 0
-                    for at in range(0, count, _PIECE_WORDS):
-                        entry = source.table + pieces[at + 2] * source.sample
-                        entry += (chunk + own) * CHANNEL_BYTES
-                        read_rows(
-                            0,
-                            (
-                                entry,
-                                entry + step,
-                                pieces[at + 3] + job.start_z,
-                                pieces[at + 4] + job.start_y,
-                                pieces[at + 5] + job.start_x,
-                                pieces[at + 1],
-                                source.depth,
-                                source.height,
-                                source.width,
-                                job.reach,
-                                spare + 4 * pieces[at],
-                                job.spare_bytes,
-                            ),
-                        )
-                    to = points + own * pitch
-                    across(2 * job.form, (spare, job.spare_bytes, to, job.source_bytes, strip))
-                for point in range(job.reach * _POINTS):
-                    for own in range(0, job.share, channels):
-                        for place in range(0, pitch, band):
-                            values = points + point * job.source_bytes + place
-                            to = sums + point * job.sum_bytes + own * pitch + place
-                            multiply(0, (values, weights, size, to, pitch, int64(chunk == 0)))
-                        weights += 4 * size * 3 * channels
-            for channel in range(first, min(first + job.share, job.outputs)):
-                values = sums + (channel - first) * pitch
-                across(2 * job.form + 1, (values, job.sum_bytes, spare, job.spare_bytes, strip))
-                step = CHANNEL_BYTES if channel + 1 < job.outputs else 0
-                bias = address_of(job.bias)
-                for at in range(0, count, _PIECE_WORDS):
-                    sample, z, y = pieces[at + 2], pieces[at + 3], pieces[at + 4]
-                    entry = out.table + sample * out.sample + channel * CHANNEL_BYTES
-                    other = add.table + sample * add.sample + channel * CHANNEL_BYTES
-                    write_rows(
-                        0,
-                        (
-                            entry,
-                            entry + step,
-                            other if add.table else 0,
-                            bias + 4 * channel if bias else check + 64,
-                            z,
-                            y,
-                            pieces[at + 5],
-                            pieces[at + 1] - 2,
-                            min(job.planes, out.depth - z),
-                            out.height - y,
-                            spare + 4 * pieces[at],
-                            job.spare_bytes,
-                            check,
-                        ),
-                    )
-        flags = 0
-        for lane in range(lanes):
-            flags |= pointer_to(float32, check)[lane] != 0
-        return flags
 
-    return task
+def winograd(target: Target, job: Winograd, part: Any, parts: Any) -> Any:
+    lanes, area, pitch = target.lanes, job.scratch + part * job.scratch_bytes, 4 * job.strip
+    spare, total = (area, job.spare_bytes), pieces(job.outputs, job.share) * job.strips
+    check = Variable(0, vector_of(lanes))
+    clear(lanes, area, area + job.sums_at)  # Denormal floats from another job would be slow.
+    for turn in claimed(job.cursor, pieces(total, job.turn)):
+        for number in steps(least((turn + 1) * job.turn, total), turn * job.turn):
+            first, start = number // job.strips * job.share, number % job.strips * (job.strip - 2)
+            each_piece = _cut(job, start, area + job.pieces_at)
+            weights = Variable(job.weights + 4 * first * job.reach * _ROWS.points * job.inputs * 3)
+            for chunk in steps(job.inputs, 0, job.chunk):
+                count = least(job.chunk, job.inputs - chunk)
+                for own in steps(count):
+                    for piece in each_piece():
+                        _read_rows(lanes, job, piece, chunk + own, area)
+                    points = area + job.source_at + own * pitch, job.source_bytes
+                    _across_planes(lanes, job, _to_points, spare, points)
+                _multiply(target, job, area, weights, count, chunk > 0)
+            for own in steps(least(job.share, job.outputs - first)):
+                sums = area + job.sums_at + own * pitch, job.sum_bytes
+                _across_planes(lanes, job, _to_results, sums, spare)
+                for piece in each_piece():
+                    _write_rows(lanes, job, piece, first + own, area, check)
+    return where(sum_lanes(check) != 0, 1, 0)
