@@ -13,6 +13,7 @@ from torch.export import Dim
 
 from outsize import bundles
 from outsize.cli import applying
+from outsize.volumes import precision
 
 NETWORK = """
 from torch import nn
@@ -268,3 +269,18 @@ def test_a_scan_that_is_stored_another_way_is_turned_for_a_bundle(case, outsize,
     assert code == 0, shown
     np.testing.assert_array_equal((found := nibabel.load("out.nii")).affine, turned.affine)
     np.testing.assert_allclose(nibabel.as_closest_canonical(found).get_fdata(), expected, atol=1e-5)
+
+
+def test_bfloat16_is_asked_for_by_a_flag(case, outsize, monkeypatch):
+    wide = ("my network.py:wide", "in.nii.gz", "out.nii.gz", "--patch=whole")
+    with Path("my network.py").open("a") as file:
+        file.write("wide = lambda: nn.Sequential(nn.Conv3d(1, 32, 1), nn.Conv3d(32, 32, 3))")
+    monkeypatch.setattr(precision, "instructions", lambda: "matrices")
+    assert "bfloat16_conv" in outsize(*wide, "--precision=bfloat16", "--plan")[1]
+    assert "bfloat16_conv" not in outsize(*wide, "--plan")[1]
+    monkeypatch.setattr(precision, "instructions", lambda: None)
+    code, _, shown = outsize(*wide, "--precision=bfloat16")
+    assert (code, "Running in float32" in shown) == (0, True)
+    code, _, shown = outsize(*wide, "--precision=half")
+    assert code
+    assert '--precision must be "float32" or "bfloat16"' in shown

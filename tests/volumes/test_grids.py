@@ -22,7 +22,9 @@ class Network(nn.Module):
 
 
 def voxel_map(function):
-    graph = Job(Network(function), [torch.ones(1, 3, *SIZES)], {}, None, sharded=False).graph
+    graph = Job(
+        Network(function), [torch.ones(1, 3, *SIZES)], {}, None, precision="float32", sharded=False
+    ).graph
     return graph.voxel_map(graph.outputs[0])
 
 

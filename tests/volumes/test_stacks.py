@@ -54,7 +54,7 @@ def test_slices_go_to_a_file_and_a_tensor_and_lie_where_the_model_puts_them(tmp_
     volumes.apply(model, x, [tmp_path / "out.npy", tops])
     found = torch.from_numpy(np.load(tmp_path / "out.npy"))[None], tops
     torch.testing.assert_close(found, by_slice(model, x))
-    graph = choose_job(model, [x], None, sharded=False, workers=1).graph
+    graph = choose_job(model, [x], None, precision="float32", sharded=False, workers=1).graph
     expected = [[1, 0, 0, 0], [0, 0, 1, 1], [0, 1, 0, 1], [0, 0, 0, 1]]
     assert graph.voxel_map(graph.outputs[0]).tolist() == expected
 

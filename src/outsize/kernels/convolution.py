@@ -439,10 +439,13 @@ def pack(
     parts = min(current_team().size, size // _WORTH_SHARING + 1)
     packed = _reserve("packed", max(4 * size, PACKED_BYTES))
     tables = taps.ctypes.data, bounds.ctypes.data, len(bounds) - 1
-    job = Pack(weights.ctypes.data, packed, rows.ctypes.data, *rows.shape, *tables, points)
+    groups, blocks, channels = rows.shape
+    job = Pack(
+        weights.ctypes.data, packed, rows.ctypes.data, groups, blocks, channels, *tables, points
+    )
     if mix:
         places, factors = mix
-        area = round_up(4 * places.size * int(np.diff(bounds).max()) * rows.shape[2], LINE_BYTES)
+        area = round_up(4 * places.size * int(np.diff(bounds).max()) * channels, LINE_BYTES)
         job = job._replace(terms=places.size, places=places.ctypes.data)
         job = job._replace(
             factors=factors.ctypes.data, scratch=scratch(parts * area)[1], scratch_bytes=area

@@ -90,8 +90,8 @@ def read_row(
     with when(is_long & (step == 8)):
         for at in steps(stop, start, lanes):
             own = 4 * least(at, last)
-            both = (load(vector, source, 2 * own + more) for more in (0, 4 * lanes - 4))
-            evens = pick(*both, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+            low, high = (load(vector, source, 2 * own + more) for more in (0, 4 * lanes - 4))
+            evens = pick(low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
             store(channel.activated(evens), target, own)
     with when((start > last) | ((step != 4) & (step != 8))):
         for at in steps(stop, start):
@@ -162,8 +162,8 @@ def write_row(
                 if is_plain:
                     put(load(vector, results, own), own, own)
                 else:
-                    both = (load(vector, row, own >> 1) for row in (results, results + gap))
-                    put(pick(*both, [n // 2 + n % 2 * lanes for n in range(lanes)]), own, own)
+                    low, high = (load(vector, row, own >> 1) for row in (results, results + gap))
+                    put(pick(low, high, [n // 2 + n % 2 * lanes for n in range(lanes)]), own, own)
                 at.add(lanes)
     way, place = Variable(0), Variable(where(ways == 2, at >> 1, at))
     for column in steps(size, at):
