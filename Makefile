@@ -67,6 +67,7 @@ bench: .venv/installed .venv-bench/installed
 	$(BIN)/python -m benchmarks.feed.days
 	.venv-bench/bin/python -m benchmarks.records
 	$(BIN)/python -m benchmarks.volumes
+	$(BIN)/python -m benchmarks.answers
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.serving.many
 

@@ -15,7 +15,7 @@ HASH_ONE_TEXT = """
 import sys
 import numpy as np
 from outsize.kernels.text import hash_texts
-[found] = hash_texts(np.array([0, 7]), np.frombuffer(b"outsize", np.uint8)).view(np.uint64)
+[found] = hash_texts(np.array([0, 7]), np.frombuffer(b"outsize", np.uint8))[0].view(np.uint64)
 print(found, "compiled" if "numba" in sys.modules else "cached", "torch" in sys.modules)
 """
 EXPECTED = str(xxhash.xxh64_intdigest(b"outsize"))

@@ -12,7 +12,7 @@ def test_hashes_are_xxh64_at_every_length_and_alignment():
     data = random.integers(0, 256, offsets[-1], dtype=np.uint8)
     texts = np.split(data, offsets)[1:-1]
     expected = [xxhash.xxh64_intdigest(text.tobytes()) for text in texts]
-    assert hash_texts(offsets, data).view(np.uint64).tolist() == expected
+    assert hash_texts(offsets, data)[0].view(np.uint64).tolist() == expected
 
 
 @pytest.mark.parametrize("offsets", [[], [0, 5], [-1, 2], [2, 1]])

@@ -55,6 +55,7 @@ class Bundle:
                 f"{self.path} was saved without an encoding, so it takes tensors, not raw "
                 "columns. Call it as you would the model."
             )
+        self.program.prepare()
         encoded = self.encoding.encode(columns).values()
         names = (spec.name for spec in self.program.inputs)
         return self.program.run(dict(zip(names, encoded, strict=True)))

@@ -1,9 +1,13 @@
 """Run an exported program, after checking that the arguments are ones it was exported for."""
 
+import contextlib
 import copy
 import functools
 import inspect
+import itertools
 import keyword
+import logging
+import threading
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +16,8 @@ import torch
 from torch.export import ExportedProgram
 
 from outsize.bundles.graph import guard_lookups, place_tensors, redirect
+from outsize.bundles.prepared import Prepared
+from outsize.bundles.ragged import find_ragged
 from outsize.bundles.signature import (
     TensorSpec,
     argument_names,
@@ -19,13 +25,18 @@ from outsize.bundles.signature import (
     input_specs,
     output_specs,
 )
+from outsize.bundles.tape import Unsuitable
+from outsize.bundles.tape_tracer import GUARDS
 from outsize.devices.choice import HOST, is_gpu
 from outsize.devices.transfers import link
-from outsize.errors import ArgumentError
+from outsize.errors import ArgumentError, OutsizeError
+from outsize.tables.interface import readable
 from outsize.torch_private import pytree, taken_apart
 
 _ID_DTYPES = ("int32", "int64")
 _MANY_TENSORS = 1000
+_MOST_SIZES = 256
+_PREPARING = threading.Lock()
 
 
 class Program:
@@ -51,6 +62,9 @@ class Program:
         )
         self._names = _rename_tensors(exported)
         module = exported.module()
+        self._graph = module.graph if device == HOST else None
+        self._prepared: Prepared | None = None
+        self._passed: set[tuple[int, ...]] = set()
         guard_lookups(module, on_gpu=is_gpu(device))
         redirect(module, device)
         # `forward` holds torch's guards on sizes. The hooks around it only repeat our own checks.
@@ -64,7 +78,9 @@ class Program:
         for name, tensor in tensors.items():
             if (old := attributes.get(self._names[name])) is not None:
                 attributes[self._names[name]] = tensor if old.is_cpu else tensor.to(old.device)
-        twin._attributes = attributes
+        twin._attributes, twin._graph, twin._prepared = attributes, None, None
+        with contextlib.suppress(Unsuitable):
+            twin._prepared = self._prepared and self._prepared.with_attributes(attributes)
         twin._forward = functools.partial(self._function, _nested(attributes))
         return twin
 
@@ -84,8 +100,60 @@ class Program:
             if spec.name not in tensors:
                 raise ArgumentError(f'input "{spec.name}" is missing. {self._usage()}')
             leaves[position] = tensors[spec.name]
-        results = pytree.tree_leaves(self._run(leaves))
+        results = self._prepared and self._run_prepared(self._prepared, leaves)
+        results = results or pytree.tree_leaves(self._run(leaves))
         return {spec.name: results[position] for position, spec in self._outputs.items()}
+
+    def prepare(self) -> None:
+        """From now on `run` uses one kernel, if the graph suits that and they agree on a trial."""
+        with _PREPARING if self._graph else contextlib.nullcontext():
+            if self._graph and len(self._inputs) == len(self._example):
+                self._prepare(self._graph)
+            self._graph = None
+
+    def _prepare(self, graph: torch.fx.Graph) -> None:
+        ragged = {
+            name for each in find_ragged(self.exported) for name in (each.divider, *each.values)
+        }
+        lists = {at for at, spec in self._inputs.items() if spec.name in ragged}
+        try:
+            prepared = Prepared(graph, self._attributes, lists)
+            for inputs in prepared.trials(self._example):
+                self._check(prepared, inputs)
+        except Unsuitable as cause:
+            logging.getLogger("outsize.bundles").debug("Torch runs the graph, as %s.", cause)
+        else:
+            self._prepared = prepared
+
+    def _check(self, prepared: Prepared, inputs: list[torch.Tensor]) -> None:
+        try:
+            wanted = pytree.tree_leaves(self._run(list(inputs)))
+        except (OutsizeError, IndexError, RuntimeError) as error:
+            raise Unsuitable(f"it refuses a trial: {error}") from None
+        for ours, theirs in zip(prepared.run(inputs) or (), wanted, strict=False):
+            size = float(theirs.nan_to_num(0, 0, 0).abs().max())
+            if ours.shape == theirs.shape and ours.allclose(
+                theirs, 1e-5, 1e-5 * size, equal_nan=True
+            ):
+                wanted = wanted[1:]
+        if wanted:
+            raise Unsuitable("a trial has come out otherwise")
+
+    def _run_prepared(self, prepared: Prepared, leaves: list[Any]) -> list[torch.Tensor] | None:
+        inputs = [readable(_conform(leaves[at], spec).cpu()) for at, spec in self._inputs.items()]
+        # Torch's guards are slow, and on these inputs they depend on the sizes alone.
+        if (sizes := tuple([tensor.shape[0] for tensor in inputs])) not in self._passed:
+            try:
+                self._attributes.get(GUARDS, lambda *_: None)(*inputs)
+            except AssertionError:
+                return None
+            self._passed = {*itertools.islice(self._passed, _MOST_SIZES), sizes}
+        if (results := prepared.run(inputs)) is None:
+            self._run(
+                list(inputs)
+            )  # It names a bad input, or else verifies the rows that it reads.
+            results = prepared.run(inputs)
+        return results
 
     def include_numbers(self) -> None:
         """From now on `outputs` and `run` also have the results that are Python numbers."""

@@ -18,7 +18,7 @@ from torch.fx.node import map_arg
 
 from outsize.bundles.graph import graphs, within_branches
 from outsize.bundles.signature import Form, Ragged, input_specs
-from outsize.tables.interface import bags_of
+from outsize.tables.interface import lookups_in
 from outsize.torch_private import BAG_OPERATORS, pytree
 
 aten = torch.ops.aten
@@ -55,7 +55,9 @@ def find_ragged(program: ExportedProgram) -> tuple[Ragged, ...]:
 def _bags(program: ExportedProgram) -> Iterator[_Bag]:
     for node in (node for part in graphs(program.graph_module) for node in part.graph.nodes):
         if node.target is torch.ops.outsize.lookup.default:
-            yield from (_Bag(*bag) for bag in bags_of(*node.args))
+            for settings, own in lookups_in(*node.args):
+                if "offsets" in own:
+                    yield _Bag(own["ids"], own["offsets"], settings.include_last_offset)
         elif getattr(node.target, "overloadpacket", None) in BAG_OPERATORS:
             is_closed = node.args[7:8] == (True,) or node.kwargs.get("include_last_offset", False)
             yield _Bag(node.args[1], node.args[2], is_closed)

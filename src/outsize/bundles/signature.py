@@ -1,5 +1,6 @@
 """The names, types and shapes of what an exported program takes and returns."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -41,6 +42,7 @@ class Ragged:
     """The ids, and whatever has one item for each id."""
 
 
+@functools.cache
 def dtype_name(dtype: torch.dtype) -> str:
     """As manifests spell it, such as `float32`."""
     return str(dtype).removeprefix("torch.")

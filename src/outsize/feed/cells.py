@@ -6,6 +6,7 @@ and the hash, so neither may change. A missing number becomes NaN, which is left
 
 import datetime
 import decimal
+import itertools
 import math
 import re
 import reprlib
@@ -21,6 +22,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from outsize.errors import DataError
+from outsize.kernels.text import hash_joined, hash_texts
 
 Column: TypeAlias = "Sequence[object] | pa.Array | pa.ChunkedArray"
 T = TypeVar("T")
@@ -34,12 +36,9 @@ _WITH_ZEROS = re.compile(r"(?:\+|(-))?([0-9]+)(?:\.0+)?")
 _TRUTH_TEXTS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 # Spreadsheets write a whole number of 12 digits or more in this way, with most of them lost.
 _ROUNDED = re.compile(r"-?[1-9](?:[.,][0-9]+)?[eE]\+(?:1[1-9]|[2-9][0-9])")
-# Matches every text that `canonical_text` changes or refuses, and few others.
-_NOT_CANONICAL = (
-    r"^[ \t\r\n+]|[ \t\r\n]$|[^\x00-\x7f]|^(?:-?0[0-9]+|-?[0-9]+\.0+|True|TRUE|False|FALSE)$"
-    r"|[eE]\+[0-9][0-9]$"
-)
-_BULK = 4096  # shorter columns are hashed value by value
+_BULK = 64  # shorter columns are hashed value by value
+_PLAIN: dict[type, Callable[[Any], str]] = {bytes: bytes.decode, int: str, type(None): lambda _: ""}
+_NUMBER_TYPES = {float, int, type(None), np.float32, np.float64}
 
 MISSING = frozenset(
     {"", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "-nan", "null", "#null!", "none", "nil"}
@@ -176,43 +175,78 @@ def _unsigned_key(value: object, zeros: bool) -> int:
 def read_keys(name: str, column: Column, *, zeros: bool = False) -> npt.NDArray[np.int64]:
     if is_arrow(column):
         array = plain_array(column)
-        if len(array) >= _BULK and (texts := _canonical_texts(array, zeros)) is not None:
-            return _hash_in_bulk(texts)
+        if len(array) >= _BULK and (keys := _keys_in_bulk(array, zeros)) is not None:
+            return keys
         # NumPy's floats keep their width, which decides how large an id they can hold.
         floats = pa.types.is_floating(array.type)
         column = array.to_numpy(zero_copy_only=False) if floats else python_values(name, array)
-    keys = read_each(lambda value: _unsigned_key(value, zeros), name, column)
-    return np.array(keys, np.uint64).view(np.int64)
+    unsigned = read_each(lambda value: _unsigned_key(value, zeros), name, column)
+    return np.array(unsigned, np.uint64).view(np.int64)
 
 
-def _canonical_texts(array: pa.Array, zeros: bool) -> pa.Array | None:
-    """`canonical_text` of a whole column of integers or text. None leaves it to `read_each`."""
-    if pa.types.is_integer(array.type):
-        return array.cast(pa.large_string()).fill_null("")
-    if not pa.types.is_large_string(array.type):
+def _keys_in_bulk(array: pa.Array, zeros: bool) -> npt.NDArray[np.int64] | None:
+    """Of a whole column of integers or text. None leaves it to `read_each`."""
+    if not (pa.types.is_integer(array.type) or pa.types.is_large_string(array.type)):
         return None
-    array = array.fill_null("")
-    odd = pc.match_substring_regex(array, _NOT_CANONICAL)
-    if not odd.true_count:
-        return array
-    distinct = array.filter(odd).dictionary_encode()
-    try:
-        values = distinct.dictionary.to_pylist()
-        texts = pa.array([canonical_text(value, zeros) for value in values], array.type)
-    except ValueError:
-        return None
-    return pc.replace_with_mask(array, odd, texts.take(distinct.indices))
-
-
-def _hash_in_bulk(texts: pa.Array) -> npt.NDArray[np.int64]:
-    # Imported late: a server that only sees small requests need not wait for the compiler.
-    from outsize.kernels.text import hash_texts
-
+    texts = array.cast(pa.large_string()).fill_null("")
     _, offsets, data = texts.buffers()
-    return hash_texts(
+    keys, odd = hash_texts(
         np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8),
         np.frombuffer(data or b"", np.uint8),
     )
+    if len(odd):
+        distinct = texts.take(odd).dictionary_encode()
+        try:
+            own = [_unsigned_key(value, zeros) for value in distinct.dictionary.to_pylist()]
+        except ValueError:
+            return None
+        keys[odd] = np.array(own, np.uint64).view(np.int64)[distinct.indices.to_numpy()]
+    return keys
+
+
+def read_plain_keys(
+    columns: Sequence[Column], zeros: Sequence[bool]
+) -> npt.NDArray[np.int64] | None:
+    """[columns, rows] at one stroke, if all are lists of good texts, bytes, integers or None."""
+    if set(map(type, columns)) != {list}:
+        return None
+    cells: list[Any] = [*itertools.chain.from_iterable(columns)]
+    try:
+        joined = _joined(cells)
+        keys, odd = hash_joined(joined)
+        if len(keys) != len(cells):
+            return None
+        for at in odd.tolist():
+            keys.view(np.uint64)[at] = _unsigned_key(cells[at], zeros[at // len(columns[0])])
+    except (KeyError, ValueError):
+        return None
+    return keys.reshape(len(columns), -1)
+
+
+def _joined(cells: list[Any]) -> bytes:
+    try:
+        if type(cells[0] if cells else "") is bytes:
+            return b"\0%s\0" % b"\0".join(cells)
+        text = "\0".join(cells)
+    except TypeError:
+        text = "\0".join(
+            [cell if type(cell) is str else _PLAIN[type(cell)](cell) for cell in cells]
+        )
+    return f"\0{text}\0".encode()
+
+
+def read_plain_numbers(columns: Sequence[Column]) -> npt.NDArray[np.float32] | None:
+    """[columns, rows] at one stroke, if all are lists of good numbers or None."""
+    if set(map(type, columns)) != {list}:
+        return None
+    cells = [*itertools.chain.from_iterable(columns)]
+    if not cells or not _NUMBER_TYPES.issuperset(map(type, cells)):
+        return None
+    try:
+        wide = np.array(cells, np.float64).reshape(len(columns), -1)
+    except OverflowError:
+        return None
+    return None if (np.abs(wide) > _LARGEST).any() else wide.astype(np.float32)
 
 
 def is_numeral(text: str) -> bool:

@@ -6,10 +6,18 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, get_args
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from outsize.errors import ArgumentError, DataError
-from outsize.feed.cells import HASH, Column, read_keys, read_numbers
+from outsize.feed.cells import (
+    HASH,
+    Column,
+    read_keys,
+    read_numbers,
+    read_plain_keys,
+    read_plain_numbers,
+)
 from outsize.feed.dates import FEATURES, Order, calendar, read_moments
 from outsize.feed.labels import Task
 from outsize.feed.lists import SEPARATORS, read_lists
@@ -90,20 +98,42 @@ class Encoding:
         same bits.
         """
         self._check_lengths(columns)
-        keys = [read_keys(n, columns[n], zeros=n in self.zeros) for n in self.categorical]
-        numbers = [read_numbers(name, columns[name]) for name in self.numeric]
-        for name in self.dates:
-            numbers += list(calendar(read_moments(name, columns[name], self.orders.get(name))).T)
-        plain: dict[str, list[Any]] = {"categorical": keys, "numeric": numbers}
-        arrays = {name: np.stack(parts, axis=1) for name, parts in plain.items() if parts}
+        arrays: dict[str, Any] = {}
+        if self.categorical:
+            arrays["categorical"] = np.ascontiguousarray(self._keys(columns).T)
+        if self.numeric or self.dates:
+            arrays["numeric"] = np.ascontiguousarray(self._numbers(columns).T)
         for at, name in enumerate(self.lists):
             separators = self.separators.get(name, SEPARATORS)
             ragged = read_lists(name, columns[name], separators, zeros=name in self.zeros)
             arrays.update(zip(list_arguments(at), ragged, strict=True))
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
+    def _keys(self, columns: Mapping[str, Column]) -> npt.NDArray[np.int64]:
+        names = self.categorical
+        zeros = [name in self.zeros for name in names] if self.zeros else [False] * len(names)
+        if (keys := read_plain_keys([*map(columns.__getitem__, names)], zeros)) is not None:
+            return keys
+        return np.stack(
+            [read_keys(name, columns[name], zeros=name in self.zeros) for name in names]
+        )
+
+    def _numbers(self, columns: Mapping[str, Column]) -> npt.NDArray[np.float32]:
+        numbers = read_plain_numbers([*map(columns.__getitem__, self.numeric)])
+        if numbers is not None and not self.dates:
+            return numbers
+        rows = (
+            [read_numbers(n, columns[n]) for n in self.numeric] if numbers is None else [*numbers]
+        )
+        for name in self.dates:
+            rows += list(calendar(read_moments(name, columns[name], self.orders.get(name))).T)
+        return np.stack(rows)
+
     def _check_lengths(self, columns: Mapping[str, Column]) -> None:
         inputs = self.inputs
+        given: Any = [*map(columns.get, inputs)] if type(columns) is dict else [None]
+        if set(map(type, given)) == {list} and len(set(map(len, given))) == 1:
+            return
         for name in inputs:
             if name not in columns:
                 raise DataError(f'column "{name}" is missing. The model takes {", ".join(inputs)}.')

@@ -17,6 +17,7 @@ class Operation(NamedTuple):
     job: type
     dtypes: tuple[str, ...] = ()  # none if one kernel serves every dtype and width
     emitted: bool = False  # whether that one is written with `loops.emitter`, and not Numba
+    tuned: bool = False  # whether that one is built by a function of the `Target`
 
 
 _ALL, _PACKED = tuple(ITEM_BYTES), (INT8, "bfloat16")
@@ -46,6 +47,8 @@ OPERATIONS = {
     "adagrad": Operation("rules", jobs.Update, _ALL),
     "rowwise_adagrad": Operation("rules", jobs.Update, _ALL),
     "adam": Operation("rules", jobs.Update, _ALL),
+    "tape_narrow": Operation("tape", jobs.Tape, tuned=True),
+    "tape_wide": Operation("tape", jobs.Tape, tuned=True),
     "convolve": Operation("convolution", jobs.Convolve, emitted=True),
     "correlate": Operation("convolution", jobs.Correlate, emitted=True),
     "winograd": Operation("winograd", jobs.Winograd, emitted=True),

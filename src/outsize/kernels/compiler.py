@@ -42,6 +42,8 @@ def lower(kernel: Kernel, target: Target, machine: Any) -> Any:
 
     if kernel.dtype:
         task = task(Layout(kernel.dtype, kernel.width, target.lanes))
+    elif operation.tuned:
+        task = task(target)
     compiled = _claim_tasks(task, operation.job)
 
     module = llvm.parse_assembly(compiled.inspect_llvm())

@@ -5,6 +5,7 @@ none, and keeps that memory alive until the launch returns; the kernel sees a ty
 Matrices are dense and row-major, and are passed as plain addresses. A field may be a record itself.
 """
 
+import enum
 from typing import Annotated, Any, NamedTuple
 
 Bytes = Annotated[Any, "uint8"]
@@ -155,6 +156,49 @@ class Search(NamedTuple):
     scratch: int  # float32, as parts × `SEARCH_TILE` × (columns + lanes)
 
 
+class Step(enum.IntEnum):
+    """What a step of a tape does, with the words that follow its first five.
+
+    Those are its kind, its number of results, the addresses of their slots and of its terms, both
+    int32, and the number of terms for each result. A negative slot `s` is constant `-1 - s`.
+    """
+
+    LOAD = 0  # The terms are columns of an array. Its number, and its row's length.
+    SAVE = 1  # The terms make the rows of an array. Its number.
+    ADD = 2
+    SUB = 3
+    MUL = 4
+    DIV = 5
+    CHOOSE = 6  # The third term if the first is less than the second, and else the fourth.
+    CALL = 7  # The address of a C function of a float.
+    DOT = 8  # The sum of the products of pairs of terms.
+    # All results share the terms. A matrix, its strides by result and by term, and whether the
+    # terms may go across the lanes, for which the last slots are spare, one for each.
+    DENSE = 9
+    # The terms are columns of an array of ids. Its number, that of its offsets or -1, the table's
+    # parts and their number, whether it is a mean, whether there is a padding id, and that id.
+    POOL = 10
+
+
+STEP_WORDS = 12
+# A matrix of a table, newest first: its index and that's capacity, or zeros; its number of rows,
+# address and bytes in a row; and for it and then its index, the address of the flags of the blocks
+# that are yet to be verified, or 0, and where in the file it starts.
+PART_WORDS = 9
+
+
+class Tape(NamedTuple):
+    """Run the steps for each row. The flag 1 means that the results are not to be used."""
+
+    steps: Int64s
+    length: int
+    constants: Floats
+    slots: int
+    space: int  # float32, as parts × slots × lanes
+    arrays: Int64s  # for each input and output: its address, and the length of its last axis
+    rows: int
+
+
 class Scatter(NamedTuple):
     """Deal the ids of one lookup into the partitions of a workspace."""
 
@@ -198,12 +242,14 @@ class Update(NamedTuple):
 
 
 class Hash(NamedTuple):
-    """XXH64, with seed 0, of each text."""
+    """XXH64, with seed 0, of each text. The flag 1 means that some text is `odd`."""
 
     data: Bytes
     offsets: Int64s
     size: int
     hashes: Int64s
+    gap: int  # bytes at the end of each text that are no part of it
+    odd: Bytes  # set for every text that may have another canonical spelling, and for few others
 
 
 CHANNEL_BYTES = 48

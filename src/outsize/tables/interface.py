@@ -11,20 +11,20 @@ from outsize.tables.packing import TableDtype, check_table_dtype
 from outsize.tables.parameter import claim, is_handle, is_table, parameter, store_of
 from outsize.tables.placement import Placement
 from outsize.tables.publishing import Changes, PublishedFiles, changes_of
-from outsize.tables.rows import Initial, Rows
+from outsize.tables.rows import Initial, Rows, readable
 from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, Shape
 from outsize.tables.sharded.access import check_can_stay_equal, take_rows_from_first
 from outsize.tables.sharded.gradients import average, enrol
 from outsize.tables.state_dict import BESIDE_WEIGHT, with_weights
 from outsize.tables.step.gradient import RowGradient, pieces_of
-from outsize.tables.step.operator import bags_of, look_up
+from outsize.tables.step.operator import look_up, lookups_in
 from outsize.tables.step.update import Change, Numbers, Piece, update
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.cache import SLOT_BYTES
 from outsize.tables.stores.disk.manifest import inspect_table, is_table_folder
 from outsize.tables.stores.disk.partners import choose_partners
 from outsize.tables.stores.disk.store import follow_snapshot, note_loaded_with
-from outsize.tables.stores.read_only import is_stand_in, verifier_of, verify_blocks_on_use
+from outsize.tables.stores.read_only import is_stand_in, parts_of, verifier_of, verify_blocks_on_use
 from outsize.tables.stores.state import RowState, Slot, StateColumn, StateMemory
 from outsize.tables.table import Table, is_recorded
 from outsize.tables.usage import USED
@@ -48,6 +48,6 @@ __all__ = [  # noqa: RUF022
     # Publishing
     "Changes", "Journal", "PublishedFiles", "changes_of",
     # Running a bundle
-    "bags_of", "is_stand_in", "look_up", "open_table", "read_table", "verifier_of",
-    "verify_blocks_on_use",
+    "is_stand_in", "look_up", "open_table", "read_table", "verifier_of",
+    "lookups_in", "readable", "parts_of", "verify_blocks_on_use",
 ]  # fmt: skip

@@ -42,11 +42,30 @@ def _stripes(start: int, stop: int) -> Any:
 
 
 @jit
+def _is_odd(data: Any, start: int, stop: int) -> bool:
+    """Blanks at an end, a plus, more than ASCII, a number that is not bare, or a capital truth."""
+    first, is_number, has_point = data[start], True, False
+    for at in range(start, stop):
+        byte = data[at]
+        if byte > 127 or byte == ord("+"):
+            return True
+        has_point |= byte == ord(".")
+        is_number &= ord("0") <= byte <= ord("9") or byte == ord(".") or byte == ord("-")
+    length = stop - start
+    has_zero = length > 1 and ord("0") == (data[start + 1] if first == ord("-") else first)
+    is_truth = (first == ord("T") and length == 4) or (first == ord("F") and length == 5)
+    is_padded = first <= ord(" ") or data[stop - 1] <= ord(" ")
+    return bool(is_padded or is_truth or (is_number and (has_zero or has_point)))
+
+
+@jit
 def xxh64(job: Hash, part: int, parts: int) -> int:
     first, last = share(job.size, part, parts)
-    base = address_of(job.data)
+    base, flags = address_of(job.data), 0
     for text in range(first, last):
-        start, stop = job.offsets[text], job.offsets[text + 1]
+        start, stop = job.offsets[text], job.offsets[text + 1] - job.gap
+        job.odd[text] = is_odd = stop > start and _is_odd(job.data, start, stop)
+        flags |= is_odd
         at = stop - ((stop - start) & 31)
         state = (_stripes(base + start, base + at) if at > start else _P5) + uint64(stop - start)
         while at + 8 <= stop:
@@ -62,4 +81,4 @@ def xxh64(job: Hash, part: int, parts: int) -> int:
         state = (state ^ (state >> uint64(33))) * _P2
         state = (state ^ (state >> uint64(29))) * _P3
         job.hashes[text] = int64(state ^ (state >> uint64(32)))
-    return 0
+    return flags

@@ -40,7 +40,7 @@ def _prefetch_home(job: Any, key: int) -> None:
 
 
 @jit
-def _probe(job: Any, key: int) -> Any:
+def probe(job: Any, key: int) -> Any:
     """Return the place of the key's pair, or of the free pair where it belongs."""
     place = mix(key) & (job.capacity - 1)
     for _ in range(job.capacity):  # Bounded, since a damaged file may hold a full index.
@@ -74,7 +74,7 @@ def resolve(job: Resolve, part: int, parts: int) -> int:
         row = key = job.rows[position]
         if keyed:
             _prefetch_home(job, job.rows[min(position + _PROBES_AHEAD, stop - 1)])
-            place = _probe(job, key)
+            place = probe(job, key)
             row = job.pairs[place + 1] - 1 if job.pairs[place] == key else ABSENT
         if job.padded and key == job.padding:
             row = PADDING
@@ -93,7 +93,7 @@ def insert(job: Insert, part: int, parts: int) -> int:
         if every or job.rows[position] == ABSENT:
             _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.size - 1)])
             key = job.ids[position]
-            place = _probe(job, key)
+            place = probe(job, key)
             if job.pairs[place + 1] == 0:
                 job.keys[used] = job.pairs[place] = key
                 used += 1
@@ -111,7 +111,7 @@ def admit(job: Admit, part: int, parts: int) -> int:
     for position in range(job.size):
         if job.rows[position] == ABSENT:
             key = job.ids[position]
-            home = _probe(job, key)
+            home = probe(job, key)
             if job.pairs[home + 1] == 0:
                 job.keys[job.used[0]] = job.pairs[home] = key
                 job.used[0] += 1
@@ -133,7 +133,7 @@ def admit(job: Admit, part: int, parts: int) -> int:
 def place(job: Place, part: int, parts: int) -> int:
     for position in range(job.size):
         _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.size - 1)])
-        home = _probe(job, job.ids[position])
+        home = probe(job, job.ids[position])
         job.pairs[home], job.pairs[home + 1] = job.ids[position], job.rows[position] + 1
     return 0
 
@@ -144,7 +144,7 @@ def erase(job: Place, part: int, parts: int) -> int:
     mask = job.capacity - 1
     for position in range(job.size):
         _prefetch_home(job, job.ids[min(position + _PROBES_AHEAD, job.size - 1)])
-        gap = slot = _probe(job, job.ids[position]) // 2
+        gap = slot = probe(job, job.ids[position]) // 2
         for _ in range(job.capacity if job.pairs[2 * gap + 1] else 0):
             slot = (slot + 1) & mask
             key, row = job.pairs[2 * slot], job.pairs[2 * slot + 1]

@@ -369,6 +369,20 @@ def store(_: Any, layout: Any, base: Any, row: Any, column: Any, value: Any) -> 
     return types.void(layout, *[types.int64] * 3, value), generate
 
 
+# Loops
+
+
+@_intrinsic
+def rolled(_: Any) -> Any:
+    """Keep the loops around this from being unrolled, which bloats short ones to no gain."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=("convergent", "nounwind"))
+
+    return types.void(), generate
+
+
 # Pointers
 
 
@@ -412,6 +426,23 @@ def call_for_integer(_: Any, address: Any) -> Any:
         return builder.sext(builder.call(function, []), _I64)
 
     return types.int64(types.int64), generate
+
+
+@_intrinsic
+def call_on_float(_: Any, address: Any, x: Any) -> Any:
+    """Call the C function `float f(float)` at an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(_FLOAT, [_FLOAT])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), values[1:])
+
+    return types.float32(types.int64, types.float32), generate
+
+
+@_intrinsic
+def from_bits(_: Any, bits: Any) -> Any:
+    """The one float32 that has these bits."""
+    return types.float32(types.int32), lambda _, builder, __, v: builder.bitcast(v[0], _FLOAT)
 
 
 @_intrinsic

@@ -114,6 +114,7 @@ class TorchServable:
         return twin
 
     def warm(self) -> None:
+        self._program.prepare()
         if self._has_example:
             with running(self._device):
                 self._run(self._program.example())

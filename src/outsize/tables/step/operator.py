@@ -7,7 +7,7 @@ each table, its settings and the roles of the tensors that it takes, in order, f
 import functools
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from outsize.tables.step.resolve import resolve
 from outsize.tables.step.transfers import bring_inputs
 from outsize.tables.stores.read_only import source_of, verifier_of
 
+_T = TypeVar("_T")
 _ROLES = ("weight", "pairs", "ids", "offsets", "scales")
 _TABLES_IN_A_CALL = 256  # Torch saves and loads a call in the square of its number of tensors.
 
@@ -55,14 +56,6 @@ def _requests(tensors: list[Tensor], layout: str) -> list[Request]:
         Request(settings, **dict(zip(roles, remaining, strict=False)))  # type: ignore[arg-type]
         for settings, roles in _parse(layout)
     ]
-
-
-def bags_of(tensors: Sequence[Any], layout: str) -> Iterator[tuple[Any, Any, bool]]:
-    """Among the operator's arguments, each bag's ids and offsets, and whether those are closed."""
-    remaining = iter(tensors)
-    for settings, roles in _parse(layout):
-        if "offsets" in (given := dict(zip(roles, remaining, strict=False))):
-            yield given["ids"], given["offsets"], settings.include_last_offset
 
 
 def _check_index(request: Request, pairs: Tensor) -> None:
@@ -127,3 +120,10 @@ def resolve_served(requests: Sequence[Request]) -> tuple[list[Request], list[Row
         if verify := verifier_of(rows.matrix):
             verify(request.row_tensor().numpy())
     return pooled, tables
+
+
+def lookups_in(tensors: Sequence[_T], layout: str) -> Iterator[tuple[Settings, dict[str, _T]]]:
+    """Each table's share of one call of the operator, with its tensors by their roles."""
+    remaining = iter(tensors)
+    for settings, roles in _parse(layout):
+        yield settings, dict(zip(roles, remaining, strict=False))

@@ -40,7 +40,7 @@ from outsize.storage.tensor_files import map_tensor, tensor_offsets
 from outsize.tables.index import entries_of, find_keys, keys_of
 from outsize.tables.packing import PackedRows
 from outsize.tables.request import Request, Settings, outside_error
-from outsize.tables.rows import Chunk, Initial, Rows, readable
+from outsize.tables.rows import Chunk, Initial, Rows, address, readable
 from outsize.tables.saved import SavedRows, initial_records, read_rows, scan_rows
 from outsize.tables.stores.base import Store
 
@@ -76,6 +76,11 @@ class Blocks:
         self._unseen = _unseen.setdefault(key, np.ones(blocks, bool))
         self._unseen[0] = False  # It holds the header, and is the first piece of the sample.
         self._is_whole = False
+
+    @property
+    def words(self) -> tuple[int, int]:
+        """The address of the flags of the unverified blocks, and where the matrix starts."""
+        return self._unseen.ctypes.data, self._start
 
     def __call__(self, rows: Ids | None) -> None:
         if self._is_whole:
@@ -238,11 +243,13 @@ class MappedStore(ReadOnlyStore):
         self._index_blocks = None
         if (index := version / str(saved.matrices[0].index)) in unverified:
             self._index_blocks = Blocks(index, unverified[index], map_tensor(index))
-        checks = [
-            (Blocks(path, unverified[path], part.rows), part.first)
-            for path, part in zip(paths, parts, strict=True)
+        self._blocks = [
+            Blocks(path, unverified[path], part.rows)
             if path in unverified and len(part.rows)
+            else None
+            for path, part in zip(paths, parts, strict=True)
         ]
+        checks = [(own, part.first) for own, part in zip(self._blocks, parts, strict=True) if own]
 
         def verify(rows: Ids | None) -> None:
             for blocks, first in checks:
@@ -302,6 +309,34 @@ class MappedStore(ReadOnlyStore):
                 memory[request.start :][suspects[found]] = moved
 
         return Plan([request, *probes], self._rows, redirect)
+
+
+class Parts(NamedTuple):
+    """A served table as a kernel reads it: `PART_WORDS` for each of its matrices."""
+
+    words: Ids
+    alive: object
+
+
+def parts_of(weight: Tensor, pairs: Tensor | None) -> Parts | None:
+    """None unless all its rows are mapped, or in memory."""
+    source = source_of(weight)
+    parts: list[tuple[Tensor, Tensor | None, object]] = [(weight, pairs, verifier_of(weight))]
+    if isinstance(source, MappedStore):
+        own = [source._base._replace(pairs=pairs), *source._patches]
+        parts = [(p.rows, p.pairs, blocks) for p, blocks in zip(own, source._blocks, strict=True)]
+    elif source or not weight.is_contiguous():
+        return None
+    words = []
+    for rows, index, blocks in reversed(parts):
+        if (row_bytes := rows.shape[1] * rows.itemsize) > BLOCK_BYTES:
+            return None
+        own_words = [address(index), 0 if index is None else len(index), len(rows), address(rows)]
+        own_words.append(row_bytes)
+        for verifier in (blocks, verifier_of(index)):
+            own_words += verifier.words if isinstance(verifier, Blocks) else (0, 0)
+        words.append(own_words)
+    return Parts(np.array(words, np.int64), (weight, pairs))
 
 
 def _map_together(paths: Sequence[Path]) -> tuple[Tensor, list[slice]]:

@@ -1,0 +1,1 @@
+"""A saved model's answers, against the same layers in onnxruntime."""

@@ -1,0 +1,150 @@
+"""Prepared models, against the graphs that they were prepared from."""
+
+import logging
+
+import pytest
+import torch
+from torch import nn, tensor
+from torch.testing import assert_close
+
+from outsize import bundles
+from outsize.bundles import manifest, prepared
+from outsize.bundles.program import Program
+from outsize.errors import ArgumentError, IdError
+from outsize.modes import on_threads
+from outsize.storage.checksums import DamagedError
+from outsize.tables import Embedding, EmbeddingBag, bundled
+
+ROWS, WIDTH = 3000, 19
+
+
+def program_of(function, *example, **modules):
+    model = nn.ModuleDict(modules)
+    model.forward = lambda x: function(x)
+    shapes = [{0: torch.export.Dim.DYNAMIC}]
+    program = Program(torch.export.export(model.eval(), example, dynamic_shapes=shapes))
+    program.prepare()
+    return program
+
+
+def test_every_operator_gives_torchs_values_also_for_nan_and_infinity():
+    small, large = nn.Linear(6, 7), nn.Linear(256, 259)
+    matrices, picks = torch.randn(2, 3, 5), tensor([5, 0, 0])
+
+    def function(x):
+        y, f = x.view(-1, 2, 3), nn.functional
+        each = [x + 1, 2 - x, x * x.exp(), x / 3, -x, x.square(), x.relu(), f.leaky_relu(x, 0.3)]
+        each += [x.abs().sqrt(), x.sign(), x.clamp(-1, 1), x.clamp(max=0), x.isnan() * x.tanh()]
+        each += [x.nan_to_num(), x.sigmoid(), x.abs().log1p(), x.sin(), x.erf(), x.softmax(1)]
+        joint = [small(x).relu_(), y.sum(1), y.mean((1, 2))[:, None], (y @ y.mT).flatten(1)]
+        joint += [torch.einsum("rnb,nbc->rnc", y, matrices).flatten(1), x.index_select(1, picks)]
+        joint += [x.gather(1, picks.expand(x.shape[0], -1)), f.pad(x, (1, 2), value=3.0)]
+        wide = large(torch.cat([x[:, :4]] * 64, 1))
+        return *each, torch.cat(joint, 1), wide, x @ small.weight[0], x.new_zeros(x.shape[0], 2)
+
+    program = program_of(function, torch.ones(2, 6), small=small, large=large)
+    assert program._prepared
+    odd = tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0, 1e30])
+    for rows in (1, 5, 16, 17, 100):
+        x = torch.randn(rows, 6)
+        x[1:3] = torch.stack([odd, odd.roll(1).nan_to_num(0, 1e-40, -1)])[: len(x[1:3])]
+        with torch.no_grad():
+            assert_close(list(program.run({"x": x}).values()), function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x - x.mean(0), "rows are not independent"),
+        (lambda x: x @ x.T @ x, "rows are not independent"),
+        (lambda x: torch.cat([x, x]).view(-1, 8), "rows are not independent"),
+        (lambda x: x / x.shape[0], "it has aten.div"),
+        (lambda x: x.argmax(1), "it has aten.argmax"),
+        (lambda x: x.mul_(2), "it has aten.mul_"),
+        (lambda x: torch.add(x, x, alpha=2), "unusual argument"),
+        (lambda x: x + torch.rand(4), "it has aten.rand"),
+    ],
+)
+def test_what_a_tape_cannot_do_is_left_to_torch(function, cause, caplog):
+    with caplog.at_level(logging.DEBUG, "outsize.bundles"):
+        assert not program_of(function, torch.ones(2, 4))._prepared
+    assert cause in caplog.text
+
+
+def test_a_tape_that_disagrees_on_its_trial_is_not_used(monkeypatch):
+    monkeypatch.setattr(prepared.Tracer, "_on_relu", prepared.Tracer._on_abs)
+    program = program_of(torch.relu, torch.ones(2, 4))
+    assert not program.run({"x": -torch.ones(1, 4)})["output_0"].any()
+
+
+class Lookups(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.one, self.keyed = Embedding(ROWS, WIDTH, padding_idx=1), Embedding(None, WIDTH)
+        self.mean = EmbeddingBag(None, WIDTH, padding_idx=2, max_rows=10**6)
+        self.sum = EmbeddingBag(ROWS, WIDTH, mode="sum", padding_idx=3)
+        self.top = nn.Linear(WIDTH, 2)
+        for table in (self.one, self.keyed, self.mean):
+            table.add(torch.arange(0, ROWS, 2), torch.ones(ROWS // 2, WIDTH))
+
+    def forward(self, ids, listed, offsets):
+        bags = self.mean(ids[:, 1:]), self.mean(listed, offsets), self.sum(listed, offsets)
+        return self.one(ids), self.keyed(ids[:, 0]), *bags, self.top(bags[1])
+
+
+def inputs(rows):
+    ids, offsets = torch.randint(ROWS, (rows, 4)), torch.randint(3 * rows, (rows,)).sort().values
+    ids[0], listed = torch.arange(4), torch.randint(ROWS, (3 * rows,))
+    return {
+        "ids": ids,
+        "listed": listed.index_fill(0, tensor(1), 3),
+        "offsets": offsets - offsets[0],
+    }
+
+
+def assert_as_the_graph(bundle, given):
+    assert bundle.program._prepared
+    found, wanted = list(bundle.program.run(given).values()), bundle(*given.values())
+    assert_close(found[:-1], wanted[:-1], rtol=0, atol=0)
+    assert_close(found[-1], wanted[-1])
+
+
+@pytest.mark.parametrize("dtype", [None, "int8", "bfloat16"])
+def test_lookups_keep_their_bits_through_patches_and_are_verified(dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundled, "WORTH_SHARING", 1)
+    monkeypatch.setattr(manifest, "_LOAD_CHECK_BYTES", 0)
+    model = Lookups()
+    publisher = bundles.Publisher(model, tuple(inputs(2).values()), tmp_path, table_dtype=dtype)
+    (bundle := bundles.load(publisher.publish())).program.prepare()
+    for rows in (1, 40, 700):
+        assert_as_the_graph(bundle, given := inputs(rows))
+        for table in (model.one, model.keyed, model.mean):
+            table.add(given["ids"][:9].flatten(), torch.ones(given["ids"][:9].numel(), WIDTH))
+        model.mean.weight.store.drop(gone := given["listed"][:5].unique().numpy())
+        [journal] = (j for j in publisher._journals.values() if j.weight is model.mean.weight)
+        journal.add(gone, False)
+        nn.init.normal_(model.top.weight)
+        bundle = bundle._with_values_of(publisher.publish())
+        assert_as_the_graph(bundle, given)
+    with on_threads(1):
+        alone = bundle.program.run(
+            {**given, "offsets": given["offsets"][:2], "ids": given["ids"][:2]}
+        )
+    assert torch.equal(alone["output_5"][0], bundle.program.run(given)["output_5"][0])
+
+    for name, value, error in [("ids", ROWS, IdError), ("offsets", 10**6, ArgumentError)]:
+        with pytest.raises(error, match=str(value)):
+            bundle.program.run(given | {name: given[name].index_fill(0, tensor(5), value)})
+
+
+def test_a_damaged_row_is_never_answered_with(tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "_LOAD_CHECK_BYTES", 0)
+    folder = bundles.save(Embedding(100_000, WIDTH), (tensor([0]),), tmp_path)
+    with (folder / "tables/0.safetensors").open("r+b") as file:
+        file.seek(4096 + 2000 * WIDTH * 4)
+        file.write(b"damage")
+    (program := bundles.load(folder).program).prepare()
+    assert program._prepared
+    assert program.run({"input": tensor([90_000])})["output_0"].any()
+    with pytest.raises(DamagedError):
+        program.run({"input": tensor([2000])})
