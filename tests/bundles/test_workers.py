@@ -1,5 +1,6 @@
 """Two workers save one bundle, which one process loads."""
 
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -75,7 +76,11 @@ def test_every_worker_calls_save_and_one_bundle_holds_all_rows(tmp_path):
     (folder, expected), (other_folder, _) = cluster.run(train_and_save, base, workers=2)
     assert sorted(base.iterdir()) == [base / "1", folder] == [base / "1", other_folder]
     assert_close(bundles.load(base)(EVERY), expected)
-    assert (folder / "tables/0.safetensors").samefile(base / "1/tables/0.safetensors")
+    patched = [Path(str(each).replace("-patch", "")) for each in folder.glob("*/*-patch.*")]
+    assert [
+        each.samefile(base / f"1/tables/{at}.safetensors")
+        for at, each in enumerate(sorted(patched))
+    ] == [True, True]
     # Five tables in memory, three indexes, and two patches with theirs.
     assert len(list(folder.glob("tables/*"))) == 12
     assert len(list(folder.glob("segments/*.rows"))) == 4

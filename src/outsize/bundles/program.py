@@ -149,9 +149,8 @@ class Program:
                 return None
             self._passed = {*itertools.islice(self._passed, _MOST_SIZES), sizes}
         if (results := prepared.run(inputs)) is None:
-            self._run(
-                list(inputs)
-            )  # It names a bad input, or else verifies the rows that it reads.
+            # Torch names a bad input, or else verifies the rows that it reads.
+            self._run(list(inputs))
             results = prepared.run(inputs)
         return results
 

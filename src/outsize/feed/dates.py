@@ -71,7 +71,7 @@ def read_moment(value: object, order: Order | None = None) -> float:
     if isinstance(value, int | float | np.number) and not isinstance(value, bool):
         if isinstance(value, np.float32) and value > 2**24:
             raise ValueError(f"{value} is a 32-bit float, which rounds a time. Give it as text.")
-        if abs(value) < 1e19:
+        if -1e19 < value < 1e19:
             return _from_count(float(value))
     raise ValueError(f"{shown(value)} is not a date.")
 

@@ -165,7 +165,8 @@ class Encoding:
         try:
             names = {*_FIRST_FIELDS, *(each.name for each in fields(cls) if each.name in saved)}
             given: dict[str, Any] = {name: saved[name] for name in names}
-            return cls(**given | {k: tuple(v) for k, v in given.items() if isinstance(v, list)})
+            given |= {k: tuple(v) for k, v in given.items() if isinstance(v, list)}
+            return cls(**given)
         except (KeyError, TypeError) as error:
             raise DataError(f"the encoding is damaged: {error!r}.") from None
 

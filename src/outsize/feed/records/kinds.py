@@ -213,7 +213,7 @@ class _Values:
 
 def decide(wanted: Wanted, columns: Sequence[str], survey: Survey) -> tuple[Encoding, list[str]]:
     """The encoding, and lines that explain it. An error starts with the column's name."""
-    labelling = _labelling(wanted, survey) | {"columns": tuple(columns)}
+    labelling: dict[str, Any] = {**_labelling(wanted, survey), "columns": tuple(columns)}
     if old := wanted.settled:
         merged = [n for n in (*old.categorical, *old.lists) if survey.mixes_zeros(n)]
         told = {fold(name): said for name, said in settings_of(wanted.dates).items() if said}
