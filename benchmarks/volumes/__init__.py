@@ -1,1 +1,1 @@
-"""Tiled volumes and the direct convolution against torch, onnxruntime and MONAI."""
+"""Tiled volumes and our convolutions against OpenVINO, torch, onnxruntime and MONAI."""

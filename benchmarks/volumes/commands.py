@@ -113,7 +113,7 @@ def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Ite
         sys.exit(f"{differing:.2%} of the labels differ from MONAI's.")
     cells = [f"{cost.seconds:.1f} s, {format_size(cost.peak)}" for cost in (here, there)]
     case = f"{name}, {'×'.join(map(str, shape))}, in {format_size(memory)}"
-    yield Row(case, cells[0], f"MONAI {cells[1]}", there.seconds / here.seconds, 1)
+    yield Row(case, cells[0], f"MONAI {cells[1]}", there.seconds / here.seconds, 1.5)
 
 
 @contextlib.contextmanager

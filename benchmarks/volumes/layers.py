@@ -1,4 +1,4 @@
-"""The direct convolution alone."""
+"""Our convolutions alone."""
 
 from collections.abc import Iterator
 
@@ -17,6 +17,7 @@ LAYERS = [  # inputs, outputs, filter, stride, side of the volume
     (8, 8, 3, 1, 96),
     (16, 16, 3, 1, 96),
     (32, 32, 3, 1, 64),
+    (128, 128, 3, 1, 24),
     (1, 16, 3, 2, 192),
     (2, 32, 3, 2, 128),
     (16, 32, 3, 2, 96),

@@ -1,63 +1,22 @@
 """Whole networks through `volumes.apply` and `volumes.Tiled`."""
 
-import copy
 import functools
-import io
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmarks.volumes.measuring import fastest, in_turns, warm_up
+from benchmarks.volumes.measuring import in_turns, warm_up
+from benchmarks.volumes.peers import best_torch, cube, exported, in_onnxruntime, is_restricted
 from benchmarks.volumes.rows import Row
+from benchmarks.volumes.unets import build
 from examples.split_volume import Noise, TwoLayers, write_npy
 from outsize import volumes
 from outsize.units import format_size
 
 SIDE, UNET_SIDE = 384, 256
-FORMATS = {"channels-last": torch.channels_last_3d, "contiguous": torch.contiguous_format}
-
-
-def cube(side: int) -> Tensor:
-    return torch.randn(1, 1, side, side, side)
-
-
-def in_format(model: nn.Module, name: str) -> Callable[[Tensor], Tensor]:
-    model = copy.deepcopy(model).to(memory_format=FORMATS[name])
-
-    def run(x: Tensor) -> Tensor:
-        # With one channel the two formats differ only in their strides, so this copies nothing.
-        return model(x.movedim(1, -1).view(*x[:, 0].shape, 1).movedim(-1, 1))
-
-    return run if name == "channels-last" else model
-
-
-def best_torch(model: nn.Module, use: Callable, small: Tensor) -> tuple[str, Callable]:
-    models = {name: in_format(model, name) for name in FORMATS}
-    warm_up(functools.partial(use, model, small))
-    name = fastest({name: functools.partial(use, one, small) for name, one in models.items()})
-    return f"torch {name}", models[name]
-
-
-def onnx_session(model: nn.Module) -> Callable[[Tensor], object]:
-    import onnxruntime
-
-    file, free = io.BytesIO(), {"x": {2: "d", 3: "h", 4: "w"}}
-    torch.onnx.export(model, cube(8), file, input_names=["x"], dynamic_axes=free, dynamo=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(file.getvalue(), options)
-    return lambda x: session.run(None, {"x": x.numpy()})
-
-
-def unet_model() -> nn.Module:
-    sys.modules["tensorflow"] = None  # MONAI would load it, slowly and noisily, for its logs.
-    from monai.networks.nets import UNet
-
-    return UNet(3, 1, 2, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2).eval()
 
 
 @torch.no_grad()
@@ -65,9 +24,11 @@ def forward() -> Iterator[Row]:
     model, x, small = TwoLayers(), cube(SIDE), cube(96)
     name, peer = best_torch(model, lambda one, x: one(x), small)
     runs = {"ours": functools.partial(volumes.apply, model), name: peer}
-    runs["onnxruntime"] = onnx_session(model)
     for run in runs.values():
         run(small)
+    if not is_restricted():
+        runs["onnxruntime"] = in_onnxruntime(exported(model), SIDE)
+        runs["onnxruntime"](x)
     costs = in_turns({name: functools.partial(run, x) for name, run in runs.items()}, rounds=5)
     ours = costs.pop("ours").seconds
     peers = ", ".join(f"{name} {cost.seconds:.2f} s" for name, cost in costs.items())
@@ -89,7 +50,7 @@ def training() -> Iterator[Row]:
 
 @torch.no_grad()
 def unet() -> Iterator[Row]:
-    model, x, small = unet_model(), cube(UNET_SIDE), cube(96)
+    model, x, small = build("UNet"), cube(UNET_SIDE), cube(96)
     from monai.inferers import sliding_window_inference
 
     name, peer = best_torch(model, lambda one, x: one(x), small)
@@ -112,7 +73,7 @@ def unet() -> Iterator[Row]:
 
 
 def scaling() -> Iterator[Row]:
-    for name, model, side in (("Two layers", TwoLayers(), 384), ("UNet", unet_model(), 192)):
+    for name, model, side in (("Two layers", TwoLayers(), 384), ("UNet", build("UNet"), 192)):
         memory = "512MiB"
         warm_up(functools.partial(volumes.apply, model, cube(64)))
         with tempfile.TemporaryDirectory() as folder:

@@ -6,10 +6,13 @@ import io
 import os
 from collections.abc import Callable
 
+import llvmlite.binding as llvm
 import torch
 from torch import Tensor, nn
 
 from benchmarks.volumes.measuring import fastest, warm_up
+from outsize.kernels import launch
+from outsize.kernels.catalog import OPERATIONS, Kernel
 
 Runner = Callable[[Tensor], object]
 FORMATS = {"channels-last": torch.channels_last_3d, "contiguous": torch.contiguous_format}
@@ -24,6 +27,14 @@ AVX2 = {
 def is_restricted() -> bool:
     """To AVX2. Onnxruntime has no such setting, so it is then left out."""
     return AVX2.items() <= os.environ.items()
+
+
+def restrict_kernels() -> None:
+    """Compile ours for a Haswell, here, since a child process would see the real processor."""
+    features = llvm.targets.FeatureMap(avx=True, avx2=True, fma=True)
+    llvm.get_host_cpu_name, llvm.get_host_cpu_features = lambda: "haswell", lambda: features
+    for name in (name for name, operation in OPERATIONS.items() if operation.emitted):
+        launch.load(Kernel(name))
 
 
 def cube(side: int) -> Tensor:

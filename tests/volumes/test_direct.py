@@ -33,7 +33,9 @@ def target(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(convolution, "host", lambda: AVX2)
         patch.setattr(winograd, "host", lambda: AVX2)
-        for kernel in map(Kernel, ("convolve", "correlate", "winograd", "pack")):
+        for kernel in map(
+            Kernel, ("convolve", "correlate", "winograd", "winograd_gradient", "pack")
+        ):
             patch.setitem(launch._functions, kernel, launch._link(compile_object(kernel, AVX2)))
         yield AVX2
 
@@ -226,11 +228,14 @@ def test_wide_layers_are_as_accurate_as_narrow_ones(by_winograd, inputs, outputs
     size = (8, 8, 22) if stride == 1 else (3, 4, 5)
     x, weight = torch.randn(1, inputs, *size).relu(), torch.randn(outputs, inputs, 3, 3, 3)
     bias, options = torch.randn(outputs), {"padding": SAME, "stride": (stride,) * 3}
-    grad, (result, x_grad, _) = in_float64(x, weight, bias, **options)
+    grad, (result, x_grad, weight_grad) = in_float64(x, weight, bias, **options)
     add = torch.randn(result.shape)
     assert_close(direct.conv(x, weight, bias, add=add, **options), result + add)
     assert_close(direct.conv_input_grad(grad, weight, size=size, **options), x_grad)
     assert by_winograd == [stride == 1] * 2
+    if stride == 1:
+        found = direct.conv_weight_grad(x, grad, weight.shape, otherwise=pytest.fail, **options)
+        assert_close(found, weight_grad)
 
 
 @pytest.mark.parametrize("value", [math.inf, math.nan, 3e38])
@@ -241,6 +246,9 @@ def test_winograd_leaves_what_is_not_finite_to_the_direct_kernel(by_winograd, va
     found = direct.conv(x, weight / 2, padding=SAME)
     assert_close(found, functional.conv3d(x.double(), weight.double() / 2, padding=1))
     assert by_winograd == [True, False]
+    grad = torch.rand(found.shape) / 2
+    expected = torch.nn.grad.conv3d_weight(x.double(), weight.shape, grad.double(), padding=1)
+    assert_close(direct.conv_weight_grad(x, grad, weight.shape, padding=SAME), expected)
 
 
 def test_winograd_keeps_to_its_views_and_its_bits(by_winograd, threads):
@@ -252,8 +260,13 @@ def test_winograd_keeps_to_its_views_and_its_bits(by_winograd, threads):
     threads(1)
     first = direct.conv(x, weight, out=whole[inside], padding=SAME)
     assert_close(whole, expected)
+    options = {"padding": SAME, "otherwise": pytest.fail}
+    weight_grad = direct.conv_weight_grad(x, first, weight.shape, **options)
+    expected = torch.nn.grad.conv3d_weight(x.double(), weight.shape, first.double(), padding=1)
+    assert_close(weight_grad, expected)
     for count in (2, 5):
         threads(count)
+        assert torch.equal(direct.conv_weight_grad(x, first, weight.shape, **options), weight_grad)
         assert torch.equal(direct.conv(x, weight, padding=SAME), first)
     assert by_winograd == [True] * 3
 

@@ -57,6 +57,30 @@ def test_norms_activations_and_joins_take_no_pass_of_their_own(
     assert not any(name in plan for name in ("norm", "relu", "cat"))
 
 
+@pytest.mark.parametrize(
+    ("axes", "norm", "activation", "narrow"),
+    [
+        (3, lambda: nn.InstanceNorm3d(8, affine=True), lambda: nn.PReLU(8), True),
+        (3, lambda: nn.BatchNorm3d(8), nn.ReLU, False),
+        (2, lambda: nn.GroupNorm(2, 8), nn.PReLU, False),
+    ],
+)
+def test_gradients_go_through_what_is_folded(check, monkeypatch, axes, norm, activation, narrow):
+    monkeypatch.setattr(volumes.direct, "wins", lambda *_: narrow)
+    plan = check(Block(axes, norm, activation), torch.randn(2, 2, *(8, 8, 22)[-axes:]), tiles=2)
+    assert not any(name in str(plan) for name in ("norm", "relu", "cat"))
+
+
+def test_a_step_without_gradients_still_stops_them(check):
+    class Stopped(nn.Conv3d):
+        def forward(self, x):
+            with torch.no_grad():
+                y = x.relu()
+            return super().forward(torch.cat([y, x.relu()], 1))
+
+    check(Stopped(2, 2, 3), torch.randn(1, 1, 6, 6, 6), tiles=1)
+
+
 def test_what_cannot_be_folded_is_computed():
     class Mixed(nn.Module):
         def __init__(self):

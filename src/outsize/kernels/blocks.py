@@ -56,6 +56,10 @@ FORMS = (Form(4, 3, (0.625, 1.5)), Form(2, 3, (1.0,)), Form(1, 1))
 """Along the planes. The first is also that of the rows."""
 
 
+GRADIENT_STRIP = 64
+"""The columns in a strip of a weight gradient. As a constant, it takes no registers."""
+
+
 def winograd_block(target: Target) -> Block:
     return Block(8 if target.registers == 32 else 4, 3)
 

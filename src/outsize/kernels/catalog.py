@@ -52,8 +52,10 @@ OPERATIONS = {
     "convolve": Operation("convolution", jobs.Convolve, emitted=True),
     "correlate": Operation("convolution", jobs.Correlate, emitted=True),
     "winograd": Operation("winograd", jobs.Winograd, emitted=True),
+    "winograd_gradient": Operation("winograd", jobs.Winograd, emitted=True),
     "pack": Operation("convolution", jobs.Pack, emitted=True),
-    "moments": Operation("convolution", jobs.Moments, emitted=True),
+    "moments": Operation("norms", jobs.Moments, emitted=True),
+    "deactivate": Operation("norms", jobs.Deactivate, emitted=True),
 }
 
 

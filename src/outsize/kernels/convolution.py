@@ -19,11 +19,11 @@ from outsize.kernels.jobs import (
     Bricks,
     Convolve,
     Correlate,
+    Deactivate,
     Moments,
     Pack,
     View,
     Window,
-    Winograd,
     words,
 )
 from outsize.kernels.launch import launch, load
@@ -372,6 +372,10 @@ class Array(NamedTuple):
         entries["address"] += address
         return cls(entries, shape[2:])
 
+    @property
+    def has_dense_rows(self) -> bool:
+        return bool((self.entries["strides"][..., 2] == 4).all())
+
     def view(self, channel: int = 0) -> View:
         table = self.entries.ctypes.data + channel * CHANNEL_BYTES
         return View(table, self.entries.shape[1] * CHANNEL_BYTES, *self.size)
@@ -458,10 +462,22 @@ def moments(source: Array) -> NDArray[np.float64]:
     """Sum each channel's deviations from its first value, and their squares. Rows are dense."""
     sums = np.empty((*source.entries.shape, source.size[0], 2))
     job = Moments(source.view(), source.entries.size, sums.ctypes.data)
-    floats = source.entries.size * math.prod(source.size)
-    run(Kernel("moments"), job, min(floats // _WORTH_SHARING + 1, 4 * current_team().size))
+    return _summed(Kernel("moments"), job, sums)
+
+
+def deactivate(source: Array, grad: Array, out: Array) -> NDArray[np.float64]:
+    """Return the gradients of each channel's scale, shift and slope. Rows are dense."""
+    samples, channels = source.entries.shape
+    sums = np.empty((samples, channels, source.size[0], 3))
+    job = Deactivate(source.view(), grad.view(), out.view(), samples, channels, sums.ctypes.data)
+    return _summed(Kernel("deactivate"), job, sums)
+
+
+def _summed(kernel: Kernel, job: Moments | Deactivate, sums: NDArray[Any]) -> NDArray[np.float64]:
+    floats = math.prod(sums.shape[:3]) * job.source.height * job.source.width
+    run(kernel, job, min(floats // _WORTH_SHARING + 1, 4 * current_team().size))
     with np.errstate(invalid="ignore"):
-        totals: NDArray[np.float64] = sums.sum(axis=2)
+        totals: NDArray[np.float64] = np.moveaxis(sums.sum(axis=2), -1, 0)
     return totals
 
 
@@ -488,7 +504,7 @@ def scratch_bytes(stencil: Stencil, *, of_weights: bool = False) -> int:
     return int(schedule_convolve.__wrapped__(stencil, host(), 1).fields["scratch_bytes"])
 
 
-def run(kernel: Kernel, job: Convolve | Correlate | Moments | Pack | Winograd, parts: int) -> int:
+def run(kernel: Kernel, job: tuple[Any, ...], parts: int) -> int:
     """Return the job's flags."""
     load(kernel, apart=True)  # The compiler would not fit in the caller's memory budget.
     return launch(kernel, [(words(job), parts)])[0]

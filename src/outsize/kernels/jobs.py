@@ -393,6 +393,10 @@ class Winograd(NamedTuple):
 
     A tile is 4 rows of results in 1, 2 or 4 planes. The tiles, each 2 columns wider than the
     results, are laid end to end in a line, and that is cut into strips that overlap by 2.
+
+    `winograd_gradient` reads the gradient of the results from `out`, and adds to `weights`: float32
+    by turn, output, input and tap. Its `bias` is the matrix from taps to points, and its sums are
+    the transformed gradient.
     """
 
     source: View
@@ -425,6 +429,7 @@ class Winograd(NamedTuple):
     sums_at: int
     pieces_at: int
     scratch_bytes: int
+    products_at: int = 0  # `winograd_gradient` only
 
 
 class Moments(NamedTuple):
@@ -433,6 +438,17 @@ class Moments(NamedTuple):
     source: View
     channels: int  # over all samples
     sums: int  # float64, by channel, plane and power
+
+
+class Deactivate(NamedTuple):
+    """Pull a gradient through a `View`'s activation. Sum those of its scale, shift and slope."""
+
+    source: View
+    grad: View
+    out: View  # may be `grad`
+    samples: int
+    channels: int
+    sums: int  # float64, by sample, channel, plane and factor
 
 
 class Fingerprint(NamedTuple):

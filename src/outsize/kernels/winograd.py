@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outsize.kernels import convolution
-from outsize.kernels.blocks import FORMS, Form, winograd_block
+from outsize.kernels.blocks import FORMS, GRADIENT_STRIP, Form, winograd_block
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.convolution import PACKED_BYTES, Operands, Stencil, odd_lines, round_up
-from outsize.kernels.jobs import Winograd
+from outsize.kernels.convolution import PACKED_BYTES, Array, Operands, Stencil, odd_lines, round_up
+from outsize.kernels.jobs import View, Winograd
 from outsize.kernels.target import Target, host
 from outsize.kernels.threads import current_team
 
@@ -25,6 +25,7 @@ _LEAST_CHANNELS = 8
 _CHUNK, _SHARES = 16, (64, 32, 16)  # channels
 _LONGEST_STRIP = 96
 _LONGEST_TURN = 32
+_GRADIENT_CHANNELS, _GRADIENT_TASKS = 32, 32
 # Cycles, for one point: of a vector of one channel's transform, and of one packed weight.
 _TRANSFORM, _PACK = 12, 1.2
 
@@ -85,11 +86,10 @@ def _mix(form: Form) -> NDArray[np.float32]:
 
 
 @functools.lru_cache(maxsize=512)
-def _fields(stencil: Stencil, choice: Choice) -> dict[str, Any]:
+def _fields(stencil: Stencil, choice: Choice, chunk: int, sum_floats: int) -> dict[str, Any]:
     _, form, strip, share = choice
     points, line = form.points * _ROWS.points, _line(stencil, form)
-    chunk = -(-stencil.inputs // -(-stencil.inputs // _CHUNK))
-    spare, source, sums = (odd_lines(4 * n) for n in (strip + 16, chunk * strip + 2, share * strip))
+    spare, source, sums = (odd_lines(4 * n) for n in (strip + 16, chunk * strip + 2, sum_floats))
     return {
         "inputs": stencil.inputs,
         "chunk": chunk,
@@ -125,11 +125,13 @@ def convolve(stencil: Stencil, operands: Operands) -> bool:
     choice = choose(stencil, host())
     if (
         choice is None
-        or any(one and (one.entries["strides"][..., 2] != 4).any() for one in (source, add, out))
+        or not all(one is None or one.has_dense_rows for one in (source, add, out))
         or (add and add.entries["address"][0, 0] == out.entries["address"][0, 0])
     ):
         return False
-    fields, threads, mix = _fields(stencil, choice), current_team().size, _mix(choice.form)
+    chunk = -(-stencil.inputs // -(-stencil.inputs // _CHUNK))
+    fields = _fields(stencil, choice, chunk, choice.share * choice.strip)
+    threads, mix = current_team().size, _mix(choice.form)
     _, of_output, of_input, *strides = operands.weights.strides
     z, y, x = (
         np.array(axis.phases[0].taps) * stride
@@ -151,3 +153,31 @@ def convolve(stencil: Stencil, operands: Operands) -> bool:
         if convolution.run(Kernel("winograd"), job, parts):
             return False
     return True
+
+
+def correlate(stencil: Stencil, source: Array, grad: Array) -> NDArray[np.float32] | None:
+    """Return the gradient of the weights, or None as `convolve` returns False.
+
+    `grad` is read as it is. Threads have no say in the turns, since these decide the rounding.
+    """
+    target, choice = host(), choose(stencil, host())
+    if choice is None or not (source.has_dense_rows and grad.has_dense_rows):
+        return None
+    lanes, block = target.lanes, winograd_block(target)
+    chunk = min(round_up(stencil.inputs, block.channels), _GRADIENT_CHANNELS)
+    share = min(round_up(stencil.outputs, lanes), _GRADIENT_CHANNELS)
+    choice = choice._replace(strip=GRADIENT_STRIP, share=share)
+    fields = dict(_fields(stencil, choice, chunk, share * (GRADIENT_STRIP + 2 + lanes)))
+    mix, pairs = _mix(choice.form), -(-stencil.inputs // chunk) * -(-stencil.outputs // share)
+    fields["products_at"] = fields["scratch_bytes"]
+    fields["scratch_bytes"] += 4 * len(mix) * chunk * 3 * share
+    turn = max(-(-fields["strips"] // -(-_GRADIENT_TASKS // pairs)), 16)
+    totals = np.zeros((-(-fields["strips"] // turn), *stencil.weight_shape), np.float32)
+    parts = min(current_team().size, len(totals) * pairs)
+    cursor, area = convolution.scratch(parts * fields["scratch_bytes"])
+    given = source.view(), grad.view(), View(), totals.ctypes.data, mix.ctypes.data, area, cursor
+    job = Winograd(*given, outputs=stencil.outputs, turn=turn, **fields)
+    convolution.run(Kernel("winograd_gradient"), job, parts)
+    with np.errstate(invalid="ignore", over="ignore"):
+        gradient: NDArray[np.float32] = totals[0] if len(totals) == 1 else totals.sum(axis=0)
+        return gradient if np.isfinite(gradient.sum()) else None

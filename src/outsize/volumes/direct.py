@@ -40,6 +40,10 @@ class Activated(NamedTuple):
     slope: Tensor | float = 1.0
     """One, or one for each channel."""
 
+    @property
+    def is_plain(self) -> bool:
+        return self.factors is None and not isinstance(self.slope, Tensor) and self.slope == 1
+
 
 Source = Tensor | Sequence[Activated]
 """A list stands for its parts joined along the channels."""
@@ -129,24 +133,51 @@ def conv_input_grad(
 
 
 def conv_weight_grad(
-    x: Tensor,
-    grad: Tensor,
+    x: Source,
+    grad: Source,
     weight_shape: Sizes,
     *,
     padding: Padding = _NO_PADDING,
     stride: Sizes = _ONES,
     dilation: Sizes = _ONES,
     groups: int = 1,
+    otherwise: Callable[[], Tensor] | None = None,
 ) -> Tensor:
-    """Return the gradient of `conv`'s `weight`. It is summed in float64."""
-    _check("x", x)
-    settings = _settings(weight_shape, padding, stride, dilation)
-    stencil = _forward(x.shape, tuple(weight_shape), settings, groups)
-    _check("grad", grad, _result_shape(stencil))
-    if not grad.numel():
+    """Return the gradient of `conv`'s `weight`. The direct kernel sums it in float64.
+
+    If Winograd's algorithm does not apply, `otherwise` takes the place of that kernel.
+    """
+    source, settings = _array("x", x), _settings(weight_shape, padding, stride, dilation)
+    stencil = _forward(_shape(source), tuple(weight_shape), settings, groups)
+    grads = _array("grad", grad, _result_shape(stencil))
+    if not math.prod(_shape(grads)):
         return torch.zeros(tuple(weight_shape), dtype=torch.float32, device="cpu")
-    totals = correlate(stencil, _array("x", x), _array("grad", grad))
-    return torch.from_numpy(totals).view(tuple(weight_shape)).float()
+    if (
+        isinstance(grad, Tensor)
+        and (found := winograd.correlate(stencil, source, grads)) is not None
+    ):
+        return torch.from_numpy(found)
+    if otherwise:
+        return otherwise()
+    return torch.from_numpy(correlate(stencil, source, grads)).view(tuple(weight_shape)).float()
+
+
+def activate(x: Source, out: Tensor, add: Source | None = None) -> Tensor:
+    """Return `x + add` in `out`, by a convolution that leaves `x` as it is."""
+    channels = out.shape[1]
+    return conv(x, out.new_ones(channels, 1, 1, 1, 1), out=out, add=add, groups=channels)
+
+
+def activation_grad(part: Activated, grad: Tensor, out: Tensor) -> Tensor:
+    """Put the gradient of `part.x` in `out`, which may be `grad`. All three have dense rows.
+
+    Stack those of the scale, the shift and the slope, for each sample and channel, in float64.
+    """
+    shape = tuple(part.x.shape)
+    arrays = _array("x", [part]), _array("grad", grad, shape), _array("out", out, shape)
+    if not all(array.has_dense_rows for array in arrays):
+        raise ArgumentError("an activation's gradient needs dense rows.")
+    return torch.from_numpy(convolution.deactivate(*arrays))
 
 
 def moments(x: Tensor) -> Tensor:
@@ -157,7 +188,7 @@ def moments(x: Tensor) -> Tensor:
     count, first = math.prod(x.shape[2:]), x.detach().numpy()[:, :, 0, 0, 0]
     if x.stride(3) == x.shape[4]:
         x = x.flatten(3)[:, :, :, None]
-    sums, squares = np.moveaxis(convolution.moments(_array("x", x)), -1, 0)
+    sums, squares = convolution.moments(_array("x", x))
     with np.errstate(invalid="ignore"):
         found = np.full_like(sums, count), first + sums / count, squares - sums * sums / count
         return torch.from_numpy(np.stack([*found[:2], np.maximum(found[2], 0)]))

@@ -1,9 +1,9 @@
-"""Direct convolution, its transpose, the gradient of its weights, and a result's moments."""
+"""Direct convolution, its transpose, the gradient of its weights, and their packing."""
 
 from typing import Any
 
 from outsize.kernels.blocks import blocks_for, grids_for
-from outsize.kernels.jobs import CHANNEL_BYTES, Convolve, Correlate, Moments, Pack
+from outsize.kernels.jobs import CHANNEL_BYTES, Convolve, Correlate, Pack
 from outsize.kernels.loops.emitter import (
     DOUBLE,
     FLOAT,
@@ -16,12 +16,10 @@ from outsize.kernels.loops.emitter import (
     load,
     opaque,
     pieces,
-    prefetch,
     repeating,
     share,
     steps,
     store,
-    sum_lanes,
     to_double,
     vector_of,
     when,
@@ -275,33 +273,3 @@ def pack(target: Target, job: Pack, part: Any, parts: Any) -> None:
                         factor = load(FLOAT, job.factors, 4 * (point * job.terms + term))
                         total.set(fma(factor, load(vector, spare + term * size, place), total))
                     store(total, packed + point * job.blocks * size, place)
-
-
-# The statistics of a norm, in one pass and in float64.
-
-_MOMENTS_AHEAD = 2048  # bytes
-
-
-def moments(target: Target, job: Moments, part: Any, parts: Any) -> None:
-    source, count = job.source, 2 * target.lanes
-    for plane in share(job.channels * source.depth, part, parts):
-        channel = Channel(entry_of(source, 0, plane // source.depth))
-        pivot = to_double(load(FLOAT, channel.start))
-        wide, single = (
-            [Variable(0, kind) for _ in range(2)] for kind in (vector_of(count, DOUBLE), DOUBLE)
-        )
-        whole = 4 * (source.width - source.width % count)
-        for row in steps(source.height):
-            start = channel.address(plane % source.depth, row, 0)
-            for (total, squares), kind, span in (
-                (wide, vector_of(count), (whole, 0, 4 * count)),
-                (single, FLOAT, (4 * source.width, whole, 4)),
-            ):
-                for at in steps(*span):
-                    for line in range(0, 4 * count * (kind is not FLOAT), 64):
-                        prefetch(start + at + _MOMENTS_AHEAD + line)
-                    deviation = to_double(load(kind, start, at)) - pivot
-                    total.add(deviation)
-                    squares.set(fma(deviation, deviation, squares))
-        for power in range(2):
-            store(sum_lanes(wide[power]) + single[power], job.sums, 8 * (2 * plane + power))

@@ -30,10 +30,10 @@ def broadcast(lanes: int, address: Any, offset: int = 0) -> Any:
     return filled(vector_of(lanes), load(FLOAT, address, offset))
 
 
-def add_products(sums: Sums, values: Sequence[Any], weights: Any) -> None:
+def add_products(sums: Sums, values: Sequence[Any], weights: Any, step: int = 4) -> None:
     """Add `weights[channel] * values` to each channel's sums."""
     for channel, totals in enumerate(sums):
-        weight = broadcast(totals[0].kind.count, weights, 4 * channel)
+        weight = broadcast(totals[0].kind.count, weights, step * channel)
         for total, value in zip(totals, values, strict=True):
             total.set(fma(weight, value, total))
 
@@ -110,3 +110,15 @@ def fold_lanes(lanes: int, sums: Any, results: Any) -> None:
     for offset in offsets:
         store(filled(vector, 0), sums, offset)
     store(vectors[0], results)
+
+
+def transposed(vectors: list[Any]) -> list[Any]:
+    """Of as many vectors as each has lanes."""
+    lanes = len(vectors)
+    for bit in (1 << shift for shift in range(lanes.bit_length() - 1)):
+        low = [lane + (lanes - bit) * bool(lane & bit) for lane in range(lanes)]
+        picks = low, [lane + bit for lane in low]
+        vectors = [
+            pick(vectors[n & ~bit], vectors[n | bit], picks[bool(n & bit)]) for n in range(lanes)
+        ]
+    return vectors

@@ -19,6 +19,7 @@ from outsize.kernels.loops.emitter import (
     repeating,
     steps,
     store,
+    store_masked,
     vector_of,
     when,
     where,
@@ -42,13 +43,13 @@ class Channel:
 
     def __init__(self, entry: Any) -> None:
         self.start, self.plane, self.row, self.column = (word(entry, at) for at in range(4))
-        self._factors = [load(FLOAT, entry, at) for at in range(32, CHANNEL_BYTES, 4)]
+        self.factors = [load(FLOAT, entry, at) for at in range(32, CHANNEL_BYTES, 4)]
 
     def address(self, z: Any, y: Any, x: Any) -> Any:
         return self.start + z * self.plane + y * self.row + x * self.column
 
     def activated(self, x: Any) -> Any:
-        scale, shift, floor, slope = (filled(x.kind, factor) for factor in self._factors)
+        scale, shift, floor, slope = (filled(x.kind, factor) for factor in self.factors)
         y = greatest(floor, fma(x, scale, shift))
         return where(y < 0, y * slope, y)
 
@@ -66,6 +67,15 @@ def clear(lanes: int, start: Any, stop: Any) -> None:
     """Less than a vector after `stop` may be zeroed too."""
     for at in steps(stop, start, 4 * lanes):
         store(filled(vector_of(lanes), 0), at)
+
+
+def store_part(value: Any, address: Any, mask: Any, is_whole: Any) -> None:
+    """Some processors are slow at masked stores, so a whole vector goes without."""
+    with either(is_whole) as (whole, partial):
+        with whole:
+            store(value, address)
+        with partial:
+            store_masked(value, address, mask)
 
 
 def point_at_taps(table: Any, taps: Any, count: Any, ring: Any, window: Window, z: Any) -> None:

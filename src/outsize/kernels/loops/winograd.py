@@ -8,14 +8,13 @@ vectors of the strip.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from outsize.kernels.blocks import FORMS, Form, winograd_block
+from outsize.kernels.blocks import FORMS, GRADIENT_STRIP, Form, winograd_block
 from outsize.kernels.jobs import CHANNEL_BYTES, Winograd
 from outsize.kernels.loops.emitter import (
     FLOAT,
     Variable,
     cases,
     claimed,
-    either,
     fence,
     fma,
     is_within,
@@ -29,7 +28,6 @@ from outsize.kernels.loops.emitter import (
     repeating,
     steps,
     store,
-    store_masked,
     sum_lanes,
     to_int32,
     vector_of,
@@ -37,8 +35,8 @@ from outsize.kernels.loops.emitter import (
     where,
     word,
 )
-from outsize.kernels.loops.registers import add_products, put_down, zeros
-from outsize.kernels.loops.staging import Channel, clear, entry_of
+from outsize.kernels.loops.registers import add_products, put_down, transposed, zeros
+from outsize.kernels.loops.staging import Channel, clear, entry_of, store_part
 from outsize.kernels.target import Target
 
 _ROWS = FORMS[0]
@@ -152,6 +150,21 @@ def _across_planes(
                     store(value, place(target, plane, row), column)
 
 
+def _transform_input(
+    lanes: int,
+    job: Winograd,
+    area: Any,
+    each_piece: Callable[[], Iterator[_Piece]],
+    first: Any,
+    count: Any,
+) -> None:
+    for own in steps(count):
+        for piece in each_piece():
+            _read_rows(lanes, job, piece, first + own, area)
+        points = area + job.source_at + 4 * own * job.strip, job.source_bytes
+        _across_planes(lanes, job, _to_points, (area, job.spare_bytes), points)
+
+
 def _multiply(
     target: Target, job: Winograd, area: Any, weights: Variable, count: Any, adds: Any
 ) -> None:
@@ -208,11 +221,7 @@ def _write_rows(
                         value.add(add.activated(load_masked(address, mask)))
                     address = starts[0] + row * out.row + 4 * column
                     prefetch(address + ahead)
-                    with either(column + lanes <= length) as (whole, partial):
-                        with whole:  # Some processors are slow at masked stores.
-                            store(value, address)
-                        with partial:
-                            store_masked(value, address, mask)
+                    store_part(value, address, mask, column + lanes <= length)
 
 
 def winograd(target: Target, job: Winograd, part: Any, parts: Any) -> Any:
@@ -227,11 +236,7 @@ def winograd(target: Target, job: Winograd, part: Any, parts: Any) -> Any:
             weights = Variable(job.weights + 4 * first * job.reach * _ROWS.points * job.inputs * 3)
             for chunk in steps(job.inputs, 0, job.chunk):
                 count = least(job.chunk, job.inputs - chunk)
-                for own in steps(count):
-                    for piece in each_piece():
-                        _read_rows(lanes, job, piece, chunk + own, area)
-                    points = area + job.source_at + own * pitch, job.source_bytes
-                    _across_planes(lanes, job, _to_points, spare, points)
+                _transform_input(lanes, job, area, each_piece, chunk, count)
                 _multiply(target, job, area, weights, count, chunk > 0)
             for own in steps(least(job.share, job.outputs - first)):
                 sums = area + job.sums_at + own * pitch, job.sum_bytes
@@ -239,3 +244,122 @@ def winograd(target: Target, job: Winograd, part: Any, parts: Any) -> Any:
                 for piece in each_piece():
                     _write_rows(lanes, job, piece, first + own, area, check)
     return where(sum_lanes(check) != 0, 1, 0)
+
+
+# The gradient of the weights: at each point, input times gradient, summed over strips.
+#
+# Here vectors lie along the output channels. A column of the transformed gradient is one vector for
+# each block of them, after two columns of zeros for the taps that reach back.
+
+_STRIPS_PER_SUM = 16  # which bounds the rounding error
+
+
+def _from_results(form: Form, d: Sequence[Any]) -> list[Any]:
+    """The transpose of `_to_results`."""
+    inner = []
+    for root in form.roots:
+        even, odd = (fma(root**2, d[n + 2], d[n]) if form.results == 4 else d[n] for n in (0, 1))
+        inner += [fma(root, odd, even), fma(-root, odd, even)]
+    return [d[0], *inner, d[-1]][: form.points]
+
+
+def _transform_gradient(
+    lanes: int, job: Winograd, each_piece: Callable[[], Iterator[_Piece]], first: Any, sums: Any
+) -> None:
+    """Transform the block of output channels from `first` on. The last is repeated to fill it."""
+    view, size, vector = job.out, 4 * lanes, vector_of(lanes)
+
+    def place(plane: Any, row: Any, column: Any) -> Any:
+        return sums + (plane * _ROWS.points + row) * job.sum_bytes + (column + 2) * size
+
+    for piece in each_piece():
+        entries = [
+            entry_of(view, piece.sample, least(first + n, job.outputs - 1)) for n in range(lanes)
+        ]
+        grad, starts = Channel(entries[0]), [*map(word, entries)]
+        for line in steps(job.planes * _ROWS.results):
+            plane, row = line // _ROWS.results, line % _ROWS.results
+            inside = (piece.z + plane < view.depth) & (piece.y + row < view.height)
+            at = where(
+                inside, grad.address(piece.z + plane, piece.y + row, piece.x) - grad.start, 0
+            )
+            for column in steps(piece.length, 0, lanes):
+                mask = numbered(lanes, column) < to_int32(where(inside, piece.length - 2, 0))
+                addresses = [start + opaque(at + 4 * column) for start in starts]
+                for address in addresses:
+                    prefetch(address + _ROWS.results * grad.row, level=2)
+                columns = transposed([load_masked(address, mask) for address in addresses])
+                for number, value in enumerate(columns):
+                    store(value, place(plane, row, piece.place + column), number * size)
+    for plane in steps(job.planes):
+        for column in steps(job.strip):
+            values = [load(vector, place(plane, row, column)) for row in range(_ROWS.results)]
+            for row, value in enumerate(_from_results(_ROWS, values)):
+                store(value, place(plane, row, column))
+    for form in cases(job.form, FORMS):
+        for row in steps(_ROWS.points):
+            for column in steps(job.strip):
+                values = [load(vector, place(plane, row, column)) for plane in range(form.results)]
+                for plane, value in enumerate(_from_results(form, values)):
+                    store(value, place(plane, row, column))
+
+
+def _add_totals(lanes: int, job: Winograd, area: Any, totals: Any, counts: tuple[Any, Any]) -> None:
+    """Transform the products of so many inputs and outputs back to taps, and add them."""
+    size, vector, (inputs, outputs) = 4 * lanes, vector_of(lanes), counts
+    terms, blocks = 3 * (job.reach - job.planes + 1), job.share // lanes
+    for first in steps(outputs, 0, lanes):
+        for channel in steps(inputs):
+            products = area + job.products_at + (first // lanes * job.chunk + channel) * 3 * size
+            for plane in steps(terms, 0, 3):
+                sums = zeros(3, 3, lanes)
+                for point in steps(job.reach * _ROWS.points):
+                    at = products + point * blocks * job.chunk * 3 * size
+                    values = [load(vector, at, tap * size) for tap in range(3)]
+                    add_products(sums, values, job.bias + 4 * (point * terms + plane))
+                for number, total in enumerate(total for row in sums for total in row):
+                    store(total, area, number * size)
+                for lane in steps(least(lanes, outputs - first)):
+                    at = totals + 12 * (((first + lane) * job.inputs + channel) * terms + plane)
+                    for tap in range(9):
+                        found = load(FLOAT, area + 4 * lane, tap * size)
+                        store(load(FLOAT, at, 4 * tap) + found, at, 4 * tap)
+
+
+def winograd_gradient(target: Target, job: Winograd, part: Any, parts: Any) -> None:
+    lanes, area = target.lanes, job.scratch + part * job.scratch_bytes
+    size, channels, pitch = 4 * lanes, winograd_block(target).channels, 4 * GRADIENT_STRIP
+    chunks, shares = pieces(job.inputs, job.chunk), pieces(job.outputs, job.share)
+    block_bytes, taps = (GRADIENT_STRIP + 2 + lanes) * size, 9 * (job.reach - job.planes + 1)
+    clear(lanes, area, area + job.products_at)
+    for number in claimed(job.cursor, pieces(job.strips, job.turn) * shares * chunks):
+        turn, chunk = number // (shares * chunks), number % chunks * job.chunk
+        first = number // chunks % shares * job.share
+        inputs, outputs = (
+            least(job.chunk, job.inputs - chunk),
+            least(job.share, job.outputs - first),
+        )
+        totals = job.weights + 4 * taps * ((turn * job.outputs + first) * job.inputs + chunk)
+        stop = least((turn + 1) * job.turn, job.strips)
+        for begin in steps(stop, turn * job.turn, _STRIPS_PER_SUM):
+            for strip in steps(least(begin + _STRIPS_PER_SUM, stop), begin):
+                start = strip * (job.strip - 2)
+                each_piece = _cut(job, start, area + job.pieces_at)
+                _transform_input(lanes, job, area, each_piece, chunk, inputs)
+                for block in steps(pieces(outputs, lanes)):
+                    grads = area + job.sums_at + block * block_bytes
+                    _transform_gradient(lanes, job, each_piece, first + block * lanes, grads)
+                for point in steps(job.reach * _ROWS.points):
+                    for block in steps(pieces(outputs, lanes)):
+                        grads = area + job.sums_at + point * job.sum_bytes + block * block_bytes
+                        before = (point * (job.share // lanes) + block) * job.chunk
+                        for own in steps(inputs, 0, channels):
+                            values = area + job.source_at + point * job.source_bytes + own * pitch
+                            sums = zeros(channels, 3, lanes)
+                            for column in steps(least(job.strip, job.line - start)):
+                                at = grads + column * size
+                                lagging = [load(vector_of(lanes), at, n * size) for n in (2, 1, 0)]
+                                add_products(sums, lagging, values + 4 * column, pitch)
+                            products = area + job.products_at + (before + own) * 3 * size
+                            put_down(sums, opaque(products), 3 * size, strip > begin)
+            _add_totals(lanes, job, area, totals, (inputs, outputs))

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from outsize.devices.choice import HOST, is_gpu
+from outsize.devices.choice import is_gpu
 from outsize.errors import ArgumentError
 from outsize.torch_private import onednn_transposed_convolution
 from outsize.volumes import direct
-from outsize.volumes.buffers import Buffers, is_channels_last
+from outsize.volumes.buffers import Buffers
 from outsize.volumes.graph import Gradients, Operator, Tile, Value
 from outsize.volumes.operators.calls import Call, Result, rule
 from outsize.volumes.operators.statistics import channel_sums
@@ -31,17 +32,6 @@ class Convolution(Sliding):
 
     def estimate(self, x: Value, weight: Value, result: Value) -> None:
         raise NotImplementedError
-
-    def pull_linear(self, tile: Tile, grad: Tensor, of_x: bool, of_weight: bool) -> Gradients:
-        raise NotImplementedError
-
-    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
-        count = len(tile.inputs)
-        of_x, of_weight = self.pull_linear(tile, grad, wanted[0], wanted[count])
-        grads = [of_x, *[grad] * (count - 1), of_weight]
-        if len(tile.wholes) > 1:
-            grads.append(channel_sums(grad, len(tile.region)).sum(0).flatten())
-        return grads
 
 
 class Reading(NamedTuple):
@@ -63,31 +53,58 @@ def _activated(tile: Tile, readings: Sequence[Reading]) -> list[direct.Activated
     ]
 
 
+def _pull_readings(
+    tile: Tile, readings: Sequence[Reading], grads: Gradients, owned: int
+) -> tuple[Gradients, Gradients]:
+    """From the gradients of what was read to those of the inputs, and of the readings' wholes.
+
+    The first `owned` may be overwritten.
+    """
+    inputs, wholes, parts = [*grads], [], _activated(tile, readings)
+    for at, (reading, part, grad) in enumerate(zip(readings, parts, grads, strict=False)):
+        found: Gradients = [None, None]
+        if grad is not None and not part.is_plain:
+            inputs[at] = out = grad if at < owned else tile.buffers.take(grad.shape, grad.dtype)
+            x, grad = (_with_dense_rows(one, tile.buffers) for one in (part.x, _deep(grad)))
+            sums = direct.activation_grad(part._replace(x=x), grad, _deep(out))
+            if reading.factors:
+                found[0] = sums[:2].reshape(reading.factors.shape)
+            if isinstance(reading.slope, Value):
+                found[1] = sums[2].sum_to_size(reading.slope.shape)
+        wholes += [one for one, of in zip(found, reading, strict=True) if isinstance(of, Value)]
+    return inputs, wholes
+
+
+def _bias_grad(tile: Tile, grad: Tensor) -> Tensor:
+    return channel_sums(grad, len(tile.region)).sum(0).flatten()
+
+
 class ActivatedSum(Operator):
-    """Of two volumes, in one pass: a convolution that leaves the first as it is adds the second."""
+    """Of two volumes, each through a `Reading`, in one pass."""
 
     name, fills_target, time_per_call = "add", True, 500_000
     readings: Sequence[Reading]
 
-    def __init__(self, value: Value) -> None:
-        self._ones = torch.ones(value.shape[1], 1, 1, 1, 1, dtype=value.dtype, device=HOST)
-
     def run(self, tile: Tile) -> Tensor:
         result, (first, second) = tile.empty(), _activated(tile, self.readings)
-        direct.conv([first], self._ones, out=_deep(result), add=[second], groups=len(self._ones))
+        direct.activate([first], _deep(result), [second])
         return result
+
+    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        inputs, wholes = _pull_readings(tile, self.readings, [grad, grad], owned=0)
+        return [*inputs, *wholes]
 
 
 class Direct(Convolution):
     """Our own kernels. They read and write views, and pad without a copy.
 
-    Without a backward pass, the input may come in several parts, and each input have a `Reading`.
+    The input may come in several parts, and each input have a `Reading`.
     """
 
     fills_target = True
     readings: Sequence[Reading] = ()
     for_weights: "Dense | None" = None
-    """With many channels, torch is faster at the gradient of the weights."""
+    """With many channels, torch is faster than the direct kernel at the weights' gradient."""
 
     def estimate(self, x: Value, weight: Value, result: Value) -> None:
         self._has_bias = len(result.wholes) > 1
@@ -100,7 +117,8 @@ class Direct(Convolution):
         self.workspace = (x.voxel_bytes * self._transposes, 0)
         if self.for_weights and result.requires_grad:
             self.for_weights.estimate(x, weight, result)
-            self.workspace = self.for_weights.workspace
+            before, after = self.for_weights.workspace
+            self.workspace = (before + x.voxel_bytes, after)
 
     def _options(self, tile: Tile) -> dict[str, Any]:
         fine, coarse = (tile.regions[0], tile.region)[:: -1 if self.transposed else 1]
@@ -114,31 +132,56 @@ class Direct(Convolution):
             "groups": self.groups,
         }
 
-    def run(self, tile: Tile) -> Tensor:
-        result, parts = tile.empty(), _activated(tile, self.readings)
+    def _parts(self, tile: Tile) -> list[direct.Activated]:
+        parts = _activated(tile, self.readings)
         for at, part in enumerate(parts[: self.windowed] if self._transposes else ()):
             parts[at] = part._replace(x=_with_dense_rows(part.x, tile.buffers))
+        return parts
+
+    def run(self, tile: Tile) -> Tensor:
+        result, parts = tile.empty(), self._parts(tile)
         x, added = parts[: self.windowed], parts[self.windowed :] or None
         weight, *bias = tile.wholes[: 1 + self._has_bias]
         convolve = direct.conv_input_grad if self.transposed else direct.conv
         convolve(x, _deep(weight), *bias, out=_deep(result), add=added, **self._options(tile))
         return result
 
-    def pull_linear(self, tile: Tile, grad: Tensor, of_x: bool, of_weight: bool) -> Gradients:
-        grads: Gradients = [None, None]
-        x, weight, options = tile.inputs[0], tile.wholes[0], self._options(tile)
-        if of_weight and self.for_weights:
-            grads = self.for_weights.pull_linear(tile, grad, False, True)
-        elif of_weight:
-            fine, coarse = map(_deep, (grad, x) if self.transposed else (x, grad))
-            found = direct.conv_weight_grad(fine, coarse, _deep(weight).shape, **options)
-            grads[1] = found.view(weight.shape)
-        if of_x:
-            grads[0] = result = tile.buffers.take(x.shape, x.dtype)
+    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        count, own, weight = len(tile.inputs), 1 + self._has_bias, tile.wholes[0]
+        grad = _with_dense_rows(grad, tile.buffers) if grad.shape[1] >= 8 else grad
+        of_weight = self._weight_grad(tile, grad).reshape(weight.shape) if wanted[count] else None
+        of_bias = [_bias_grad(tile, grad)] if self._has_bias else []
+        grads: Gradients = [*[None] * self.windowed, *[grad] * (count - self.windowed)]
+        if any(wanted[: self.windowed]) or any(wanted[count + own :]):
+            of_x, channels = self._joined(tile), [x.shape[1] for x in tile.inputs[: self.windowed]]
             convolve = direct.conv if self.transposed else direct.conv_input_grad
-            grad = _with_dense_rows(grad, tile.buffers) if grad.shape[1] >= 8 else grad
-            convolve(_deep(grad), _deep(weight), out=_deep(result), **options)
-        return grads
+            convolve(_deep(grad), _deep(weight), out=_deep(of_x), **self._options(tile))
+            grads[: self.windowed] = of_x.split_with_sizes(channels, 1)
+        inputs, wholes = _pull_readings(tile, self.readings, grads, owned=self.windowed)
+        return [*inputs, of_weight, *of_bias, *wholes]
+
+    def _joined(self, tile: Tile) -> Tensor:
+        """Room for all parts of the input."""
+        first, channels = tile.inputs[0], sum(x.shape[1] for x in tile.inputs[: self.windowed])
+        return tile.buffers.take((len(first), channels, *first.shape[2:]), first.dtype)
+
+    def _weight_grad(self, tile: Tile, grad: Tensor) -> Tensor:
+        parts, dense = self._parts(tile)[: self.windowed], self.for_weights
+
+        def by_torch() -> Tensor:
+            x = tile.inputs[0]
+            if len(parts) > 1 or not parts[0].is_plain:
+                direct.activate(parts, _deep(x := self._joined(tile)))
+            found = dense and dense.pull_linear(replace(tile, inputs=[x]), grad, False, True)[1]
+            assert found is not None
+            return found
+
+        sides: tuple[direct.Source, direct.Source] = parts, _deep(grad)
+        fine, coarse = sides[:: -1 if self.transposed else 1]
+        shape, otherwise = _deep(tile.wholes[0]).shape, by_torch if dense else None
+        return direct.conv_weight_grad(
+            fine, coarse, shape, otherwise=otherwise, **self._options(tile)
+        )
 
 
 def _deep(x: Tensor) -> Tensor:
@@ -146,7 +189,7 @@ def _deep(x: Tensor) -> Tensor:
 
 
 def _with_dense_rows(x: Tensor, buffers: Buffers) -> Tensor:
-    return buffers.take(x.shape, x.dtype).copy_(x) if is_channels_last(x) else x
+    return buffers.take(x.shape, x.dtype).copy_(x) if x.stride(-1) != 1 else x
 
 
 def _suits_winograd(weight: Value, windows: Sequence[Window], groups: int) -> bool:
@@ -244,6 +287,16 @@ class Dense(Convolution):
             result = reframe(tile, fine, covered, tile.region)
             result += 0 if bias is None else bias.view(-1, *[1] * len(holds))
         return result
+
+    def pull(self, tile: Tile, grad: Tensor, wanted: Sequence[bool]) -> Gradients:
+        count = len(tile.inputs)
+        of_x, of_weight = self.pull_linear(tile, grad, wanted[0], wanted[count])
+        return [
+            of_x,
+            *[grad] * (count - 1),
+            of_weight,
+            *[_bias_grad(tile, grad) for _ in tile.wholes[1:]],
+        ]
 
     def pull_linear(self, tile: Tile, grad: Tensor, of_x: bool, of_weight: bool) -> Gradients:
         grads: Gradients = [None, None]

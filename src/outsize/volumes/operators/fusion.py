@@ -18,7 +18,7 @@ from outsize.volumes.operators.shapes import Concatenation
 def fuse(graph: Graph) -> None:
     _fuse_sums(graph)
     for value in () if is_gpu(graph.device) else graph.live():
-        if value.requires_grad or not _is_plain(value):  # A backward pass needs every step.
+        if not _is_plain(value):
             continue
         if isinstance(value.op, Direct):
             parts = _parts(value.inputs[0])
@@ -29,7 +29,7 @@ def fuse(graph: Graph) -> None:
             and not value.channels_last
             and any(_reading(term)[0] is not term for term in value.inputs)
         ):
-            value.op = op = ActivatedSum(value)
+            value.op = op = ActivatedSum()
             _read_through(value, op, [*value.inputs])
 
 
@@ -54,13 +54,15 @@ def _is_plain(value: Value) -> bool:
     return value.volume and value.dtype == torch.float32 and len(value.leading) == 2
 
 
+def _can_fold(value: Value) -> bool:
+    """A step that was taken without gradients must go on stopping them."""
+    learns = any(source.requires_grad for source in (*value.inputs, *value.wholes))
+    return value.requires_grad == learns and all(map(_is_plain, value.inputs))
+
+
 def _parts(value: Value) -> list[Value]:
     """What a value joins along its channels, or else itself."""
-    if (
-        isinstance(value.op, Concatenation)
-        and value.op.dim == 1
-        and all(map(_is_plain, value.inputs))
-    ):
+    if isinstance(value.op, Concatenation) and value.op.dim == 1 and _can_fold(value):
         return [part for source in value.inputs for part in _parts(source)]
     return [value]
 
@@ -68,9 +70,9 @@ def _parts(value: Value) -> list[Value]:
 def _reading(value: Value) -> tuple[Value, Reading]:
     """Look through an activation, and through a norm before it."""
     slope: Value | float = 1.0
-    if isinstance(value.op, Local) and value.op.slope is not None and _is_plain(value.inputs[0]):
+    if isinstance(value.op, Local) and value.op.slope is not None and _can_fold(value):
         slope, value = value.op.slope, value.inputs[0]
-    if isinstance(value.op, ScaleAndShift):
+    if isinstance(value.op, ScaleAndShift) and _can_fold(value):
         return value.inputs[0], Reading(value.wholes[0], slope)
     return value, Reading(None, slope)
 
