@@ -53,9 +53,8 @@ def build(name: str) -> nn.Module:
     return getattr(nets, name)(*NETWORKS[name].arguments, **NETWORKS[name].options).eval()
 
 
-def check(found: Tensor, expected: object) -> None:
-    expected = torch.as_tensor(expected)
-    if (error := (found - expected).abs().max() / expected.abs().max()) > 1e-3:
+def check(found: Tensor, expected: Tensor) -> None:
+    if (error := (found - expected).abs().max() / expected.abs().max()) > 1e-4:
         sys.exit(f"the results differ by {error:.1e} of the largest.")
 
 
@@ -72,7 +71,7 @@ def fastest(name: str) -> Iterator[Row]:
     seconds = {label: measure(call).seconds for label, call in calls.items()}
     best = min(seconds, key=seconds.__getitem__)
     result = volumes.apply(model, x)
-    check(result, calls[best]())
+    check(result, in_torch(x))
     needed = added[best] - result.nbytes  # `memory` leaves the result out.
     ours = {
         "fits": functools.partial(volumes.apply, model, x),

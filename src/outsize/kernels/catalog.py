@@ -53,6 +53,7 @@ OPERATIONS = {
     "correlate": Operation("convolution", jobs.Correlate, emitted=True),
     "winograd": Operation("winograd", jobs.Winograd, emitted=True),
     "winograd_gradient": Operation("winograd", jobs.Winograd, emitted=True),
+    "transfer": Operation("transfer", jobs.Transfer, emitted=True),
     "pack": Operation("convolution", jobs.Pack, emitted=True),
     "moments": Operation("norms", jobs.Moments, emitted=True),
     "deactivate": Operation("norms", jobs.Deactivate, emitted=True),

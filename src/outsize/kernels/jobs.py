@@ -451,6 +451,17 @@ class Deactivate(NamedTuple):
     sums: int  # float64, by sample, channel, plane and factor
 
 
+class Transfer(NamedTuple):
+    """Read or write equal runs of a file. It flags that one was not moved whole."""
+
+    function: int  # the C library's `pread` or `pwrite`
+    descriptor: int
+    starts: Int64s  # in bytes
+    runs: int
+    length: int
+    data: int
+
+
 class Fingerprint(NamedTuple):
     """Add to each row's sum the scrambled 8-byte words of one of its columns."""
 

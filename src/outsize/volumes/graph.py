@@ -115,7 +115,7 @@ class Operator:
     views = False
     """Whether the result may share memory with an input."""
     fills_target = False
-    """Whether it writes straight to a tile's `target`, and otherwise gives dense rows."""
+    """Whether it writes straight to a tile's `target`."""
     wraps = False
     """Whether a footprint past one end of an axis means the voxels at the other end."""
     is_global = False

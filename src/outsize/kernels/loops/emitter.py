@@ -246,6 +246,12 @@ def claim(counter: Any, count: Any = 1) -> Any:
     return Value(_emit().atomic_rmw("add", _pointer(counter, WORD), _raw(count), "monotonic"))
 
 
+def call(address: Any, *words: Any) -> Any:
+    """Call the C function at an address, which takes and returns integers or pointers."""
+    function = _pointer(address, ir.FunctionType(WORD, [WORD] * len(words)))
+    return Value(_emit().call(function, [*map(_raw, words)]))
+
+
 def fence() -> None:
     """Emit no instruction, but one that LLVM moves no access to memory across."""
     _emit().asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)

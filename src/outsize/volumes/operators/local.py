@@ -38,7 +38,7 @@ class Local(Operator):
 class Sum(Operator):
     """Of two volumes of one shape and dtype."""
 
-    name = "add"
+    name, fills_target = "add", True
 
     def run(self, tile: Tile) -> Tensor:
         first, second = tile.inputs

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 from outsize.volumes.graph import Function, Gathering, Graph, Indices, Reduction, Value
 from outsize.volumes.planning.chains import Chain, Spans, as_spans
@@ -91,7 +92,9 @@ class Costs:
     ) -> None:
         self._chain, self._reduces, self._workers = chain, bool(reductions), len(seams) - 1
         self._fills_target = bool(chain.steps) and chain.root.operator.fills_target
-        self._are_lean = all(op.is_lean for op in reductions)
+        root = chain.root
+        is_plain = root.dtype == torch.float32 and len(root.leading) == 2 and not root.channels_last
+        self._are_lean = is_plain and not on_gpu and all(op.is_lean for op in reductions)
         first, *others = chain.root.spatial
         spans = [tuple(slabs(seams, first)), *(((0, size),) for size in others)]
         self._axes = [*map(_candidates, spans)]
@@ -135,13 +138,15 @@ class Costs:
             moved += [chain.root, *(v for v in used if v.requires_grad and v in chain.reads)]
         return 2 * functools.reduce(np.add, (self._voxels[v] * v.voxel_bytes for v in moved))
 
-    def _memory(self, backward: bool, at_hand: Collection[Value] = ()) -> Grid:
+    def _memory(
+        self, backward: bool, stored: Collection[Value], at_hand: Collection[Value]
+    ) -> Grid:
         """Tiles of the values `at_hand` are views, and take none."""
         chain = self._chain
         viewed = {v for v in (*chain.reads, *[chain.root] * self._fills_target) if v in at_hand}
         sizes = {v: n * v.voxel_bytes * (v not in viewed) for v, n in self._voxels.items()}
         summing = self._voxels[chain.root] * math.prod(chain.root.leading) * 12
-        summing *= not (self._are_lean and chain.root in viewed)
+        summing *= not (self._are_lean and self._fills_target and chain.root in stored)
         peak = sizes[chain.root] + (summing if self._reduces else 0)
         if backward:  # Every value is kept, and has a gradient.
             for step in chain.steps:
@@ -208,13 +213,17 @@ class Costs:
         return runs
 
     def options(
-        self, backward: bool, files: Mapping[Value, Order], at_hand: Collection[Value] = ()
+        self,
+        backward: bool,
+        files: Mapping[Value, Order],
+        stored: Collection[Value] = (),
+        at_hand: Collection[Value] = (),
     ) -> "Options":
         """`files` has the values that are read from or written to one.
 
-        Those `at_hand` lie whole in the memory that has the tiles.
+        Of those that are `stored`, those `at_hand` lie whole in the memory that has the tiles.
         """
-        memory = self._memory(backward, () if backward else at_hand)
+        memory = self._memory(True, (), ()) if backward else self._memory(False, stored, at_hand)
         time = self._time(memory, files) * (3 if backward else 1)
         wholes = {*self._chain.wholes}
         copies = 2 * max((value.nbytes for value in wholes), default=0)

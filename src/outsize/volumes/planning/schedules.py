@@ -213,7 +213,11 @@ class _Planner:
         at_hand = stored.difference(on_disk, self.forced) if is_alone else set()
         for (chain, backward, _), held in zip(layout.passes, near, strict=True):
             touched = {v: files[v] for v in (chain.root, *chain.reads) if v in files}
-            choice = self._costs(chain).options(backward, touched, at_hand).best(self.room - held)
+            choice = (
+                self._costs(chain)
+                .options(backward, touched, stored, at_hand)
+                .best(self.room - held)
+            )
             passes.append(Pass(chain.root.index, backward, choice))
         peak = max(one.choice.memory + held for one, held in zip(passes, near, strict=True))
         return Schedule(

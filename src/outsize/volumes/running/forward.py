@@ -88,7 +88,8 @@ class Run:
         span = span or self.span(value)
         shape = value.shape_of((span, *whole(value.spatial[1:])))
         if place in self.schedule.spilled and min(shape):
-            self._spills.add(array := spill(value, shape, self._scratch))
+            array = spill(value, shape, self._scratch, for_cpu=not is_gpu(self.device))
+            self._spills.add(array)
             return Slab(span, array)
         buffers = self.buffers if place in self.schedule.on_gpu else self.buffers.host
         tensor = buffers.take(shape, value.dtype, value.channels_last, lasting=True)
@@ -205,7 +206,7 @@ class Run:
         found: dict[Value, list[Tensor]] = {value: [] for value, _ in self.reductions[root]}
         for visit in self.visits(one, chain):
             target = sinks[0].view(visit.region, self.device) if sinks else None
-            tile = visit.forward(target)
+            tile = visit.forward(target, sinks[0] if sinks else None)
             for sink in sinks[tile is target :]:
                 sink.write(visit.region, tile, self.buffers)
             for value, op in self.reductions[root]:

@@ -7,15 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from outsize.kernels.transfer import Way, transfer
 from outsize.volumes.buffers import Buffers
+from outsize.volumes.files import runs
 from outsize.volumes.files.raw import RawArray
 from outsize.volumes.graph import Value
 from outsize.volumes.planning.costs import CALL_LIMIT
 from outsize.volumes.regions import Region, Span, crop, overlap, unwrap, whole
 from outsize.volumes.running.staging import Staging, Where
+
+_LONG_RUN, _LARGE_TILE = 16 << 10, 256 << 10  # bytes
 
 
 class Slab(NamedTuple):
@@ -25,9 +30,31 @@ class Slab(NamedTuple):
     """A tensor, or a file with `shape`, `order`, and `read` or `write`."""
 
 
-def spill(value: Value, shape: Sequence[int], folder: Path) -> RawArray:
+class _CpuSpill(RawArray):
+    """A kernel moves the large tiles that lie as it does. If that fails, the usual way says why."""
+
+    def read(self, region: Sequence[slice], out: Tensor) -> None:
+        if not self._moved("pread", region, out):
+            super().read(region, out)
+
+    def write(self, region: Sequence[slice], tensor: Tensor) -> None:
+        if not self._moved("pwrite", region, tensor):
+            super().write(region, tensor)
+
+    def _moved(self, way: Way, region: Sequence[slice], tensor: Tensor) -> bool:
+        (box, tile), size = self._in_file_order(region, tensor), self.dtype.itemsize
+        length = runs.run_length(box, self._stored) * size
+        if not self._is_as_stored(tile) or length < _LONG_RUN or tile.nbytes < _LARGE_TILE:
+            return False
+        starts = size * np.array(runs.run_starts(box, self._stored), np.int64)
+        return transfer(way, self.file.fileno(), starts, length, tile.data_ptr())
+
+
+def spill(value: Value, shape: Sequence[int], folder: Path, *, for_cpu: bool) -> RawArray:
     """Zeros in a file without a name, which goes when the array is closed or dropped."""
-    array = RawArray.scratch(folder, shape, value.dtype, order=value.spill_order)
+    array = (_CpuSpill if for_cpu else RawArray).scratch(
+        folder, shape, value.dtype, order=value.spill_order
+    )
     weakref.finalize(array, array.file.close)
     return array
 
@@ -50,6 +77,12 @@ class Holder:
             is_usable = _lies_on(data, device) and (data.is_cpu or data.numel() < CALL_LIMIT)
             if is_usable and overlap(holds, region) == region:
                 return crop(data, holds, region)
+        return None
+
+    def room_for(self, region: Region, buffers: Buffers) -> Tensor | None:
+        """A tensor that can be written to a spill without another copy."""
+        if isinstance(self.slabs[0].data, _CpuSpill):
+            return self._buffer(self.value.shape_of(region), buffers)
         return None
 
     def read(self, region: Region, buffers: Buffers) -> Tensor:

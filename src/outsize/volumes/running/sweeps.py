@@ -77,12 +77,17 @@ class Visit:
         wholes = [sweep.wholes[value] for value in step.wholes]
         return Tile(step, self.held[step], inputs, regions, wholes, sweep.buffers)
 
-    def forward(self, target: Tensor | None) -> Tensor:
-        """The root's tile, which is `target` if the last operator could write there."""
+    def forward(self, target: Tensor | None, sink: Holder | None) -> Tensor:
+        """The root's tile, which is `target` if the last operator could write there.
+
+        Without a target, the tile is laid out to suit `sink` if that costs nothing.
+        """
         chain = self.sweep.chain
         for step in chain.steps:
             task = self._task(step)
             task.target = target if step is chain.root else None
+            if step is chain.root and target is None and sink and step.operator.fills_target:
+                task.target = sink.room_for(self.region, self.sweep.buffers)
             task.spare = task.target is None and step in chain.spare
             self.tensors[step] = step.operator.run(task)
             del task
