@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 _SMALL = 1 << 16  # elements of a buffer, or items of a list
+_ATOMS = {str, int, float, bool, type(None), set, nn.Parameter}  # most of what a module holds
 
 
 class State:
@@ -38,7 +39,8 @@ class State:
             items = _items(holder)
             self._containers[id(holder)] = holder, items
             for item in items:
-                self._note(item)
+                if type(item) not in _ATOMS:
+                    self._note(item)
 
     def keep(self) -> None:
         """The changes are to stay."""
@@ -56,7 +58,7 @@ class State:
             ) in self.changed():  # Any copy would spoil a backward that is to come.
                 buffer.copy_(before)
         for holder, items in self._containers.values():
-            if [*map(id, _items(holder))] == [*map(id, items)]:
+            if not (items or holder) or [*map(id, _items(holder))] == [*map(id, items)]:
                 continue
             holder.clear()
             if isinstance(holder, dict):
