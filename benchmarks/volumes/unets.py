@@ -63,11 +63,17 @@ def fastest(name: str) -> Iterator[Row]:
     model, side = build(name), NETWORKS[name].side
     x, onnx = peers.cube(side), peers.exported(model)
     label, in_torch = peers.best_torch(model, lambda one, x: one(x), peers.cube(48))
-    runners = {"OpenVINO": peers.in_openvino(onnx, side), label: in_torch}
+    makers = {"OpenVINO": lambda: peers.in_openvino(onnx, side), label: lambda: in_torch}
     if not peers.is_restricted():
-        runners["onnxruntime"] = peers.in_onnxruntime(onnx, side)
-    calls = {label: functools.partial(runner, x) for label, runner in runners.items()}
-    added = {label: measure(call).added_bytes for label, call in calls.items()}
+        makers["onnxruntime"] = lambda: peers.in_onnxruntime(onnx, side)
+    calls = {}
+
+    def start(label: str) -> object:
+        calls[label] = functools.partial(makers[label](), x)
+        return calls[label]()
+
+    # Like `memory`, this counts all that a first use adds.
+    added = {label: measure(functools.partial(start, label)).added_bytes for label in makers}
     seconds = {label: measure(call).seconds for label, call in calls.items()}
     best = min(seconds, key=seconds.__getitem__)
     result = volumes.apply(model, x)
@@ -79,6 +85,8 @@ def fastest(name: str) -> Iterator[Row]:
     }
     check(ours["quarter"](), result)
     fits, quarter, peer = in_turns(ours | {best: calls[best]}, rounds=5, patience=10).values()
+    if quarter.added_bytes - result.nbytes > needed // 4:
+        sys.exit(f"{name} took {format_size(quarter.added_bytes)}, which is over its budget.")
     seconds[best] = peer.seconds
     there = ", ".join(
         f"{label} {seconds[label]:.2f} s" for label in sorted(seconds, key=seconds.get)
@@ -87,8 +95,8 @@ def fastest(name: str) -> Iterator[Row]:
     yield Row(case, f"{fits.seconds:.2f} s", there, peer.seconds / fits.seconds, 1.3)
     yield Row(
         f"{case}, in a quarter of the memory",
-        f"{quarter.seconds:.2f} s, {format_size(quarter.added_bytes - result.nbytes)}",
-        f"{best} {peer.seconds:.2f} s, {format_size(needed)}",
+        f"{quarter.seconds:.2f} s in {format_size(needed // 4)}",
+        f"{best} {peer.seconds:.2f} s in {format_size(needed)}",
         peer.seconds / quarter.seconds,
         1,
     )
