@@ -172,7 +172,8 @@ class Direct(Convolution):
             x = tile.inputs[0]
             if len(parts) > 1 or not parts[0].is_plain:
                 direct.activate(parts, _deep(x := self._joined(tile)))
-            found = dense and dense.pull_linear(replace(tile, inputs=[x]), grad, False, True)[1]
+            assert dense
+            found = dense.pull_linear(replace(tile, inputs=[x]), grad, False, True)[1]
             assert found is not None
             return found
 
