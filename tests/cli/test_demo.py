@@ -22,6 +22,9 @@ def test_the_demo_trains_serves_two_versions_and_stops_its_server():
     assert len(set(answers)) == 4
     assert all(0 < answer < 1 for answer in answers)
 
+    [top] = re.findall(r"The top ten .*\n(.*)", result.stdout)
+    assert len(set(re.findall(r"ad-\d+", top))) == 10
+
     port = int(re.findall(r"127\.0\.0\.1:(\d+)", result.stdout)[0])
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port), timeout=5)

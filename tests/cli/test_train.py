@@ -31,7 +31,7 @@ def clicks(tmp_path):
 def test_each_run_saves_the_next_version_and_reports_beside_a_constant(clicks, tmp_path):
     flags = ["--columns", "y,n,C1..C2", "--label", "y", "--epochs", 3, "--out", tmp_path / "m"]
     first = train(clicks, *flags, "--numeric", "n")
-    assert 'Training deepfm to predict "y" (binary)' in first.stderr
+    assert 'Training ensemble to predict "y" (binary)' in first.stderr
     assert "categorical: C1, C2" in first.stderr
     assert re.search(r"metrics are in .*runs/1 \([\d.]+ KiB\)\n$", first.stdout)
     assert "AUC 1.0000 (a constant gets 0.5000)" in first.stdout

@@ -45,7 +45,7 @@ _REQUESTS = 200
 def write_click_log(path: Path, rows: int, seed: int = 0) -> pa.Table:
     """Write the log as CSV. Return it, with each row's true click probability as "chance"."""
     random = np.random.default_rng(seed)
-    sizes = {"user": rows // 50, "ad": rows // 500, "site": 40, "device": 3}
+    sizes = {"user": rows // 50, "ad": max(rows // 500, 40), "site": 40, "device": 3}
     picks = {}
     for name, size in sizes.items():
         popularity = 1 / np.sqrt(np.arange(size) + 3)
@@ -105,6 +105,10 @@ class Server:
     def predict(self, instances: Sequence[Mapping[str, object]]) -> list[float]:
         reply = self._call("POST", ":predict", json.dumps({"instances": instances}))
         return list(reply["predictions"])
+
+    def recommend(self, user: object) -> list[str]:
+        body = json.dumps({"instances": [{"user": user, "exclude_seen": True}]})
+        return list(self._call("POST", ":predict", body)["predictions"][0]["items"])
 
     def _serves(self, version: int) -> bool:
         try:
@@ -166,7 +170,8 @@ def run_demo(rows: int) -> None:
             _train(file, out, "dlrm", epochs=6)
             _say("\nThe running server picks up the new version.")
             _query(server, 2, instances)
-    _say(f"\nDone in {time.perf_counter() - start:.0f} s. The server and the files are gone.")
+        _recommend(Path(folder), log.filter(log[LABEL].to_numpy() > 0))
+    _say(f"\nDone in {time.perf_counter() - start:.0f} s. The servers and the files are gone.")
 
 
 def _train(file: Path, out: Path, model: str, epochs: int) -> None:
@@ -175,9 +180,26 @@ def _train(file: Path, out: Path, model: str, epochs: int) -> None:
         f"--model {model} --epochs {epochs} --out {out.name}"
     )
     flags = {"--label": LABEL, "--numeric": NUMERIC, "--model": model, "--epochs": epochs}
+    _run(file, {**flags, "--out": out})
+
+
+def _recommend(folder: Path, clicks: pa.Table) -> None:
+    file, out, user = folder / "clicked.csv", folder / "ads", clicks["user"][0].as_py()
+    pyarrow.csv.write_csv(clicks.select(["user", "ad"]), file)
+    _say(f"\nWrote the user and the ad of the {len(clicks):,} clicks to {file.name}.")
+    _say(f"\n$ outsize train {file.name} --user user --item ad --out {out.name}")
+    _run(file, {"--user": "user", "--item": "ad", "--out": out})
+    _say(f"\n$ outsize serve --model_name=ads --model_base_path={out}")
+    with serving("ads", out) as server:
+        server.wait_for(1)
+        _say(f"The top ten of user {user}, among new ads, from POST {server.url}:predict")
+        _say(f"  {', '.join(filter(None, server.recommend(user)))}")
+
+
+def _run(file: Path, flags: Mapping[str, object]) -> None:
     start = time.perf_counter()
     try:
-        outcome = run_job(job_from_flags([file], {**flags, "--out": out}))
+        outcome = run_job(job_from_flags([file], flags))
     except Stopped as stop:  # Its snapshot is about to be deleted, so there is nothing to resume.
         raise usual_exception(stop.number) from None
     _say(f"{summary(outcome)}\nThat took {time.perf_counter() - start:.1f} s in all.")

@@ -12,18 +12,23 @@ if TYPE_CHECKING:
 
 def summary(outcome: "Outcome") -> str:
     report, lines = outcome.report, []
-    if report.metrics:
+    if recommends := report.model == "retrieval":
+        lines += ["On the validation pairs:"] * bool(report.metrics)
+    elif report.metrics:
         kept = f"Kept step {report.kept_step:,} of {report.steps:,}"
         if report.kept_step * report.epochs == report.kept_epoch * report.steps and report.baseline:
             kept = f"Kept epoch {report.kept_epoch} of {report.epochs}"
         lines.append(f"{kept}. On the validation rows:")
     for name, value in report.metrics.items():
         constant = report.baseline.get(name)
-        beside = "" if constant is None else f" (a constant gets {figure(constant)})"
+        rival = "popularity" if recommends else "a constant"
+        beside = "" if constant is None else f" ({rival} gets {figure(constant)})"
         lines.append(f"  {figures({name: value})}{beside}")
     if outcome.version:
         size = f", with {report.table_rows:,} categories," if report.table_rows else ""
         lines.append(f"Saved {report.model}{size} as {outcome.version}")
+    if recommends:  # It has no snapshots.
+        return "\n".join(lines)
     own, others = disk_use(outcome.run)
     lines.append(f"Its snapshots and metrics are in {outcome.run} ({format_size(own)})")
     if others:

@@ -20,6 +20,9 @@ TextEncoding = Annotated[
     str | None,
     Option(metavar="NAME", help="Of text without a BOM, such as cp1252. [default: utf-8]"),
 ]
+Exclude = Annotated[
+    Path | None, Option(metavar="FILE", help="Pairs of a user and an item never to recommend.")
+]
 Raw = Annotated[
     bool, Option("--raw", help="Copy text as it is, even if a spreadsheet would run it.")
 ]

@@ -7,11 +7,13 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.feed.labels import Task
+from outsize.feed.records.interactions import Ints, Pairs
 
 _LOGIT_LIMIT = 16.0  # a float32 probability is 1 soon after
 _BINS = 1 << 18
@@ -141,6 +143,24 @@ def metrics_for(task: Task | None) -> RegressionMetrics | BinaryMetrics | ClassM
 def target_of(batch: Mapping[str, Tensor]) -> Tensor | Weighted:
     """Of a batch of records."""
     return Weighted(batch["label"], batch["weight"]) if "weight" in batch else batch["label"]
+
+
+def ranking(users: Ints, lists: Ints, wanted: Pairs, k: int) -> tuple[float, float]:
+    """Mean recall and NDCG of the first `k` items in each user's list, where -1 is no item.
+
+    Every user has at least one pair in `wanted`.
+    """
+    codes, known = users[:, None] << 32 | lists[:, :k], wanted.codes
+    hits = known[np.searchsorted(known, codes).clip(max=len(known) - 1)] == codes
+    counts, gains = np.bincount(wanted.rows)[users], 1 / np.log2(np.arange(k) + 2)
+    ideal = gains.cumsum()[counts.clip(max=k) - 1]
+    return float(np.mean(hits.sum(1) / counts)), float(
+        np.mean(hits @ gains[: hits.shape[1]] / ideal)
+    )
+
+
+def ranking_metrics(users: Ints, lists: Ints, wanted: Pairs) -> dict[str, float]:
+    return dict(zip(("recall@10", "ndcg@10"), ranking(users, lists, wanted, 10), strict=True))
 
 
 class Hits:

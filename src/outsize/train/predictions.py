@@ -5,7 +5,7 @@ What is written is CSV that is safe to open in a spreadsheet.
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TextIO
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from outsize.bundles import Bundle
+from outsize.bundles.recommender import Recommender, recommends
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.cells import CellError, Column, is_arrow, plain_array, read_keys
 from outsize.feed.encoding import Encoding, list_arguments
@@ -49,11 +50,13 @@ def write_predictions(
     raw: bool = False,
 ) -> None:
     """Write a header, then one row for each of the file's, in its order."""
+    if recommends(bundle):
+        raise ArgumentError(f"{bundle.path} has no label to predict. Use outsize recommend.")
     encoding, unseen = _encoding_of(bundle), Unseen(bundle)
     classes = encoding.classes if encoding.task == "multiclass" else ()
     expected = Expected(encoding.inputs, columns, _layouts(encoding))
     with RecordFile(path, expected, text_encoding) as file:
-        blocks = _read(file, (*encoding.inputs, *keep), progress)
+        blocks = read_blocks(file, (*encoding.inputs, *keep), progress)
         if encoding.classes and not classes:
             progress.note(f'Each prediction is the chance of "{encoding.classes[1]}".')
         form = "p({})" if "dim" in bundle.metadata else "score({})"  # One's own may give logits.
@@ -76,6 +79,8 @@ class Evaluation:
     metrics: dict[str, float]
     unseen: dict[str, float]
     """For each column of categories or lists, the share of its values that training never saw."""
+    baseline: dict[str, float] | None = None
+    """Popularity's metrics, for a model that recommends."""
 
 
 def evaluate(
@@ -98,7 +103,7 @@ def evaluate(
         if encoding.weight and fold(encoding.weight) in map(fold, file.columns):
             needed.append(encoding.weight)
             progress.note(f'Rows count by their weight in "{encoding.weight}".')
-        for rows in _read(file, needed, progress):
+        for rows in read_blocks(file, needed, progress):
             unseen.add(batch := rows.encode(encoding, label))
             metrics.add(_score(bundle, batch, len(rows)), target_of(batch))
             count += len(rows)
@@ -119,8 +124,13 @@ def write_vectors(
     raw: bool = False,
 ) -> None:
     """Write a header, then each distinct value or item of `column` with its factors, in order."""
-    encoding, factors = _encoding_of(bundle), SavedFactors(bundle)
-    offered = [name for name in (*encoding.categorical, *encoding.lists) if name in factors]
+    encoding = _encoding_of(bundle)
+    factors = Recommender(bundle) if recommends(bundle) else SavedFactors(bundle)
+    if isinstance(factors, Recommender):
+        offered, zeros = list(factors.zeros), [n for n, count in factors.zeros.items() if count]
+        encoding = replace(encoding, categorical=tuple(offered), zeros=tuple(zeros))
+    else:
+        offered = [name for name in (*encoding.categorical, *encoding.lists) if name in factors]
     if (name := next((each for each in offered if fold(each) == fold(column)), None)) is None:
         raise ArgumentError(
             f'{bundle.path} has no vectors for "{column}". '
@@ -129,7 +139,7 @@ def write_vectors(
     written: set[int] = set(read_keys(name, [None]).tolist())
     unknown, expected = 0, Expected([name], columns, [*_layouts(encoding), [name]])
     with RecordFile(path, expected, text_encoding) as file:
-        blocks = _read(file, [name], progress)
+        blocks = read_blocks(file, [name], progress)
         header = (name, *(f"{name}_{at}" for at in range(bundle.metadata["dim"])))
         write_rows(out, [[each] for each in header], raw=raw)
         for rows in blocks:
@@ -168,7 +178,7 @@ def _encoding_of(bundle: Bundle) -> Encoding:
     return bundle.encoding
 
 
-def _read(file: RecordFile, names: Sequence[str], progress: Progress) -> Iterator[Rows]:
+def read_blocks(file: RecordFile, names: Sequence[str], progress: Progress) -> Iterator[Rows]:
     """A column that is missing is an error at once, before any row is asked for."""
     blocks = file.read(names)
     if file.guessed:

@@ -12,7 +12,7 @@ import rich.progress
 
 from outsize import cluster
 
-_NAMES = {"rmse": "RMSE", "log_loss": "log loss", "auc": "AUC"}
+_NAMES = {"rmse": "RMSE", "log_loss": "log loss", "auc": "AUC", "ndcg@10": "NDCG@10"}
 
 
 class Progress:

@@ -28,6 +28,11 @@ class Precision(StrEnum):
     bfloat16 = "bfloat16"
 
 
+class TableDtype(StrEnum):
+    int8 = "int8"
+    bfloat16 = "bfloat16"
+
+
 def command(
     files: Annotated[
         list[Path],
@@ -37,6 +42,10 @@ def command(
         ),
     ],
     label: Annotated[str | None, Option(metavar="NAME", help="The column to predict.")] = None,
+    user: Annotated[
+        str | None, Option(metavar="NAME", help="With --item and no label: learn to recommend.")
+    ] = None,
+    item: Annotated[str | None, Option(metavar="NAME", help="The column to recommend.")] = None,
     out: Annotated[Path | None, Option(help="The model's folder. Each run adds a version.")] = None,
     categorical: Annotated[
         str | None,
@@ -87,6 +96,9 @@ def command(
         str | None,
         Option(metavar="SIZE", help="Keep the tables on disk, and this much of them in memory."),
     ] = None,
+    table_dtype: Annotated[
+        TableDtype | None, Option(help="Save the tables in this smaller type. [default: float32]")
+    ] = None,
     batch_size: Annotated[
         int | None, Option(help="Of all workers together. [default: by the number of rows]")
     ] = None,
@@ -119,8 +131,8 @@ def command(
 ) -> None:
     """Train a model as a job file says, or a built-in one on record files, and save it.
 
-    Record files need --label and --out. The kind of each other column is inferred and printed.
-    With a job file, a flag wins over the file.
+    Record files need --out, and --label or else --user and --item. The kind of each other column
+    is inferred and printed. With a job file, a flag wins over the file.
 
     NAMES is a list such as user,item. In it, C1..C26 stands for C1, C2 and so on.
     """
@@ -128,10 +140,10 @@ def command(
     is_job = any(file.suffix.lower() == ".toml" for file in files)
     if is_job and len(files) > 1:
         raise ArgumentError("a job file comes alone, as it names its own data.")
-    if not is_job and (label is None or out is None):
+    if not is_job and (not (has_aim := bool(label or user or item)) or out is None):
         raise ArgumentError(
-            f"{'--label' if label is None else '--out'} is missing. Give record files with --label "
-            "and --out, or a job file whose name ends in .toml."
+            f"{'--out' if has_aim else '--label'} is missing. Give record files with --out and "
+            "either --label or --user and --item, or a job file whose name ends in .toml."
         )
 
     from outsize import cluster

@@ -52,23 +52,30 @@ class Reading:
         self._wanted, self._listener = wanted, listener
         self._folder, self._stack = folder, stack
         self._copies: dict[Path, Path] = {}
-        self._columns: tuple[str, ...] = ()
+        self.columns: tuple[str, ...] = ()
 
     def settle(self, paths: Sequence[Path]) -> tuple[Encoding, list[str]]:
         """The encoding, and lines that explain it."""
-        survey, wanted = Survey(self._wanted.label), self._wanted
-        for path in paths:
-            self._copy_if_pipe(path)
-            with self._open(path, wanted.read_of(self._columns)) as file:
-                self._columns = self._columns or _as_typed(wanted, file)
-                for rows in self._rows(file, wanted.read_of(self._columns), "surveying"):
-                    survey.add(rows)
-        if not survey.rows:
-            raise DataError(f"{describe(paths)} has no rows.")
+        survey = Survey(self._wanted.label)
+        for rows in self.first_pass(paths):
+            survey.add(rows)
         try:
-            return decide(wanted, self._columns, survey)
+            return decide(self._wanted, self.columns, survey)
         except DataError as error:
             raise DataError(f"{describe(paths)}, {error}") from None
+
+    def first_pass(self, paths: Sequence[Path]) -> Iterator[Rows]:
+        """With every column that may be an input. There is at least one row."""
+        wanted, count = self._wanted, 0
+        for path in paths:
+            self._copy_if_pipe(path)
+            with self._open(path, wanted.read_of(self.columns)) as file:
+                self.columns = self.columns or _as_typed(wanted, file)
+                for rows in self._rows(file, wanted.read_of(self.columns), "surveying"):
+                    count += len(rows)
+                    yield rows
+        if not count:
+            raise DataError(f"{describe(paths)} has no rows.")
 
     def batches(
         self, paths: Sequence[Path], encoding: Encoding, *, trains: bool
@@ -94,8 +101,8 @@ class Reading:
     def _open(self, path: Path, needed: Sequence[str]) -> RecordFile:
         wanted = self._wanted
         expected = Expected(wanted.named, wanted.columns)
-        if self._columns:
-            expected = Expected(needed, guesses=[wanted.columns or self._columns])
+        if self.columns:
+            expected = Expected(needed, guesses=[wanted.columns or self.columns])
         return RecordFile(path, expected, wanted.text_encoding, self._copies.get(path))
 
     def _rows(self, file: RecordFile, names: Sequence[str], stage: str) -> Iterator[Rows]:
@@ -122,8 +129,8 @@ class Reading:
 
     def _mind_further_columns(self, file: RecordFile) -> None:
         """All columns were asked for. A header shows which there are, but JSON keys come and go."""
-        file.allow_only(self._columns)
-        known = set(map(fold, self._columns))
+        file.allow_only(self.columns)
+        known = set(map(fold, self.columns))
         further = [
             name for name in file.columns if fold(name) not in known and not is_unnamed(name)
         ]

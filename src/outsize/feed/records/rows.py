@@ -82,11 +82,9 @@ class Rows:
         return len(self.places)
 
     def encode(self, encoding: Encoding, label: str | None = None) -> dict[str, torch.Tensor]:
-        """The model's arguments. With a column `label`, then "label" and any "weight"."""
-        columns, weight = (
-            dict(self.columns),
-            encoding.weight if label and encoding.weight in self.columns else None,
-        )
+        """The model's arguments. With the encoding's `label`, then "label" and any "weight"."""
+        columns, is_labelled = dict(self.columns), label == encoding.label
+        weight = encoding.weight if is_labelled and encoding.weight in columns else None
         if self.marks:
             numbers = filter(None, (None if encoding.classes else label, weight, *encoding.numeric))
             columns |= self.marks.with_points({n: columns[n] for n in numbers}, self.located)

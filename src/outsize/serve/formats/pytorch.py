@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from outsize import bundles
@@ -14,6 +15,7 @@ from outsize.bundles.archives import load_archive
 from outsize.bundles.manifest import MANIFEST, read_manifest
 from outsize.bundles.program import Program
 from outsize.bundles.ragged import find_ragged
+from outsize.bundles.recommender import TOP, Recommender, recommends
 from outsize.bundles.signature import TensorSpec, input_specs, output_specs
 from outsize.devices import choice
 from outsize.errors import BundleError
@@ -44,11 +46,11 @@ def load(folder: Path, loading: Loading) -> "TorchServable":
     try:
         is_recorded = path.name == MANIFEST and _is_recorded(read_manifest(path.parent).metadata)
         if not (is_recorded or loading.volume_bytes):
-            return TorchServable(*_open(path, device))
+            return _servable(_open(path, device))
         saved = _open(path, choice.HOST)  # Tiles take the weights to their GPU themselves.
         if is_recorded or _takes_volumes(saved):
             return VolumeServable(saved, device, loading)
-        return TorchServable(*(_open(path, device) if choice.is_gpu(device) else saved))
+        return _servable(_open(path, device) if choice.is_gpu(device) else saved)
     except BundleError as error:
         raise ServingError(Code.DATA_LOSS, str(error)) from error
 
@@ -65,6 +67,11 @@ def _open(path: Path, device: torch.device) -> _Saved:
         return _Saved(bundle.program, bundle, bundle.example_runs)
     program, has_example = load_archive(path, device=device)
     return _Saved(program, None, has_example)
+
+
+def _servable(saved: _Saved) -> "TorchServable":
+    is_retrieval = saved.bundle and recommends(saved.bundle)
+    return RecommenderServable(*saved) if is_retrieval else TorchServable(*saved)
 
 
 def _is_recorded(metadata: Mapping[str, Any]) -> bool:
@@ -135,6 +142,42 @@ class TorchServable:
 
     def _run(self, tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         return self._program.run(tensors)
+
+
+class RecommenderServable(TorchServable):
+    """Answers as `outsize recommend` would."""
+
+    def __init__(self, program: Program, bundle: bundles.Bundle | None, has_example: bool) -> None:
+        super().__init__(program, bundle, has_example)
+        assert bundle
+        self._model = Recommender(bundle)
+        signature = Signature(
+            (_column(self._model.user, "categorical"),),
+            (Port("items", "string", (None, None)), Port("scores", "float32", (None, None))),
+            overrides=(
+                _column("exclude", "list"),
+                Port("exclude_seen", "bool", None, any_number=True),
+                Port("top", "int64", None, any_number=True),
+            ),
+        )
+        self.interface = replace(self.interface, signatures={DEFAULT_SIGNATURE: signature})
+
+    def _predict(self, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        exclude = _cells(inputs["exclude"]) if "exclude" in inputs else None
+        top, seen = _setting(inputs, "top", TOP), _setting(inputs, "exclude_seen", 0)
+        users = _cells(inputs[self._model.user])
+        ids, scores = self._model.recommend(users, top, exclude, bool(seen))
+        return {name: _as_bytes(ids) if name == "items" else scores for name in outputs}
+
+
+def _setting(inputs: Arrays, name: str, default: int) -> int:
+    values = set(inputs[name].ravel().tolist()) if name in inputs else {default}
+    if len(values) != 1 or not float(value := values.pop()).is_integer():
+        raise ValueError(f'"{name}" must be one whole number for all of a request.')
+    return int(value)
+
+
+_as_bytes = np.frompyfunc(str.encode, 1, 1)
 
 
 class VolumeServable(TorchServable):

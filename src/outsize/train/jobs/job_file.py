@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from outsize.bundles.manifest import is_bundle
 from outsize.devices.choice import gpus
 from outsize.errors import ArgumentError
+from outsize.feed.names import fold
 from outsize.feed.records.text import codec_of, open_file
 from outsize.storage.paths import at_home
 from outsize.suggestions import closest_key, unknown
@@ -41,8 +42,11 @@ FLAGS = {
     "--model": "model.name",
     "--dim": "model.dim",
     "--table-memory": "model.table_memory",
+    "--table-dtype": "model.table_dtype",
     "--weights": "model.weights",
     "--label": "data.label",
+    "--user": "data.user",
+    "--item": "data.item",
     "--categorical": "data.categorical",
     "--numeric": "data.numeric",
     "--dates": "data.dates",
@@ -217,7 +221,9 @@ def _check_data(job: Job, spell: Spell) -> None:
         raise ArgumentError("valid.path is missing.")
     _check_scans(job, spell)
     if data.source == "records":
-        if not data.label:
+        if data.user or data.item:
+            _check_retrieval(job, spell)
+        elif not data.label:
             raise ArgumentError(
                 f"{spell('data.label')} is missing. It names the column to predict."
             )
@@ -233,10 +239,30 @@ def _check_data(job: Job, spell: Spell) -> None:
             "task",
             "encoding",
         )
-        columns += ("dates", "lists", "ignore", "sample_weight")
+        columns += ("dates", "lists", "ignore", "sample_weight", "user", "item")
         _refuse(data, "data", columns, 'is for source = "records" only', spell)
         if valid.source == "records":
             raise ArgumentError('valid.source can be "records" only if data.source is.')
+
+
+def _check_retrieval(job: Job, spell: Spell) -> None:
+    user, item = spell("data.user"), spell("data.item")
+    if not (job.data.user and job.data.item):
+        raise ArgumentError(
+            f"{item if job.data.user else user} is missing. Give {user} and {item}."
+        )
+    if fold(job.data.user) == fold(job.data.item):
+        raise ArgumentError(
+            f'{user} and {item} must be two columns, but both are "{job.data.item}".'
+        )
+    if job.model.dim < 2:
+        raise ArgumentError(f"{spell('model.dim')} must be at least 2 with {user} and {item}.")
+    columns = "categorical numeric dates lists ignore sample_weight columns encoding"
+    reason = f"does not go with {user} and {item}"
+    _allow_only(job, "", "out epochs seed model data valid", reason, spell)
+    _allow_only(job.model, "model", "dim table_dtype", reason, spell)
+    _allow_only(job.data, "data", f"source path user item {columns}", reason, spell)
+    _allow_only(job.valid, "valid", "path fraction", reason, spell)
 
 
 def _check_scans(job: Job, spell: Spell) -> None:
@@ -287,6 +313,13 @@ def _check_own(job: Job, spell: Spell) -> None:
         check_name(metric, "built-in metric", METRICS)
     if job.valid.model_fields_set and job.valid.fraction is None and not job.valid.has_own_data:
         raise ArgumentError("[valid] names no samples. Give it a path, args or a fraction.")
+
+
+def _allow_only(section: BaseModel, name: str, keys: str, reason: str, spell: Spell) -> None:
+    for key in sorted(section.model_fields_set - set(keys.split())):
+        inner = getattr(getattr(section, key), "model_fields_set", None)
+        place = ".".join(filter(None, (name, key, inner and min(inner))))
+        raise ArgumentError(f"{spell(place)} {reason}.")
 
 
 def _refuse(section: BaseModel, name: str, keys: Iterable[str], reason: str, spell: Spell) -> None:

@@ -20,6 +20,7 @@ from outsize.feed.encoding import Encoding
 from outsize.feed.labels import Task
 from outsize.feed.names import parse_names
 from outsize.storage.paths import at_home
+from outsize.tables.interface import TableDtype
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.placing import Precision
 from outsize.units import parse_size
@@ -117,6 +118,7 @@ class Model(Section):
     bundle: bool = True
     # Not among the settings that a resumed run must keep.
     table_memory: Size | None = Field(default=None, exclude=True)
+    table_dtype: TableDtype | None = Field(default=None, exclude=True)
     memory: Size | None = Field(default=None, exclude=True)
 
     @property
@@ -131,6 +133,8 @@ class Data(Section):
     transform: Text | None = None
     collate: Text | None = None
     label: Text | None = None
+    user: Text | None = None
+    item: Text | None = None
     categorical: Names | None = None
     numeric: Names = ()
     dates: Names = ()

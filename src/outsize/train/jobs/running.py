@@ -11,13 +11,14 @@ from outsize import bundles, cluster
 from outsize.cluster.membership import attempt
 from outsize.cluster.shared_folder import on_first
 from outsize.devices.choice import HOST, gpus, on
-from outsize.errors import BundleError
+from outsize.errors import ArgumentError, BundleError
 from outsize.feed import Records
 from outsize.train.jobs.built_in import train_built_in
 from outsize.train.jobs.keys import Job
 from outsize.train.jobs.origin import Origin, find_origin
 from outsize.train.jobs.own import train_own
-from outsize.train.jobs.runs import Start
+from outsize.train.jobs.retrieval import train_retrieval
+from outsize.train.jobs.runs import Start, choose_run
 from outsize.train.jobs.sources import read_records
 from outsize.train.jobs.training import Report, Trained, Training
 from outsize.train.progress import Display
@@ -38,6 +39,8 @@ class Outcome:
 def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Outcome:
     """Raise `Stopped` after a signal. The user's code runs in `folder`, and is found there."""
     cluster.join()
+    if job.data.user:
+        return _run_retrieval(job, resume)
     if job.gpu and cluster.size() > 1:
         cluster.join(gpus=job.gpu)
     launch = os.environ.get("TORCHELASTIC_RUN_ID", "" if cluster.size() > 1 else None)
@@ -65,6 +68,18 @@ def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Ou
     if isinstance(ending, Stopped):
         raise ending
     return ending
+
+
+def _run_retrieval(job: Job, resume: bool) -> Outcome:
+    if resume or cluster.size() > 1:
+        raise ArgumentError(
+            "a model for --user and --item trains in one process, without --resume."
+        )
+    with Display() as display:
+        trained = train_retrieval(job, display)
+        training = Training(job, start := Start(False, ""), display, None)
+        training.run = choose_run(job.out, start)
+        return _save(training, trained)
 
 
 def _work(
@@ -111,6 +126,7 @@ def _save(training: Training, trained: Trained) -> Outcome:
                     dynamic_shapes=trained.dynamic_shapes,
                     encoding=trained.encoding,
                     independent_rows=job.model.is_built_in,
+                    table_dtype=job.model.table_dtype,
                     metadata={"seed": job.seed, **trained.metadata, **asdict(report)},
                 )
         except BundleError as error:

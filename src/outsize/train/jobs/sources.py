@@ -27,7 +27,7 @@ SOURCES: dict[str, Callable[..., Any]] = {
     "images": ImageFolder,
     "lmdb": CaffeLMDB,
 }
-_BUILT_IN_FRACTION = 0.1
+BUILT_IN_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -64,10 +64,23 @@ class Datasets:
 
 
 def read_records(job: Job, progress: Progress) -> Records:
-    keys, fraction = job.data, job.valid.fraction
+    fraction = job.valid.fraction
     if fraction is None and job.model.is_built_in and not job.valid.path:
-        fraction = _BUILT_IN_FRACTION
-    wanted = Wanted(
+        fraction = BUILT_IN_FRACTION
+    return read_wanted(
+        job.data.path,
+        wanted_of(job),
+        valid=job.valid.path or None,
+        valid_fraction=fraction,
+        seed=job.seed,
+        scratch=scratch_folder(job.out),
+        progress=progress,
+    )
+
+
+def wanted_of(job: Job) -> Wanted:
+    keys = job.data
+    return Wanted(
         label=keys.label,
         categorical=keys.categorical,
         numeric=keys.numeric,
@@ -81,15 +94,6 @@ def read_records(job: Job, progress: Progress) -> Records:
         infers=job.model.is_built_in and not keys.is_plain,
         merges_zeros=keys.is_plain,
         settled=keys.settled,
-    )
-    return read_wanted(
-        keys.path,
-        wanted,
-        valid=job.valid.path or None,
-        valid_fraction=fraction,
-        seed=job.seed,
-        scratch=scratch_folder(job.out),
-        progress=progress,
     )
 
 

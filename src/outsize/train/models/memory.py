@@ -31,6 +31,7 @@ class Categories(nn.Module):
     def __init__(self, width: int, storage: TableStorage, kind: str) -> None:
         super().__init__()
         self.table = Embedding(None, width, seed=0, **storage.options(kind))
+        self.table._is_exact = True
         storage.adopt(self.table)
         nn.init.zeros_(self.table.weight.requires_grad_(False))
 
