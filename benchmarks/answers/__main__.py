@@ -26,17 +26,11 @@ def compare(measure: str, ours: Callable[[], object], theirs: Callable[[], objec
 def dlrm(folder: Path) -> Iterator[str]:
     bundle = twins.train_dlrm(folder / "dlrm")
     twin = twins.Twin(bundle)
-
-    def ready(columns: dict) -> dict[str, torch.Tensor]:
-        categorical, numeric = bundle.encoding.encode(columns).values()
-        return {"ids": twin.ready(categorical), "numeric": numeric}
-
-    example = ready(twins.raw_columns(2))
-    twins.to_onnx(twin, example.values(), list(example), folder / "twin.onnx")
+    twin.export(folder / "twin.onnx")
     session = twins.session(folder / "twin.onnx")
     for rows in (1, 500):
         columns = twins.raw_columns(rows)
-        arrays = {name: tensor.numpy() for name, tensor in ready(columns).items()}
+        arrays = {name: tensor.numpy() for name, tensor in twin.ready(columns).items()}
         yield compare(
             f"`predict` of `dlrm`, {rows} raw",
             lambda columns=columns: bundle.predict(columns)["prediction"],

@@ -45,6 +45,7 @@ class Twin(nn.Module):
 
     def __init__(self, bundle: bundles.Bundle) -> None:
         super().__init__()
+        self._encoding = bundle.encoding
         state, self.graph = read_weights(bundle.path), bundle.program.exported.module()
         self.keys = [state[f"factors.embedding_bags.{name}.keys"] for name in CATEGORICAL]
         nodes, (ids, _) = (
@@ -71,14 +72,19 @@ class Twin(nn.Module):
                 self.graph.graph.erase_node(node)
         self.graph.recompile()
 
-    def ready(self, categorical: Tensor) -> Tensor:
+    def ready(self, raw: dict[str, list[Any]]) -> dict[str, Tensor]:
         """Row numbers. The last row, of zeros, is for a key that the model has not seen."""
+        categorical, numeric = self._encoding.encode(raw).values()
         columns, first = [], 0
         for keys, asked in zip(self.keys, categorical.T.contiguous(), strict=True):
             places = torch.searchsorted(known := keys.sort().values, asked).clamp(max=len(keys) - 1)
             columns.append(torch.where(known[places] == asked, places + first, -1))
             first += len(keys)
-        return torch.stack(columns, 1) % (first + 1)
+        return {"ids": torch.stack(columns, 1) % (first + 1), "numeric": numeric}
+
+    def export(self, path: Path) -> None:
+        example = self.ready(raw_columns(2))
+        to_onnx(self, example.values(), list(example), path)
 
     def train(self, mode: bool = True) -> "Twin":
         return self  # The graph's mode is fixed.

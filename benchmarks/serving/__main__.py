@@ -18,7 +18,9 @@ def main() -> None:
     cases = parser.parse_args().cases or list(CASES)
     if unknown := set(cases) - set(CASES):
         parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    if {"rest", "grpc"} & set(cases) and not (shutil.which("wrk") and shutil.which("h2load")):
+    if {"rest", "grpc", "dlrm"} & set(cases) and not (
+        shutil.which("wrk") and shutil.which("h2load")
+    ):
         parser.error("install wrk and h2load. On Debian: apt install wrk nghttp2-client")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that the servers are stopped.
     print("| Measure | Outsize | Against |\n|---|---|---|")

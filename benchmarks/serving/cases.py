@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.serving import load, models, servers
+from benchmarks.serving.dlrm import dlrm
 from benchmarks.serving.text import text
 from examples.concurrent_models import MODELS
 
@@ -184,6 +185,7 @@ def _proportional_megabytes(pid: int) -> float:
 CASES = {
     "rest": functools.partial(speed, REST),
     "grpc": functools.partial(speed, GRPC),
+    "dlrm": dlrm,
     "text": text,
     "loading": loading,
     "memory": memory,

@@ -21,7 +21,7 @@ ROOT = Path(__file__).parents[2]
 PEERS = Path(__file__).with_name("peers")
 # MLServer's workers do not start on a later uvloop.
 PACKAGES = {
-    "triton": ["nvidia-pytriton==0.7.0", "transformers==5.27.1"],
+    "triton": ["nvidia-pytriton==0.7.0", "transformers==5.27.1", "onnxruntime==1.32.0"],
     "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0"],
 }
 BATCH = 64
