@@ -72,6 +72,36 @@ def test_a_sample_that_always_kills_its_reader_is_named(kind, children):
     assert children() == []
 
 
+class Freezing(Deadly):
+    """Sample 7 stops its reader, or blocks it, so many times."""
+
+    def __init__(self, times, stops):
+        super().__init__(times)
+        self.stops = stops
+
+    def __getitem__(self, index):
+        if index == 7 and self.left[0]:
+            self.left[0] -= 1
+            os.kill(os.getpid(), signal.SIGSTOP) if self.stops else threading.Event().wait(60)
+        return torch.rand(2)
+
+
+@pytest.mark.parametrize(("stops", "timeout"), [(True, 300), (False, 1)])
+def test_a_frozen_reader_is_replaced_and_its_batches_redone(stops, timeout, children, monkeypatch):
+    monkeypatch.setattr("outsize.feed.readers._GLANCE", 0.02)
+    dataset = Freezing(1, stops)
+    found = whole(Feed(dataset, 3, readers=2, prefetch=3, timeout=timeout))
+    assert torch.equal(found, whole(Feed(Deadly(0), 3)))
+    assert (dataset.left[0], children()) == (0, [])
+
+
+def test_a_sample_that_always_stops_its_reader_is_named(children, monkeypatch):
+    monkeypatch.setattr("outsize.feed.readers._GLANCE", 0.02)
+    with pytest.raises(DataError, match="sample 7 ended its reader 3 times, last with a stop"):
+        list(Feed(Freezing(99, stops=True), 3, readers=2))
+    assert children() == []
+
+
 def test_a_reader_runs_ahead_while_another_is_held_up():
     source, sink = os.pipe()
 

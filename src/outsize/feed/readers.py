@@ -8,6 +8,7 @@ A reader's process obeys no signal but a kill, and never outlives the training p
 import contextlib
 import ctypes
 import gc
+import math
 import os
 import select
 import signal
@@ -31,6 +32,9 @@ from outsize.forks import ask_to_die_with_parent, signal_name
 from outsize.storage.memory import release_inherited
 
 _ATTEMPTS = 3
+_FROZEN = "a stop signal"
+_LONGEST_TICK = 1e9  # seconds, for a timeout that is infinite
+_GLANCE = 0.5  # seconds between looks at whether a reader has been stopped
 _MOST_AHEAD = 256  # this many orders fit in the smallest pipe, so giving one never blocks
 _ORDER = struct.Struct("=qI?")
 _ADVICE = {
@@ -111,22 +115,25 @@ class Reader:
 
     def wait(self) -> int:
         """The slot of the oldest order, once it is filled."""
-        causes = []
+        causes, has_stalled = [], False
         while not (reply := self._reply()):
+            is_frozen = reply is None and _is_stopped(self._pid)
             self.kill()
-            causes.append(self.bury())
+            cause = self.bury()
+            causes.append(_FROZEN if is_frozen else cause)
             first, *others = self._orders
-            index = self._cursor.index
-            what = culprit(index, self._job.span(first.batch).describe())
-            if reply is None and (first.singly or index != BATCH):
-                raise stall_error(what, self._job.timeout)
+            what = culprit(self._cursor.index, self._job.span(first.batch).describe())
+            if reply is None and not is_frozen:
+                if has_stalled or len(causes) == _ATTEMPTS:
+                    raise stall_error(what, self._job.timeout)
+                has_stalled = True
             if len(causes) == _ATTEMPTS:
                 raise DataError(
                     f"{what} ended its reader {_ATTEMPTS} times, last with {causes[-1]}. "
                     + _ADVICE.get(causes[-1], "Read it with readers=0 to see why.")
                 )
             # Whether a sample or all of `__getitems__` is at fault shows when reading one by one.
-            singly = first.singly or reply is None or len(causes) == _ATTEMPTS - 1
+            singly = first.singly or has_stalled or len(causes) == _ATTEMPTS - 1
             self._orders.clear()
             for order in (first._replace(singly=singly), *others):
                 self.give(order)
@@ -143,11 +150,16 @@ class Reader:
         return _reap(pid) if pid else ""
 
     def _reply(self) -> bytes | None:
-        """A byte if a batch is ready, none if the reader has died, and None if it has stalled."""
+        """A byte if a batch is ready, none if the reader has died, and None if it is stuck."""
         poll = select.poll()
         poll.register(self._pipes[2], select.POLLIN)
-        while not poll.poll(self._job.timeout / TICKS * 1000):
-            if self._cursor.stalled():
+        tick = min(self._job.timeout / TICKS, _LONGEST_TICK)
+        glances = math.ceil(tick / _GLANCE)
+        count = stops = 0
+        while not poll.poll(tick / glances * 1000):
+            # One look could fall between a suspended job's waking and its reader's.
+            count, stops = count + 1, stops + 1 if _is_stopped(self._pid) else 0
+            if stops == TICKS or (count % glances == 0 and self._cursor.stalled()):
                 return None
         return os.read(self._pipes[2], 1)
 
@@ -243,6 +255,12 @@ def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
+
+
+def _is_stopped(pid: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    return False
 
 
 def _kill(pid: int) -> None:
