@@ -1,1 +1,1 @@
-"""A DLRM with sharded tables on two workers, against TorchRec's."""
+"""A DLRM with sharded tables on two workers, against TorchRec's, and a perceptron against DDP."""

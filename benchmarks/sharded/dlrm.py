@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from outsize.train.parallel import parallel
 PLANS = ("table_wise", "column_wise", "row_wise")
 # Ids in a bag of each table, as in MLPerf's DLRM v2.
 MULTI_HOT = (3, 2, 1, 2, 6, 1, 1, 1, 1, 7, 3, 8, 1, 6, 9, 5, 1, 1, 1, 12, 100, 27, 10, 3, 1, 1)
+BAGS = {"one-id": (1,) * len(MULTI_HOT), "long-bags": MULTI_HOT}
 
 
 def _torchrec(load: Workload, names: list[str], plan: str) -> Any:
@@ -79,7 +80,9 @@ def _shards(ours: Dlrm, theirs: Any, ids: Sequence[Tensor]) -> Iterator[tuple[Te
             yield shard.tensor.data, used[inside] - top, rows[inside, left : left + width]
 
 
-def compare(load: Workload, kind: str, plan: str, sizes: Sequence[int]) -> dict[str, float]:
+def compare(
+    load: Workload, kind: str, plan: str, sizes: Sequence[int], clock: Callable[[], float]
+) -> dict[str, float]:
     """Check that the models agree. Return the seconds of each one's step, and of its tables' alone.
 
     `sizes` has the number of ids in a bag of each table.
@@ -145,4 +148,4 @@ def compare(load: Workload, kind: str, plan: str, sizes: Sequence[int]) -> dict[
     for (shard, places, values), start in zip(after, before, strict=True):
         assert (shard[places] - values).norm() < 0.01 * (values - start).norm()
     alone = {"outsize tables": our_tables, "torchrec tables": their_tables}
-    return interleave(steps | alone, rounds=6)
+    return interleave(steps | alone, rounds=6, clock=clock)

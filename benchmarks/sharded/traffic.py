@@ -1,33 +1,55 @@
-"""Estimate what a worker sends in a DLRM's step, by counting distinct ids. Nothing is sent."""
+"""Estimate what a worker sends in a DLRM's step, from the orders it writes. Nothing is sent."""
 
+from unittest import mock
+
+import torch
+
+from benchmarks.sharded.dlrm import BAGS
 from benchmarks.tables.cases import WORKLOADS
 from benchmarks.tables.dlrm import Dlrm
 from benchmarks.tables.timing import draw_ids
+from outsize.tables.request import Request, Settings
+from outsize.tables.sharded import orders
 
 BATCH = 1024  # of one worker
+COLUMNS = (
+    "Bags",
+    "Workers",
+    "Tables by sums",
+    "Ids",
+    "Answers and their gradients",
+    "Dense",
+    "Total",
+)
 
 
 def main() -> None:
     load = WORKLOADS["B"]
-    ids = draw_ids("Zipf", load.rows, (load.tables, BATCH))
-    distinct = sum(len(table.unique()) for table in ids)
-    model = Dlrm(load._replace(rows=1), [])
-    dense = sum(parameter.nbytes for parameter in model.parameters())
-    row = 4 * load.width
-    print(f"{distinct:,} of {ids.numel():,} ids are distinct; dense weights take {dense:,} bytes\n")
-    print(
-        "| Workers | Ids | Rows | Their gradients | Dense gradients | Total | Total if unsharded |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    for workers in (8, 16, 32, 64, 128, 256):
-        away = (workers - 1) / workers
-        parts = [2 * 8 * distinct * away, row * distinct * away, row * distinct * away]
-        reduced = 2 * dense * away
-        unsharded = (8 + row) * distinct * (workers - 1) + reduced
-        cells = (
-            f"{size / 1e6:,.1f}" for size in (*parts, reduced, sum(parts) + reduced, unsharded)
-        )
-        print(f"| {workers} | {' | '.join(cells)} |")
+    weight, row = torch.empty(load.rows, load.width), 4 * load.width
+    dense = sum(parameter.nbytes for parameter in Dlrm(load._replace(rows=1), []).parameters())
+    print("", *COLUMNS, "If only rows travelled", "If tables lay whole", "", sep=" | ")
+    print("|---" * (len(COLUMNS) + 2) + "|")
+    for name, sizes in BAGS.items():
+        bags = draw_ids("Zipf", load.rows, (BATCH, sum(sizes))).split(sizes, dim=1)
+        distinct = sum(len(ids.unique()) for ids in bags)
+        for workers in (8, 16, 32, 64, 128, 256):
+            with mock.patch.object(orders, "size", return_value=workers):
+                tables = orders.write_orders(
+                    [Request(Settings("", "sum"), weight, b) for b in bags]
+                )
+            away, every = (workers - 1) / workers, [order for own in tables for order in own]
+            parts = [
+                2 * away * sum(order.words.nbytes for order in every),
+                2 * away * row * sum(order.answers for order in every),
+                2 * away * dense,
+            ]
+            by_rows = 2 * away * (8 + row) * distinct + parts[2]
+            # The worker with the most tables answers all the others, besides what each one sends.
+            held = -(-load.tables // workers)
+            whole = BATCH * (row * (held * (workers - 2) + load.tables) + 8 * away * sum(sizes))
+            cells = (f"{n / 1e6:,.1f}" for n in (*parts, sum(parts), by_rows, whole + parts[2]))
+            summed = sum(any(order.sums for order in own) for own in tables)
+            print("", name.replace("-", " "), workers, summed, *cells, "", sep=" | ")
 
 
 if __name__ == "__main__":

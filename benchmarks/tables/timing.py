@@ -13,7 +13,10 @@ _MATRIX = torch.ones(128, 128)
 
 
 def interleave(
-    calls: dict[str, Callable[[int], object]], rounds: int = 12, turn: int = 6
+    calls: dict[str, Callable[[int], object]],
+    rounds: int = 12,
+    turn: int = 6,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Return each contender's median seconds. A call gets the number of the batch to use.
 
@@ -27,10 +30,10 @@ def interleave(
         for name, call in calls.items():
             for repeat in range(turn):
                 _MATRIX @ _MATRIX
-                start = time.perf_counter()
+                start = clock()
                 call(number * turn + repeat)
                 if number >= warm_up and repeat:
-                    seconds[name].append(time.perf_counter() - start)
+                    seconds[name].append(clock() - start)
     return {name: statistics.median(found) for name, found in seconds.items()}
 
 

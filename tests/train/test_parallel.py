@@ -5,6 +5,7 @@ import functools
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from outsize import cluster, optim
+from outsize.cluster import averaging, buckets
 from outsize.cluster.collectives import gather_objects
+from outsize.cluster.membership import wire
+from outsize.cluster.neighbours import SWITCH
 from outsize.errors import ArgumentError, ClusterError, UnsupportedError
 from outsize.tables import Embedding, EmbeddingBag
 from outsize.train.parallel import average_gradients, needs_every_worker, no_sync, parallel
@@ -68,17 +72,67 @@ def train(plain=False):
     return [*map(rows, model.tables), *(p.detach() for p in model.head.parameters())]
 
 
+@mock.patch.object(buckets, "_ENOUGH", 64)
+def dense_gradients_leave_early_and_have_the_bits_of_a_first_step():
+    rank, early = cluster.rank(), []
+    torch.manual_seed(rank)
+    batch = torch.randn(3, 5, requires_grad=True)
+    batch.register_hook(
+        lambda _: early.append(sum(b.started is not None for b in buckets._buckets))
+    )
+
+    def gradients(model, order, *, fails=False):
+        model.zero_grad()
+        values = batch * 1
+        if fails:
+            values.register_hook(lambda _: 1 / 0)
+        for place in order:
+            layer = model[abs(place)]
+            values = checkpoint(layer, values, use_reentrant=True) if place < 0 else layer(values)
+        values.square().sum().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    def negate(parameter):
+        parameter.grad.data.neg_()
+
+    plain = [0, 1, 2, 3]
+    model = parallel(nn.Sequential(*(nn.Linear(5, 5) for _ in plain)))
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(negate)
+    # Workers skip layers, take them in other orders, and reach one twice by checkpoints.
+    for order in (plain, plain[rank:], plain[:: rank % 2 or -1], [-3, *plain[:3], -3][rank > 0 :]):
+        with mock.patch.object(buckets, "_MOST", 0):
+            buckets._planned.clear()
+            gradients(model, plain)
+            wanted = gradients(model, order)
+        buckets._planned.clear()
+        gradients(model, plain)
+        with mock.patch.object(averaging, "all_reduce", wraps=averaging.all_reduce) as late:
+            assert_close(gradients(model, order), wanted, rtol=0, atol=0)
+        assert late.called == (order[-1] < 0)
+        if order is plain:
+            assert early[-1] >= 2
+            with pytest.raises(ZeroDivisionError):
+                gradients(model, plain[::-1], fails=True)
+            assert_close(gradients(model, order), wanted, rtol=0, atol=0)
+
+
 def train_twice_and_check():
     for function in CHECKS if cluster.size() == 2 else ():
         torch.manual_seed(0)
         with warnings.catch_warnings():  # Torch's reference models are meant to train apart.
             warnings.filterwarnings("ignore", ".*will drift apart")
             function()
+    if cluster.size() > 1:
+        dense_gradients_leave_early_and_have_the_bits_of_a_first_step()
     return train(), train()
 
 
-@pytest.mark.parametrize("workers", [1, 2, 4])
-def test_any_number_of_workers_gives_torchs_model_and_the_same_bits_again(workers):
+@pytest.mark.parametrize(("workers", "shares_memory"), [(1, 1), (2, 1), (4, 0)])
+def test_any_number_of_workers_gives_torchs_model_and_the_same_bits_again(
+    workers, shares_memory, monkeypatch
+):
+    monkeypatch.setenv(SWITCH, str(shares_memory))
     if workers == 1:
         results = [train_twice_and_check()]
     else:
@@ -87,6 +141,17 @@ def test_any_number_of_workers_gives_torchs_model_and_the_same_bits_again(worker
     for result in results:
         for run in result:
             assert_close(run, results[0][0], rtol=0, atol=0)
+
+
+def dense_gradients_only():
+    dense_gradients_leave_early_and_have_the_bits_of_a_first_step()
+    return bool(wire().arenas)
+
+
+@pytest.mark.parametrize(("workers", "shares_memory"), [(2, 0), (3, 1)])
+def test_buckets_travel_by_sockets_or_shared_memory(workers, shares_memory, monkeypatch):
+    monkeypatch.setenv(SWITCH, str(shares_memory))
+    assert cluster.run(dense_gradients_only, workers=workers) == [shares_memory] * workers
 
 
 CHECKS = []

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from outsize.cluster import buckets
 from outsize.cluster.collectives import all_reduce, gather_objects
 from outsize.cluster.membership import size
 from outsize.errors import ClusterError
@@ -97,8 +98,9 @@ def paused(parameters: Iterable[Tensor]) -> Iterator[None]:
 
 # Average gradients over the workers when `backward()` ends: when, which, and the dense ones.
 #
-# Nothing is sent from inside the graph, whose shape and order may differ between workers. What is
-# sent at its end is up to the `finish` that parameters are watched with.
+# The graph's shape and order may differ between workers, so nothing inside it waits for another:
+# `buckets` only sets dense gradients on their way. The rest is up to the `finish` that parameters
+# are watched with.
 
 Finish = Callable[[], None]
 
@@ -129,6 +131,7 @@ def _note(finish: Finish, parameter: Tensor) -> None:
     _unaveraged.add(member)
     if not member.pauses:
         _schedule(finish)
+    buckets.note(parameter, is_final=not member.pauses)
 
 
 def _schedule(finish: Finish) -> None:
@@ -165,11 +168,12 @@ def take_due(even_if_paused: Iterable[Member]) -> dict[int, Tensor]:
     }
 
 
-def average_dense(parameters: Sequence[Tensor]) -> None:
-    """Give each the mean of the workers' gradients. All pass the same, with or without one."""
-    if not parameters:
-        return
-    gradients, storages = [], set()
+def average_dense(parameters: Sequence[Tensor], progress: Sequence[int]) -> None:
+    """Give each the mean of the workers' gradients. All pass the same, with or without one.
+
+    `progress` is the union of their `buckets.report()`.
+    """
+    storages = set()
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             gradient = parameter.grad = torch.zeros_like(parameter)
@@ -179,9 +183,10 @@ def average_dense(parameters: Sequence[Tensor]) -> None:
             # Autograd may give two parameters views of one gradient, which would be divided twice.
             gradient = parameter.grad = gradient.clone()
         storages.add(gradient.untyped_storage().data_ptr())
-        gradients.append(gradient)
-    divide_each(gradients, size())  # First, so that a sum of 16-bit values cannot overflow.
-    all_reduce(gradients, what="averaging dense gradients")
+    late = buckets.finish(parameters, progress)
+    if gradients := [parameter.grad for parameter in late if parameter.grad is not None]:
+        divide_each(gradients, size())  # First, so that a sum of 16-bit values cannot overflow.
+        all_reduce(gradients, what=buckets.WHAT)
 
 
 @functools.cache

@@ -170,9 +170,14 @@ def by_worker(columns: Sequence[Column]) -> list[list[Tensor]]:
     return [[column[worker] for column in columns] for worker in range(size())]
 
 
-def send_messages(messages: Sequence[Sequence[Tensor]], what: str) -> list[list[Tensor]]:
-    """As `all_to_all`, for when workers have different numbers of things to say."""
-    incoming = _swap(messages, what)
+def send_messages(
+    messages: Sequence[Sequence[Tensor]], what: str, meanwhile: Callable[[], None] | None = None
+) -> list[list[Tensor]]:
+    """As `all_to_all`, for when workers have different numbers of things to say.
+
+    `meanwhile` is called while the messages travel, and must not use the cluster.
+    """
+    incoming = _swap(messages, what, meanwhile)
     for worker, message in enumerate(incoming):
         if message and message[0].dtype == torch.uint8:
             kind, *text = message[0].tolist()
@@ -180,7 +185,9 @@ def send_messages(messages: Sequence[Sequence[Tensor]], what: str) -> list[list[
     return incoming
 
 
-def _swap(messages: Sequence[Sequence[Tensor]], what: str) -> list[list[Tensor]]:
+def _swap(
+    messages: Sequence[Sequence[Tensor]], what: str, meanwhile: Callable[[], None] | None = None
+) -> list[list[Tensor]]:
     me, outgoing = rank(), {}
     packed: dict[tuple[int, ...], list[Tensor]] = {}  # What goes to all is copied only once.
     for worker, message in enumerate(messages):
@@ -188,7 +195,11 @@ def _swap(messages: Sequence[Sequence[Tensor]], what: str) -> list[list[Tensor]]
             if (same := tuple(map(id, message))) not in packed:
                 packed[same] = pack(message)
             outgoing[worker] = packed[same]
-    incoming = exchange(outgoing, outgoing, what=what)
+    incoming = {}
+    if outgoing:
+        incoming = wire().meet(Step("exchange", what), outgoing, outgoing, meanwhile=meanwhile)
+    elif meanwhile:
+        meanwhile()
     return [list(messages[me]) if w == me else unpack(incoming[w]) for w in range(size())]
 
 

@@ -189,10 +189,10 @@ def decode(header: bytes) -> Side:
 class Envelope:
     """A buffer that is used again and again. Both ends work out alike what fits in it."""
 
-    def __init__(self, capacity: int) -> None:
-        self.buffer = torch.empty(capacity, dtype=torch.uint8, device="cpu")
-        self._bytes, self._address = self.buffer.numpy().data, self.buffer.data_ptr()
-        self._capacity = capacity
+    def __init__(self, buffer: Tensor, largest: int = _WORTH_COPYING) -> None:
+        """It takes no tensor of more bytes than `largest`."""
+        self.buffer, self._capacity, self._largest = buffer, len(buffer), largest
+        self._bytes, self._address = buffer.numpy().data, buffer.data_ptr()
 
     def fill(self, header: bytes, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Return the message, and the tensors that must follow it."""
@@ -234,4 +234,4 @@ class Envelope:
         return rest
 
     def _fits(self, start: int, nbytes: int) -> bool:
-        return nbytes <= _WORTH_COPYING and start + nbytes <= self._capacity
+        return nbytes <= self._largest and start + nbytes <= self._capacity

@@ -88,6 +88,9 @@ def connect(
         signer = Signer(key, json.dumps(cards).encode(), rank)
         watch.begin("{} to connect", [peer for peer in range(size) if peer != rank])
         wire = Wire(watch.wait(open_groups), watch, size, signer)
+        if size > 1:
+            places = [(other.host, other.address) for other in cards]
+            wire.share_memory([peer for peer in range(size) if places[peer] == places[rank]])
     except ClusterError:
         raise
     except (RuntimeError, OSError) as error:

@@ -3,22 +3,23 @@
 Gloo trusts both ends to agree on size and dtype, and aborts or garbles data if they do not. So two
 workers first swap envelopes. A receive for the next envelope is always posted, which lets a small
 message cross in one trip. What does not fit follows in pieces, once both sides are seen to agree.
+Workers on one host keep their envelopes in shared memory, and Gloo only says that one is ready.
 Tensors on a GPU follow by NCCL if every worker has a GPU of its own, and else go through the host.
 """
 
 import contextlib
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from itertools import zip_longest
+from itertools import cycle, zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from outsize.cluster import envelopes
+from outsize.cluster import envelopes, neighbours
 from outsize.cluster.envelopes import (
     Envelope,
     Side,
@@ -36,9 +37,11 @@ from outsize.cluster.trust import Signer
 from outsize.devices.choice import HOST, KIND, checked, runtime
 from outsize.errors import ClusterError
 
-_ENVELOPE, _HEADER, _PIECE, _NEVER = range(4)  # Gloo's tags
+_ENVELOPE, _HEADER, _PIECE, _NEVER, _LANES = range(5)  # Gloo's tags
 _MIB = 1 << 20
+ARENA = 258 * _MIB  # bytes that each worker has for `buckets`, if all share a host
 _Parcels = dict[int, list[Tensor]]
+Started = list[tuple[int, Any]]  # Gloo's operations, each with its peer
 
 
 class Wire:
@@ -51,13 +54,49 @@ class Wire:
         self._batch = 32 * _MIB // size
         capacity = min(4 * _MIB, self._batch)
         self.others = peers = [peer for peer in range(size) if peer != self.rank]
-        self._inboxes = {peer: Envelope(capacity) for peer in peers}
-        self._outboxes = {peer: Envelope(capacity) for peer in peers}
+        self._inboxes = {peer: Envelope(_blank(capacity)) for peer in peers}
+        self._outboxes = {peer: Envelope(_blank(capacity)) for peer in peers}
+        self._slots = {peer: inbox.buffer for peer, inbox in self._inboxes.items()}  # Gloo's
+        self._shared: dict[int, Iterator[tuple[Envelope, Envelope]]] = {}
+        self._bell = torch.zeros(1, dtype=torch.uint8, device="cpu")
+        self.arenas: list[Tensor] = []  # every worker's, or none
         self._arrivals: dict[int, Any] = {}
         # Each operation with its peer. After a failure, Gloo may still use their buffers.
         self._posted: list[tuple[int, Any]] = []
         for peer in peers:
             self._listen(peer)
+
+    def share_memory(self, nearby: Sequence[int]) -> None:
+        """Every worker calls this once, with the workers that seem to be on its host, and itself.
+
+        Each pair has two envelopes each way. A worker fills one again only after the next meeting,
+        for which its peer is ready only when it has emptied that one.
+        """
+        capacity = 16 * _MIB // self.size // 4096 * 4096
+        nbytes, step = 2 * capacity * self.size + ARENA, Step("sharing memory")
+
+        def tell(words: Sequence[int]) -> dict[int, list[int]]:
+            own = [torch.tensor(words, dtype=torch.int64, device="cpu")]
+            found = self.meet(step, dict.fromkeys(self.others, own), self.others)
+            return {peer: found.get(peer, own)[0].tolist() for peer in range(self.size)}
+
+        with neighbours.offered(nbytes) as offer:
+            offers = tell(offer)
+            tried = {w: neighbours.accept(neighbours.Offer(*offers[w]), nbytes) for w in nearby}
+            regions = {worker: region for worker, region in tried.items() if region is not None}
+            reached = tell(list(regions))
+
+        def box(writer: int, reader: int, turn: int) -> Envelope:
+            return Envelope(regions[writer][(2 * reader + turn) * capacity :][:capacity], capacity)
+
+        for peer in self.others:
+            if all({self.rank, peer} <= set(reached[worker]) for worker in (self.rank, peer)):
+                boxes = [
+                    (box(peer, self.rank, turn), box(self.rank, peer, turn)) for turn in (0, 1)
+                ]
+                self._shared[peer] = cycle(boxes)
+        if all(len(own) == self.size for own in reached.values()):
+            self.arenas = [regions[worker][-ARENA:] for worker in range(self.size)]
 
     def meet(
         self,
@@ -65,15 +104,46 @@ class Wire:
         outgoing: Mapping[int, Sequence[Tensor]],
         sources: Collection[int],
         into: Mapping[int, Sequence[Tensor]] | None = None,
+        meanwhile: Callable[[], None] | None = None,
     ) -> dict[int, list[Tensor]]:
-        """Give `outgoing` and take from `sources`, into new tensors unless `into` has some."""
+        """Give `outgoing` and take from `sources`, into new tensors unless `into` has some.
+
+        `meanwhile` is called once, when the bulk of what this worker gives is on its way.
+        """
         for tensors in (*outgoing.values(), *(into or {}).values()):
             for tensor in tensors:
                 envelopes.require_plain(tensor)
         with self.turn(step):
             peers = sorted({*outgoing, *sources})
             self.watch.begin(_purpose(step, bool(outgoing)), peers)
-            return self._meet(step, peers, outgoing, sources, into or {})
+            return self._meet(step, peers, outgoing, sources, into or {}, meanwhile)
+
+    @property
+    def is_usable(self) -> bool:
+        """It is not after a failure, or in a child of the worker."""
+        return os.getpid() == self._pid and self.watch.failure is None
+
+    def start(self, lane: int, gives: Mapping[int, Tensor], takes: Mapping[int, Tensor]) -> Started:
+        """Begin a transfer of packed tensors outside any meeting, for `finish` to wait for.
+
+        Nothing is checked: both ends must know the sizes, and start the same `lane` once. This
+        never waits or fails, so workers may start lanes in any order among their meetings.
+        """
+        started: Started = []
+        for operation, tensors in ((self._group.recv, takes), (self._group.send, gives)):
+            for peer, tensor in tensors.items():
+                work = None
+                with contextlib.suppress(RuntimeError):
+                    work = operation([tensor], peer, _LANES + lane)
+                started.append((peer, work))
+        return started
+
+    def finish(self, step: Step, started: Started) -> None:
+        """A meeting of all workers, each of which has started the same lanes before it."""
+        self.meet(step, dict.fromkeys(self.others, ()), self.others)
+        with self.turn(step):
+            self._posted += started
+            self._complete(len(self._posted))
 
     @contextlib.contextmanager
     def turn(self, step: Step) -> Iterator[None]:
@@ -109,6 +179,7 @@ class Wire:
         outgoing: Mapping[int, Sequence[Tensor]],
         sources: Collection[int],
         into: Mapping[int, Sequence[Tensor]],
+        meanwhile: Callable[[], None] | None,
     ) -> dict[int, list[Tensor]]:
         sides, unsent, unfilled, incoming = {}, {}, {}, {}
         by_nccl: tuple[_Parcels, _Parcels] = {}, {}  # what leaves, and what arrives
@@ -118,8 +189,12 @@ class Wire:
             sides[peer] = Side(step, gives, takes)
             header = envelopes.encode(sides[peer])
             by_gloo, by_nccl[0][peer] = self._routes(outgoing.get(peer, ()))
+            if is_shared := peer in self._shared:
+                self._inboxes[peer], self._outboxes[peer] = next(self._shared[peer])
             message, unsent[peer] = self._outboxes[peer].fill(header, by_gloo)
-            self._post(self._group.send, message, peer, _ENVELOPE)
+            self._post(self._group.send, self._bell if is_shared else message, peer, _ENVELOPE)
+        if meanwhile and not any(unsent.values()):
+            meanwhile()
         sent = len(self._posted)
         self._posted += [(peer, self._arrivals.pop(peer, None)) for peer in peers]
         self._complete(2 * sent)
@@ -138,6 +213,8 @@ class Wire:
             staged = self._stream(unsent, unfilled)
         for peer in peers:  # The last pieces travel meanwhile.
             self._listen(peer)
+        if meanwhile and any(unsent.values()):
+            meanwhile()
         self._complete(len(self._posted), staged)
         if self.nccl:
             self.nccl.swap(*by_nccl, _purpose(step, bool(outgoing)))
@@ -206,7 +283,7 @@ class Wire:
 
     def _listen(self, peer: int) -> None:
         with contextlib.suppress(RuntimeError):  # A peer may leave, unless we meet it again.
-            self._arrivals[peer] = self._group.recv([self._inboxes[peer].buffer], peer, _ENVELOPE)
+            self._arrivals[peer] = self._group.recv([self._slots[peer]], peer, _ENVELOPE)
 
     def _post(self, operation: Any, tensor: Tensor, peer: int, tag: int) -> None:
         try:
@@ -223,6 +300,10 @@ class Wire:
             del self._posted[:count]
         for piece, buffer in staged:
             piece.copy_(buffer)
+
+
+def _blank(nbytes: int) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
 
 def _await(works: list[tuple[int, Any]], count: int, watch: Watch) -> None:

@@ -103,6 +103,61 @@ class Route(NamedTuple):
     capacity: int  # a power of two above `size`
 
 
+SUMMED = 8  # what `order` returns if it has asked for sums
+UNTOUCHED = 1  # what `spread` returns if a row has no gradient
+
+
+class Order(NamedTuple):
+    """Check a lookup, and write what it asks of each owner: rows or sums, whichever is smaller.
+
+    An order is its ids, and for sums then the bounds of its bags and any weights.
+    """
+
+    ids: int  # up to `bags`, as in `Resolve`
+    id_bytes: int
+    id_stride: int
+    size: int
+    offsets: int
+    offset_bytes: int
+    offset_stride: int
+    offset_count: int
+    bags: int
+    length: int  # of every bag, or -1 if there are offsets
+    weights: Floats
+    limit: int  # as in `Route`
+    padded: int
+    padding: int
+    workers: int
+    shift: int  # by which an id becomes its owner's number for it; -1 divides by `workers`
+    may_sum: int
+    width: int
+    item_bytes: int
+    slots: Int64s  # the rows of all the answers that each bag is to pool
+    bounds: Int64s  # of the bags in `slots`
+    shares: Floats  # if given, each sum's weight in its bag's mean
+    heads: Int64s  # each order's numbers of ids, of sums and of words
+    orders: Int64s
+    scratch: Int64s  # `7 * size + 5 * workers + 2` words
+
+
+class Spread(NamedTuple):
+    """Sum a lookup's gradient for each row that answered it, where its owner's message is."""
+
+    rows: Int64s  # up to `factor`, as in `Scatter`
+    bounds: Int64s
+    length: int
+    bags: int
+    weights: Floats
+    mean: int
+    gradients: int
+    row_bytes: int
+    factor: float
+    size: int  # the number of rows
+    workers: int
+    targets: Int64s  # the address and the number of each worker's rows
+    places: Int64s  # written: each row's address, plus 1 if it has no gradient
+
+
 class Fill(NamedTuple):
     """Set rows to `shift + scale * draw`, where a draw depends on seed, key and column alone."""
 

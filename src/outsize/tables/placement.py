@@ -8,7 +8,9 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from outsize.devices.choice import HOST
@@ -54,6 +56,18 @@ def owners(ids: Tensor, workers: int, *, keyed: bool) -> Tensor:
     if not keyed:
         return ids % workers
     return ((ids * KEY_SCRAMBLER >> 32) & 0xFFFFFFFF) * workers >> 32
+
+
+class Order(NamedTuple):
+    """What one lookup asks of one owner. `tables.sharded.orders` writes and reads these."""
+
+    words: NDArray[np.int64]
+    size: int  # the number of ids
+    sums: int  # the number of bags to pool them in, or 0 for a row each
+
+    @property
+    def answers(self) -> int:
+        return self.sums or self.size
 
 
 class Deal(NamedTuple):

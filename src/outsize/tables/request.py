@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError, IdError
-from outsize.tables.placement import Deal
+from outsize.tables.placement import Order
 from outsize.tables.rows import Rows
 
 _ID_DTYPES = (torch.int64, torch.int32)
@@ -42,8 +42,8 @@ class Request:
     rows: int
     bounds: int
     winners: Tensor | None  # set by `pool`, for the gradient of a maximum
-    # For a sharded table: the rows that `rows` points into, and whose they are.
-    fetched: tuple[Rows, Deal] | None
+    # For a sharded table: the rows that `rows` points into, and the orders that they answer.
+    fetched: tuple[Rows, Sequence[Order]] | None
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from outsize.errors import ArgumentError, ClusterError, IdError, UnsupportedErro
 from outsize.kernels.catalog import Kernel, kernels_for
 from outsize.kernels.launch import load
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection, access
+from outsize.tables.sharded.orders import read_messages
 from outsize.train.parallel import no_sync, parallel
 
 ROWS, WIDTH, WORKERS = 31, 19, 3
@@ -33,7 +34,7 @@ def check(function):
 
 def compile_a_third_each():
     """On an empty cache most of the time goes here, and every worker would compile every kernel."""
-    kernels = [Kernel(name) for name in ("resolve", "insert", "route", "scatter", "group")]
+    kernels = [Kernel(name) for name in ("resolve", "insert", "route", "order", "scatter", "group")]
     kernels += [kernel for kernel in kernels_for([WIDTH], ["float32"]) if kernel.dtype]
     for kind in (("bfloat16", WIDTH), ("float16", WIDTH), ("float32", 1)):
         kernels += [Kernel(name, *kind) for name in ("fill", "pool", "sgd")]
@@ -47,7 +48,7 @@ def run_checks(folder):
     warnings.filterwarnings("ignore", ".*will drift apart")  # The references are meant to.
     for function in CHECKS:
         torch.manual_seed(0)
-        function()
+        function(*[folder / "tables"][: function.__code__.co_argcount])
     a_loss_without_any_sharded_table_ends_the_cluster_with_both_sides_shown()
     stay_until_all_are_done(folder)
     return len(CHECKS)
@@ -55,9 +56,9 @@ def run_checks(folder):
 
 def stay_until_all_are_done(folder):
     """A failed cluster has no barrier, and a slow worker could report another's exit instead."""
-    (folder / str(cluster.rank())).touch()
+    (folder / f"{cluster.rank()}.done").touch()
     deadline = time.monotonic() + 60
-    while len(list(folder.iterdir())) < WORKERS and time.monotonic() < deadline:
+    while len(list(folder.glob("*.done"))) < WORKERS and time.monotonic() < deadline:
         time.sleep(0.01)
 
 
@@ -152,6 +153,66 @@ def bags_and_their_gradients_are_torchs():
                 optimizer.zero_grad()
         kept = EVERY if rows else EVERY[EVERY != 5]  # A keyed table has no padding row to limit.
         assert_close(ours.take(kept), theirs.weight.detach()[kept])
+
+
+def sums_asked_for(swap):
+    """In the first round, by table."""
+    orders = read_messages([message[0] for message in swap.call_args_list[0].args[0]])
+    return [sum(order.sums for order in table) for table in orders.values()]
+
+
+@check
+def long_bags_travel_as_sums_and_train_as_in_one_process(folder):
+    modes = [("sum", False), ("sum", True), ("mean", False), ("max", False)]
+    homes = [(300, {}), (None, {}), (300, {"max_norm": 2.0}), (300, {"dtype": torch.bfloat16})]
+    homes += [(rows, {"path": folder, "memory": "8MiB"}) for rows in (300, None)]
+    every = torch.arange(300)
+    for number, ((rows, home), (mode, weighted)) in enumerate(itertools.product(homes, modes)):
+        options = {
+            "mode": mode,
+            "seed": 1,
+            "padding_idx": None if "max_norm" in home else 4,
+            **home,
+        }
+        where = {"path": folder / f"table{number}"} if "path" in home else {}
+        spread = EmbeddingBag(rows, WIDTH, sharded=True, **options | where)
+        whole = EmbeddingBag(rows, WIDTH, **options | {"path": None, "memory": None})
+        optimizers = [optim.SGD(t.parameters(), 0.125, weight_decay=0.5) for t in (spread, whole)]
+        # Worker 1 asks for rows, beside two that ask for sums. One bag is all padding.
+        batches = []
+        for lengths in map(torch.tensor, ([40, 0, 1, 2, 25], [1, 1], [30, 9])):
+            ids = torch.randint(300, (int(lengths.sum()),))
+            ids[40:41] = ids[::7] = 4
+            batches.append((ids, lengths.cumsum(0) - lengths, ids.cos() if weighted else None))
+        with mock.patch.object(collectives, "_swap", wraps=collectives._swap) as swap:
+            found, wanted = spread(*own(batches)), whole(*joined(batches))
+        assert (sums_asked_for(swap) != [0]) == (mode != "max" and cluster.rank() != 1)
+        assert_close(found, own(wanted.split([5, 2, 2])))
+        gradient = torch.randint(-8, 8, (9, WIDTH)).to(found.dtype)
+        found.backward(WORKERS * own(gradient.split([5, 2, 2])))
+        wanted.backward(gradient)
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_close(spread.take(every), whole.take(every))
+        with torch.no_grad():
+            unseen = [(ids + 1).clamp(max=299) for ids, _, _ in batches]
+            batches = [(ids, *rest) for ids, (_, *rest) in zip(unseen, batches, strict=True)]
+            found, wanted = spread.eval()(*own(batches)), whole.eval()(*joined(batches))
+        assert_close(found, own(wanted.split([5, 2, 2])))
+        if where:
+            spread.close()
+
+
+@check
+def the_smaller_of_rows_and_sums_is_asked_for():
+    table = EmbeddingBag(999, WIDTH, mode="sum", sharded=True)
+    # 10 bags of 30 ids on one owner: 480 + 168 bytes a bag as sums, and 168 for each distinct row.
+    for distinct, sums in ((38, 0), (39, 10)):
+        ids = (torch.arange(300) % distinct * WORKERS).view(10, 30)
+        with mock.patch.object(collectives, "_swap", wraps=collectives._swap) as swap:
+            found = table(ids)
+        assert sums_asked_for(swap) == [sums]
+        assert_close(found, table.take(ids).sum(1))
 
 
 @check
@@ -289,9 +350,9 @@ def a_collection_takes_three_rounds_and_sends_no_duplicates():
         results = spread(dict.fromkeys(sizes, own(ids)))
         sum(result.square().mean() for result in results.values()).backward()
     asked, _, gradients = (call.args[0] for call in swap.call_args_list)
-    assert sum(len(ids) for message in asked for ids in message) == 3 * ROWS
-    rows = [part for message in gradients for part in message if part.is_floating_point()]
-    assert sum(map(len, rows)) == 3 * ROWS
+    orders = read_messages([words for (words,) in asked]).values()
+    assert [sum(order.size for order in table) for table in orders] == [ROWS] * 3
+    assert sum(len(values) for *_, values in gradients) == ROWS * (2 * WIDTH + 1)
     results = whole(dict.fromkeys(sizes, ids.flatten(0, 1)))
     sum(result.square().mean() for result in results.values()).backward()
     for tables in (spread, whole):

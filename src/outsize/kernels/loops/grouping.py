@@ -6,7 +6,7 @@ from numpy import float32, int32, int64
 
 from outsize.kernels.jobs import Floats, Group, Int64s, Scatter
 from outsize.kernels.loops.intrinsics import address_of, jit, pointer_to
-from outsize.kernels.loops.shares import bag_start, share
+from outsize.kernels.loops.shares import bag_scale, bag_start, share
 from outsize.kernels.workspace import HEADER_WORDS
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
@@ -85,12 +85,7 @@ def scatter(job: Scatter, part: int, parts: int) -> int:
 
     for bag in range(first, last):
         start, stop = bag_start(job, bag), bag_start(job, bag + 1)
-        scale: Any = job.factor
-        if job.mean:
-            members = 0
-            for position in range(start, stop):
-                members += job.rows[position] >= 0
-            scale = scale / float32(members)
+        scale = bag_scale(job, start, stop)
         for position in range(start, stop):
             row = job.rows[position]
             if row >= 0:

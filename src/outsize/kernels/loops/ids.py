@@ -30,7 +30,7 @@ _PROBES_AHEAD = 2 * AHEAD  # A probe is shorter work than a row.
 
 
 @jit
-def _integer(address: int, size: int) -> Any:
+def read_integer(address: int, size: int) -> Any:
     return read_unaligned(int64, address) if size == 8 else int64(read_unaligned(int32, address))
 
 
@@ -51,10 +51,10 @@ def probe(job: Any, key: int) -> Any:
 
 
 @jit
-def _copy_bounds(job: Resolve) -> int:
+def copy_bounds(job: Any) -> int:
     previous = 0
     for bag in range(job.offset_count):
-        bound = _integer(job.offsets + bag * job.offset_stride, job.offset_bytes)
+        bound = read_integer(job.offsets + bag * job.offset_stride, job.offset_bytes)
         if bound < previous or bound > job.size or (bag == 0 and bound != 0):
             return BAD_OFFSETS
         job.bounds[bag] = previous = bound
@@ -65,10 +65,10 @@ def _copy_bounds(job: Resolve) -> int:
 
 @jit
 def resolve(job: Resolve, part: int, parts: int) -> int:
-    flags: int = _copy_bounds(job) if part == 0 and address_of(job.bounds) else 0
+    flags: int = copy_bounds(job) if part == 0 and address_of(job.bounds) else 0
     start, stop = share(job.size, part, parts)
     for position in range(start, stop):
-        job.rows[position] = _integer(job.ids + position * job.id_stride, job.id_bytes)
+        job.rows[position] = read_integer(job.ids + position * job.id_stride, job.id_bytes)
     keyed = address_of(job.pairs) != 0
     for position in range(start, stop):
         row = key = job.rows[position]
@@ -161,9 +161,10 @@ def erase(job: Place, part: int, parts: int) -> int:
 
 
 @jit
-def _owner(job: Route, key: int) -> Any:
+def owner_of(job: Any, key: int) -> Any:
     if job.limit >= 0:
-        return key % job.workers
+        mask = job.workers - 1
+        return key % job.workers if job.workers & mask else key & mask
     return (((key * KEY_SCRAMBLER >> 32) & 0xFFFFFFFF) * job.workers) >> 32
 
 
@@ -193,7 +194,7 @@ def route(job: Route, part: int, parts: int) -> int:
     for worker in range(job.workers):
         job.ends[worker] = 0
     for number in range(count):
-        places[number] = _owner(job, seen[number])
+        places[number] = owner_of(job, seen[number])
         job.ends[places[number]] += 1
     start = 0
     for worker in range(job.workers):

@@ -7,7 +7,7 @@ float32 gradient, and `ahead` is a row to prefetch. Optimizer state is float32.
 import math
 from typing import Any
 
-from numpy import float32, uint8
+from numpy import float32
 
 from outsize.kernels.jobs import Update
 from outsize.kernels.loops.grouping import Space, open_space
@@ -86,20 +86,6 @@ def coalesce(layout: Layout) -> Any:
         return 0
 
     return task
-
-
-def assign(layout: Layout) -> Any:
-    """Set each row to its gradient, and its byte of `first_state` to 1."""
-    width, block = layout.width, layout.block
-
-    @jit
-    def rule(job: Update, row: int, key: int, ahead: int, gradient: int) -> None:
-        pointer_to(uint8, job.first_state)[row] = 1
-        for column in range(0, width, block):
-            stream(layout, job.table, row, column, ahead)  # for its prefetch alone
-            store(layout, job.table, row, column, load(layout, gradient, 0, column))
-
-    return _each_row(layout, rule)
 
 
 def _parts(layout: Layout) -> tuple[int, int, Layout, Any]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from numpy import float32
+
 from outsize.kernels.loops.intrinsics import address_of, jit
 
 # How many rows ahead of the one being read a loop prefetches.
@@ -24,3 +26,14 @@ def key_of(job: Any, row: int) -> Any:
 @jit
 def bag_start(job: Any, bag: int) -> Any:
     return job.bounds[bag] if address_of(job.bounds) else bag * job.length
+
+
+@jit
+def bag_scale(job: Any, start: int, stop: int) -> Any:
+    """What the gradient of the bag between these positions is multiplied by."""
+    if not job.mean:
+        return job.factor
+    members = 0
+    for position in range(start, stop):
+        members += job.rows[position] >= 0
+    return job.factor / float32(members)

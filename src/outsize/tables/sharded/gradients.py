@@ -2,25 +2,26 @@
 
 Each worker says which parameters gained a gradient, and all of them average every one that was
 named. So a parameter that only some workers used is right, and one that none used keeps `None`. A
-table's gradient travels as distinct ids and a float32 row for each: to the rows' owners if the
-table is sharded, and else to every worker. The same round finds copies that have drifted apart.
+table's gradient travels as ids and float32 rows: if it is sharded, with its lookups' orders to the
+rows' owners, and else to every worker. The same round finds copies that have drifted apart.
 """
 
 import enum
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-from outsize.cluster import averaging
+from outsize.cluster import averaging, buckets
 from outsize.cluster.averaging import Member, average_dense, take_due, watch
 from outsize.cluster.collectives import (
     Column,
     all_to_all,
-    by_worker,
     gather_objects,
     send_messages,
     to_all,
@@ -28,73 +29,117 @@ from outsize.cluster.collectives import (
 from outsize.cluster.membership import size
 from outsize.devices.choice import HOST
 from outsize.errors import ClusterError
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import Spread
+from outsize.kernels.launch import Work, launch
 from outsize.storage.tensor_files import tensor_bytes
 from outsize.tables.parameter import Handle, is_spread, rows_of, store_of
-from outsize.tables.placement import Deal, deal
+from outsize.tables.placement import Order
 from outsize.tables.request import Request, Settings
-from outsize.tables.rows import Rows
-from outsize.tables.sharded.lookup import own_ids
+from outsize.tables.rows import address
+from outsize.tables.sharded.orders import (
+    Received,
+    find_rows,
+    needs_resolving,
+    read_messages,
+    request_for,
+    write_message,
+)
 from outsize.tables.step.gradient import Pending, RowGradient, is_compact
 from outsize.tables.step.resolve import resolve
-from outsize.tables.step.update import Change, Numbers, Piece, update
+from outsize.tables.step.update import Kept, Piece
 from outsize.torch_private import version_of
 
+_SETTINGS = Settings("another worker's gradient")
+_PART = 1 << 19  # elements that a thread sums at a time
 _writes_before = 0  # when the copies were last seen to be equal
 
 
 class Parcel(NamedTuple):
-    """One table's gradient, with an entry for each worker that it goes to or came from."""
+    """An unsharded table's gradient, with an entry for each worker that it came from."""
 
     ids: Column
     values: Column
 
 
-def _for_owners(weights: Sequence[Tensor]) -> list[Parcel]:
-    """Sum what this worker's lookups in each sharded table have left unsent."""
-    unsent = [[piece for piece in _pieces(weight) if piece.deal is not None] for weight in weights]
-    sums = iter(_sum_by_id([piece for pieces in unsent for piece in pieces]))
-    parcels = []
-    for weight, pieces in zip(weights, unsent, strict=True):
-        parts = [next(sums) for _ in pieces]
-        dealt, values = parts[0] if len(parts) == 1 else _merge(weight, parts)
-        parcels.append(Parcel(dealt.split(dealt.ids), dealt.split(values)))
-    return parcels
-
-
-def _sum_by_id(pieces: Sequence[Piece]) -> list[tuple[Deal, Tensor]]:
-    if not pieces:
-        return []
-    limits = [piece.limit for piece in pieces]
-    shapes = [(piece.limit, piece.values.matrix.shape[1]) for piece in pieces]
-    sizes = [count * width for count, width in shapes]
-    blocks = torch.empty(sum(sizes), dtype=torch.float32, device=HOST).split_with_sizes(sizes)
-    all_marks = torch.zeros(sum(limits), dtype=torch.bool, device=HOST)
-    marks = all_marks.split_with_sizes(limits)
-    changes = [
-        Change("assign", Rows(block.view(shape)), [piece], 0, [mark], Numbers(0))
-        for piece, block, shape, mark in zip(pieces, blocks, shapes, marks, strict=True)
+def _for_owners(weights: Mapping[int, Tensor]) -> list[list[Tensor]]:
+    """For each worker, the orders that are unsent in these sharded tables, and their gradients."""
+    workers = size()
+    unsent = [
+        (number, piece, piece.orders, piece.values.matrix.shape[1])
+        for number, weight in weights.items()
+        for piece in _pieces(weight)
+        if piece.orders is not None
     ]
-    update(changes)
-    has_gaps = not all_marks.all()
-    found = []
-    for piece, change, touched in zip(pieces, changes, marks, strict=True):
-        dealt, sums = piece.deal, change.rows.matrix
-        assert dealt is not None
-        # Padding has no gradient, not even a zero that momentum would see.
-        if has_gaps and not touched.all():
-            counts = [int(part.sum()) for part in dealt.split(touched)]
-            dealt, sums = dealt._replace(ids=dealt.ids[touched], counts=counts), sums[touched]
-        found.append((dealt, sums))
-    return found
+    entries: list[list[tuple[int, int, Order]]] = [[] for _ in range(workers)]
+    ends, spans = [0] * workers, []
+    for number, _, orders, width in unsent:
+        for worker, order in enumerate(orders):
+            entries[worker].append((number, ends[worker], order))
+            spans.append((4 * ends[worker], count := order.answers))
+            ends[worker] += count * width
+    values = [torch.empty(end, dtype=torch.float32, device=HOST) for end in ends]
+    targets = np.array(spans, np.int64).reshape(len(unsent), workers, 2)
+    targets[:, :, 0] += [own.data_ptr() for own in values]
+    places = np.empty(sum([piece.limit for _, piece, _, _ in unsent]), np.int64)
+
+    launches: defaultdict[int, list[Work]] = defaultdict(list)
+    target, place, threads = targets.ctypes.data, places.ctypes.data, torch.get_num_threads()
+    for _, piece, _, width in unsent:
+        if piece.values.arrival is not None:
+            piece.values.arrival.get()
+        bags = piece.rows, piece.bounds, piece.length, piece.bags, address(piece.scales), piece.mean
+        source = piece.values.address, piece.values.row_bytes, piece.factor / workers
+        job = Spread(*bags, *source, piece.limit, workers, target, place)
+        launches[width].append((job, min(piece.size * width // _PART + 1, threads)))
+        target, place = target + 16 * workers, place + 8 * piece.limit
+    flags = [
+        any(launch(Kernel("spread", "float32", width), work, parallel=sum(ends) > _PART // 8))
+        for width, work in launches.items()
+    ]
+    if any(flags):
+        _leave_out_untouched(entries, values, [width for *_, width in unsent], places % 2 == 0)
+    return [[write_message(own), block] for own, block in zip(entries, values, strict=True)]
 
 
-def _merge(weight: Tensor, parts: Sequence[tuple[Deal, Tensor]]) -> tuple[Deal, Tensor]:
-    no_ids, no_values = _nothing(weight)
-    ids = torch.cat([no_ids, *(dealt.ids for dealt, _ in parts)])
-    values = torch.cat([no_values, *(values for _, values in parts)])
-    [dealt] = deal([(ids, store_of(weight).length)], size())
-    assert dealt is not None
-    return _sum_by_id([Piece.of_rows(dealt.slots, values, len(dealt.ids))._replace(deal=dealt)])[0]
+def _leave_out_untouched(
+    entries: Sequence[list[tuple[int, int, Order]]],
+    values: Sequence[Tensor],
+    widths: Sequence[int],
+    touched: np.ndarray,
+) -> None:
+    """Padding has no gradient, not even a zero that momentum would see. Every sum has one."""
+    start = 0
+    for place, width in enumerate(widths):
+        for own, block in zip(entries, values, strict=True):
+            number, offset, order = own[place]
+            kept = touched[start : (start := start + order.answers)]
+            if not kept.all():
+                rows = block.numpy()[offset : offset + order.size * width].reshape(-1, width)
+                ids = order.words[kept]
+                rows[: len(ids)], rows[len(ids) :] = rows[kept], 0
+                own[place] = number, offset, Order(ids, len(ids), 0)
+
+
+def _receive_orders(orders: Mapping[Tensor, Sequence[Received]], values: Sequence[Tensor]) -> None:
+    """Make what has arrived each sharded weight's gradient, in place of what it sent."""
+    requests: dict[Request, Sequence[Received]] = {}
+    for weight, own in orders.items():
+        if own and needs_resolving(_SETTINGS, store_of(weight)):
+            request = request_for(_SETTINGS, weight, own, inserts=True)
+            request.sightings = 0  # A key that has lost its row since the lookup gets no other.
+            requests[request] = own
+    find_rows(requests)
+    for weight, own in orders.items():
+        table = rows_of(weight)
+        pieces = [piece for piece in _pieces(weight) if piece.orders is None]
+        for order in own:
+            block, bags, width = values[order.worker], order.sums or order.size, table.width
+            start = block.storage_offset() + order.offset
+            kept = Kept.of_private(block.as_strided((bags, width), (width, 1), start))
+            ids = order.message, order.rows, order.size, table.count
+            pieces.append(Piece(*ids, bags, kept, order.bounds, 1, order.scales))
+        _assign(weight, pieces)
 
 
 def _for_replicas(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,29 +154,30 @@ def _for_replicas(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 def _receive(parcels: Mapping[Tensor, Parcel]) -> None:
     """Make the mean of the workers' parcels each weight's gradient, in place of what it sent."""
-    settings = Settings("another worker's gradient")
     requests = [
-        Request(settings, weight, own_ids(weight, parcel.ids), inserts=True)
+        Request(_SETTINGS, weight, torch.cat(tuple(parcel.ids)), inserts=True)
         for weight, parcel in parcels.items()
     ]
     for request in requests:
-        request.sightings = 0  # A key that has lost its row since the lookup does not get another.
+        request.sightings = 0
     for request, table, parcel in zip(requests, resolve(requests), parcels.values(), strict=True):
-        weight = request.weight
-        pieces = [p for p in _pieces(weight) if p.deal is None] if is_spread(weight) else []
         by_worker = request.row_tensor().split_with_sizes([ids.shape[0] for ids in parcel.ids])
-        pieces += [
+        pieces = [
             Piece.of_rows(rows, values.to(rows.device), table.count)._replace(factor=1 / size())
             for rows, values in zip(by_worker, parcel.values, strict=True)
         ]
-        if isinstance(weight.grad, RowGradient):
-            weight.grad.pending.assign(pieces)
-        else:
-            weight.grad = RowGradient(Pending(weight, pieces))
+        _assign(request.weight, pieces)
+
+
+def _assign(weight: Tensor, pieces: Sequence[Piece]) -> None:
+    if isinstance(gradient := weight.grad, RowGradient):
+        gradient.pending.assign(pieces)
+    else:
+        weight.grad = RowGradient(Pending(weight, pieces))
 
 
 def _pieces(weight: Tensor) -> list[Piece]:
-    return weight.grad.pending.pieces if isinstance(weight.grad, RowGradient) else []
+    return gradient.pending.pieces if type(gradient := weight.grad) is RowGradient else []
 
 
 def _nothing(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -147,7 +193,11 @@ class Form(enum.IntEnum):
     DENSE = 0
     SPARSE = 1  # torch's own, from `sparse=True`
     COMPACT = 2  # an unsharded table's touched rows, to every worker
-    SHARDED = 3  # touched rows, to their owners
+    SHARDED = 3  # touched rows or sums, to their owners
+
+
+_FORMS = list(Form)
+_NO_ORDERS = [write_message([]), torch.empty(0, dtype=torch.float32, device=HOST)]
 
 
 def enrol(parameter: Tensor) -> Member:
@@ -159,17 +209,20 @@ def enrol(parameter: Tensor) -> Member:
 def average(even_if_paused: Iterable[Member] = ()) -> None:
     """Give every worker the mean of each gradient that any has gained. All workers call this."""
     own = take_due(even_if_paused)
-    forms, parcels = _announce(own)
+    forms, progress, messages = _announce(own)
     named = {number: averaging.find(number) for number in sorted(forms)}
-    _receive({named[number][1]: parcels[number] for number in sorted(parcels)})
     by_form = defaultdict(list)
     for number, (_, parameter) in named.items():
         by_form[forms[number]].append(parameter)
+    if by_form[Form.SHARDED]:
+        arrived = read_messages([orders for orders, _ in messages])
+        sharded = {p: arrived.get(n, []) for n, (_, p) in named.items() if forms[n] is Form.SHARDED}
+        _receive_orders(sharded, [values for _, values in messages])
     _average_rows(by_form[Form.COMPACT], by_form[Form.SPARSE])
     for parameter in by_form[Form.DENSE]:
         if isinstance(parameter.grad, RowGradient):
             parameter.grad = parameter.grad.to_dense()
-    average_dense(by_form[Form.DENSE])
+    average_dense(by_form[Form.DENSE], progress)
     for sequel in dict.fromkeys(member.sequel for member, _ in named.values()):
         if sequel is not None:
             sequel()
@@ -184,29 +237,32 @@ def _form(parameter: Tensor) -> Form:
     return Form.SPARSE if is_sparse else Form.DENSE
 
 
-def _announce(own: Mapping[int, Tensor]) -> tuple[dict[int, Form], dict[int, Parcel]]:
-    """Learn which gradients any worker has. Those of sharded tables travel in the same round."""
+def _announce(own: Mapping[int, Tensor]) -> tuple[dict[int, Form], list[int], list[list[Tensor]]]:
+    """Learn which gradients any worker has, and how far the buckets of dense ones are.
+
+    The gradients of sharded tables travel in the same round, and are returned by worker.
+    """
+    progress = buckets.report()
     listing = [(number, _form(parameter)) for number, parameter in own.items()]
-    sent = _for_owners([own[n] for n, form in listing if form is Form.SHARDED])
-    heading = to_all(
-        torch.tensor([(_count_writes(), 0), *listing], dtype=torch.int64, device="cpu")
-    )
-    columns = [heading, *(column for parcel in sent for column in parcel)]
+    words = [_count_writes(), len(progress), *progress, *itertools.chain(*listing)]
+    heading = torch.from_numpy(np.array(words, np.int64))
+    messages: list[list[Tensor]] = [[]] * size()
+    if sharded := {n: own[n] for n, form in listing if form is Form.SHARDED}:
+        messages = _for_owners(sharded)
+    messages = send_messages([[heading, *rest] for rest in messages], "the end of backward()")
 
     forms: dict[int, Form] = {}
-    arrived: defaultdict[int, list[tuple[Tensor, Tensor]]] = defaultdict(list)
     writes = set()
-    for heading_there, *tensors in send_messages(by_worker(columns), "the end of backward()"):
-        rest, [(count, _), *listed] = iter(tensors), heading_there.tolist()
+    for message in messages:
+        count, length, *rest = message.pop(0).tolist()
         writes.add(count)
-        for number, form in listed:
-            if forms.setdefault(number, Form(form)) != form:
+        progress = [a | b for a, b in zip(progress, rest[:length], strict=True)]
+        for number, form in zip(rest[length::2], rest[length + 1 :: 2], strict=True):
+            if forms.setdefault(number, _FORMS[form]) != form:
                 forms[number] = Form.DENSE  # Some worker also used the weight directly.
-            if form == Form.SHARDED:
-                arrived[number].append((next(rest), next(rest)))
     if len(writes) > 1:
         _compare_copies()
-    return forms, {number: Parcel(*zip(*parts, strict=True)) for number, parts in arrived.items()}
+    return forms, progress, [message or _NO_ORDERS for message in messages]
 
 
 def _average_rows(compact: Sequence[Tensor], sparse: Sequence[Tensor]) -> None:

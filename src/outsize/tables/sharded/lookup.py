@@ -1,28 +1,45 @@
 """Lookups among workers.
 
-A sharded table's distinct rows are fetched from their owners, and pooled here, so every mode gives
-the bits that it gives in one process. The copies of an unsharded table must stay equal though a
-lookup inserts keys and applies `max_norm`, so every worker does both for the ids of all.
+The owners of a sharded table's rows answer `orders` with rows or with sums, which are then pooled
+here. The copies of an unsharded table must stay equal though a lookup inserts keys and applies
+`max_norm`, so every worker does both for the ids of all.
 """
 
-from collections.abc import Sequence
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from outsize.cluster import averaging
-from outsize.cluster.collectives import Column, all_to_all, sharing_faults, to_all
-from outsize.cluster.membership import size
+from outsize.cluster.collectives import Column, all_to_all, send_messages, sharing_faults, to_all
+from outsize.cluster.membership import rank, size
 from outsize.devices.choice import HOST
-from outsize.kernels.jobs import ABSENT, PADDING
-from outsize.tables.parameter import is_keyed, is_paged, is_spread, store_of
-from outsize.tables.placement import Deal, deal, deal_keys
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import ABSENT, Pool
+from outsize.kernels.launch import Work, launch
+from outsize.tables.parameter import is_keyed, is_paged, is_spread, rows_of, store_of
+from outsize.tables.placement import Deal, Order, deal, deal_keys
 from outsize.tables.request import Request, Settings, outside_error
+from outsize.tables.rows import Rows, address
+from outsize.tables.sharded.orders import (
+    Received,
+    find_rows,
+    may_lack_rows,
+    needs_resolving,
+    read_messages,
+    request_for,
+    write_message,
+    write_orders,
+)
 from outsize.tables.step import lookup
-from outsize.tables.step.lookup import pool_with_gradient, prepare
+from outsize.tables.step.lookup import pool_with_gradient
 from outsize.tables.step.pool import limit_norms, pool
 from outsize.tables.step.resolve import resolve
 from outsize.tables.step.transfers import bring_inputs
+
+_PART = 1 << 17  # elements that an owner's thread pools at a time
 
 
 def look_up_sharded(requests: Sequence[Request]) -> Sequence[Tensor]:
@@ -30,25 +47,110 @@ def look_up_sharded(requests: Sequence[Request]) -> Sequence[Tensor]:
     inserting = any(r.inserts and is_keyed(r.weight) for r in requests)
     what = describe("a training lookup in" if inserting else "a lookup in", requests)
     with sharing_faults(what):
-        deals = deal_requests(requests)
-        twins = [_over_fetched_rows(*pair) for pair in zip(requests, deals, strict=True)]
-        tables = resolve(twins)
-    columns = [dealt.split(dealt.ids) for dealt in deals]
-    columns += [d.split(_sightings(d)) for r, d in zip(requests, deals, strict=True) if _counts(r)]
-    own = _own_requests(requests, all_to_all(columns, what))
-    answers = iter(all_to_all(_answer(own), f"the answer to {what}"))
+        orders = write_orders(requests)
+    columns: list[Column] = [
+        [write_message([(n, 0, own[w]) for n, own in enumerate(orders)]) for w in range(size())]
+    ]
+    for request, own in zip(requests, orders, strict=True):
+        if _counts(request):
+            slots, sizes = request.row_tensor(), [order.size for order in own]
+            columns.append(slots[slots >= 0].bincount(minlength=sum(sizes)).split_with_sizes(sizes))
+    messages, *sightings = all_to_all(columns, what)
+    asked = list(read_messages(messages).values())
+    _holders = _find_asked_rows(requests, asked, iter(sightings))
+    fetched = _fetch(requests, orders, asked, f"the answer to {what}")
+    results = list(pool_with_gradient(requests, fetched))
+    for number, (request, rows) in enumerate(zip(requests, fetched, strict=True)):
+        if rows.dtype is not request.weight.dtype:  # Sums are rounded only once they are whole.
+            results[number] = results[number].to(request.weight.dtype)
+    return results
 
-    for request, twin, rows, dealt in zip(requests, twins, tables, deals, strict=True):
-        torch.cat(tuple(next(answers)), out=rows.matrix)
-        if is_keyed(request.weight):
-            missing = torch.cat(tuple(next(answers)))
-            if missing.any():
-                slots = dealt.slots.view(-1)
-                twin.row_tensor().masked_fill_(missing[slots], ABSENT)
-                if (padding := request.settings.padding_idx) is not None:
-                    twin.row_tensor().masked_fill_(dealt.ids[slots] == padding, PADDING)
-        twin.weight, twin.fetched, twin.inserts = request.weight, (rows, dealt), request.inserts
-    return pool_with_gradient(twins, tables)
+
+def _find_asked_rows(
+    requests: Sequence[Request], asked: Sequence[Sequence[Received]], sightings: Iterator[Column]
+) -> list[Request]:
+    own = {}
+    for request, orders in zip(requests, asked, strict=True):
+        if needs_resolving(request.settings, store_of(request.weight)):
+            twin = request_for(request.settings, request.weight, orders, inserts=request.inserts)
+            if _counts(request):
+                twin.sightings = torch.cat(tuple(next(sightings)))
+            own[twin] = orders
+    find_rows(own)
+    return list(own)
+
+
+def _fetch(
+    requests: Sequence[Request],
+    orders: Sequence[Sequence[Order]],
+    asked: Sequence[Sequence[Received]],
+    what: str,
+) -> list[Rows]:
+    """Answer every worker's orders, and return the answers to this one's, table by table.
+
+    It pools for the others first, and for itself while those answers travel.
+    """
+    me, tables = rank(), [rows_of(request.weight) for request in requests]
+    fetched, spans = [], []
+    for request, table, own in zip(requests, tables, orders, strict=True):
+        counts = [order.answers for order in own]
+        dtype = torch.float32 if any(order.sums for order in own) else table.dtype
+        rows = Rows(torch.empty(sum(counts), table.width, dtype=dtype, device=HOST))
+        request.fetched = rows, own
+        fetched.append(rows)
+        start, row_bytes = rows.address, table.width * dtype.itemsize
+        for count in counts:
+            spans.append((start, count * row_bytes))
+            start += count * row_bytes
+    unsure = [n for n, r in enumerate(requests) if may_lack_rows(r, store_of(r.weight))]
+
+    messages, jobs = [], []
+    for worker, received in enumerate(zip(*asked, strict=True)):
+        sizes = [] if worker == me else list(map(_answer_bytes, tables, received))
+        answer = torch.empty(sum(sizes) // 4, dtype=torch.float32, device=HOST)
+        start = answer.data_ptr()
+        for table, order, nbytes in zip(tables, received, sizes, strict=False):
+            jobs.append((table, order, start))
+            start += nbytes
+        messages.append([answer, *[received[number].ids() < 0 for number in unsure]])
+    _pool_orders(jobs)
+    jobs = [(t, o[me], s[0]) for t, o, s in zip(tables, asked, spans[me :: size()], strict=True)]
+    arrived = send_messages(messages, what, meanwhile=lambda: _pool_orders(jobs))
+
+    for worker, (answer, *_) in enumerate(arrived):
+        start = answer.data_ptr()
+        for target, nbytes in spans[worker :: size()] if worker != me else ():
+            ctypes.memmove(target, start, nbytes)
+            start += _whole_words(nbytes)
+    for place, number in enumerate(unsure, 1):
+        if (missing := torch.cat([message[place] for message in arrived])).any():
+            slots = requests[number].row_tensor()
+            slots.masked_fill_(missing[slots] & (slots >= 0), ABSENT)
+    return fetched
+
+
+def _answer_bytes(table: Rows, order: Received) -> int:
+    return _whole_words(table.width * (4 * order.sums or table.dtype.itemsize * order.size))
+
+
+def _whole_words(nbytes: int) -> int:
+    return -(-nbytes // 4) * 4
+
+
+def _pool_orders(jobs: Sequence[tuple[Rows, Received, int]]) -> None:
+    """Write the answer to each order at its address."""
+    launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
+    elements = 0
+    for table, order, target in jobs:
+        widens, bags = order.sums and table.dtype is not torch.float32, order.sums or order.size
+        job = Pool(
+            table.address, order.rows, order.bounds, 1, bags, address(order.scales), 0, target, 0
+        )
+        parts = min(order.size * table.width // _PART + 1, bags)
+        launches[table.kernel("pool_wide" if widens else "pool")].append((job, parts))
+        elements += order.size * table.width
+    for kernel, work in launches.items():
+        launch(kernel, work, parallel=elements > _PART)
 
 
 def deal_requests(requests: Sequence[Request]) -> list[Deal]:
@@ -61,19 +163,6 @@ def deal_requests(requests: Sequence[Request]) -> list[Deal]:
     return [dealt for dealt in deals if dealt is not None]
 
 
-def _over_fetched_rows(request: Request, dealt: Deal) -> Request:
-    """The same lookup in a table of the distinct rows, which are yet to arrive."""
-    settings, weight = request.settings, request.weight
-    if settings.padding_idx is not None:
-        # The owner of a keyed table reports the padding key as missing instead.
-        slots = (dealt.ids == settings.padding_idx).nonzero()
-        has_row = len(slots) and not is_keyed(weight)
-        settings = settings._replace(padding_idx=int(slots) if has_row else None)
-    rows = torch.empty(len(dealt.ids), weight.shape[1], dtype=weight.dtype, device=HOST)
-    inputs = dealt.slots, request.offsets, request.scales
-    return Request(settings, rows, *inputs, destination=request.destination)
-
-
 def _counts(request: Request) -> bool:
     """Whether the table must hear of every id, and of how often it comes."""
     return request.inserts and is_keyed(request.weight) and bool(store_of(request.weight).usage)
@@ -83,25 +172,14 @@ def _sightings(dealt: Deal) -> Tensor:
     return dealt.slots.view(-1).bincount(minlength=len(dealt.ids))
 
 
-def _own_requests(requests: Sequence[Request], asked: Sequence[Column]) -> dict[Request, list[int]]:
-    """With how many ids each worker sent. `asked` has all their ids, and then any sightings."""
-    own, sightings = {}, iter(asked[len(requests) :])
+def _own_requests(requests: Sequence[Request], asked: Sequence[Column]) -> list[Request]:
+    """`asked` has the ids of all workers for each table, and then any sightings."""
+    own, sightings = [], iter(asked[len(requests) :])
     for request, ids in zip(requests, asked, strict=False):
-        own[twin := own_request(request, ids)] = [part.shape[0] for part in ids]
+        own.append(twin := own_request(request, ids))
         if _counts(request):
             twin.sightings = torch.cat(tuple(next(sightings)))
     return own
-
-
-def _answer(asked: dict[Request, list[int]]) -> list[Column]:
-    """For each table the rows that each worker asked for, and if it is keyed, which are missing."""
-    own = list(asked)
-    columns: list[Column] = []
-    for (request, counts), rows in zip(asked.items(), pool(own, prepare(own)), strict=True):
-        columns.append(rows.split_with_sizes(counts))
-        if is_keyed(request.weight):
-            columns.append((request.row_tensor() < 0).split_with_sizes(counts))
-    return columns
 
 
 def own_request(request: Request, ids: Column) -> Request:
@@ -139,7 +217,7 @@ def look_up_copies(requests: Sequence[Request]) -> Sequence[Tensor]:
     with sharing_faults(what):
         written = _written_ids(writing)
     everyone = all_to_all([to_all(column) for column in written], what)
-    lookup.prepare(list(_own_requests(writing, everyone)))
+    lookup.prepare(_own_requests(writing, everyone))
     for request in writing:  # A second limit could change a row's last bit on this worker alone.
         request.settings, request.sightings = request.settings._replace(max_norm=None), 0
     return lookup.look_up(requests)

@@ -47,7 +47,7 @@ class Pending:
             self.store.hold(self)
 
     def held_rows(self) -> list[Tensor]:
-        return [piece.row_tensor() for piece in self.pieces if piece.deal is None]
+        return [piece.row_tensor() for piece in self.pieces if piece.orders is None]
 
     def assign(self, pieces: Iterable[Piece]) -> None:
         self.pieces = list(pieces)
@@ -62,7 +62,7 @@ class Pending:
         return self.store is not None and self.store.is_spread
 
     def _is_unsent(self) -> bool:
-        return self.is_spread and any(piece.deal is not None for piece in self.pieces)
+        return self.is_spread and any(piece.orders is not None for piece in self.pieces)
 
     def check_sent(self) -> None:
         if self.store is not None and self._is_unsent():

@@ -210,7 +210,7 @@ def _wrap(request: Request, piece: Piece, compact: set[int]) -> Tensor:
     """Give our optimizers the compact gradient, and any other what torch's module would."""
     weight = request.weight
     if request.fetched is not None:
-        piece = piece._replace(deal=request.fetched[1])
+        piece = piece._replace(orders=request.fetched[1])
     pending = Pending(weight, [piece])
     if pending.store is not None and pending.store.awaits_backward:
         pending.store.first_backward()

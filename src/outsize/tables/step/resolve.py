@@ -165,15 +165,16 @@ def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
 
     found = launch(_RESOLVE, work, parallel=start > _IDS_PER_PART)
     if any(found):
-        _check(requests, found)
+        check_flags(requests, found)
     return found
 
 
 def _check_on_arrival(requests: Sequence[Request], flags: Arrival) -> None:
-    _check(requests, flags.get().tolist())
+    check_flags(requests, flags.get().tolist())
 
 
-def _check(requests: Sequence[Request], found: Sequence[int]) -> None:
+def check_flags(requests: Sequence[Request], found: Sequence[int]) -> None:
+    """Raise what a kernel has found wrong with their ids or offsets."""
     for request, flags in zip(requests, found, strict=True):
         if flags & BAD_OFFSETS:
             raise request.error(_explain_offsets(request))

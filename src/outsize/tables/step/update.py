@@ -18,7 +18,7 @@ from outsize.kernels import workspace
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import Group, Scatter, Update
 from outsize.kernels.launch import Work, launch
-from outsize.tables.placement import Deal
+from outsize.tables.placement import Order
 from outsize.tables.rows import Rows, address, moved_error, readable
 from outsize.torch_private import CAN_CLONE_LAZILY, lazy_clone
 
@@ -89,7 +89,8 @@ class Piece(NamedTuple):
     scales: Tensor | None = None
     mean: bool = False
     factor: float = 1.0
-    deal: Deal | None = None  # If set, `rows` are places among its ids, yet to reach their owners.
+    # If set, `rows` are places among the answers to these, and yet to reach their owners.
+    orders: Sequence[Order] | None = None
 
     @classmethod
     def of_rows(cls, rows: Tensor, values: Tensor, limit: int) -> "Piece":
