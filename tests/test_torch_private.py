@@ -387,7 +387,7 @@ def test_an_operator_written_in_python_gives_its_function():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_traced_file_knows_its_inputs_and_is_no_compiled_package(tmp_path):
     torch.jit.save(torch.jit.trace(nn.ReLU(), torch.ones(2, 3).half()), path := tmp_path / "m.pt")
-    *_, given = private.load_torchscript(path, torch.device("cpu")).inlined_graph.inputs()
+    *_, given = private.load_torchscript(path, torch.device("cpu"))[1].inputs()
     assert (given.type().dtype(), given.type().sizes()) == (torch.half, [2, 3])
     with pytest.raises(RuntimeError, match="model"):
         private.load_compiled_package(path, torch.device("cpu"))

@@ -348,11 +348,16 @@ def python_operator(name: str) -> tuple[Callable[..., Any], str] | None:
     return (found._init_fn, found._schema) if found else None
 
 
-def load_torchscript(path: Path, device: torch.device) -> Any:
-    """As `torch.jit.load`, but a traced graph's inputs get back their types and sizes."""
+def load_torchscript(path: Path, device: torch.device) -> tuple[Any, Any]:
+    """As `torch.jit.load`, and the inlined graph, whose inputs have the types and sizes of a trace.
+
+    Those are read on the host: they are saved as tensors without data, which no GPU can copy.
+    """
     with zipfile.ZipFile(path) as archive:  # Torch would warn of their absence.
         is_traced = any(name.endswith("/traced_inputs.pkl") for name in archive.namelist())
-    return torch.jit.load(path, device, _restore_shapes=is_traced)
+    module = torch.jit.load(path, "cpu" if is_traced else device, _restore_shapes=is_traced)
+    graph = module.inlined_graph if hasattr(module.forward, "schema") else None
+    return torch.jit.load(path, device) if is_traced and device.type != "cpu" else module, graph
 
 
 def load_compiled_package(path: Path, device: torch.device) -> Any:

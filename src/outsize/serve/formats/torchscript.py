@@ -49,20 +49,24 @@ def load(folder: Path, loading: Loading) -> "ScriptServable":
     try:
         verify_archive(path, "TorchScript")
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            module = load_torchscript(path, device).eval()
+            module, graph = load_torchscript(path, device)
     except BundleError as error:
         raise ServingError(Code.DATA_LOSS, f"{error} {_ADVICE}") from None
     except RuntimeError as error:
         cause = str(error).strip().partition("\n")[0]
         message = f"torch cannot load {path}: {cause.rstrip('.')}. {_ADVICE}"
         raise ServingError(Code.DATA_LOSS, message) from error
-    if not hasattr(module.forward, "schema"):
+    if graph is None:
         raise ServingError(Code.FAILED_PRECONDITION, f"{path} has no method forward.")
-    return ScriptServable(module, device, [each.name for each in loading.contents.outputs])
+    return ScriptServable(
+        module.eval(), graph, device, [each.name for each in loading.contents.outputs]
+    )
 
 
 class ScriptServable:
-    def __init__(self, module: Any, device: torch.device, declared: Sequence[str]) -> None:
+    def __init__(
+        self, module: Any, graph: Any, device: torch.device, declared: Sequence[str]
+    ) -> None:
         """`declared` names the outputs, should the graph not show them."""
         self._module, self._device = module, device
         weights = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
@@ -70,7 +74,7 @@ class ScriptServable:
         # For each port: its argument, its key if that is a dictionary, and whether it is a tensor.
         self._places: dict[str, tuple[str, str | None, bool]] = {}
         self._traced: dict[str, list[int]] = {}
-        graph, needed, optional = module.inlined_graph, list[Port](), list[Port]()
+        needed, optional = list[Port](), list[Port]()
         arguments = list(zip(module.forward.schema.arguments, graph.inputs(), strict=True))
         for argument, value in arguments[1:]:
             has_default = argument.has_default_value()
