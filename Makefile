@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 RESULTS ?= build/gpu-results
 GPU_PYTHON ?= 3.12
-GPU_PACKAGES ?= annotated-types cffi cryptography hpack httptools monai nibabel orjson \
-	pillow prometheus-client pycparser pydantic pydantic-core trustme typing-extensions typing-inspection
+GPU_PACKAGES ?= annotated-types cffi cryptography google-crc32c grpcio hpack httptools monai nibabel \
+	orjson pillow prometheus-client pycparser pydantic pydantic-core trustme typing-extensions \
+	typing-inspection
+GPU_TESTS = $(PYTHON) -m pytest tests/gpu --numprocesses logical --maxprocesses 12 --maxschedchunk 1
 
 .PHONY: demo test test-more test-big test-lowest test-gpu gpu-wheels lint bench schema
 
@@ -30,15 +32,16 @@ test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pytest --numprocesses 2 --dist worksteal
 
 # It needs no network, and leaves PYTHON's packages alone: a GPU machine's torch suits its driver.
-# The benchmarks run even if a test fails.
+# Each part runs even if the one before has failed.
 test-gpu: export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/build/gpu-site$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu: export OMP_WAIT_POLICY := passive
 test-gpu: SHELL := bash -o pipefail
 test-gpu: $(if $(wildcard build/gpu-wheels/*.whl),build/gpu-site)
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU. Set PYTHON to an interpreter whose torch has CUDA.")'
 	mkdir -p $(RESULTS)
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest --numprocesses logical --maxprocesses 12 \
-		--maxschedchunk 1 --results $(RESULTS)/tests.txt tests/gpu; tests=$$?; \
-		$(PYTHON) -m benchmarks.gpu | tee $(RESULTS)/benchmarks.md && exit $$tests
+	timeout --kill-after 5 180 $(GPU_TESTS) -m first --results $(RESULTS)/first.txt; first=$$?; \
+		$(GPU_TESTS) -m 'not first and not big' --results $(RESULTS)/tests.txt; rest=$$?; \
+		$(PYTHON) -m benchmarks.gpu | tee $(RESULTS)/benchmarks.md && exit $$((first || rest))
 
 build/gpu-site: $(wildcard build/gpu-wheels/*.whl)
 	rm -rf $@
@@ -62,6 +65,7 @@ bench: .venv/installed .venv-bench/installed
 	$(BIN)/python -m benchmarks.disk
 	$(BIN)/python -m benchmarks.living
 	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.gpu.launching
 	$(BIN)/python -m benchmarks.feed
 	$(BIN)/python -m benchmarks.feed.growth
 	$(BIN)/python -m benchmarks.feed.days

@@ -52,13 +52,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Time on a GPU may be short: the scenarios go first, and then the files take turns."""
+    """Time on a GPU may be short: the long scenarios start first, and then files take turns."""
     turns = defaultdict(itertools.count)
 
     def place(item):
         folder = item.path.parent.name
         rank = FOLDERS.index(folder) if folder in FOLDERS else len(FOLDERS)
-        return not item.get_closest_marker("first"), next(turns[item.path]), rank
+        return not item.get_closest_marker("long"), next(turns[item.path]), rank
 
     items.sort(key=place)
 

@@ -27,7 +27,7 @@ def test_python_examples_run(page, gpu, tmp_path, monkeypatch):
             exec(example.replace("cuda", gpu.type), names)
 
 
-@pytest.mark.first
+@pytest.mark.long
 def test_commands_run(gpu, tmp_path, monkeypatch):
     for module in ("nibabel", "PIL", "trustme"):
         pytest.importorskip(module)

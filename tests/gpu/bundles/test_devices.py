@@ -10,7 +10,7 @@ import torch
 from torch import nn, tensor
 from torch.testing import assert_close
 
-from outsize import bundles
+from outsize import bundles, optim
 from outsize.bundles.archives import load_archive
 from outsize.bundles.manifest import read_manifest
 from outsize.bundles.program import Program
@@ -53,6 +53,16 @@ class Stock(nn.Module):
     def forward(self, ids, others):
         rows = self.torchs(ids[:, 0]) + self.tied(ids[:, 1]) + self.bag(others)
         return rows @ self.tied.weight.T
+
+
+class Nearest(nn.Module):
+    def __init__(self, tables):
+        super().__init__()
+        self.tables, self.scale = tables, nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, ids):
+        rows = sum(self.tables({"plain": ids, "keyed": ids}).values()) + self.scale
+        return rows, self.tables["plain"].search(rows, 2)[0]
 
 
 def assert_near(found, expected):
@@ -168,3 +178,24 @@ def test_a_gpu_may_be_the_default_device(gpu, tmp_path):
         model = nn.Sequential(Embedding(None, WIDTH), nn.Linear(WIDTH, 1))
         expected = model(IDS)
         assert_near(bundles.load(bundles.save(model, (IDS,), tmp_path), gpu)(IDS), expected)
+
+
+@pytest.mark.first
+@pytest.mark.parametrize(("dtype", "error"), [(None, 1e-4), ("int8", 0.1), ("bfloat16", 0.1)])
+def test_a_model_on_a_gpu_is_published_in_any_dtype(gpu, tmp_path, dtype, error):
+    torch.manual_seed(0)
+    tables = EmbeddingBagCollection({"plain": (60_000, WIDTH), "keyed": (None, WIDTH)})
+    model = Nearest(tables).to(gpu)
+    optimizer = optim.SGD(model.parameters(), lr=1)
+    publisher = bundles.Publisher(model, (IDS.to(gpu),), tmp_path, table_dtype=dtype)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model.train()(IDS.to(gpu))[0].sum().backward()
+        optimizer.step()
+        folder = publisher.publish()
+    assert max(len(table.matrices) for table in read_manifest(folder).tables) == 2  # a patch
+    rows, scores = model.eval()(IDS.to(gpu))
+    for device in (gpu, torch.device("cpu")):
+        found = bundles.load(folder, device)(IDS)
+        assert [part.device for part in found] == [device] * 2
+        assert_close(found, (rows.detach(), scores), rtol=error, atol=error, check_device=False)

@@ -71,6 +71,7 @@ def test_workers_that_share_a_gpu_transfer_through_the_host(gpu):
     assert cluster.run(work, workers=3) == [False] * 3
 
 
+@pytest.mark.first
 def test_each_worker_has_its_gpu_and_transfers_by_nccl(gpu, two_gpus):
     def work():
         assert runtime().current_device() == cluster.device().index
@@ -89,6 +90,7 @@ def test_each_worker_has_its_gpu_and_transfers_by_nccl(gpu, two_gpus):
 
 
 @pytest.mark.gpu
+@pytest.mark.first
 def test_nccl_itself_with_one_gpu(gpu):
     def work():
         watch = membership.wire().watch

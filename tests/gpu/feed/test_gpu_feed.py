@@ -82,6 +82,7 @@ def test_a_dataset_on_a_gpu_takes_no_readers(gpu, gpu_count):
         Feed(dataset, 2, device=gpu_count)
 
 
+@pytest.mark.long
 @pytest.mark.first
 @pytest.mark.gpu
 def test_four_solvers_on_one_gpu_train_alexnet_with_eight_batches_prefetched():

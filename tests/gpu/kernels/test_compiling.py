@@ -46,7 +46,7 @@ def compiled():
     return json.loads(done.stdout)
 
 
-@pytest.mark.first
+@pytest.mark.long
 def test_every_kernel_compiles_for_both_targets_to_what_its_results_and_speed_need(compiled):
     sources = "".join(path.read_text() for path in Path(*kernels.__path__, "gpu").glob("*.py"))
     launched = set(re.findall(r"\.run\((\w+),", sources))

@@ -21,6 +21,7 @@ def request_for(kernels, gpu):
     return make
 
 
+@pytest.mark.first
 def test_each_lookup_of_a_launch_gets_its_rows_bounds_and_flags(kernels, gpu, request_for):
     strided = torch.arange(10, dtype=torch.int32, device=gpu)
     nothing = strided[:0]
@@ -36,7 +37,7 @@ def test_each_lookup_of_a_launch_gets_its_rows_bounds_and_flags(kernels, gpu, re
         (request_for([1, 2], nothing), [1, 2, 0], 0),
         (request_for(nothing, [0, 0]), [0, 0, 0], 0),
     ]
-    flags = kernels.resolve([request for request, _, _ in cases])
+    flags, _ = kernels.resolve([request for request, _, _ in cases])
     assert flags.tolist() == [flag for _, _, flag in cases]
     for request, written, _ in cases:
         memory = request.into.memory.tolist()
@@ -48,7 +49,7 @@ def test_bad_offsets_are_flagged_and_later_kernels_stay_in_range(
     kernels, gpu, request_for, offsets
 ):
     request = request_for([1, 2, 3, 50], offsets)
-    assert kernels.resolve([request]).tolist() == [BAD_ID | BAD_OFFSETS]
+    assert kernels.resolve([request])[0].tolist() == [BAD_ID | BAD_OFFSETS]
     assert all(0 <= bound <= 4 for bound in request.into.memory[4:-1].tolist())
     pooled = torch.empty(len(offsets), 4, device=gpu)
     kernels.pool([kernels.Lookup(torch.ones(10, 4, device=gpu), request.into, pooled)])
@@ -60,5 +61,5 @@ def test_faults_are_found_in_any_program_and_between_two(kernels, request_for):
     late, between = ids.clone(), offsets.clone()
     late[-1], between[512] = 10, 510
     requests = [request_for(ids, offsets), request_for(late, offsets), request_for(ids, between)]
-    assert kernels.resolve(requests).tolist() == [0, BAD_ID, BAD_OFFSETS]
+    assert kernels.resolve(requests)[0].tolist() == [0, BAD_ID, BAD_OFFSETS]
     assert requests[0].into.memory[1100:-1].tolist() == list(range(1101))

@@ -11,6 +11,7 @@ def lookup_for(kernels, gpu, table, batch, winners=None):
 
 
 @pytest.mark.parametrize(("dtype", "width"), KINDS)
+@pytest.mark.first
 def test_sums_and_means_of_many_tables_are_the_cpus(kernels, host, gpu, dtype, width):
     batches = [
         host.ragged(LENGTHS, 5, spare=3),
@@ -41,6 +42,7 @@ def test_single_rows_of_tables_of_several_kinds_keep_their_bits(kernels, host, g
 
 
 @pytest.mark.parametrize(("dtype", "width"), KINDS[1:3])
+@pytest.mark.first
 def test_maxima_and_their_places_are_the_cpus(kernels, host, gpu, dtype, width):
     table = torch.randint(-3, 2, (5, width)).to(dtype)  # with ties
     table[2, 0] = torch.nan

@@ -53,6 +53,7 @@ def assert_as_on_the_cpu(kernels, host, moved, changes, **tolerances):
 @pytest.mark.parametrize(
     ("name", "width"), [*((name, 3) for name in RULES), ("rowwise_adagrad", 150), ("adam", 150)]
 )
+@pytest.mark.first
 def test_each_rule_is_the_cpus(kernels, host, moved, name, width):
     assert_as_on_the_cpu(kernels, host, moved, [arguments(host, name, width)])
 
@@ -80,15 +81,6 @@ def test_stochastic_rounding_has_the_cpus_bits(kernels, host, moved, dtype):
         (2**35, 3),
     )
     assert_as_on_the_cpu(kernels, host, moved, [change], rtol=0, atol=0, equal_nan=True)
-
-
-def test_assign_sets_and_marks_rows(kernels, host, moved):
-    gradients = [(host.Batch(torch.tensor([4, 1, -1, 4])), torch.randn(4, 3), 1.0)]
-    marked = ("assign", torch.ones(6, 3), gradients, 0, [torch.zeros(6, dtype=torch.uint8)], PLAIN)
-    unmarked = moved(*marked)._replace(state=())
-    kernels.update([unmarked])
-    assert_as_on_the_cpu(kernels, host, moved, [marked], rtol=0, atol=0)
-    assert torch.equal(unmarked.table.cpu(), marked[1])
 
 
 @pytest.mark.parametrize("counts", [[32, 32], [31, 1, 33, 64, 2], [5, 1100, 3]])

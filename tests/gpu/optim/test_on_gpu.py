@@ -36,9 +36,11 @@ def assert_near(found, expected):
         (optim.Adagrad, {"lr": 0.1, "initial_accumulator_value": 0.5, "lr_decay": 0.1}),
         (optim.RowwiseAdagrad, {"lr": 0.1, "initial_accumulator_value": 0.5}),
         (optim.Adam, {"lr": 0.01, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+        (optim.AdamW, {"lr": 0.01, "weight_decay": 0.1}),
         (optim.Adam, {"lr": 0.01, "fused": True}),
     ],
 )
+@pytest.mark.first
 def test_steps_and_state_are_the_cpus(gpu, kind, options):
     reference, outcomes = make_model(), []
     for model in (copy.deepcopy(reference).to(gpu), reference):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -161,6 +162,7 @@ def test_a_fault_on_the_gpu_restarts_that_model_and_fails_one_request(tmp_path, 
     assert ask_processes(server, "other", os.getpid) == before["other"]
 
 
+@pytest.mark.first
 def test_onnx_uses_its_gpu_or_says_why_not(tmp_path, start_server):
     onnxruntime, parser = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx.parser")
     graph = '<ir_version: 9, opset_import: ["" : 20]> m (float[N] x) => (float[N] y) {y = Neg(x)}'
@@ -172,6 +174,66 @@ def test_onnx_uses_its_gpu_or_says_why_not(tmp_path, start_server):
     else:
         code, message = server.failure("m")
         assert (code, "Install onnxruntime-gpu" in message) == ("FAILED_PRECONDITION", True)
+
+
+HANDLER = """
+import torch
+
+
+class Handler:
+    inputs = {"x": ("float32", [None])}
+    outputs = {"y": ("float32", [None]), "kind": ("string", [None])}
+
+    def __init__(self, folder, device):
+        self.gain = torch.full((1,), 3.0, device=device)
+
+    def predict(self, inputs):
+        y = torch.tensor(inputs["x"]).to(self.gain.device) * self.gain
+        return {"y": y, "kind": [y.device.type] * len(y)}
+"""
+
+
+@pytest.mark.first
+def test_handlers_and_torchscript_run_on_a_gpu(tmp_path, start_server, gpu):
+    for name in ("handler", "scripted", "traced"):
+        (tmp_path / name / "1").mkdir(parents=True)
+    (tmp_path / "handler/1/handler.py").write_text(HANDLER)
+    torch.jit.save(torch.jit.script(Picker()), tmp_path / "scripted/1/model.pt")
+    torch.jit.save(torch.jit.trace(Picker(), torch.tensor([0, 1])), tmp_path / "traced/1/model.pt")
+    server = start_server({path.name: path for path in tmp_path.iterdir()}, gpus="0")
+    reply = server.json("handler:predict", {"instances": [2]})
+    assert reply == (200, {"predictions": [{"y": 6, "kind": gpu.type}]})
+    for name in ("scripted", "traced"):
+        assert server.json(f"{name}:predict", {"instances": [2]}) == (200, {"predictions": [20]})
+        assert ask_processes(server, name, runtime().memory_allocated)[0] > 0
+
+
+def test_tflite_refuses_a_gpu(tmp_path, start_server):
+    pytest.importorskip("ai_edge_litert")
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/model.tflite").write_bytes(b"\0\0\0\0TFL3")
+    code, message = start_server({"m": tmp_path}, gpus="0").failure("m")
+    assert (code, "runs only on the CPU" in message) == ("FAILED_PRECONDITION", True)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="AOTInductor needs a C++ compiler")
+@pytest.mark.parametrize(
+    "is_for_gpu",
+    [pytest.param(False, marks=pytest.mark.big), pytest.param(True, marks=pytest.mark.gpu)],
+)
+def test_a_compiled_package_runs_only_where_it_was_compiled_for(
+    tmp_path, start_server, gpu, is_for_gpu
+):
+    device = gpu if is_for_gpu else "cpu"
+    exported = torch.export.export(Wide(64).to(device), (torch.ones(2, device=device),))
+    (tmp_path / "1").mkdir()
+    torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "1/model.pt2"))
+    server = start_server({"m": tmp_path}, gpus="0")
+    if is_for_gpu:
+        assert server.json("m:predict", {"instances": [2, 3]}) == (200, {"predictions": [2, 3]})
+    else:
+        code, message = server.failure("m")
+        assert (code, "was compiled for cpu" in message) == ("FAILED_PRECONDITION", True)
 
 
 @pytest.mark.gpu
@@ -192,6 +254,7 @@ def test_an_onnx_network_on_a_gpu_gives_float32_answers(tmp_path, start_server):
     assert_close(torch.tensor(reply["predictions"]), expected, atol=1e-5, rtol=0)
 
 
+@pytest.mark.long
 @pytest.mark.first
 def test_two_models_on_one_gpu_never_give_each_others_answers():
     example = Path(__file__).parents[3] / "examples" / "concurrent_models.py"

@@ -67,6 +67,7 @@ def test_a_table_on_the_host_resumes_beside_a_model_on_a_gpu(gpu, on_disk, tmp_p
 
 
 @pytest.mark.parametrize("is_upwards", [True, False])
+@pytest.mark.first
 def test_a_snapshot_crosses_between_the_host_and_a_gpu(gpu, is_upwards, tmp_path):
     devices = [torch.device("cpu"), gpu][:: 1 if is_upwards else -1]
     source, target = Run(devices[0], 1), Run(devices[1], 2)

@@ -56,6 +56,7 @@ def work(device=None):
 
 
 @pytest.mark.parametrize("gpus", [1, 2])
+@pytest.mark.first
 def test_replicas_and_shards_follow_one_process(gpu, gpu_count, gpus):
     if gpu_count < gpus:
         pytest.skip("needs two GPUs")

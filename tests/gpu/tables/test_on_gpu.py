@@ -1,6 +1,7 @@
 """Rows on the GPU, against torch's modules and the CPU's kernels."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +13,10 @@ from outsize.devices.state import total_bytes
 from outsize.devices.transfers import Arrival
 from outsize.errors import ArgumentError, IdError
 from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
+from outsize.tables.request import Request, Settings
+from outsize.tables.rows import Rows
 from outsize.tables.step.gradient import is_compact
+from outsize.tables.step.update import Change, Kept, Numbers, Piece
 
 ROWS, WIDTH = 11, 19
 IDS, OFFSETS = tensor([3, 1, 3, 10, 0, 1]), tensor([0, 2, 2])
@@ -31,6 +35,7 @@ IDS, OFFSETS = tensor([3, 1, 3, 10, 0, 1]), tensor([0, 2, 2])
         ({"mode": "sum"}, [IDS[:0], tensor([0, 0])]),
     ],
 )
+@pytest.mark.first
 def test_results_and_gradients_are_torchs(gpu, options, inputs, ids_on_host):
     kinds = (EmbeddingBag, nn.EmbeddingBag) if "mode" in options else (Embedding, nn.Embedding)
     rows, outcomes = torch.randn(ROWS, WIDTH), []
@@ -177,8 +182,40 @@ def test_a_table_works_on_a_gpu_that_is_not_the_current_one(gpu, gpu_count):
     assert_close(table.weight.detach().cpu(), before - IDS.bincount()[:, None])
 
 
+@pytest.mark.first
+def test_launches_are_queued_again_only_for_the_same_work(gpu, monkeypatch):
+    """Every tensor here keeps its address, as in a loop on a GPU, while all else changes."""
+    from outsize.tables.step import on_gpu
+
+    words, plans = torch.empty(64, dtype=torch.int64, device=gpu), {}
+    allocator = SimpleNamespace(**vars(torch) | {"empty": lambda count, **_: words[:count]})
+    monkeypatch.setattr(on_gpu, "torch", allocator)
+    monkeypatch.setattr(on_gpu, "_plans", plans)
+    weight, wanted = torch.zeros(ROWS, WIDTH, device=gpu), torch.zeros(ROWS, WIDTH)
+    ids, pooled, values = IDS.to(gpu), weight[:3].clone(), torch.ones(3, WIDTH, device=gpu)
+    steps = [("sum", None, 3, 1, 3), ("sum", None, 3, 2, 3), ("sum", None, 3, 2, 3)]
+    steps += [("mean", None, 3, 4, 5), ("sum", 3, 3, 1, 6), ("sum", None, 2, 1, 9)]
+    for number, (mode, padding, bags, rate, known) in enumerate(steps):
+        given = ids.copy_(IDS.roll(number)).view(bags, -1)
+        request, rows = (
+            Request(Settings("", mode, padding_idx=padding), weight, given),
+            Rows(weight),
+        )
+        assert on_gpu.resolve([request], [rows], gpu).get().tolist() == [0]
+        on_gpu.pool([request], [rows], [pooled[:bags]])
+        kept, places = Kept.of_private(values[:bags]), (request.memory, request.rows, 6, ROWS)
+        piece = Piece(*places, bags, kept, 0, request.length, None, mode == "mean")
+        on_gpu.update([Change("sgd", rows, [piece], 0, [], Numbers(rate))])
+        wanted.requires_grad_()
+        result = nn.functional.embedding_bag(given.cpu(), wanted, mode=mode, padding_idx=padding)
+        wanted = wanted.detach() - rate * torch.autograd.grad(result.sum(), wanted)[0]
+        assert_close([pooled[:bags].cpu(), weight.cpu()], [result.detach(), wanted])
+        assert len(plans) == known
+
+
 @pytest.mark.parametrize("host", [False, True])
 @pytest.mark.parametrize("batch", [0, 2, pytest.param(20_000, marks=pytest.mark.gpu)])
+@pytest.mark.first
 def test_steps_in_quick_succession_follow_the_cpu(gpu, host, batch):
     """Sums of small integers are exact in any order, so a stale or early buffer would show."""
     many = EmbeddingBagCollection(dict.fromkeys("ab", (5000, WIDTH)), mode="sum", host=host)

@@ -56,6 +56,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+@pytest.mark.first
 def test_training_gives_the_bits_that_it_gives_on_the_cpu(gpu, make, mode):
     slopes, outcomes = torch.randn(3, WIDTH), []
     for device in (gpu, torch.device("cpu")):

@@ -53,6 +53,7 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.first
 def test_a_gpu_trains_the_model_that_the_cpu_does(gpu):
     device, found = fit(device=gpu)
     assert device == gpu

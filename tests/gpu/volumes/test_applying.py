@@ -41,6 +41,7 @@ def volume(side=12):
 
 
 @pytest.mark.parametrize("on_gpu", ["device", "device home", "device source", "home source"])
+@pytest.mark.first
 def test_the_model_and_the_input_lie_on_either_device(on_gpu, check, gpu):
     places = dict.fromkeys(("home", "source", "device"), "cpu") | dict.fromkeys(on_gpu.split(), gpu)
     # The CPU's kernel, which float32 would bring in, compiles once for each kind of layer.

@@ -21,6 +21,7 @@ def test_operator_matches_torch(name, check, gpu):
     assert plan.tiles > plan.passes
 
 
+@pytest.mark.first
 def test_a_2d_network_runs_over_slices(gpu):
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.InstanceNorm2d(2), nn.Softmax(-1))
     x = torch.randn(2, 1, 3, 20, 21)

@@ -20,6 +20,7 @@ def network(kind):
 
 @pytest.mark.parametrize("on_gpu", ["device", "home source"])
 @pytest.mark.parametrize("kind", [nn.Sequential, Opaque])
+@pytest.mark.first
 def test_patches_on_a_gpu_give_the_hosts_result(kind, on_gpu, gpu):
     model, x = network(kind), torch.randn(1, 1, 12, 6, 13, dtype=torch.float64)
     options = {"patch": 8, "mirror": [1], "normalize": True}

@@ -6,7 +6,7 @@ where a table's entries lie after the sort without waiting for it. The sort is s
 each row's entries in batch order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,10 +58,10 @@ class Entries(NamedTuple):
     scales: Tensor
 
 
-def group(
+def plan_grouping(
     tables: Sequence[tuple[Sequence[Gradient], int]], device: torch.device
-) -> tuple[Entries, list[Span]]:
-    """Sort the entries of tables, each given as its gradients and its number of rows."""
+) -> tuple[Callable[[], Entries], list[Span]]:
+    """Return what sorts the entries of tables, each given as its gradients and its row count."""
     spans = []
     listing: list[Work] = []
     counting: list[Work] = []
@@ -80,16 +80,23 @@ def group(
         key += limit + 1
 
     # A radix sort's time grows with the size of a key.
-    keys = torch.empty(entry, dtype=torch.int32 if key < 2**31 else torch.int64, device=device)
-    sources = torch.empty(entry, dtype=torch.int64, device=device)
-    scales = torch.empty(entry, dtype=torch.float32, device=device)
-    members = torch.empty(bag, dtype=torch.float32, device=device) if bag else scales
-    if bag:
-        Batch(device, counting, floats=1).run(_count_members, members, _SIDE)
-    if entry:
-        Batch(device, listing, floats=1).run(_list_entries, keys, sources, scales, members, _TILE)
-    keys, order = torch.sort(keys, stable=True)
-    return Entries(keys, order, sources, scales), spans
+    key_dtype = torch.int32 if key < 2**31 else torch.int64
+    counter = Batch(device, counting, floats=1) if bag else None
+    lister = Batch(device, listing, floats=1) if entry else None
+
+    def run() -> Entries:
+        keys = torch.empty(entry, dtype=key_dtype, device=device)
+        sources = torch.empty(entry, dtype=torch.int64, device=device)
+        members = scales = torch.empty(entry, dtype=torch.float32, device=device)
+        if counter:
+            members = torch.empty(bag, dtype=torch.float32, device=device)
+            counter.run(_count_members, members, _SIDE)
+        if lister:
+            lister.run(_list_entries, keys, sources, scales, members, _TILE)
+        keys, order = torch.sort(keys, stable=True)
+        return Entries(keys, order, sources, scales)
+
+    return run, spans
 
 
 @jit

@@ -1,6 +1,6 @@
 """From a user's ids and offsets to rows and bounds that the other kernels can trust."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton.language as tl
@@ -18,7 +18,7 @@ _BAD_ID, _BAD_OFFSETS = tl.constexpr(jobs.BAD_ID), tl.constexpr(jobs.BAD_OFFSETS
 _TILE = 512
 
 
-def resolve(lookups: Sequence[Ids]) -> Tensor:
+def resolve(lookups: Sequence[Ids]) -> tuple[Tensor, Callable[[], Tensor]]:
     """Write the rows and bounds. Return each lookup's `BAD_ID | BAD_OFFSETS`, on the device.
 
     The other kernels stay within bounds whatever the flags say, so a caller can queue `pool` first
@@ -35,9 +35,14 @@ def resolve(lookups: Sequence[Ids]) -> Tensor:
         positions = max(into.size, into.bags + 1 if into.bounds else 0)
         job = (*_integer_words(flat[place]), *given, *checks, *target)
         work.append((job, parts(positions, _TILE)))
-    flags = torch.zeros(len(lookups), dtype=torch.int32, device=device)
-    Batch(device, work).run(_resolve, flags, _TILE)
-    return flags
+    batch, count = Batch(device, work), len(lookups)
+
+    def run() -> Tensor:
+        flags = torch.zeros(count, dtype=torch.int32, device=device)
+        batch.run(_resolve, flags, _TILE)
+        return flags
+
+    return run(), run
 
 
 def _integer_words(integers: Tensor) -> tuple[int, int, int]:

@@ -33,6 +33,10 @@ Work = tuple[tuple[Any, ...], int]
 _COMPILED: dict[tuple[object, ...], Any] = {}
 
 
+def current_stream(device: torch.device) -> int:
+    return triton.runtime.driver.active.get_current_stream(device.index)  # type: ignore[no-any-return]
+
+
 class Batch:
     """Jobs on their way to the device. The last `floats` words of each are float64."""
 
@@ -43,22 +47,29 @@ class Batch:
         layout = f"{2 + count}q" + f"{words - floats}q{floats}d" * count
         packed = struct.pack(layout, count, words, *firsts, *itertools.chain(*jobs))
         self._device = device
-        self._stream = triton.runtime.driver.active.get_current_stream(device.index)
+        self._stream = current_stream(device)
         self._block = _uploaded(packed, device, self._stream)
+        self._launchers: dict[int, Any] = {}  # by the `id` of the kernel
 
     def run(self, kernel: Any, *arguments: Any, warps: int = 4) -> None:
         """Queue a kernel. It fuses a product with a sum only where its source says `fma`.
 
         An argument is a constant, or a tensor that starts where its allocation does. So their
         values and dtypes tell the compiled code, which Triton takes several launches' time to find.
+        A batch may run a kernel again, with arguments that tell the same.
         """
         if not self._programs:
+            return
+        if (launcher := self._launchers.get(id(kernel))) is not None:
+            with on(self._device):
+                launcher(self._block, *arguments, stream=self._stream)
             return
         kinds = [each.dtype if type(each) is Tensor else each for each in arguments]
         key, grid = (kernel.fn, self._device, warps, *kinds), (self._programs, 1, 1)
         with on(self._device):
             if (compiled := _COMPILED.get(key)) is not None:
-                compiled[grid](self._block, *arguments, stream=self._stream)
+                launcher = self._launchers[id(kernel)] = compiled[grid]
+                launcher(self._block, *arguments, stream=self._stream)
             else:
                 options = {"num_warps": warps, "enable_fp_fusion": False}
                 _COMPILED[key] = kernel[grid](self._block, *arguments, **options)

@@ -55,11 +55,11 @@ class Gradient(NamedTuple):
 class Step(NamedTuple):
     """One table's update."""
 
-    rule: str  # as in `kernels.catalog`
+    rule: str  # as in `kernels.catalog`, or "assign" to set rows to their gradients
     table: Tensor
     gradients: Sequence[Gradient]
     seed: int  # of stochastic rounding
-    state: Sequence[Tensor]  # float32; for "assign", one byte for each row, or nothing
+    state: Sequence[Tensor]  # float32
     numbers: Sequence[float]  # rate, decay, shrink, first_beta, second_beta, epsilon
     numbering: tuple[int, int] = (0, 1)  # the id of the first row, and the step to the next
 

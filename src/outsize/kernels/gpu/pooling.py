@@ -1,7 +1,7 @@
 """Lookups: gather rows and reduce each bag, in float32."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton.language as tl
@@ -40,11 +40,12 @@ _MOST_BAGS = 64  # Fewer than threads: Triton then reads an id in each thread th
 _AT_ONCE = 4  # the rows of a bag that are on their way from memory together
 
 
-def pool(lookups: Sequence[Lookup]) -> None:
+def pool(lookups: Sequence[Lookup]) -> Callable[[], None]:
     """Reduce each bag's rows to one, in float32 and in order. An empty bag gives zeros."""
     kinds: defaultdict[tuple[torch.dtype, int, bool], list[Lookup]] = defaultdict(list)
     for lookup in lookups:
         kinds[lookup.table.dtype, lookup.table.shape[1], lookup.is_max].append(lookup)
+    launches = []
     for (dtype, width, is_max), alike in kinds.items():
         single = all(not bags.bounds and bags.length == 1 for _, bags, *_ in alike)
         wide = tile_columns(width)
@@ -55,7 +56,14 @@ def pool(lookups: Sequence[Lookup]) -> None:
             matrices += (table.data_ptr(), pooled.data_ptr(), address(winners))
             work.append(((*bag_words(bags), *matrices[-3:]), parts(bags.bags, tall)))
         shape = (width, alignment(width, matrices), tall, wide, 1 if single else _AT_ONCE)
-        Batch(alike[0].table.device, work).run(_pool, is_max, STORED[dtype], *shape)
+        launches.append((Batch(alike[0].table.device, work), (is_max, STORED[dtype], *shape)))
+
+    def run() -> None:
+        for batch, constants in launches:
+            batch.run(_pool, *constants)
+
+    run()
+    return run
 
 
 def weight_gradient(table: Tensor, bags: Bags, gradient: Tensor) -> Tensor:

@@ -1,16 +1,15 @@
 """Row updates: the kernel of the optimizers' rules, and its launch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from outsize.kernels.gpu.grouping import Entries, Span, group
+from outsize.kernels.gpu.grouping import Entries, Span, plan_grouping
 from outsize.kernels.gpu.launching import (
     Batch,
-    Work,
     address_to_read,
     alignment,
     fields,
@@ -145,8 +144,6 @@ def apply_rule(
                 bits = random_bits(row_states(tl.load(job + _SEED), ids)[:, None], columns)
                 w = round_stochastically(w, bits, stored)
         store_rows(table + places, w, mask)
-    if rule == "assign" and tl.load(job + _FIRST_STATE) != 0:
-        tl.store(pointer(job + _FIRST_STATE, tl.uint8) + rows, 1, owned)
 
 
 # Apply pending gradients to rows, each distinct row once.
@@ -156,52 +153,87 @@ _SUMMED_PER_WARP = 512
 _UPDATED_PER_WARP = 512
 
 
-def update(steps: Sequence[Step]) -> None:
+Varying = Sequence[tuple[int, Sequence[float]]]
+"""Each step's `seed` and `numbers`."""
+
+
+def update(steps: Sequence[Step]) -> Callable[[Varying], None]:
     """Sum each distinct row's gradients and apply a rule. No two steps may share a table."""
-    if steps:
-        tables = [(step.gradients, step.table.shape[0]) for step in steps]
-        _apply(steps, *group(tables, steps[0].table.device))
+    tables = [(step.gradients, step.table.shape[0]) for step in steps]
+    group, spans = plan_grouping(tables, steps[0].table.device)
+    apply = _plan_rules(steps, spans)
+
+    def run(varying: Varying) -> None:
+        apply(group(), varying)
+
+    run([(step.seed, step.numbers) for step in steps])
+    return run
 
 
 def coalesce(
     gradients: Sequence[Gradient], limit: int, width: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Return the distinct rows below `limit`, ascending, and their summed float32 gradients."""
-    entries, [span] = group([(gradients, limit)], device)
+    group, [span] = plan_grouping([(gradients, limit)], device)
+    entries = group()
     keys, places = torch.unique_consecutive(entries.keys, return_inverse=True)
     rows = keys[: int((keys < limit).sum())].long()
     values = torch.empty(len(rows), width, dtype=torch.float32, device=device)
     step = Step("assign", values, gradients, 0, (), (0.0,) * NUMBERS)
-    _apply([step], entries._replace(keys=places), [span._replace(limit=len(rows))])
+    apply = _plan_rules([step], [span._replace(limit=len(rows))])
+    apply(entries._replace(keys=places), [(0, step.numbers)])
     return rows, values
 
 
-def _apply(steps: Sequence[Step], entries: Entries, spans: Sequence[Span]) -> None:
-    kinds: defaultdict[tuple[str, torch.dtype, int], list[tuple[Step, Span]]] = defaultdict(list)
-    for step, span in zip(steps, spans, strict=True):
+def _plan_rules(steps: Sequence[Step], spans: Sequence[Span]) -> Callable[[Entries, Varying], None]:
+    kinds: defaultdict[tuple[str, torch.dtype, int], list[int]] = defaultdict(list)
+    for place, (step, span) in enumerate(zip(steps, spans, strict=True)):
         if span.entries:
-            kinds[step.rule, step.table.dtype, step.table.shape[1]].append((step, span))
-    device = entries.keys.device
-    in_order = torch.empty_like(entries.sources), torch.empty_like(entries.scales)
-    for (rule, dtype, width), alike in kinds.items():
-        work: list[Work] = []
+            kinds[step.rule, step.table.dtype, step.table.shape[1]].append(place)
+    launches = [_Rule(steps, spans, places) for places in kinds.values()]
+
+    def run(entries: Entries, varying: Varying) -> None:
+        in_order = torch.empty_like(entries.sources), torch.empty_like(entries.scales)
+        for launch in launches:
+            launch.run(entries, in_order, varying)
+
+    return run
+
+
+class _Rule:
+    """The two launches for the steps at some `places`, which share a rule, a dtype and a width."""
+
+    def __init__(self, steps: Sequence[Step], spans: Sequence[Span], places: list[int]) -> None:
+        rule, table, *_ = steps[places[0]]
+        width, self._device = table.shape[1], table.device
+        self._rounds = table.dtype is not torch.float32  # Only rounding reads the seed.
+        self._jobs = []
         addresses: list[int] = []
         chunks = 0
-        for (_, table, gradients, seed, state, numbers, numbering), span in alike:
-            matrices = (table.data_ptr(), *[tensor.data_ptr() for tensor in state], 0, 0)[:3]
-            seed *= dtype is not torch.float32  # Only rounding reads it.
+        for place in places:
+            step, span = steps[place], spans[place]
+            matrices = (step.table.data_ptr(), *map(Tensor.data_ptr, step.state), 0, 0)[:3]
             programs = parts(span.entries, CHUNK)
-            work.append(((*span, chunks, *matrices, seed, *numbering, *numbers), programs))
+            self._jobs.append((place, (*span, chunks, *matrices), step.numbering, programs))
             chunks += programs
             addresses += matrices
-            for gradient in gradients:
+            for gradient in step.gradients:
                 addresses += (address_to_read(gradient.values), 4 * gradient.values.stride(0))
         wide = tile_columns(width)
-        shape = (width, alignment(width, addresses), wide)
-        carries = torch.empty(chunks, width, dtype=torch.float32, device=device)
-        batch = Batch(device, work, floats=NUMBERS)
-        warps = parts(CHUNK * wide, _SUMMED_PER_WARP)
-        batch.run(sum_carries, *entries, *in_order, carries, *shape, warps=warps)
+        self._carries, self._rule = (chunks, width), (rule, STORED[table.dtype])
+        self._shape = width, alignment(width, addresses), wide
+        self._warps = parts(CHUNK * wide, _SUMMED_PER_WARP), parts(CHUNK * wide, _UPDATED_PER_WARP)
+        self._last: tuple[Varying, Batch] | None = None
+
+    def run(self, entries: Entries, in_order: tuple[Tensor, Tensor], varying: Varying) -> None:
+        if self._last is None or self._last[0] != varying:
+            work = [
+                ((*head, varying[place][0] * self._rounds, *numbering, *varying[place][1]), count)
+                for place, head, numbering, count in self._jobs
+            ]
+            self._last = varying, Batch(self._device, work, floats=NUMBERS)
+        batch, (summing, updating) = self._last[1], self._warps
+        carries = torch.empty(*self._carries, dtype=torch.float32, device=self._device)
+        batch.run(sum_carries, *entries, *in_order, carries, *self._shape, warps=summing)
         scratch = (entries.keys, *in_order, carries)
-        warps = parts(CHUNK * wide, _UPDATED_PER_WARP)
-        batch.run(apply_rule, *scratch, rule, STORED[dtype], *shape, warps=warps)
+        batch.run(apply_rule, *scratch, *self._rule, *self._shape, warps=updating)

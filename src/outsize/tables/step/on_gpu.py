@@ -1,8 +1,13 @@
-"""Run requests and changes on the GPU kernels. Importing this needs Triton, so do it on use."""
+"""Run requests and changes on the GPU kernels. Importing this needs Triton, so do it on use.
+
+A loop repeats its sizes and addresses. So each function first lists all that its launches depend
+on, as plain numbers, and if it has seen that list lately, queues the same launches again.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,32 +15,62 @@ from torch import Tensor
 from outsize.devices.transfers import Arrival, link
 from outsize.kernels import gpu
 from outsize.tables.request import Request, words
-from outsize.tables.rows import Rows, moved_error, readable
+from outsize.tables.rows import Rows, address, moved_error, readable
 from outsize.tables.step.update import Change, Piece
+
+_MOST_PLANS = 256
+_plans: dict[tuple[object, ...], Any] = {}
+
+
+def _keep(key: tuple[object, ...], plan: object) -> None:
+    if len(_plans) >= _MOST_PLANS:
+        _plans.clear()
+    _plans[key] = plan
 
 
 def resolve(requests: Sequence[Request], tables: Sequence[Rows], device: torch.device) -> Arrival:
     """Queue the work, and start each request's flags on their way to the host."""
     memory = torch.empty(words(requests), dtype=torch.int64, device=device)
     base, start = memory.data_ptr(), 0
-    jobs = []
+    facts: list[object] = ["resolve", device, gpu.current_stream(device), base]
+    inputs = []
     for request, rows in zip(requests, tables, strict=True):
         start = request.place(memory, base, start)
-        offsets = None if request.offsets is None else readable(request.offsets)
-        padding = request.skipped_id(keyed=False)
-        bags = _bags(request, None)
-        jobs.append(gpu.Ids(readable(request.ids), offsets, rows.count, padding, bags))
-    return link(device).down_in_turn(gpu.resolve(jobs))
+        ids, offsets, step = readable(request.ids), request.offsets, 1
+        if not ids.is_contiguous():
+            step = (ids := ids.reshape(-1)).stride(0)
+        if (padding := request.settings.padding_idx) is not None:
+            padding = request.skipped_id(keyed=False)
+        facts += ids.data_ptr(), ids.dtype, step, request.count, request.shape, rows.count, padding
+        if offsets is not None:
+            offsets = readable(offsets)
+            facts.append((offsets.data_ptr(), offsets.dtype, offsets.stride(), offsets.shape))
+        inputs.append((ids, offsets, rows.count, padding))
+    if again := _plans.get(key := tuple(facts)):
+        flags = again()
+    else:
+        pairs = zip(inputs, requests, strict=True)
+        flags, again = gpu.resolve([gpu.Ids(*own, _bags(request, None)) for own, request in pairs])
+        _keep(key, again)
+    return link(device).down_in_turn(flags)
 
 
 def pool(requests: Sequence[Request], tables: Sequence[Rows], results: Sequence[Tensor]) -> None:
     """Queue the pooling of resolved requests into `results`."""
+    device = results[0].device
+    facts: list[object] = ["pool", device, gpu.current_stream(device)]
+    for r, rows, result in zip(requests, tables, results, strict=True):
+        facts += rows.address, rows.dtype, rows.width, result.data_ptr(), address(r.winners)
+        facts += r.rows, r.count, r.shape, r.bounds, r.length, address(r.scales), r.settings.mode
+    if again := _plans.get(key := tuple(facts)):
+        again()
+        return
     lookups = []
     for request, rows, result in zip(requests, tables, results, strict=True):
         bags, is_max = _bags(request, request.scales), request.settings.mode == "max"
         pooled = result if result.ndim == 2 else result.view(-1, rows.width)
         lookups.append(gpu.Lookup(rows.matrix, bags, pooled, is_max, request.winners))
-    gpu.pool(lookups)
+    _keep(key, gpu.pool(lookups))
 
 
 def scale_gradient(request: Request, rows: Rows, gradient: Tensor) -> Tensor:
@@ -45,15 +80,33 @@ def scale_gradient(request: Request, rows: Rows, gradient: Tensor) -> Tensor:
 
 def update(changes: Sequence[Change]) -> None:
     """Queue the changes, with one call for each GPU."""
-    steps: defaultdict[torch.device, list[gpu.Step]] = defaultdict(list)
+    by_device: defaultdict[torch.device, list[Change]] = defaultdict(list)
+    for change in changes:
+        by_device[change.rows.matrix.device].append(change)
+    for device, together in by_device.items():
+        _update_on(device, together)
+
+
+def _update_on(device: torch.device, changes: Sequence[Change]) -> None:
+    facts: list[object] = ["update", device, gpu.current_stream(device)]
+    varying = []
     for rule, rows, pieces, seed, state, numbers in changes:
-        gradients = _gradients(pieces, device := rows.matrix.device)
-        floats = [float(number) for number in numbers]  # The rate may be a tensor.
-        steps[device].append(
-            gpu.Step(rule, rows.matrix, gradients, seed, state, floats, rows.numbering)
-        )
-    for together in steps.values():
-        gpu.update(together)
+        facts += rule, rows.address, rows.count, rows.width, rows.dtype, rows.numbering
+        facts += map(Tensor.data_ptr, state)
+        for p in pieces:
+            source = p.memory.device, p.values.address, p.values.row_bytes, p.factor
+            facts.append((p.rows, p.size, p.bags, p.bounds, p.length, address(p.scales), p.mean))
+            facts.append(source)
+        # Any number may be a tensor, and only rounding reads the seed.
+        varying.append((0 if rows.dtype is torch.float32 else seed, tuple(map(float, numbers))))
+    if again := _plans.get(key := tuple(facts)):
+        again(varying)
+        return
+    steps = [
+        gpu.Step(rule, rows.matrix, _gradients(pieces, device), seed, state, floats, rows.numbering)
+        for (rule, rows, pieces, _, state, _), (seed, floats) in zip(changes, varying, strict=True)
+    ]
+    _keep(key, gpu.update(steps))
 
 
 def coalesce(pieces: Sequence[Piece], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
