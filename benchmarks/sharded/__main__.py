@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import time
 from collections.abc import Callable
 
@@ -44,7 +43,7 @@ def main() -> None:
 
     def run(function: Callable[..., dict[str, float]], *arguments: object) -> dict[str, float]:
         each = cluster.run(function, *arguments, clock, workers=WORKERS)
-        return {name: statistics.mean(own[name] for own in each) for name in each[0]}
+        return {name: max(own[name] for own in each) for name in each[0]}
 
     print("| Case | Peer | Its step | Ours | Speed | Target |\n|---|---|---|---|---|---|")
     for case in options.cases or CASES:
