@@ -1,6 +1,7 @@
 """Prepared models, against the graphs that they were prepared from."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -63,6 +64,9 @@ def test_every_operator_gives_torchs_values_also_for_nan_and_infinity():
         (lambda x: x.mul_(2), "it has aten.mul_"),
         (lambda x: torch.add(x, x, alpha=2), "unusual argument"),
         (lambda x: x + torch.rand(4), "it has aten.rand"),
+        (lambda x: x.nan_to_num() + (x.isnan() + x.isnan()), "it has aten.add"),
+        (lambda x: x.view(torch.int32).view(torch.float32), "it has aten.view.dtype"),
+        (lambda x: (x.view(-1, 2, 2).mT * 2).mT.view(-1, 4), "RuntimeError"),
     ],
 )
 def test_what_a_tape_cannot_do_is_left_to_torch(function, cause, caplog):
@@ -71,10 +75,42 @@ def test_what_a_tape_cannot_do_is_left_to_torch(function, cause, caplog):
     assert cause in caplog.text
 
 
-def test_a_tape_that_disagrees_on_its_trial_is_not_used(monkeypatch):
-    monkeypatch.setattr(prepared.Tracer, "_on_relu", prepared.Tracer._on_abs)
-    program = program_of(torch.relu, torch.ones(2, 4))
-    assert not program.run({"x": -torch.ones(1, 4)})["output_0"].any()
+@pytest.mark.parametrize(
+    ("function", "size"),
+    [(lambda x: x @ x.mT, (512, 64)), (lambda x: (x - x.mT).sum(1), (3000, 1))],
+)
+def test_a_wide_model_is_left_to_torch_before_its_codes_fill_the_memory(
+    function, size, monkeypatch
+):
+    stacked = []
+    monkeypatch.setattr(torch, "stack", lambda *args: stacked.append(args[0][0].shape))
+    assert not program_of(function, torch.ones(2, *size))._prepared
+    assert not stacked
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "wrong"),
+    [(torch.relu, "_on_relu", "_on_abs"), (torch.nan_to_num, "_on_nan_to_num", "_codes")],
+)
+def test_a_tape_that_disagrees_on_its_trial_is_not_used(function, name, wrong, monkeypatch):
+    monkeypatch.setattr(prepared.Tracer, name, getattr(prepared.Tracer, wrong))
+    x = tensor([[-1, torch.nan, 0, 1]])
+    found = program_of(function, torch.ones(2, 4)).run({"x": x})["output_0"]
+    assert_close(found, function(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_default_dtype_changes_nothing(dtype):
+    program, x = program_of(lambda x: x * 3, torch.ones(2, 4)), torch.randn(40, 4)
+    torch.set_default_dtype(dtype)
+    try:
+        with ThreadPoolExecutor(1) as pool:  # A thread has its own space.
+            found = pool.submit(program.with_tensors({}).run, {"x": x}).result()
+            space = pool.submit(lambda: program._prepared._tape.spaces.memory).result()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert space.dtype is torch.float32
+    assert_close(found["output_0"], x * 3)
 
 
 class Lookups(nn.Module):
@@ -135,6 +171,15 @@ def test_lookups_keep_their_bits_through_patches_and_are_verified(dtype, tmp_pat
     for name, value, error in [("ids", ROWS, IdError), ("offsets", 10**6, ArgumentError)]:
         with pytest.raises(error, match=str(value)):
             bundle.program.run(given | {name: given[name].index_fill(0, tensor(5), value)})
+
+
+def test_int8_rows_of_as_many_bytes_as_bfloat16s_keep_their_values(tmp_path):
+    table, ids = Embedding.from_pretrained(torch.zeros(10, 4)), tensor([7, 8])
+    publisher = bundles.Publisher(table, (ids,), tmp_path, table_dtype="int8")
+    (bundle := bundles.load(publisher.publish())).program.prepare()
+    table.add(ids, torch.full((2, 4), 127.0))
+    found = bundle._with_values_of(publisher.publish()).program.run({"input": ids})
+    assert_close(found["output_0"], table(ids))
 
 
 def test_a_damaged_row_is_never_answered_with(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.feed import cells
+from outsize.feed.encoding import Encoding
 
 TEXTS = st.text("0019.-+eE TrueFALS\t\0\N{NO-BREAK SPACE}é", max_size=6) | st.sampled_from(
     ["True", "FALSE", "007", "-0", "1.00", "1E+15", "05db9164", "\ud800"]
@@ -46,3 +47,9 @@ def test_numbers(column):
 def test_usual_cells_are_read_at_one_stroke():
     assert cells.read_plain_keys([["a", None], [7, b"007"]], [False] * 2).shape == (2, 2)
     assert cells.read_plain_numbers([[1, None], [2.5, np.float32(3)]]).shape == (2, 2)
+
+
+def test_a_number_after_bytes_is_not_read_as_its_own_bytes():
+    for number in (np.float32(12345678), np.int32(0x12345678), np.uint8(65)):
+        found = Encoding(("a", "b")).encode({"a": [b"x"], "b": [number]})["categorical"]
+        assert found[0, 1] == cells.read_keys("b", [str(int(number))])[0]

@@ -4,8 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import tritonclient.grpc as triton
 
+from outsize.serve.codes import ServingError
+from outsize.serve.formats.handler import HandlerServable
 from outsize.serve.settings import Batching
 
 HANDLER = """\
@@ -78,6 +81,19 @@ def test_its_faults_reach_the_client_and_it_goes_on(server, code, status, words)
     found, reply = server.json("m:predict", {"instances": [f"={code}"]})
     assert (found, words in reply["error"]) == (status, True), reply
     assert server.json("m:predict", {"instances": ["7"]})[0] == 200
+
+
+def test_a_float_is_rounded_to_its_declared_type_but_not_to_infinity(tmp_path):
+    class Handler:
+        inputs, outputs = {"x": ("float32", None)}, {"x": ("float16", None)}
+        predict = dict
+
+    servable = HandlerServable(Handler(), tmp_path, torch.device("cpu"))
+    given = np.array([0.1, np.inf, np.nan], np.float32)
+    found = servable.predict("", {"x": given}, ("x",))["x"]
+    np.testing.assert_array_equal(found, given.astype(np.float16), strict=True)
+    with pytest.raises(ServingError, match="it holds 70000"):
+        servable.predict("", {"x": np.array([1, 70000], np.float32)}, ("x",))
 
 
 def test_one_that_is_wrongly_written_says_where_and_displaces_nothing(tmp_path, start_server):

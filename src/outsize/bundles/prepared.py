@@ -20,6 +20,7 @@ from outsize.tables.interface import parts_of
 
 _MOST_MULTIPLICATIONS = 1 << 22  # for each row
 _CALLS_FREE, _MULTIPLICATIONS_PER_CALL = 512, 2048  # The C library's functions take one number.
+_ROW_BYTES = 4  # among a part's words
 
 
 class Prepared:
@@ -61,20 +62,23 @@ class Prepared:
         for weight, pairs in self._tables:
             if (parts := parts_of(values[weight], values.get(pairs))) is None:
                 raise Unsuitable("a table is not in mapped files")
+            # The kernel tells a row's type by its bytes, and four int8s with a scale also take 8.
+            if values[weight].shape[1] == 4 and parts.words[0, _ROW_BYTES] == 8:
+                raise Unsuitable("a table has packed rows of 4 numbers")
             values[weight, pairs] = parts
         return self._tape.bind(values)
 
     def trials(self, example: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Made-up inputs, with ids that the tables have where that is known."""
+        """Made-up inputs, with missing numbers, and ids that the tables have if that is known."""
         draw = torch.Generator().manual_seed(0)
         for rows in (2, 37):
             inputs = []
             for number, (like, extra) in enumerate(zip(example, self._extra, strict=True)):
                 shape = (2 * rows,) if extra is None else (rows, *like.shape[1:])
                 if like.is_floating_point():
-                    inputs.append(
-                        torch.randn(shape, generator=draw, dtype=like.dtype, device="cpu")
-                    )
+                    numbers = torch.randn(shape, generator=draw, dtype=like.dtype, device="cpu")
+                    numbers[2:3] = torch.nan
+                    inputs.append(numbers)
                 elif extra and extra[1]:
                     inputs.append(2 * torch.arange(rows + extra[0], device="cpu"))
                 else:

@@ -120,7 +120,8 @@ class Program:
             prepared = Prepared(graph, self._attributes, lists)
             for inputs in prepared.trials(self._example):
                 self._check(prepared, inputs)
-        except Unsuitable as cause:
+        except Exception as error:  # No graph that torch can run may fail for want of a tape.
+            cause = error if isinstance(error, Unsuitable) else f"preparing it raised {error!r}"
             logging.getLogger("outsize.bundles").debug("Torch runs the graph, as %s.", cause)
         else:
             self._prepared = prepared
@@ -150,8 +151,8 @@ class Program:
             self._passed = {*itertools.islice(self._passed, _MOST_SIZES), sizes}
         if (results := prepared.run(inputs)) is None:
             # Torch names a bad input, or else verifies the rows that it reads.
-            self._run(list(inputs))
-            results = prepared.run(inputs)
+            found = self._run(list(inputs))
+            results = prepared.run(inputs) or pytree.tree_leaves(found)
         return results
 
     def include_numbers(self) -> None:

@@ -144,8 +144,7 @@ class Builder:
 
     def _spend(self, terms: int) -> None:
         self._terms += terms
-        if self._terms > _MOST_TERMS:
-            raise Unsuitable("it computes too many numbers for each row")
+        check_size(self._terms)
 
     def finish(self) -> "Tape":
         """Leave out what no output needs, and let a slot serve again after its last use."""
@@ -172,6 +171,12 @@ class Builder:
         constants = [(key, own) for key, (_, own) in self._constants.items()]
         kept = [step for _, step, _ in reversed(steps)]
         return Tape(kept, top + self._spare, constants, self.multiplications)
+
+
+def check_size(numbers: int) -> None:
+    """Call it before making codes, which take six times the memory of one row's numbers."""
+    if numbers > _MOST_TERMS:
+        raise Unsuitable("it computes too many numbers for each row")
 
 
 def codes_of(slots: Slots) -> Tensor:
@@ -204,6 +209,11 @@ def _distinct(slots: Slots) -> tuple[Slots, Slots]:
     return slots[firsts], places
 
 
+def _zeros(*sizes: int) -> Tensor:
+    """As the kernel reads them, whatever torch's defaults are."""
+    return torch.zeros(sizes, dtype=torch.float32, device="cpu")
+
+
 class Tape:
     def __init__(
         self,
@@ -230,9 +240,7 @@ class Tape:
             every = (*head, *words(values))
             step[: len(every)] = every
         parts = [values[key] if own is None else own for key, own in self._constants]
-        constants = torch.cat(
-            [torch.zeros(0), *(part.detach().float().flatten() for part in parts)]
-        )
+        constants = torch.cat([_zeros(0), *(part.detach().float().flatten() for part in parts)])
         job = steps.ctypes.data, len(steps), constants.data_ptr(), self.slots
         return Bound(self, job, (values, steps, constants))
 
@@ -252,7 +260,7 @@ class Bound(NamedTuple):
         tape, lanes = self.tape, host().lanes
         parts = torch.get_num_threads() if rows * tape.multiplications > _WORTH_THREADS else 1
         if getattr(spaces := tape.spaces, "parts", 0) < parts:
-            spaces.memory, spaces.parts = torch.zeros(parts, tape.slots, 2 * lanes), parts
+            spaces.memory, spaces.parts = _zeros(parts, tape.slots, 2 * lanes), parts
         words = (ctypes.c_int64 * len(arrays))(*arrays)
         job = Job(*self.job, spaces.memory.data_ptr(), ctypes.addressof(words), rows)
         return not launch(_WIDE if rows > lanes * parts else _NARROW, [(job, parts)])[0]

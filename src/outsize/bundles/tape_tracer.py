@@ -17,6 +17,7 @@ from outsize.bundles.tape import (
     Builder,
     Unsuitable,
     Values,
+    check_size,
     codes_of,
     slots_by_row,
 )
@@ -92,6 +93,7 @@ class Tracer:
             lambda arg: self._values[arg] if isinstance(arg, Node) else arg,
         )
         if node.op == "placeholder":
+            check_size(_row_size(node))
             return self._input(node.meta.get("val"))
         if node.op == "output":
             for number, result in enumerate(args[0], len(self.extra_rows)):
@@ -121,13 +123,15 @@ class Tracer:
             if torch.Tag.nondeterministic_seeded in node.target.tags:  # type: ignore[union-attr]
                 raise Unsuitable(f"it has {node.target}")
             return self._constant(node, _recipe(node))
-        if name in _REARRANGING:
+        check_size(_row_size(node))
+        if name in _REARRANGING and not any(isinstance(leaf, torch.dtype) for leaf in leaves):
             return self._rearranged(node, name, args, kwargs)
         if name == "new_zeros":
             sizes = [getattr(size, "size", size) for size in args[1]]
             return _Codes(self.builder.constant(0).expand(sizes))
         rule = getattr(self, f"_on_{name.removesuffix('_')}", None)
-        is_numeric = _kind_of(node) in (torch.float32, torch.bool)
+        # A truth is 0 or 1 on a tape, which a sum of two would not be.
+        is_numeric = _kind_of(node) is torch.float32 or name == "isnan"
         if (
             not (rule or name in _FUNCTIONS)
             or not is_numeric
@@ -350,7 +354,9 @@ class Tracer:
         return self._on_div(total, self._codes(a).numel() // total.numel())
 
     def _dot(self, a: Tensor, b: Tensor) -> Tensor:
-        pairs = torch.stack(torch.broadcast_tensors(a, b), -1).flatten(-2)
+        a, b = torch.broadcast_tensors(a, b)
+        check_size(2 * a.numel() // ROWS)
+        pairs = torch.stack([a, b], -1).flatten(-2)
         if not pairs.shape[-1]:
             return self._codes(0).expand(pairs.shape[:-1])
         return self.builder.reduce(Step.DOT, pairs)
@@ -414,6 +420,11 @@ def _leaves(tree: Any) -> list[Any]:
 
 def _kind_of(node: Any) -> torch.dtype | None:
     return getattr(node.meta.get("val"), "dtype", None) if isinstance(node, Node) else None
+
+
+def _row_size(node: Node) -> int:
+    sizes = map(str, getattr(node.meta.get("val"), "shape", ()))
+    return math.prod(int(size) for size in sizes if size.isdigit())
 
 
 def _writes_input(node: Node) -> bool:

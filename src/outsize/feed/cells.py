@@ -224,9 +224,10 @@ def read_plain_keys(
 
 
 def _joined(cells: list[Any]) -> bytes:
+    # `bytes.join` would also take the memory of one of NumPy's numbers.
+    if cells and type(cells[0]) is bytes and set(map(type, cells)) == {bytes}:
+        return b"\0%s\0" % b"\0".join(cells)
     try:
-        if type(cells[0] if cells else "") is bytes:
-            return b"\0%s\0" % b"\0".join(cells)
         text = "\0".join(cells)
     except TypeError:
         text = "\0".join(

@@ -39,7 +39,7 @@ _FILES = {
     **dict.fromkeys(("armnn_tflite", "tflite"), "model.tflite"),
     "torch_aoti": "model.pt2",
 }
-_HANDLER = "Write it as a handler.py, and remove this field"
+_HANDLER = "Write it as a handler.py, and remove this field and any platform or backend"
 # With the remedy.
 _REFUSED = {
     "sequence_batching": "The server keeps no state between requests",

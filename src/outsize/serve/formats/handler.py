@@ -157,10 +157,11 @@ def _as_numbers(array: Array, dtype: np.dtype[Any]) -> Array:
         return array
     if array.dtype not in DTYPE_NAMES or array.dtype.hasobject:
         raise TypeError("it does not hold numbers")
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         cast = array.astype(dtype)
-    if dtype.kind in "biu" and (cast != array).any():
-        raise ValueError(f"it holds {array[cast != array][0]}")
+    changed = cast != array if dtype.kind in "biu" else np.isinf(cast) & ~np.isinf(array)
+    if changed.any():
+        raise ValueError(f"it holds {array[changed][0]}")
     return cast
 
 
