@@ -9,7 +9,7 @@ from torch import nn, tensor
 from torch.testing import assert_close
 
 from outsize import bundles
-from outsize.bundles import manifest, prepared
+from outsize.bundles import manifest, prepared, tape
 from outsize.bundles.program import Program
 from outsize.errors import ArgumentError, IdError
 from outsize.modes import on_threads
@@ -111,6 +111,13 @@ def test_the_default_dtype_changes_nothing(dtype):
         torch.set_default_dtype(torch.float32)
     assert space.dtype is torch.float32
     assert_close(found["output_0"], x * 3)
+
+
+def test_the_compiler_is_kept_out_of_a_models_process(monkeypatch):
+    asked = []
+    monkeypatch.setattr(tape, "load", lambda kernel, apart=False: asked.append(apart))
+    tape.Builder().finish()
+    assert asked == [True, True]
 
 
 class Lookups(nn.Module):

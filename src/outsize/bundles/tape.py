@@ -232,7 +232,8 @@ class Tape:
             for s, (into, terms) in zip(steps, self._arrays, strict=True)
         ]
         self.spaces = threading.local()
-        load(_NARROW), load(_WIDE)
+        for kernel in (_NARROW, _WIDE):
+            load(kernel, apart=True)  # The compiler would stay in a served model's memory.
 
     def bind(self, values: Values) -> "Bound":
         steps = np.zeros((len(self._heads), STEP_WORDS), np.int64)

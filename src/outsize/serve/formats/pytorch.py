@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -36,6 +37,7 @@ from outsize.serve.settings import Loading
 from outsize.torch_private import import_graph_loader, pytree
 
 import_graph_loader()  # in the template, rather than in every child
+importlib.import_module("numpy.ma")  # which `np.unique` imports, as a model is prepared
 
 _VOLUME_BYTES = 2 << 30
 _FOR_TILES = 0.75  # of a process's share of its GPU
