@@ -179,7 +179,7 @@ def _setting(inputs: Arrays, name: str, default: int) -> int:
     return int(value)
 
 
-_as_bytes = np.frompyfunc(str.encode, 1, 1)
+_as_bytes: Any = np.frompyfunc(str.encode, 1, 1)
 
 
 class VolumeServable(TorchServable):
