@@ -39,6 +39,7 @@ from outsize.tables.request import Request, Settings
 from outsize.tables.rows import address
 from outsize.tables.sharded.orders import (
     Received,
+    check_orders,
     find_rows,
     needs_resolving,
     read_messages,
@@ -130,8 +131,9 @@ def _receive_orders(orders: Mapping[Tensor, Sequence[Received]], values: Sequenc
             request.sightings = 0  # A key that has lost its row since the lookup gets no other.
             requests[request] = own
     find_rows(requests)
-    for weight, own in orders.items():
-        table = rows_of(weight)
+    tables = [rows_of(weight) for weight in orders]
+    check_orders(zip(tables, orders.values(), strict=True))
+    for table, (weight, own) in zip(tables, orders.items(), strict=True):
         pieces = [piece for piece in _pieces(weight) if piece.orders is None]
         for order in own:
             block, bags, width = values[order.worker], order.sums or order.size, table.width

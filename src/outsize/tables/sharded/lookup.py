@@ -25,6 +25,8 @@ from outsize.tables.request import Request, Settings, outside_error
 from outsize.tables.rows import Rows, address
 from outsize.tables.sharded.orders import (
     Received,
+    check_orders,
+    damage,
     find_rows,
     may_lack_rows,
     needs_resolving,
@@ -46,6 +48,8 @@ def look_up_sharded(requests: Sequence[Request]) -> Sequence[Tensor]:
     """Look up sharded tables in two rounds. A bad input on one worker is raised on all."""
     inserting = any(r.inserts and is_keyed(r.weight) for r in requests)
     what = describe("a training lookup in" if inserting else "a lookup in", requests)
+    if inserting and (resting := [r for r in requests if is_keyed(r.weight) and not r.inserts]):
+        what += describe(", and in eval mode in", resting)
     with sharing_faults(what):
         orders = write_orders(requests)
     columns: list[Column] = [
@@ -91,6 +95,7 @@ def _fetch(
     It pools for the others first, and for itself while those answers travel.
     """
     me, tables = rank(), [rows_of(request.weight) for request in requests]
+    check_orders(zip(tables, asked, strict=True))
     fetched, spans = [], []
     for request, table, own in zip(requests, tables, orders, strict=True):
         counts = [order.answers for order in own]
@@ -119,7 +124,10 @@ def _fetch(
 
     for worker, (answer, *_) in enumerate(arrived):
         start = answer.data_ptr()
+        end = start + answer.nbytes
         for target, nbytes in spans[worker :: size()] if worker != me else ():
+            if start + nbytes > end:
+                raise damage(worker)
             ctypes.memmove(target, start, nbytes)
             start += _whole_words(nbytes)
     for place, number in enumerate(unsure, 1):

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.cluster.membership import size
+from outsize.cluster.membership import rank, size
 from outsize.devices.choice import HOST
+from outsize.errors import ClusterError
 from outsize.kernels import jobs
 from outsize.kernels.catalog import Kernel
 from outsize.kernels.launch import Work, launch
@@ -29,7 +30,7 @@ from outsize.tables.step.transfers import bring_inputs
 from outsize.tables.step.update import private_floats
 from outsize.tables.stores.base import Store
 
-_ORDER = Kernel("order")
+_ORDER, _RESOLVE = Kernel("order"), Kernel("resolve")
 _WORTH_THREADS = 8192  # ids
 _ENTRY_WORDS = 5
 
@@ -188,9 +189,12 @@ def read_messages(messages: Iterable[Tensor]) -> dict[int, list[Received]]:
         words, base = message.numpy(), message.data_ptr()
         start = 1 + _ENTRY_WORDS * int(words[0])
         for table, offset, count, sums, length in words[1:start].reshape(-1, _ENTRY_WORDS).tolist():
-            rows, scales = base + 8 * start, None
-            if length > count + sums + 1:
-                scales = message[start + count + sums + 1 : start + length].view(torch.float32)
+            rows, scales, bare = base + 8 * start, None, count + sums + (sums > 0)
+            is_whole = length in (bare, bare + (count + 1) // 2) and start + length <= len(words)
+            if not is_whole or count < 0 or sums < 0:
+                raise damage(worker)
+            if length > bare:
+                scales = message[start + bare : start + length].view(torch.float32)
             bounds = rows + 8 * count if sums else 0
             order = Received(
                 worker, table, offset, count, sums, message, start, rows, bounds, scales
@@ -200,8 +204,27 @@ def read_messages(messages: Iterable[Tensor]) -> dict[int, list[Received]]:
     return found
 
 
+def damage(worker: int) -> ClusterError:
+    return ClusterError(f"a message from worker {worker} does not fit the sharded table it is for.")
+
+
+def check_orders(tables: Iterable[tuple[Rows, Sequence[Received]]]) -> None:
+    """After `find_rows`. Kernels trust places and bounds, and these came over a network."""
+    me, work, sources = rank(), [], []
+    for rows, orders in tables:
+        for order in orders:
+            if order.worker != me:
+                ids = order.rows, 8, 8, order.size, rows.count, 0, 0, 0, 0, order.rows
+                bags = order.bounds, 8, 8, order.sums + 1, order.sums, order.bounds
+                work.append((ids + bags, 1))  # a `jobs.Resolve` in place
+                sources.append((order.worker, rows.pairs is not None))
+    for flags, (worker, is_indexed) in zip(launch(_RESOLVE, work), sources, strict=True):
+        if flags & jobs.BAD_OFFSETS or (flags and not is_indexed):
+            raise damage(worker)
+
+
 def needs_resolving(settings: Settings, store: Store) -> bool:
-    """If not, the ids in an order are places already, which their sender has checked."""
+    """If not, the ids in an order are places already."""
     return store.is_keyed or store.is_paged or settings.max_norm is not None
 
 
