@@ -1,8 +1,11 @@
 """Every published version answers as the model did, and costs what had changed."""
 
+import dataclasses
 import shutil
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, tensor
@@ -109,6 +112,35 @@ def test_a_change_that_no_journal_saw_is_published_too(tmp_path, traces, monkeyp
     assert traces.call_count == 1
 
 
+@pytest.mark.parametrize("kind", [Embedding, nn.Embedding])
+def test_steps_that_torch_does_not_record_are_published_at_once(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "CHUNK_BYTES", 1)
+    table = kind(ROWS, WIDTH)
+    publisher = bundles.Publisher(table, (EVERY[:1],), tmp_path)
+    bundle = bundles.load(publisher.publish())
+    fused = torch.optim.SGD(table.parameters(), fused=True)
+    for take_step in (fused.step, lambda: table.weight.data.sub_(table.weight.grad)):
+        table(EVERY[-3:]).sum().backward()
+        publisher.publish(), take_step(), table.zero_grad()
+        assert torch.equal(bundle._with_values_of(publisher.publish())(EVERY), table(EVERY))
+
+
+def test_keys_that_came_and_went_do_not_pile_up_in_patches(tmp_path):
+    table = Embedding(None, WIDTH, max_age=1)
+    optimizer = optim.SGD(table.parameters())
+    publisher, sizes = bundles.Publisher(table, (EVERY[:1],), tmp_path), []
+    for number in range(1, 30):
+        table(EVERY[:40] + number * ROWS).sum().backward()
+        table.weight.store.note_used(np.flatnonzero(table.keys() < ROWS), 10**6)
+        if number == 1:
+            table.put(EVERY[:800], torch.ones(800, WIDTH))
+        optimizer.step(), optimizer.zero_grad()
+        manifest = read_manifest(publisher.publish())
+        sizes.append(sum(manifest.files[m.index].size for m in manifest.tables[0].matrices[1:]))
+    assert table.row_count == 840
+    assert 0 in sizes[1:]
+
+
 class Small(nn.Module):
     def __init__(self):
         super().__init__()
@@ -135,6 +167,46 @@ def test_what_the_graph_was_built_on_is_traced_again(tmp_path, traces):
         assert torch.equal(bundles.load(folder)(ids), model(ids))
     assert traces.call_count == 1 + len(changes)
     assert first._with_values_of(folder) is None
+
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    factors: dict
+
+
+def test_so_is_what_lies_within_its_attributes(tmp_path):
+    model = Small()
+    model.held = [torch.ones(2), np.ones(2), nn.Linear(1, 1), model, model.table.weight]
+    model.settings = SimpleNamespace(inner=Settings({"a": 1.0}), other=LookupError())
+    manifest = read_manifest(bundles.save(model, (EVERY[None, :1],), tmp_path))
+    for change in [
+        lambda: model.held[0].mul_(2),
+        lambda: model.held[1].fill(2),
+        lambda: model.held[2].bias.data.add_(1),
+        lambda: model.settings.inner.factors.update(a=2.0),
+        lambda: setattr(model.settings.other, "factor", 2),
+        lambda: setattr(model, "activation", torch.relu),
+        lambda: setattr(model, "activation", torch.tanh),
+        lambda: model.table.register_forward_hook(lambda *_: None),
+    ]:
+        before = publishing._outline(model, manifest)
+        model.train(not model.training).table.put(EVERY[20:22], torch.randn(2, WIDTH))
+        assert publishing._outline(model, manifest) == before
+        change()
+        assert publishing._outline(model, manifest) != before
+
+
+def test_a_version_that_was_replaced_or_cut_short_is_not_built_on(tmp_path):
+    model, ids = Small().eval(), EVERY[:12, None]
+    publisher = bundles.Publisher(model, (ids[:1],), tmp_path)
+    shutil.rmtree(publisher.publish())
+    model.factor = 3.0
+    bundles.save(model, (ids[:1],), tmp_path)
+    model.factor = 2.0
+    folder = publisher.publish()
+    assert torch.equal(bundles.load(folder)(ids), model(ids))
+    (folder / "graph.pt2").write_bytes(b"")
+    assert torch.equal(bundles.load(publisher.publish())(ids), model(ids))
 
 
 def test_only_published_versions_that_nobody_holds_are_pruned(tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, tensor
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from outsize import bundles, optim, train
 from outsize.bundles.manifest import read_manifest
@@ -86,6 +87,15 @@ def test_a_key_that_waits_is_left_out_of_its_bag_unless_it_is_put():
     assert tables["a"].keys().tolist() == [1, 2]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_lookup_that_checkpointing_repeats_counts_once(reentrant):
+    table, factor = Embedding(None, WIDTH, min_count=2), torch.ones((), requires_grad=True)
+    for admitted in ([], [1]):
+        found = checkpoint(lambda x: table(tensor([1])) * x, factor, use_reentrant=reentrant)
+        found.sum().backward()
+        assert table.keys().tolist() == admitted
+
+
 def test_counting_takes_bounded_memory_and_never_admits_early():
     waiting = usage.Waiting(room=64)
     for step in range(100):
@@ -125,6 +135,30 @@ def test_so_does_a_copy(way, tmp_path):
         second[name].load_state_dict(first[name].state_dict())
     run(range(30, 45), **second)
     assert_close(contents(second["model"]), contents(whole["model"]), rtol=0, atol=0)
+
+
+def test_a_state_dict_brings_its_ages_and_counts_to_a_table_on_disk(tmp_path):
+    first, second = build(**LIMITS), build(tmp_path, **LIMITS)
+    run(range(30), **first)
+    second["model"].load_state_dict(first["model"].state_dict())
+    for parts in (first, second):
+        run(range(30, 32), **parts)
+    assert torch.equal(contents(second["model"])[0], contents(first["model"])[0])
+    ours, theirs = (each["model"].weight.store.usage for each in (second, first))
+    assert (ours.admitted, ours.evicted) == (theirs.admitted, theirs.evicted)
+
+
+@pytest.mark.parametrize("way", ["state_dict", "deepcopy"])
+def test_state_that_has_just_been_copied_follows_a_removal(way):
+    first = build()
+    run([0], **first)
+    second = copy.deepcopy(first) if way == "deepcopy" else build()
+    for name in first if way == "state_dict" else ():
+        second[name].load_state_dict(copy.deepcopy(first[name].state_dict()))
+    for parts in (first, second):
+        parts["model"].remove(STEADY[:2])
+        run([0], **parts)
+    assert_close(contents(second["model"]), contents(first["model"]), rtol=0, atol=0)
 
 
 @PLACES
@@ -168,6 +202,26 @@ def test_no_later_file_has_the_bytes_of_a_removed_row(on_disk, tmp_path, monkeyp
             found.append(any(secret in path.read_bytes() for path in files))
         table.remove(tensor([8999]))
     assert found == [True] * len(found[::2]) + [False] * len(found[::2])
+
+
+@pytest.mark.parametrize("way", ["snapshot", "state_dict"])
+def test_nor_has_one_that_a_resumed_run_saves(way, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundled, "WORTH_SHARING", 1)
+    first, second = (Embedding(None, WIDTH, max_rows=10**6) for _ in range(2))
+    first.add(torch.arange(100), torch.zeros(100, WIDTH))
+    secret = first.take(tensor(5)).numpy().tobytes()
+    if way == "snapshot":
+        train.save(tmp_path / "snapshots", table=first)
+        first.remove(tensor([4]))
+    bundles.save(first, (STEADY,), tmp_path / "model")
+    if way == "snapshot":
+        train.load(tmp_path / "snapshots", table=second)
+        second.remove(tensor([5]))
+    else:
+        first.remove(tensor([5]))
+        second.load_state_dict(first.state_dict())
+    folder = bundles.save(second, (STEADY,), tmp_path / "model")
+    assert not any(secret in path.read_bytes() for path in folder.rglob("*.safetensors"))
 
 
 @PLACES

@@ -1,19 +1,26 @@
 """`Publisher`: a model's next version, at the cost of what has changed in it."""
 
+import argparse
+import collections
 import contextlib
+import dataclasses
+import enum
 import inspect
 import logging
 import operator
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from outsize.bundles.manifest import (
     GRAPH,
+    MANIFEST,
     WEIGHTS,
     Manifest,
     Stored,
@@ -41,7 +48,11 @@ from outsize.tables.interface import (
     on_first_worker,
 )
 
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = {bool, int, float, complex, str, bytes, type(None)}
+_NAMED = (enum.Enum, np.generic, range, torch.dtype, torch.device)  # by their `repr`
+_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+_OF_EVERY_MODULE = {*vars(nn.Module())}
+_HOOKS = {name for name in _OF_EVERY_MODULE if name.endswith("hooks") and "forward" in name}
 _log = logging.getLogger("outsize.bundles")
 
 
@@ -53,6 +64,7 @@ class _Published(NamedTuple):
     folder: Path
     manifest: Manifest
     outline: dict[str, object]
+    stamp: object
 
 
 class Publisher:
@@ -96,7 +108,8 @@ class Publisher:
                 given = self._model, self._example, self._base
                 folder = write_version(*given, is_published=True, **self._options)
             manifest = read_manifest(folder)
-            self._last = _Published(folder, manifest, _outline(unwrapped(self._model), manifest))
+            outline = _outline(unwrapped(self._model), manifest)
+            self._last = _Published(folder, manifest, outline, _stamp(folder))
             self._prune()
             return folder
 
@@ -112,6 +125,8 @@ class Publisher:
 
     def _extend(self, last: _Published, changes: Mapping[int, Changes | None]) -> Path:
         model, old = unwrapped(self._model), last.manifest
+        if _stamp(last.folder) != last.stamp:
+            raise _NeedsTracing(f"{last.folder} has been replaced.")
         outline = _outline(model, old)
         if differing := [
             k for k in outline | last.outline if outline.get(k) != last.outline.get(k)
@@ -184,33 +199,76 @@ def _next_tensors(
     return tuple(entries)
 
 
+def _stamp(folder: Path) -> object:
+    """Tells a version from another that has since been given its number."""
+    found = (folder / MANIFEST).stat()
+    return found.st_ino, found.st_mtime_ns
+
+
 def _outline(model: nn.Module, manifest: Manifest) -> dict[str, object]:
     """All that a graph may have been built on, but for the values that are stored beside it."""
-    stored = manifest.stored_names
-    outline: dict[str, object] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        outline[path] = type(module)
+    stored, outline = manifest.stored_names, dict[str, object]()
+    modules = dict(model.named_modules())
+    # What is described under a name of its own. Elsewhere it is enough to say which it is.
+    homes = {id(module): path for path, module in modules.items()}
+    homes |= {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+    def add(name: str, value: object) -> None:
+        if _is_plain(value):
+            outline[name] = repr(value)
+        elif isinstance(value, Tensor) and name in stored:
+            outline[name] = dtype_name(value.dtype), tuple(value.shape)
+        elif homes.setdefault(id(value), name) != name:
+            outline[name] = homes[id(value)]
+        elif isinstance(value, Tensor):
+            outline[name] = tuple(value.shape), _digest(value)
+        elif isinstance(value, np.ndarray):
+            outline[name] = value.shape, value.dtype, digest_of([value.tobytes()])
+        else:
+            outline[name] = value if inspect.isroutine(value) else type(value)
+            for suffix, part in _parts(value):
+                add((name + suffix).lstrip("."), part)
+
+    add("", model)
+    for path, module in modules.items():
         if isinstance(module, Table) and module._is_listed:
             outline[f"{path}.keys()".lstrip(".")] = object()  # Equal to nothing.
-        for name, value in _attributes(module):
-            name = f"{path}.{name}".lstrip(".")
-            if not isinstance(value, Tensor):
-                outline[name] = repr(value)
-            elif name in stored:
-                outline[name] = dtype_name(value.dtype), tuple(value.shape)
-            else:
-                values = value.detach() if value.layout is torch.strided else value.to_dense()
-                outline[name] = tuple(value.shape), digest_of(tensor_bytes(values))
     return outline
 
 
-def _attributes(module: nn.Module) -> Iterator[tuple[str, object]]:
-    yield from module.named_parameters(recurse=False, remove_duplicate=False)
-    yield from module.named_buffers(recurse=False, remove_duplicate=False)
-    for name, value in vars(module).items():
-        items = value if isinstance(value, list | tuple) else [value]
-        is_own = name == "training" or (isinstance(module, Table) and name.startswith("_"))
-        if not is_own and (
-            isinstance(value, Tensor) or all(type(each) in _PLAIN for each in items)
-        ):
-            yield name, value
+def _is_plain(value: object) -> bool:
+    """Whether its `repr` says all."""
+    if isinstance(value, dict):
+        return {*map(type, value), *map(type, value.values())} <= _PLAIN
+    if isinstance(value, _SEQUENCES):
+        return {*map(type, value)} <= _PLAIN
+    return type(value) in _PLAIN or isinstance(value, _NAMED)
+
+
+def _digest(tensor: Tensor) -> str | None:
+    if is_handle(tensor) or tensor.is_meta:
+        return None
+    values = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
+    return digest_of(tensor_bytes(values))
+
+
+def _parts(value: object) -> Iterable[tuple[str, object]]:
+    """What it holds, each with the end of its name."""
+    if isinstance(value, dict):
+        return [(f"[{key!r}]", part) for key, part in value.items()]
+    if isinstance(value, _SEQUENCES):
+        return [(f"[{place}]", part) for place, part in enumerate(value)]
+    parts = dict(getattr(value, "__dict__", {}))
+    if isinstance(value, nn.Module):
+        hidden = {name for name in parts if name.startswith("_") and isinstance(value, Table)}
+        hidden = (hidden | _OF_EVERY_MODULE) - _HOOKS
+        parts = {name: part for name, part in parts.items() if name not in hidden}
+        parts |= value.named_parameters(recurse=False, remove_duplicate=False)
+        parts |= value.named_buffers(recurse=False, remove_duplicate=False)
+        parts |= value.named_children()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    elif not isinstance(value, SimpleNamespace | argparse.Namespace):
+        # It may be a trainer, say, which leads to all the data.
+        parts = {name: part for name, part in parts.items() if type(part) in _PLAIN}
+    return [(f".{name}", part) for name, part in parts.items()]

@@ -11,7 +11,7 @@ from torch import Tensor
 from outsize.errors import ArgumentError
 from outsize.kernels.jobs import ABSENT
 from outsize.tables import journal
-from outsize.tables.parameter import Handle, draw_seed, rows_of, store_of
+from outsize.tables.parameter import Handle, draw_seed, rows_of, settle_state, store_of
 from outsize.tables.placement import Placement
 from outsize.tables.request import Request, Settings
 from outsize.tables.rows import Rows
@@ -52,6 +52,7 @@ def put(request: Request, values: Tensor) -> None:
 def remove(request: Request) -> None:
     """Take keys out of a keyed table. Those that it lacks are passed over."""
     keys = np.unique(request.ids.numpy(force=True)).astype(np.int64)
+    settle_state(request.weight)
     store_of(request.weight).remove(keys)
     journal.note(request.weight, lambda: keys, raises_version=True)
     torch.autograd.graph.increment_version(request.weight)
@@ -153,13 +154,20 @@ def load_table(
     return store.load(folder, shares, (own, *(saved[name] for name in wanted if name in saved)))
 
 
-def load_in_chunks(weight: Tensor, ids: Tensor | None, values: Tensor) -> None:
-    """`load_rows` for more rows than a paged table may hold at once. Without `ids`, all of them."""
+def load_in_chunks(
+    weight: Tensor, ids: Tensor | None, values: Tensor, used: Tensor | None = None
+) -> None:
+    """`load_rows` for more rows than a paged table may hold at once. Without `ids`, all of them.
+
+    `used` is the column `USED` of a bounded table.
+    """
     step = max(min(rows_of(weight).count // 2, _CHUNK_ELEMENTS // values.shape[1]), 1)
     for start in range(0, len(values), step):
         some = values.detach()[start : start + step]
         numbers = torch.arange(start, start + len(some), device="cpu")
-        load_rows(weight, numbers if ids is None else ids[numbers], some)
+        kept, places = load_rows(weight, numbers if ids is None else ids[numbers], some)
+        if used is not None:
+            store_of(weight).note_used(places.numpy(), used[numbers][kept].numpy())
 
 
 def load_rows(weight: Tensor, ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

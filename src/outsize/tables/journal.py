@@ -1,9 +1,11 @@
 """Which rows of a table have been written since they were last published.
 
-Outsize's own writers say so. Any other write shows in the weight's version, and one through a plain
-weight's `.data`, which does not, is sought by comparing a share of the rows each time.
+Outsize's own writers say so. Most other writes show in the weight's version, but not those of
+torch's fused optimizers, nor any through `.data`. So a plain weight that gets an ordinary gradient
+may always have changed anywhere, and of any other a share of the rows is compared each time.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 
@@ -52,6 +54,7 @@ class Journal:
         self._count = self._distinct = self._version = self._turn = 0
         self._identity: object = None
         self._prints: Ids | None = None  # of a plain weight's rows
+        self._is_watched = self._is_trained_by_others = False
         open_journals.add(self)
 
     def add(self, ids: Ids, raises_version: bool) -> None:
@@ -69,14 +72,26 @@ class Journal:
     def take(self) -> Ids | None:
         """The ascending ids since the last call, or None if any row may have changed."""
         weight, identity = self.weight, _identity(self.weight)
+        if type(weight) is not Handle and weight.requires_grad and not self._is_watched:
+            self._watch()
         ids = None if self._ids is None else _distinct(self._ids)
         if (version_of(weight), identity) != (self._version, self._identity):
+            ids = None
+        if self._is_trained_by_others and weight.requires_grad:
             ids = None
         if type(weight) is not Handle and weight.is_contiguous() and weight.numel():
             ids = self._audited(ids)
         self._ids, self._count, self._distinct = [], 0, 0
         self._version, self._identity = version_of(weight), identity
         return ids
+
+    def _watch(self) -> None:
+        hook = functools.partial(_note_gradient, weakref.ref(self))
+        handle = self.weight.register_post_accumulate_grad_hook(hook)
+        weakref.finalize(self, handle.remove)
+        self._is_watched = True
+        if self.weight.grad is not None:
+            hook(self.weight)
 
     def _audited(self, ids: Ids | None) -> Ids | None:
         """Compare every so many rows, and others the next time, with their fingerprints."""
@@ -90,6 +105,14 @@ class Journal:
                 return ids
         self._prints = np.concatenate([fingerprints([as_bytes(s)]) for s in matrix.split(step)])
         return None
+
+
+def _note_gradient(own: "weakref.ref[Journal]", weight: Tensor) -> None:
+    """Our optimizers ask for a compact one, which is of a subclass. A hook may have stepped."""
+    if journal := own():
+        journal._is_trained_by_others = type(weight.grad) in (Tensor, type(None))
+        if journal._is_trained_by_others:
+            journal._ids = None
 
 
 def _identity(weight: Tensor) -> object:

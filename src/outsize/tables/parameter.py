@@ -9,7 +9,7 @@ import math
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,7 +26,16 @@ from outsize.torch_private import NO_TORCH_FUNCTION, pytree, without_values
 aten = torch.ops.aten
 _Kind = TypeVar("_Kind", bound=Tensor)
 _MARK = "_is_outsize_table"
-_claims: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
+
+
+class Claimant(Protocol):
+    """One of our optimizers."""
+
+    def _settle(self) -> object:
+        """Show each table's store the state that is kept for its rows."""
+
+
+_claims: weakref.WeakKeyDictionary[Claimant, set[int]] = weakref.WeakKeyDictionary()
 
 
 def without_storage(
@@ -288,9 +297,16 @@ def is_table(parameter: Tensor) -> bool:
     return hasattr(parameter, _MARK) or isinstance(parameter, Handle)
 
 
-def claim(optimizer: object, parameters: Iterable[Tensor]) -> None:
+def claim(optimizer: Claimant, parameters: Iterable[Tensor]) -> None:
     """Ask for compact gradients for as long as `optimizer`, which holds the parameters, lives."""
     _claims.setdefault(optimizer, set()).update(map(id, parameters))
+
+
+def settle_state(weight: Tensor) -> None:
+    """Before rows move: state that was just loaded or copied is not yet known to their store."""
+    for optimizer, held in list(_claims.items()):
+        if id(weight) in held:
+            optimizer._settle()
 
 
 def claimed() -> set[int]:

@@ -17,7 +17,7 @@ from outsize.cluster.membership import rank, size
 from outsize.segments import files
 from outsize.segments.chain import Chain, first_to_merge
 from outsize.segments.records import Batch, Column, Ids, as_bytes, chunk_rows, fields, fingerprints
-from outsize.storage.checksums import check_file
+from outsize.storage.checksums import check_file, mismatch
 from outsize.storage.commits import link_or_copy
 from outsize.storage.tensor_files import map_tensor, write_pieces, write_tensors
 from outsize.tables import bundled
@@ -95,7 +95,9 @@ class PublishedFiles(bundled.TableFiles):
     def keep(self, file: str) -> None:
         """Give this version one of the earlier one's files."""
         (self._folder / file).parent.mkdir(exist_ok=True)
-        link_or_copy(self._earlier.folder / file, self._folder / file)
+        link_or_copy(source := self._earlier.folder / file, self._folder / file)
+        if source.stat().st_size != self._earlier.files[file].size:
+            raise mismatch(source)
         self.checksums[file] = self._earlier.files[file]
 
     def extend(self, name: str, saved: SavedRows, changes: Changes) -> SavedRows:
@@ -135,8 +137,7 @@ class PublishedFiles(bundled.TableFiles):
         new = _Part(changes.rows, torch.cat([changes.ids, changes.removed]).numpy())
         first = len(matrices)
         if len(new.ids) or wholly:
-            counts = [len(map_tensor(old.folder / each.file)) for each in matrices[1:]]
-            counts.append(len(new.ids))
+            counts = [*map(self._count_ids, matrices[1:]), len(new.ids)]
             is_small = old.files[matrices[0].file].size < bundled.WORTH_SHARING
             most = min(bundled.most_patched(changes.total), bundled.MOST_PATCH_ROWS)
             first = min(1 + first_to_merge(counts, 2**62, _FAN_IN), first)
@@ -150,6 +151,11 @@ class PublishedFiles(bundled.TableFiles):
         elif len(new.ids) or first == 0:
             matrices[first:] = [self._write_merged(name, parts, keeps_removals=first > 0)]
         return {"matrices": tuple(matrices), "rows": changes.total}
+
+    def _count_ids(self, patch: Matrix) -> int:
+        """At least half of them. Removals show only in the size of its index."""
+        rows, index = (map_tensor(self._earlier.folder / str(f)) for f in (patch.file, patch.index))
+        return max(len(rows), len(index) // 4)
 
     def _part(self, matrix: Matrix) -> _Part:
         old = self._earlier

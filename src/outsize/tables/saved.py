@@ -90,7 +90,7 @@ class SavedRows(BaseModel, frozen=True):
     """The whole table, and then patches of it. As among segments, the last with an id counts."""
     usage: SavedUsage | None = None
     erasures: int = 0
-    """How often `remove` was called. Files are not shared across a call, as they hold its rows."""
+    """Drawn anew by each `remove`. Files are not shared across one, as they hold its rows."""
     error: float | None = None
     """Of packed rows: the root mean square of what they lost, as a share of their own."""
     steps: dict[str, int] = {}

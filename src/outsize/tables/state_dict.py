@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -150,18 +151,23 @@ def _load_keyed(handle: Handle, found: dict[str, Tensor], wanted: Placement) -> 
     if wanted.workers > 1:
         kept = store.owns(keys.cpu())
         keys, matrix, used = keys[kept], matrix[kept], None if used is None else used[kept]
-    if store.usage:
-        store.usage.load_entry(usage, store.owns)
+    if not store.usage:
+        used = None
+    elif used is None:
+        used = torch.zeros(len(keys), dtype=torch.int32, device="cpu")
+    else:
+        used = used.to("cpu", copy=True)  # It may be a view of the store's.
     if isinstance(store, DiskStore):
         store.rewrite([], store.layout, initial)
-        load_in_chunks(handle, keys, matrix)
+        load_in_chunks(handle, keys, matrix, used)
     else:
-        used = (
-            None if used is None else used.to("cpu", copy=True)
-        )  # It may be a view of the store's.
         store.replace(keys, matrix, initial)
-        if store.usage and used is not None:
-            next(iter(store.uses()))[1][:] = used.numpy()
+        if used is not None:
+            store.note_used(np.arange(len(used)), used.numpy())
+    if store.usage:
+        store.usage.load_entry(usage, store.owns)
+    if store.evicts:  # The entries do not say whether a key that they lack was evicted or removed.
+        store.note_erasure()
 
 
 class AnyRows(Sequence[int]):

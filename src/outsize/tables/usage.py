@@ -24,6 +24,7 @@ from outsize.segments.files import Segment, write_segment
 from outsize.segments.records import Batch, Column, Ids, fields, fingerprints
 from outsize.tables.index import build_index, find_keys
 from outsize.tables.saved import SavedRows, SavedUsage
+from outsize.torch_private import backward_number
 
 USED = Column("used", "int32", ())
 """The number of steps that the table had taken when a row was last looked up in training."""
@@ -84,8 +85,11 @@ class Usage:
     def admit(self, ids: Tensor, places: Ids, sightings: Sightings) -> bool:
         """Count the `ABSENT` ids, and make `PADDING` of those that must wait. True if any is left.
 
-        A key is admitted with all of its sightings in this lookup, or with none.
+        A key is admitted with all of its sightings in this lookup, or with none. A lookup within
+        `backward()` is one that checkpointing repeats, and does not count again.
         """
+        if backward_number() >= 0 and (isinstance(sightings, Tensor) or sightings != ADMIT):
+            sightings = 0
         if not (isinstance(sightings, Tensor) or sightings):
             places[places == ABSENT] = PADDING
             return False

@@ -1,6 +1,7 @@
 """`Store`, the interface to a table's rows and their optimizer state."""
 
 import abc
+import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -67,13 +68,13 @@ class Store(abc.ABC):
     awaits_backward = False
     """Whether `first_backward` is yet to be called."""
     usage: Usage | None = None
-    """Of a keyed store with limits, which must then define `uses` and `drop`."""
+    """Of a keyed store with limits, which must then define `uses`, `note_used` and `drop`."""
     is_listed = False
     """Whether a graph has taken its keys, or their number, for a constant."""
     restarts = 0
     """How often an initialiser has reached it."""
     erasures = 0
-    """How often `remove` has been called."""
+    """As in `SavedRows`."""
 
     def __init__(
         self, length: int | None, initial: Initial, placement: Placement | None = None
@@ -125,13 +126,21 @@ class Store(abc.ABC):
     def remove(self, keys: Ids) -> None:
         """As `drop`, and no file that is saved from now on has a trace of them."""
         self.drop(keys)
-        self.erasures += 1
+        self.note_erasure()
         if self.usage:
             self.usage.waiting.forget(keys)
+
+    def note_erasure(self) -> None:
+        """Share no file with earlier saves. A count would repeat in a run that was resumed."""
+        self.erasures = secrets.randbits(52) + 1
 
     def uses(self) -> Iterable[tuple[Ids, Any]]:
         """The keys and their column `USED`, in chunks."""
         raise self._unable("tell when its rows were used")
+
+    def note_used(self, places: Ids, steps: Any) -> None:
+        """Set the column `USED` of these rows."""
+        raise self._unable("note when its rows were used")
 
     @property
     def evicts(self) -> bool:
@@ -372,7 +381,7 @@ class Store(abc.ABC):
                 self.insert(ids, places := torch.full_like(ids, ABSENT))
                 count += len(ids)
                 if self.usage:
-                    next(iter(self.uses()))[1][places.numpy()] = values[USED.name].numpy()
+                    self.note_used(places.numpy(), values[USED.name].numpy())
             else:
                 places = here.places(ids)
             _put(self.matrix(), places, values[WEIGHT])

@@ -98,7 +98,10 @@ class KeyedStore(Store):
             before = self.count()
             self.insert(ids.reshape(-1), places)
             usage.admitted += self.count() - before
-        self._used.tensor.numpy()[marks] = usage.clock
+        self.note_used(marks, usage.clock)
+
+    def note_used(self, places: Ids, steps: Any) -> None:
+        self._used.tensor.numpy()[places] = steps
 
     def uses(self) -> Iterable[tuple[Ids, Any]]:
         return [(self._keys.tensor.numpy(), self._used.tensor.numpy()[: self.count()])]

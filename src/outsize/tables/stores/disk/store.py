@@ -197,8 +197,10 @@ class DiskStore(Store):
                 usage.admitted += self._fetch(ids, slots, self.initial)
         self._pager.cache.touch(slots)
         if usage and sightings is not None:
-            used = self._pager.cache.columns[self.layout.index(USED)]
-            used.numpy()[slots[slots >= 0]] = usage.clock
+            self.note_used(slots[slots >= 0], usage.clock)
+
+    def note_used(self, places: Ids, steps: Any) -> None:
+        self._pager.cache.columns[self.layout.index(USED)].numpy()[places] = steps
 
     def _fetch(self, ids: Tensor, slots: Ids, initial: Initial | None) -> int:
         """Fill in the `ABSENT` slots, and return the number of their distinct ids."""
