@@ -27,7 +27,7 @@ def main() -> None:
     load = WORKLOADS["B"]
     weight, row = torch.empty(load.rows, load.width), 4 * load.width
     dense = sum(parameter.nbytes for parameter in Dlrm(load._replace(rows=1), []).parameters())
-    print("", *COLUMNS, "If only rows travelled", "If tables lay whole", "", sep=" | ")
+    print(f"| {' | '.join(COLUMNS)} | If only rows travelled | If tables lay whole |")
     print("|---" * (len(COLUMNS) + 2) + "|")
     for name, sizes in BAGS.items():
         bags = draw_ids("Zipf", load.rows, (BATCH, sum(sizes))).split(sizes, dim=1)
@@ -49,7 +49,7 @@ def main() -> None:
             whole = BATCH * (row * (held * (workers - 2) + load.tables) + 8 * away * sum(sizes))
             cells = (f"{n / 1e6:,.1f}" for n in (*parts, sum(parts), by_rows, whole + parts[2]))
             summed = sum(any(order.sums for order in own) for own in tables)
-            print("", name.replace("-", " "), workers, summed, *cells, "", sep=" | ")
+            print(f"| {name.replace('-', ' ')} | {workers} | {summed} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":
