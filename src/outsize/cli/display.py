@@ -1,5 +1,7 @@
 """What the commands print about a run."""
 
+import json
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from outsize.train.jobs.runs import disk_use
@@ -7,7 +9,18 @@ from outsize.train.progress import figure, figures
 from outsize.units import format_size
 
 if TYPE_CHECKING:
+    from outsize.train.jobs.follower import Publication
     from outsize.train.jobs.running import Outcome
+
+
+def news(published: "Publication", as_json: bool) -> str:
+    if as_json:
+        return json.dumps(asdict(published), default=str)
+    parts = [f"Published {published.version} after {published.rows:,} rows"]
+    parts += [figures(published.metrics), f"{published.table_rows:,} categories"]
+    return "  ".join(
+        filter(None, [*parts, f"{published.evicted:,} evicted" * bool(published.evicted)])
+    )
 
 
 def summary(outcome: "Outcome") -> str:

@@ -171,6 +171,17 @@ class Encoding:
             raise DataError(f"the encoding is damaged: {error!r}.") from None
 
 
+def rows_of(batch: Mapping[str, torch.Tensor], start: int, stop: int) -> dict[str, torch.Tensor]:
+    """Some rows of an encoded batch, with their lists."""
+    part = {name: values[start:stop] for name, values in batch.items()}
+    for ids, offsets in map(list_arguments, range(len(batch))):
+        if ids in batch:
+            starts = batch[offsets]
+            first, end = starts[start], starts[stop] if stop < len(starts) else None
+            part[ids], part[offsets] = batch[ids][first:end], part[offsets] - first
+    return part
+
+
 def list_arguments(position: int) -> tuple[str, str]:
     """The names of the ids and the offsets of the list column at `position`."""
     return f"ids_{position}", f"offsets_{position}"

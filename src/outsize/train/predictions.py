@@ -19,7 +19,7 @@ from outsize.bundles import Bundle
 from outsize.bundles.recommender import Recommender, recommends
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.cells import CellError, Column, is_arrow, plain_array, read_keys
-from outsize.feed.encoding import Encoding, list_arguments
+from outsize.feed.encoding import Encoding, rows_of
 from outsize.feed.lists import SEPARATORS, split_lists
 from outsize.feed.names import fold, listed
 from outsize.feed.records.file import RecordFile
@@ -213,10 +213,7 @@ def _score(bundle: Bundle, batch: Mapping[str, Tensor], rows: int) -> Tensor:
     width = len(encoding.classes) if encoding.task == "multiclass" else 1
     for start in range(0, rows, _BATCH_ROWS):
         stop = min(start + _BATCH_ROWS, rows)
-        part = {name: batch[name][start:stop] for name in encoding.arguments}
-        for ids, offsets in map(list_arguments, range(len(encoding.lists))):
-            first, end = part[offsets][0], batch[offsets][stop] if stop < rows else None
-            part[ids], part[offsets] = batch[ids][first:end], part[offsets] - first
+        part = rows_of({name: batch[name] for name in encoding.arguments}, start, stop)
         output = bundle(*part.values())
         scores = output.get("prediction") if isinstance(output, dict) else output
         if not isinstance(scores, Tensor) or scores.numel() != (stop - start) * width:

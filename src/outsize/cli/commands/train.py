@@ -99,6 +99,22 @@ def command(
     table_dtype: Annotated[
         TableDtype | None, Option(help="Save the tables in this smaller type. [default: float32]")
     ] = None,
+    min_count: Annotated[
+        int | None, Option(help="A value gets a row once it has occurred this often. [default: 1]")
+    ] = None,
+    max_rows: Annotated[
+        int | None, Option(help="Of each column's table. Those used longest ago go.")
+    ] = None,
+    max_age: Annotated[
+        int | None, Option(metavar="STEPS", help="Rows that are unused for this long go.")
+    ] = None,
+    follow: Annotated[
+        bool | None,
+        Option("--follow", help="Train on a folder's files as they arrive, and keep publishing."),
+    ] = None,
+    publish_every: Annotated[
+        str | None, Option(metavar="TIME", help="With --follow. [default: 10s]")
+    ] = None,
     batch_size: Annotated[
         int | None, Option(help="Of all workers together. [default: by the number of rows]")
     ] = None,
@@ -147,10 +163,12 @@ def command(
         )
 
     from outsize import cluster
-    from outsize.cli.display import summary
+    from outsize.cli.display import news, summary
     from outsize.storage.paths import at_home
+    from outsize.train.jobs.follower import follow as follow_folder
     from outsize.train.jobs.job_file import FLAGS, job_from_file, job_from_flags
     from outsize.train.jobs.running import run_job
+    from outsize.train.progress import Display
     from outsize.train.signals import Stopped
 
     flags = {
@@ -161,10 +179,15 @@ def command(
     file = at_home(files[0])
     job = job_from_file(file, flags) if is_job else job_from_flags(files, flags)
     try:
+        if job.follow:
+            with Display(bar=False) as display:
+                follow_folder(job, display, lambda each: print(news(each, as_json), flush=True))
+            return
         outcome = run_job(job, resume=resume, folder=file.absolute().parent if is_job else None)
     except Stopped as stop:
         if cluster.rank() == 0:
-            print(f"{stop}\n{_how_to_resume()}", file=sys.stderr)
+            advice = "To go on, run the same command." if job.follow else _how_to_resume()
+            print(f"{stop}\n{advice}", file=sys.stderr)
         raise Exit(128 + stop.number) from None
     if cluster.rank() == 0:
         print(json.dumps(outcome.as_json()) if as_json else summary(outcome))

@@ -241,7 +241,9 @@ class Records:
                 if progress and remarks:
                     progress.note("\n".join(remarks))
                 self._heaps += [Heap(ScratchFile(folder)) for _ in self.encoding.lists]
-                self._fill(reading, paths, seed, valid_fraction or 0)
+                census = self._fill(reading, paths, seed, valid_fraction or 0)
+                if not (wanted.is_partial and wanted.settled):  # Its labels may be all alike.
+                    self._settle_task(census, paths)
                 if self.valid is not None:
                     self.valid.encoding = self.encoding
                     for batch in reading.batches(valid_paths, self.encoding, trains=False):
@@ -285,7 +287,7 @@ class Records:
             batch[ids] = heap.append(batch[ids], batch.pop(offsets))
         return batch
 
-    def _fill(self, reading: Reading, paths: list[Path], seed: int, fraction: float) -> None:
+    def _fill(self, reading: Reading, paths: list[Path], seed: int, fraction: float) -> LabelCensus:
         census, start = LabelCensus(), 0
         for batch in map(self._flattened, reading.batches(paths, self.encoding, trains=True)):
             census.add(batch["label"].numpy())
@@ -299,6 +301,9 @@ class Records:
         self._rows.finish()
         if not len(self):
             raise DataError(f"every row of {describe(paths)} was held out. Lower --valid-fraction.")
+        return census
+
+    def _settle_task(self, census: LabelCensus, paths: list[Path]) -> None:
         try:
             task = census.task(self.encoding.task, self.encoding.classes)
         except DataError as error:
@@ -363,7 +368,7 @@ def find_files(files: Files) -> list[Path]:
 
 def _expand(entry: Path) -> list[Path]:
     if entry.is_dir():
-        found = [path for path in entry.rglob("*") if _is_data(path.relative_to(entry).parts)]
+        found = [path for path in entry.rglob("*") if is_data(path.relative_to(entry).parts)]
         if not (found := [path for path in found if not path.is_dir()]):
             raise DataError(f"{entry} is a folder without files.")
     elif entry.exists():  # first, since a real name may hold brackets
@@ -375,17 +380,17 @@ def _expand(entry: Path) -> list[Path]:
             raise DataError(f"{entry} does not exist.")
         matches = map(root.joinpath, glob.iglob(pattern, root_dir=root, recursive=True))  # noqa: PTH207
         wanted = entry.name.startswith((".", "_"))
-        found = [path for path in matches if wanted or _is_data([path.name])]
+        found = [path for path in matches if wanted or is_data([path.name])]
         if not (found := [path for path in found if not path.is_dir()]):
             raise DataError(f"no file matches {entry}.")
-    return sorted(found, key=_by_numbers)
+    return sorted(found, key=by_numbers)
 
 
-def _is_data(parts: Iterable[str]) -> bool:
+def is_data(parts: Iterable[str]) -> bool:
     """Spark and Hadoop leave marks such as _SUCCESS and .part-0.crc beside the data."""
     return not any(part.startswith((".", "_")) for part in parts)
 
 
-def _by_numbers(path: Path) -> tuple[list[str | int], str]:
+def by_numbers(path: Path) -> tuple[list[str | int], str]:
     pieces = re.split(r"([0-9]+)", str(path))
     return [int(piece) if at % 2 else piece for at, piece in enumerate(pieces)], str(path)

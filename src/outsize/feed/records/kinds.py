@@ -79,6 +79,8 @@ class Wanted:
     """Whether 007 is 7 even in a column that has both."""
     settled: Encoding | None = None
     """A saved model's, which decides on the inputs."""
+    is_partial: bool = False
+    """Whether more files will come, in which what is constant here may vary."""
 
     @property
     def takes_rest(self) -> bool:
@@ -174,6 +176,12 @@ class _Values:
         return is_telling and len(self.counts) == self.present
 
     @property
+    def may_yet_tell(self) -> bool:
+        """Whether it may seem useless in one file, and be useful over many."""
+        is_subject = any(_USER_WORD.fullmatch(word) or word == "item" for word in self.words)
+        return is_subject or not self.survey.varies(self.name)
+
+    @property
     def is_named_as_id(self) -> bool:
         return bool(self.words and _ID_WORD.fullmatch(self.words[-1]))
 
@@ -229,9 +237,10 @@ def decide(wanted: Wanted, columns: Sequence[str], survey: Survey) -> tuple[Enco
     labels = _labels(wanted.label, labelling["classes"], survey) if wanted.infers else None
     given = dict(wanted.given)
     decisions = {
-        name: _infer(each, labels) if wanted.infers and name not in given else _Decision(kind)
+        name: _infer(each, labels, drops=not (wanted.is_partial and each.may_yet_tell))
+        if wanted.infers and name not in given
+        else _Decision(given.get(name, "id"))
         for name, each in values.items()
-        for kind in [given.get(name, "id")]
     }
     if all(decision.guess == "useless" for decision in decisions.values()):
         decisions = {name: _infer(each, labels, drops=False) for name, each in values.items()}

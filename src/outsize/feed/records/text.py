@@ -16,7 +16,7 @@ from outsize.errors import ArgumentError, DataError
 MAX_LINE = 1 << 20
 BLOCK = 1 << 22
 
-_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
+DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"\xfd7zXZ\0": lzma.open,
     **{b"BZh%d1AY&SY" % level: bz2.open for level in range(1, 10)},
@@ -67,7 +67,7 @@ class Text:
         self.next_line = 1
         with self._explaining_damage():
             start = file.peek(16)
-            for magic, decompress in _DECOMPRESSORS.items():
+            for magic, decompress in DECOMPRESSORS.items():
                 if start.startswith(magic):
                     file = decompress(file)
             self._stream = io.TextIOWrapper(file, codec_of(file.peek(4), encoding), "outsize.mark")

@@ -28,7 +28,7 @@ from outsize.train.learner import Learner
 from outsize.train.loop import Loop, Pace
 from outsize.train.metrics import metrics_for, target_of
 from outsize.train.models.bins import Bins, choose_bins
-from outsize.train.models.cells import Cells, table_names
+from outsize.train.models.cells import NO_KEY, Cells, table_names
 from outsize.train.models.interactions import Ensemble, choose_members
 from outsize.train.models.memory import Categories, Memory, row_layout
 from outsize.train.models.recipe import (
@@ -70,6 +70,7 @@ _SCAN_ROWS = 4096
 _SAMPLE_CELLS = 1 << 20  # numbers, from which the bins are cut
 _HEADS: dict[str, type[Head]] = {"binary": BinaryHead, "multiclass": ClassHead}
 _MIB = 1 << 20
+_COUNTING_BUDGET = 512 * _MIB
 
 
 def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
@@ -79,23 +80,19 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     encoding: Encoding = data.train.encoding
     origin = training.origin
     past = origin.learnt if origin else None
-    name = job.model.name or _choose_model(encoding, job.data.is_plain)
-    progress.note(_describe(name, encoding, data.describe("rows")))
+    name = job.model.name or choose_model(encoding, job.data.is_plain)
+    progress.note(describe(name, encoding, data.describe("rows")))
 
     batch_size = job.batch_size or choose_batch_size(len(data.train))
-    scales = _measure(data.train, progress)
+    scales = measure(data.train, progress)
     at_once = max(batch_size * job.accumulate, job.valid.batch_size or 0, _SCAN_ROWS)
     storage = open_storage(job, encoding, at_once, scales.widest, cleanup, continues=bool(past))
-    head = _HEADS.get(str(encoding.task), RegressionHead)(scales.labels, past.head if past else {})
     bins = past.bins if past else 0 if job.data.is_plain else choose_bins(len(data.train))
     members = past.members if past else choose_members(len(data.train))
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(job.seed)
-        binning = Bins(scales.sample, bins) if bins and encoding.numeric_width else None
-        scaling = NumericScaling(scales.numbers)
-        model = model_class(encoding)(
-            name, encoding, job.model.dim, scaling, binning, head, members, storage
-        )
+    shape = past or Learnt(
+        model=name, dim=job.model.dim, bins=bins, members=members, head={}, rows=0, prior_epoch=0
+    )
+    model = build_model(job, encoding, scales, storage, shape)
     parallel(model.to(training.device))
     feed = data.training_feed(batch_size)
     pace = training.pace(feed, _EPOCHS if data.valid else _EPOCHS_UNVALIDATED)
@@ -112,7 +109,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
         dim=job.model.dim,
         bins=bins,
         members=members,
-        head=head.constants(),
+        head=model.head.constants(),
         rows=rows,
         prior_epoch=past.prior_epoch if past else 0,
         optimizer=job.optimizer.name.lower() if job.optimizer else None,
@@ -133,9 +130,8 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     if not origin and name == "ensemble":
         with Feed(data.train, _SCAN_ROWS, shuffle=True, sharded=False) as sample:
             set_trust(model, memory, next(iter(sample)))
-    loss = make_loss(
-        model, memory, anchors, learnt.prior_epoch or 1, len(data.train), scales.weight
-    )
+    epoch, least = learnt.prior_epoch or 1, job.model.min_count
+    loss = make_loss(model, memory, anchors, epoch, len(data.train), scales.weight, least)
     learner = Learner(model, loss, optimizers, summed=True)
 
     validation, baseline = None, {}
@@ -159,6 +155,8 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
         except Stopped as stop:  # The last snapshot stands, and a resumed run repeats the pass.
             raise Stopped(stop.number, report.steps, training.snapshot) from None
     keys = _cells([data.train, *held_out], progress, "noting the optimizer's state")
+    if job.model.is_bounded:
+        memory, keys = memory.kept_for(model, layout, storage), model.held_cells()
     ending = {
         "table_steps": memory.note_state(model, optimizers, keys),
         "rows": rows + sum(map(len, held_out)),
@@ -173,6 +171,19 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
         encoding,
         {"dim": job.model.dim, "learnt": learnt.model_dump() | ending},
     )
+
+
+def build_model(
+    job: Job, encoding: Encoding, scales: "Scales", storage: TableStorage, shape: Learnt
+) -> RecordModel:
+    head = _HEADS.get(str(encoding.task), RegressionHead)(scales.labels, shape.head)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(job.seed)
+        bins = Bins(scales.sample, shape.bins) if shape.bins and encoding.numeric_width else None
+        scaling = NumericScaling(scales.numbers)
+        return model_class(encoding)(
+            shape.model, encoding, shape.dim, scaling, bins, head, shape.members, storage
+        )
 
 
 def _go_on(
@@ -276,7 +287,7 @@ def _count(records: Records, counters: Sequence[Categories], progress: Progress)
             counter.count(cells.tagged[cluster.rank() :: cluster.size()])
 
 
-class _Scales(NamedTuple):
+class Scales(NamedTuple):
     numbers: Moments  # compressed
     sample: torch.Tensor  # of the numbers
     labels: Moments
@@ -284,7 +295,7 @@ class _Scales(NamedTuple):
     widest: float  # the most keys for each row that a batch had in one table
 
 
-def _measure(records: Records, progress: Progress) -> _Scales:
+def measure(records: Records, progress: Progress) -> Scales:
     encoding, width = records.encoding, records.encoding.numeric_width
     numbers, labels = Moments(width), Moments(count_outputs(encoding))
     share = max(_SAMPLE_CELLS // max(width, 1), 4096) / len(records)
@@ -307,16 +318,16 @@ def _measure(records: Records, progress: Progress) -> _Scales:
         if not weight:
             raise DataError(f'every training row has a weight of 0 in "{encoding.weight}".')
         labels.mean = weighted / weight
-    return _Scales(numbers, torch.cat(sample), labels, weight / len(records) or 1.0, widest)
+    return Scales(numbers, torch.cat(sample), labels, weight / len(records) or 1.0, widest)
 
 
-def _choose_model(encoding: Encoding, is_plain: bool) -> str:
+def choose_model(encoding: Encoding, is_plain: bool) -> str:
     if len(encoding.inputs) <= 2 and encoding.inputs == encoding.categorical:
         return "mf"
     return "deepfm" if is_plain else "ensemble"
 
 
-def _describe(name: str, encoding: Encoding, rows: str) -> str:
+def describe(name: str, encoding: Encoding, rows: str) -> str:
     task = str(encoding.task)
     if encoding.classes:
         is_binary = encoding.task == "binary"
@@ -338,10 +349,12 @@ def open_storage(
     The folder of on-disk tables lasts as long as the attempt. Snapshots hold whatever is to be
     kept, by hard links. So every attempt starts from an empty folder, and the next one removes
     what a killed one left.
+
+    A run over files counts all their categories first. If the model is bounded, that is on disk.
     """
-    columns = len(table_names(encoding))
-    if (budget := job.model.table_memory) is None or not columns:
-        return TableStorage()
+    columns, budget, limits = len(table_names(encoding)), job.model.table_memory, _limits(job)
+    if not columns or (budget is None and (job.follow or not limits)):
+        return TableStorage(limits=limits)
     footprint = Footprint.of(
         job.model.dim,
         count_outputs(encoding),
@@ -349,9 +362,9 @@ def open_storage(
         continues=continues,
     )
     # All the keys of a batch may belong to one worker.
-    if budget < (
-        least := footprint.least_budget(math.ceil(rows * widest) * columns) * cluster.size()
-    ):
+    least = footprint.least_budget(math.ceil(rows * widest) * columns) * cluster.size()
+    in_memory = () if budget else ("biases", "factors", "kept")
+    if (budget := budget or max(least, _COUNTING_BUDGET)) < least:
         raise ArgumentError(
             f"a table memory of {format_size(budget)} cannot hold {rows:,} rows of {columns} "
             f"columns at once. Set --table-memory or model.table_memory to {-(-least // _MIB)}MiB "
@@ -362,4 +375,17 @@ def open_storage(
         subject=str(job.out),
         what="making a folder for the tables",
     )
-    return DiskStorage(folder, budget // cluster.size(), footprint, cleanup)
+    return DiskStorage(
+        folder, budget // cluster.size(), footprint, cleanup, in_memory, limits=limits
+    )
+
+
+def _limits(job: Job) -> dict[str, Any]:
+    if not (keys := job.model).is_bounded:
+        return {}
+    # Only a table with a limit of its own tells how many keys it has admitted.
+    limits = {"max_rows": keys.max_rows or 2**62, "max_age": keys.max_age}
+    if job.follow:
+        return limits | {"min_count": keys.min_count}
+    # A table would count a key again in every epoch, so the loss leaves the rare ones out.
+    return limits | ({"padding_idx": NO_KEY} if keys.min_count > 1 else {})

@@ -43,6 +43,11 @@ FLAGS = {
     "--dim": "model.dim",
     "--table-memory": "model.table_memory",
     "--table-dtype": "model.table_dtype",
+    "--min-count": "model.min_count",
+    "--max-rows": "model.max_rows",
+    "--max-age": "model.max_age",
+    "--follow": "follow",
+    "--publish-every": "publish_every",
     "--weights": "model.weights",
     "--label": "data.label",
     "--user": "data.user",
@@ -184,6 +189,7 @@ def check(job: Job, spell: Spell) -> None:
         check_name(job.model.name, "built-in model", INTERACTIONS)
     _check_data(job, spell)
     (_check_built_in if job.model.is_built_in else _check_own)(job, spell)
+    _check_following(job, spell)
     if job.model.weights and not job.model.weights.exists():
         raise ArgumentError(f"{spell('model.weights')}: {job.model.weights} does not exist.")
     if job.optimizer:
@@ -265,6 +271,26 @@ def _check_retrieval(job: Job, spell: Spell) -> None:
     _allow_only(job.valid, "valid", "path fraction", reason, spell)
 
 
+def _check_following(job: Job, spell: Spell) -> None:
+    flag = spell("follow")
+    if not job.follow:
+        if "publish_every" in job.model_fields_set:
+            raise ArgumentError(f"{spell('publish_every')} needs {flag}.")
+        return
+    if not job.model.is_built_in:
+        raise ArgumentError(f"{flag} is for the built-in models. See bundles.Publisher for others.")
+    if len(job.data.path) != 1 or not job.data.path[0].is_dir():
+        raise ArgumentError(
+            f"{flag} takes one folder, which must exist, and not {job.data.path[-1]}."
+        )
+    if job.data.path[0].resolve().is_relative_to(job.out.resolve()):
+        raise ArgumentError(f"the folder to follow must not be within {spell('out')}.")
+    reason = f"does not go with {flag}"
+    _allow_only(job, "", "out steps batch_size seed follow publish_every model data", reason, spell)
+    _refuse(job.model, "model", ("strict", "bundle"), reason, spell)
+    _refuse(job.data, "data", ("shuffle", "drop_last", "prefetch", "readers"), reason, spell)
+
+
 def _check_scans(job: Job, spell: Spell) -> None:
     data, valid = job.data, job.valid
     if data.source != "scans":
@@ -300,7 +326,13 @@ def _check_built_in(job: Job, spell: Spell) -> None:
 
 def _check_own(job: Job, spell: Spell) -> None:
     reason = "is for the built-in models. Use model.args"
-    _refuse(job.model, "model", ("dim", "table_memory"), reason, spell)
+    _refuse(
+        job.model,
+        "model",
+        ("dim", "table_memory", "min_count", "max_rows", "max_age"),
+        reason,
+        spell,
+    )
     _refuse(job.data, "data", ("sample_weight",), "is for the built-in models", spell)
     for key in ("loss", "optimizer", "batch_size"):
         if getattr(job, key) is None:

@@ -61,6 +61,14 @@ def _size(value: Any) -> int:
         raise ValueError(str(error).strip(" .")) from None
 
 
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (found := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|m|min|h|)\s*", value.lower())):
+        raise ValueError(f"must be a time such as 10s, 500ms, 5m or 1h, not {value!r}")
+    return float(found[1]) * {"ms": 0.001, "m": 60, "min": 60, "h": 3600}.get(found[2], 1)
+
+
 def _gpus(value: Any) -> Any:
     try:
         return parse_gpus(value) or "all"
@@ -112,6 +120,9 @@ class Model(Section):
     name: Text | None = None
     args: dict[str, Any] = {}
     dim: Annotated[Count, Field(le=4096)] = 16
+    min_count: Annotated[Count, Field(lt=2**24)] = 1
+    max_rows: Annotated[Count, Field(lt=2**63)] | None = None
+    max_age: Annotated[Count, Field(lt=2**31)] | None = None
     forward: Text | None = None
     weights: Place | None = None
     strict: bool = True
@@ -120,6 +131,10 @@ class Model(Section):
     table_memory: Size | None = Field(default=None, exclude=True)
     table_dtype: TableDtype | None = Field(default=None, exclude=True)
     memory: Size | None = Field(default=None, exclude=True)
+
+    @property
+    def is_bounded(self) -> bool:
+        return bool(self.min_count > 1 or self.max_rows or self.max_age)
 
     @property
     def is_built_in(self) -> bool:
@@ -243,6 +258,8 @@ class Job(Section):
     gpu: Annotated[tuple[int, ...] | Literal["all"], BeforeValidator(_gpus)] | None = None
     precision: Precision = "float32"
     max_restarts: Natural = 0
+    follow: bool = False
+    publish_every: Annotated[Rate, BeforeValidator(_seconds)] = 10
     model: Annotated[Model, _Short] = Model()
     data: Data
     valid: Valid = Valid()

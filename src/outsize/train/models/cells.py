@@ -1,13 +1,16 @@
 """A batch's categories laid end to end, table by table, so that lists need no case of their own."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from outsize.feed.encoding import Encoding, list_arguments
+
+NO_KEY = -(2**63)
+"""The padding of tables that leave rare categories out."""
 
 
 def table_names(encoding: Encoding) -> tuple[str, ...]:
@@ -52,6 +55,11 @@ class Cells:
         """Every cell's key, as `tag` makes it."""
         tagged = (tag(keys, table) for table, keys in enumerate(self.keys))
         return torch.cat([torch.empty(0, dtype=torch.int64), *tagged])
+
+    def without(self, cells: Tensor) -> "Cells":
+        """With `NO_KEY` in the marked cells."""
+        pairs = zip(self.keys, cells.split(self.sizes), strict=True)
+        return replace(self, keys=[keys.masked_fill(marks, NO_KEY) for keys, marks in pairs])
 
     def pool(self, biases: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
         """From [cells, width] to [rows, columns and lists, width]. A list gets its items' mean.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from outsize import cluster
 from outsize.kernels.jobs import ABSENT
 from outsize.optim.base import Group, TableOptimizer
 from outsize.tables import Embedding
@@ -64,6 +65,14 @@ class Memory(Categories):
         self._places, start = {}, 1
         for table, slot, width in layout:
             self._places[table, slot] = slice(start, start := start + width)
+
+    def kept_for(self, model: RecordModel, layout: RowLayout, storage: TableStorage) -> "Memory":
+        """A copy without the categories that have no rows in `model`."""
+        kept = Memory(layout, storage, "kept")
+        for cells in model.held_cells():
+            keys = cells.tagged[cluster.rank() :: cluster.size()]
+            kept.table.put(keys, self.take(keys))
+        return kept
 
     def note_state(
         self, model: RecordModel, optimizers: Sequence[Optimizer], batches: Iterable[Cells]

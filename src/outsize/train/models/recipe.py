@@ -149,10 +149,12 @@ def make_loss(
     prior_epoch: int,
     rows: int,
     mean_weight: float,
+    min_count: int = 1,
 ) -> Callable[[Batch, int], torch.Tensor]:
     """The sum over a batch, which comes on the host. `anchors` keep the prior of `prior_epoch`.
 
     An epoch has `rows` rows. Their weights are divided by `mean_weight`, so their unit is free.
+    A category that has occurred less than `min_count` times is not looked up.
     """
     way = link(model.intercept.device)
     bias_prior = _BIAS_PRIOR * _others(model)
@@ -161,7 +163,9 @@ def make_loss(
         # These travel to a GPU while the host looks the categories up.
         coming = {n: way.up(batch[n]) for n in ("numeric", "label", "weight") if n in batch}
         cells = Cells.of(batch, model.encoding)
-        biases, factors = model.look_up(cells)
+        counts = memory.take(cells.tagged)[:, 0] if min_count > 1 or not anchors else None
+        is_rare = counts < min_count if counts is not None and min_count > 1 else None
+        biases, factors = model.look_up(cells if is_rare is None else cells.without(is_rare))
         numeric = coming["numeric"].get() if "numeric" in coming else None
         if anchors:
             held = way.up(anchors.categories.take(cells.tagged)).get()
@@ -169,9 +173,10 @@ def make_loss(
             priors = bias_prior, _factor_prior(model, prior_epoch) * _SETTLED
             penalty = anchors.penalty(held, cells, (biases, factors), priors, numeric)
         else:
+            assert counts is not None
             relaxed = _factor_prior(model, epoch)
             squares = bias_prior * biases.square().sum(1) + relaxed * factors.square().sum(1)
-            penalty = (squares * way.up(0.5 / memory.take(cells.tagged)[:, 0]).get()).sum()
+            penalty = (squares * way.up(0.5 / counts).get()).sum()
             if model.bins and model.bends is not None:
                 precision = _BEND_PRIOR * model.bins.width * cells.rows / rows
                 penalty = penalty + precision * model.bends.square().sum() / 2
@@ -184,6 +189,11 @@ def make_loss(
         return total
 
     return loss
+
+
+def priors_of(model: RecordModel, epoch: int) -> tuple[float, float]:
+    """The precisions for the biases, and for the factors."""
+    return _BIAS_PRIOR * _others(model), _factor_prior(model, epoch)
 
 
 def _factor_prior(model: RecordModel, epoch: int) -> float:
@@ -234,7 +244,7 @@ def make_optimizers(
     return optimizers
 
 
-def set_trust(model: RecordModel, memory: Memory, batch: Batch) -> None:
+def set_trust(model: RecordModel, memory: Categories, batch: Batch) -> None:
     """Tell an ensemble how common each column's values are. All workers pass one random batch."""
     if isinstance(model.interaction, Ensemble) and model.columns:
         cells = Cells.of(batch, model.encoding)

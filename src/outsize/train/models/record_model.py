@@ -1,8 +1,8 @@
 """What the built-in models share: tables, in memory or on disk, and a prediction made from them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from outsize.train.models.interactions import INTERACTIONS, Dense, Shape
 from outsize.train.models.scaling import Head, Moments, NumericScaling
 
 _INITIAL_SPREAD = 0.02
+_AT_ONCE = 4096  # keys
 
 
 class Footprint(NamedTuple):
@@ -44,8 +45,14 @@ class Footprint(NamedTuple):
         return keys * sum(self) * 7 // 5  # The rest is for buffers and the index.
 
 
+@dataclass(frozen=True)
 class TableStorage:
-    """This one keeps them in memory."""
+    """This one keeps them in memory. `limits` are arguments of the biases' and factors' tables.
+
+    Those two get the same lookups and steps, so they admit and evict the same keys.
+    """
+
+    limits: dict[str, Any] = field(default_factory=dict, kw_only=True)
 
     def options(self, kind: str) -> dict[str, Any]:
         """The arguments of a table or a collection."""
@@ -64,10 +71,13 @@ class DiskStorage(TableStorage):
     budget: int  # this worker's
     footprint: Footprint
     cleanup: ExitStack
+    in_memory: tuple[str, ...] = ()  # kinds
 
     def options(self, kind: str) -> dict[str, Any]:
+        if kind in self.in_memory:
+            return super().options(kind)
         # The earlier counts are closed before the anchors are made.
-        size = getattr(self.footprint, "anchors" if kind == "earlier" else kind)
+        size = getattr(self.footprint, {"earlier": "anchors", "kept": "counts"}.get(kind, kind))
         memory = self.budget * size // sum(self.footprint)
         return super().options(kind) | {"path": self.folder / kind, "memory": memory}
 
@@ -101,7 +111,7 @@ class RecordModel(nn.Module):
             EmbeddingBagCollection(
                 dict.fromkeys(self.columns, (None, width)),
                 mode="mean" if encoding.lists else "sum",
-                **(storage.options(kind) if self.columns else {}),
+                **(storage.options(kind) | storage.limits if self.columns else {}),
             )
             for kind, width in (("biases", self.outputs), ("factors", dim))
         )
@@ -163,6 +173,13 @@ class RecordModel(nn.Module):
             torch.cat([*each(keys).values()]) for each in (self.biases, self.factors)
         )
         return biases, factors
+
+    def held_cells(self) -> Iterator[Cells]:
+        """All keys that have rows, a few of one table at a time."""
+        nothing = torch.empty(0, dtype=torch.int64)
+        for name in self.columns:
+            for keys in self.factors[name].keys().split(_AT_ONCE):
+                yield Cells([keys if each == name else nothing for each in self.columns], 0, 0, ())
 
     def dense(self, biases: Tensor, numeric: Tensor | None) -> Dense:
         """`biases` are pooled, and give only the number of rows."""

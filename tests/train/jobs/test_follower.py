@@ -1,0 +1,207 @@
+"""Training on a folder's files as they arrive."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from outsize import bundles
+from outsize.bundles import publisher
+from outsize.errors import ArgumentError, DataError
+from outsize.feed.records import inbox
+from outsize.train.jobs import follower
+from outsize.train.jobs.job_file import job_from_flags
+from outsize.train.jobs.running import run_job
+from outsize.train.progress import Progress
+from outsize.train.signals import Stopped
+
+HEADER = "user,item,price,tags,y\n"
+ASKED = {"user": [f"u{n}" for n in range(40)], "item": ["i1", "i2"] * 20, "price": [3.5] * 40}
+ASKED["tags"] = [["a", "b"]] * 40
+
+
+def lines(seed, count=100):
+    users, items = np.random.default_rng(seed).integers([[30], [5]], size=(2, count))
+    return "".join(
+        f"u{user + seed},i{item},{item}.5,{'a|b|c'[: 1 + user % 3 * 2]},{item % 2}\n"
+        for user, item in zip(users, items, strict=True)
+    )
+
+
+def put(path, text, mode="w", age=5):
+    path.parent.mkdir(exist_ok=True)
+    with path.open(mode) as file:
+        file.write(text)
+    os.utime(path, (time.time() - age,) * 2)
+
+
+def job(folder, out, **given):
+    flags = {"label": "y", "out": out, "follow": True, "batch_size": 32, "lists": "tags"} | given
+    return job_from_flags([folder], {f"--{k.replace('_', '-')}": v for k, v in flags.items()})
+
+
+@pytest.fixture
+def follow(monkeypatch):
+    """Runs a job. Each time that it is idle, the next of `events` happens, and at last SIGTERM."""
+
+    def run(job, *events):
+        todo, seen = iter(events), SimpleNamespace(published=[], notes=[])
+
+        def sleep(_):
+            next(todo, lambda: signal.raise_signal(signal.SIGTERM))()
+
+        monkeypatch.setattr(
+            follower, "time", SimpleNamespace(monotonic=time.monotonic, sleep=sleep)
+        )
+        progress = Progress()
+        progress.note = seen.notes.append
+        if job.steps:
+            follower.follow(job, progress, seen.published.append)
+        else:
+            with pytest.raises(Stopped):
+                follower.follow(job, progress, seen.published.append)
+        return seen
+
+    return run
+
+
+@pytest.fixture
+def models(monkeypatch):
+    """The state at each publication, in place of the slow tracing."""
+
+    def publish(self):
+        found.append({name: each.clone() for name, each in self._model.state_dict().items()})
+
+    found = []
+    monkeypatch.setattr(bundles.Publisher, "publish", publish)
+    return found
+
+
+def test_versions_follow_the_files_with_one_tracing(tmp_path, follow, monkeypatch):
+    traced, usual = [], publisher.write_version
+    monkeypatch.setattr(
+        publisher, "write_version", lambda *a, **k: traced.append(1) or usual(*a, **k)
+    )
+    folder, out = tmp_path / "in", tmp_path / "in/m"
+    put(folder / "0.csv", HEADER + lines(0))
+    events = [lambda n=n: put(folder / f"{n}.csv", HEADER + lines(n)) for n in range(1, 4)]
+    given = {"publish_every": "0s", "max_rows": 20, "table_dtype": "int8", "model": "mf"}
+    published = follow(job(folder, out, **given), *events).published
+    assert (published[-1].rows, len(published), len(traced)) == (400, 16, 1)
+    assert published[-1].evicted > 0
+    assert published[-1].table_rows <= 20 + 5 + 3
+    assert published[-1].metrics["log_loss"] < 0.6 * published[0].metrics["log_loss"]
+    assert (len([*out.glob("[0-9]*")]), len([*out.glob("follow/[0-9]*")])) == (3, 2)
+    clicked, ignored = bundles.load(out).predict(ASKED)["prediction"][:2]
+    assert clicked > ignored
+
+
+@pytest.mark.big
+def test_runs_over_files_and_followers_go_on_from_each_other(tmp_path, follow):
+    folder, out = tmp_path / "in", tmp_path / "m"
+    put(folder / "3.csv", HEADER + lines(0, 2000))
+    follow(job(folder, out, table_memory="64MiB", max_rows=25))
+    flags = {"--label": "y", "--out": tmp_path / "day", "--weights": out, "--epochs": 1}
+    run_job(job_from_flags([folder / "3.csv"], flags))
+    again = follow(job(folder, tmp_path / "n", weights=tmp_path / "day", steps=1))
+    assert again.published[0].metrics["log_loss"] < 0.3
+
+
+def test_each_row_is_used_once_whatever_happens_to_its_file(tmp_path, follow, models):
+    folder = tmp_path / "in"
+    put(log := folder / "log.csv", HEADER + lines(0))
+    put(folder / "bad.csv", HEADER + lines(1) + "u1,i1,2.5,a,maybe,\n")
+    put(folder / "half.csv", (HEADER + lines(2))[:-9])
+    put(folder / "draft.csv.tmp", HEADER + lines(3))
+    put(folder / "young.csv", HEADER + lines(4), age=-60)
+    put(folder / "open.csv", HEADER + lines(5))
+    writer = (folder / "open.csv").open("a")
+    events = {
+        100: lambda: (folder / "young.csv").unlink(),
+        100.0001: lambda: put(log, lines(6, 7), "a"),
+        107: lambda: (log.rename(folder / "rotated.csv"), put(log, HEADER + "u1,i2,2.5,a,0\n")),
+        108: lambda: put(folder / "half.csv", lines(2)[-9:], "a"),
+        208: lambda: put(folder / "bad.csv", HEADER + lines(1)),
+        308: writer.close,
+        408: lambda: put(folder / "rotated.csv", "", "a", age=9),
+    }
+    seen = follow(job(folder, tmp_path / "m", publish_every="0"), *events.values())
+    assert {*map(int, events)} <= {each.rows for each in seen.published}
+    assert seen.published[-1].rows == 408
+    assert sum("Passing over bad.csv" in note and "line 102" in note for note in seen.notes) == 1
+    assert follow(job(folder, tmp_path / "m")).published[-1].rows == 408
+
+
+@pytest.mark.parametrize("more", [{"min_count": 2, "max_rows": 20}, {"label": "price"}])
+def test_a_follower_that_goes_on_gets_the_same_bits(tmp_path, follow, models, more):
+    for n in range(3):
+        put(tmp_path / f"in/{n}.csv", HEADER + lines(n))
+    follow(job(tmp_path / "in", tmp_path / "whole", **more))
+    whole = models[-1]
+    for steps in (2, 4, 9, None):
+        follow(job(tmp_path / "in", tmp_path / "m", steps=steps, **more))
+    torch.testing.assert_close(models[-1], whole, rtol=0, atol=0)
+    with pytest.raises(ArgumentError, match=r"begun with another model\.dim"):
+        follow(job(tmp_path / "in", tmp_path / "m", dim=3, **more))
+
+
+def test_a_file_that_cannot_be_the_first_is_used_later(tmp_path, follow, models):
+    put(tmp_path / "in/0.csv", HEADER + "u1,i2,2.5,a,0\n" * 3)
+    put(tmp_path / "in/00 readme.txt", "notes,for us\n1,2\n")
+    put(tmp_path / "in/1.csv", HEADER + lines(0))
+    assert follow(job(tmp_path / "in", tmp_path / "m")).published[-1].rows == 103
+
+
+def test_a_line_without_an_end_is_waited_for_but_not_lost(tmp_path):
+    for age in (inbox.QUIET + 1, inbox.QUIET_IN_A_LINE + 1):
+        put(tmp_path / f"{age}.csv", "a,b\n1,2", age=age)
+    assert [name for name, _ in inbox.Inbox(tmp_path, tmp_path / "m", {}).finished()] == [
+        "21.0.csv"
+    ]
+
+
+def test_refusals(tmp_path, follow):
+    put(tmp_path / "in/0.csv", HEADER + lines(0))
+    with pytest.raises(DataError, match='no column "clicked"'):
+        follow(job(tmp_path / "in", tmp_path / "m", label="clicked"))
+    for given, message in [
+        ({"epochs": 2}, "--epochs does not go with --follow"),
+        ({"publish_every": "soon"}, "--publish-every must be a time"),
+        ({"follow": False, "publish_every": "1s"}, "needs --follow"),
+    ]:
+        with pytest.raises(ArgumentError, match=message):
+            job(tmp_path / "in", tmp_path / "m", **given)
+    with pytest.raises(ArgumentError, match="takes one folder"):
+        job(tmp_path / "in/0.csv", tmp_path / "m")
+
+
+@pytest.mark.big
+def test_kills_neither_skip_nor_repeat_a_row(tmp_path):
+    for n in range(6):
+        put(tmp_path / f"in/{n}.csv", HEADER + lines(n, 3000))
+
+    def run(out, rows, ending):
+        command = [sys.executable, "-m", "outsize", "train", tmp_path / "in", "--out", out]
+        command += ["--label", "y", "--follow", "--json", "--publish-every", "200ms"]
+        command += ["--batch-size", "16", "--min-count", "2", "--max-rows", "25"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            try:
+                done = next(n for line in process.stdout if (n := json.loads(line)["rows"]) >= rows)
+                time.sleep(0.15 + rows / 50_000)
+            finally:
+                process.send_signal(ending)
+            return done, process.wait(120)
+
+    for rows in (1000, 5000, 9000):
+        assert run(tmp_path / "m", rows, signal.SIGKILL)[0] < 18_000
+    for out in ("m", "whole"):
+        assert run(tmp_path / out, 18_000, signal.SIGTERM) == (18_000, 143)
+    killed, whole = (bundles.load(tmp_path / out).predict(ASKED) for out in ("m", "whole"))
+    assert torch.equal(killed["prediction"], whole["prediction"])
