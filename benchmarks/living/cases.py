@@ -1,6 +1,7 @@
 """What is measured. Each case gets a scratch folder, and yields measures, results and targets."""
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -9,11 +10,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from benchmarks.feed.quality import CLICKS
 from benchmarks.living.serving import disk_bytes, publishes
 from benchmarks.tables.contenders import Outsize, Workload
 from benchmarks.tables.timing import draw_ids
 from outsize import bundles, optim
 from outsize.tables import Embedding
+from outsize.train.jobs.job_file import job_from_flags
+from outsize.train.jobs.running import run_job
+from outsize.train.predictions import evaluate
+from outsize.train.progress import Progress
 from outsize.units import format_size
 
 Row = tuple[str, str, str]
@@ -89,6 +95,23 @@ def packed(folder: Path) -> Iterator[Row]:
         yield f"int8 bundle at width 64, {kind}", result, "0.3, 1%"
 
 
+def packed_auc(folder: Path) -> Iterator[Row]:
+    """The default model, with the same seed, on the last fifth of Criteo's rows."""
+    if not (data := os.environ.get("OUTSIZE_TEST_DATA")):
+        yield "int8 bundle's AUC on Criteo", "skipped: set OUTSIZE_TEST_DATA", "within 0.001"
+        return
+    lines = Path(data, "criteo/train.tsv").read_text().splitlines(keepends=True)
+    (rows := folder / "train.tsv").write_text("".join(lines[: -len(lines) // 5]))
+    (test := folder / "test.tsv").write_text("".join(lines[-len(lines) // 5 :]))
+    flags = {f"--{name}": value for name, value in CLICKS.items()} | {"--out": folder / "model"}
+    versions = (
+        run_job(job_from_flags([rows], flags | {"--table-dtype": dtype})).version
+        for dtype in (None, "int8")
+    )
+    exact, small = (evaluate(bundles.load(v), test, Progress()).metrics["auc"] for v in versions)
+    yield "int8 bundle's AUC on Criteo", f"{small:.5f}, against {exact:.5f}", "within 0.001"
+
+
 def publishing(folder: Path) -> Iterator[Row]:
     medians = []
     for rows in (1_000_000, 10_000_000):
@@ -121,6 +144,7 @@ CASES: dict[str, Callable[[Path], Iterator[Row]]] = {
     "drift": functools.partial(drifting, False),
     "drift-disk": functools.partial(drifting, True),
     "int8": packed,
+    "int8-auc": packed_auc,
     "publish": publishing,
     "serve": publishes,
 }

@@ -59,12 +59,14 @@ class _Exclusions:
     def __init__(self, files: Files, path: Path | None) -> None:
         keys = files.pairs(path, is_named_by_flag=False) if path else np.empty((0, 2), np.int64)
         keys = keys[np.argsort(keys[:, 0])]
-        self._users, self._items = (
-            keys[:, 0].copy(),
-            files.model.places(files.model.item, keys[:, 1]),
-        )
-        if len(keys) and self._items.min() >= len(files.model.ids):
-            files.progress.note(f"The model knows no item of {path}, so that excludes nothing.")
+        model, self._users = files.model, keys[:, 0].copy()
+        self._items = model.places(model.item, keys[:, 1])
+        is_known = np.isin(self._users, model.keys[model.user]) & (self._items < len(model.ids))
+        if path and not (len(keys) and is_known.all()):
+            files.progress.note(
+                f"{path} has {len(keys):,} pairs. In {np.count_nonzero(~is_known):,} of them, the "
+                "model never saw the user or the item."
+            )
 
     def of(self, users: Ints) -> Ints:
         starts, stops = (

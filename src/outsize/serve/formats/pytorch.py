@@ -169,7 +169,8 @@ class RecommenderServable(TorchServable):
         top, seen = _setting(inputs, "top", TOP), _setting(inputs, "exclude_seen", 0)
         users = _cells(inputs[self._model.user])
         ids, scores = self._model.recommend(users, top, exclude, bool(seen))
-        return {name: _as_bytes(ids) if name == "items" else scores for name in outputs}
+        found: Arrays = {"items": np.asarray(_as_bytes(ids)), "scores": scores}
+        return {name: found[name] for name in outputs}
 
 
 def _setting(inputs: Arrays, name: str, default: int) -> int:
