@@ -64,6 +64,7 @@ def test_every_operator_gives_torchs_values_also_for_nan_and_infinity():
         (lambda x: x.mul_(2), "it has aten.mul_"),
         (lambda x: torch.add(x, x, alpha=2), "unusual argument"),
         (lambda x: x + torch.rand(4), "it has aten.rand"),
+        (lambda x: x[:, :1].squeeze(), "a single row"),
         (lambda x: x.nan_to_num() + (x.isnan() + x.isnan()), "it has aten.add"),
         (lambda x: x.view(torch.int32).view(torch.float32), "it has aten.view.dtype"),
         (lambda x: (x.view(-1, 2, 2).mT * 2).mT.view(-1, 4), "RuntimeError"),

@@ -185,6 +185,8 @@ class Tracer:
         arrays = {leaf.array for leaf in _leaves(args[0]) if isinstance(leaf, _Codes)}
         if len(arrays) > 1 or any(isinstance(leaf, _List) for leaf in _leaves(args)):
             raise Unsuitable("it rearranges a list, or joins several inputs of ids")
+        if node.target is torch.ops.aten.squeeze.default:
+            raise Unsuitable("its squeeze would drop the batch of a single row")
         is_shaping = name in ("expand", "reshape", "view", "unflatten")
         if not is_shaping:
             _check_spares_the_batch(node, name, args, kwargs)
