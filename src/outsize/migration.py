@@ -19,6 +19,20 @@ def upgraded(document: Document) -> Document:
     return document
 
 
+def head_of(graph: Document) -> dict[str, float]:
+    """A built-in model had its labels' scale only as constants of its graph's last operators."""
+    numbers = [
+        float(given["arg"]["as_float"])
+        for node in graph["graph_module"]["graph"]["nodes"]
+        if "outsize.train.models.scaling." in (stack := node["metadata"]["nn_module_stack"])
+        if stack.endswith("Head")
+        for given in node["inputs"]
+        if "as_float" in given["arg"]
+    ]
+    names = ("offset",) if len(numbers) == 1 else ("deviation", "mean", "low", "high")
+    return dict(zip(names, numbers, strict=True))
+
+
 def _table(table: Document) -> Document:
     """A share did not describe its table, and counted steps for one kind of optimizer."""
 

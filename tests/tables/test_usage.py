@@ -272,3 +272,17 @@ def test_an_index_finds_every_key_that_was_not_erased(held, erased):
     expected = [-2 if key in erased else row for row, key in enumerate(keys)]
     assert find_keys(pairs, keys, len(keys)).tolist() == expected
     assert int((pairs[:, 1] > 0).sum()) == len(held - erased)
+
+
+def test_a_gradient_from_eval_mode_reaches_its_own_row_after_a_removal():
+    table, keys = Embedding(None, 4), torch.arange(10, 18)
+    table(keys)
+    optimizer, before = optim.SGD(table.parameters(), lr=1.0), table.take(keys)
+    loss = table.eval()(keys[[7]]).sum()
+    table.remove(keys[[0]])
+    table.put(new := torch.tensor([99]), torch.zeros(1, 4))
+    loss.backward()
+    optimizer.step()
+    before[7] -= 1
+    assert torch.equal(table.take(keys[1:]), before[1:])
+    assert not table.take(new).any()

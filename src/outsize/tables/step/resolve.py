@@ -102,9 +102,9 @@ def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
     tables = [rows_of(request.weight) for request in requests]
     growing = []
     for request, flags in zip(requests, _run(requests, tables), strict=True):
-        if request.inserts and type(request.weight) is Handle:
+        if type(request.weight) is Handle and (request.inserts or torch.is_grad_enabled()):
             (store := request.weight.store).hold(request)
-            if flags & SOME_ABSENT or store.usage:
+            if request.inserts and (flags & SOME_ABSENT or store.usage):
                 growing.append((request, store, flags))
     if not growing:
         return tables

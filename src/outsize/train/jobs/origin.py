@@ -11,7 +11,7 @@ import torch
 from pydantic import BaseModel
 from torch.optim import Optimizer
 
-from outsize import cluster
+from outsize import cluster, migration
 from outsize.bundles.manifest import GRAPH, Manifest, find_versions, is_bundle, read_manifest
 from outsize.errors import ArgumentError, BundleError, StorageError
 from outsize.feed.encoding import Encoding
@@ -213,21 +213,11 @@ def _learnt(version: Path, manifest: Manifest) -> Learnt | None:
 
 
 def _head_in_graph(version: Path) -> dict[str, float]:
-    """Release 0.1.0 has these only as constants of its last operators. No code is run for them."""
+    """No code is run for it."""
     try:
         with zipfile.ZipFile(version / GRAPH) as archive:
             [name] = (each for each in archive.namelist() if each.endswith("models/model.json"))
-            nodes = json.loads(archive.read(name))["graph_module"]["graph"]["nodes"]
-        numbers = [
-            float(given["arg"]["as_float"])
-            for node in nodes
-            if "outsize.train.models.scaling." in (stack := node["metadata"]["nn_module_stack"])
-            if stack.endswith("Head")
-            for given in node["inputs"]
-            if "as_float" in given["arg"]
-        ]
-        names = ("offset",) if len(numbers) == 1 else ("deviation", "mean", "low", "high")
-        return dict(zip(names, numbers, strict=True))
+            return migration.head_of(json.loads(archive.read(name)))
     except (OSError, zipfile.BadZipFile, LookupError, ValueError) as error:
         raise BundleError(f"{version / GRAPH} does not hold the labels' scale: {error}") from None
 
