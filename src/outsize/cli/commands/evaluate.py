@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
+from outsize.cli.imports import importing
 from outsize.cli.record_options import Columns, Exclude, File, Model, TextEncoding
 
 
@@ -16,17 +17,19 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Score a built-in model on a record file that has the labels, or new interactions."""
-    from outsize import bundles
-    from outsize.bundles.recommender import recommends
-    from outsize.feed.names import parse_names
-    from outsize.storage.paths import at_home
-    from outsize.train.predictions import evaluate
-    from outsize.train.progress import Display, figures
-    from outsize.train.recommendations import Files, evaluate_recommendations
-    from outsize.train.saved_tables import describe_unseen
+    with importing():
+        from outsize import bundles
+        from outsize.bundles.recommender import recommends
+        from outsize.feed.names import parse_names
+        from outsize.storage.paths import at_home
+        from outsize.train.predictions import evaluate
+        from outsize.train.progress import Display, figures
+        from outsize.train.recommendations import Files, evaluate_recommendations
+        from outsize.train.saved_tables import describe_unseen
+
+        bundle = bundles.load(at_home(model))  # which imports much of torch
 
     with Display() as display:
-        bundle = bundles.load(at_home(model))
         names, file = parse_names(columns), at_home(file)
         if recommends(bundle) or exclude:
             files = Files(bundle, display, names, encoding)

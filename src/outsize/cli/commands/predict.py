@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
+from outsize.cli.imports import importing
 from outsize.cli.record_options import Columns, File, Model, Raw, TextEncoding, csv_output
 
 
@@ -16,17 +17,20 @@ def command(
     raw: Raw = False,
 ) -> None:
     """Print a prediction for each row of a record file, as CSV."""
-    from outsize import bundles
-    from outsize.feed.names import parse_names
-    from outsize.storage.paths import at_home
-    from outsize.train.predictions import write_predictions
-    from outsize.train.progress import Display
+    with importing():
+        from outsize import bundles
+        from outsize.feed.names import parse_names
+        from outsize.storage.paths import at_home
+        from outsize.train.predictions import write_predictions
+        from outsize.train.progress import Display
+
+        bundle = bundles.load(at_home(model))  # which imports much of torch
 
     out = csv_output()
     # A bar would be drawn in among the rows.
     with Display(bar=not out.isatty()) as display:
         write_predictions(
-            bundles.load(at_home(model)),
+            bundle,
             at_home(file),
             out,
             display,

@@ -2,6 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
+from outsize.cli.imports import importing
 from outsize.cli.record_options import Columns, Exclude, File, Model, Raw, TextEncoding, csv_output
 
 
@@ -18,17 +19,20 @@ def command(
     raw: Raw = False,
 ) -> None:
     """Print the best items for each user of a record file, as CSV."""
-    from outsize import bundles
-    from outsize.feed.names import parse_names
-    from outsize.storage.paths import at_home
-    from outsize.train.progress import Display
-    from outsize.train.recommendations import Files, write_recommendations
+    with importing():
+        from outsize import bundles
+        from outsize.feed.names import parse_names
+        from outsize.storage.paths import at_home
+        from outsize.train.progress import Display
+        from outsize.train.recommendations import Files, write_recommendations
+
+        bundle = bundles.load(at_home(model))  # which imports much of torch
 
     out = csv_output()
     # A bar would be drawn in among the rows.
     with Display(bar=not out.isatty()) as display:
         write_recommendations(
-            Files(bundles.load(at_home(model)), display, parse_names(columns), encoding),
+            Files(bundle, display, parse_names(columns), encoding),
             at_home(file),
             out,
             top=top,

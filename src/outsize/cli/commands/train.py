@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from outsize.cli.imports import importing
 from outsize.errors import ArgumentError
 
 
@@ -162,14 +163,15 @@ def command(
             "either --label or --user and --item, or a job file whose name ends in .toml."
         )
 
-    from outsize import cluster
-    from outsize.cli.display import news, summary
-    from outsize.storage.paths import at_home
-    from outsize.train.jobs.follower import follow as follow_folder
-    from outsize.train.jobs.job_file import FLAGS, job_from_file, job_from_flags
-    from outsize.train.jobs.running import run_job
-    from outsize.train.progress import Display
-    from outsize.train.signals import Stopped
+    with importing():
+        from outsize import cluster
+        from outsize.cli.display import news, summary
+        from outsize.storage.paths import at_home
+        from outsize.train.jobs.follower import follow as follow_folder
+        from outsize.train.jobs.job_file import FLAGS, job_from_file, job_from_flags
+        from outsize.train.jobs.running import run_job
+        from outsize.train.progress import Display
+        from outsize.train.signals import Stopped
 
     flags = {
         flag: value.value if isinstance(value, StrEnum) else value

@@ -157,6 +157,8 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     keys = _cells([data.train, *held_out], progress, "noting the optimizer's state")
     if job.model.is_bounded:
         memory, keys = memory.kept_for(model, layout, storage), model.held_cells()
+    elif not origin and cluster.size() == 1:  # The same categories, each only once.
+        keys = model.held_cells()
     ending = {
         "table_steps": memory.note_state(model, optimizers, keys),
         "rows": rows + sum(map(len, held_out)),
