@@ -68,15 +68,15 @@ def own_model(kind, folder, loss=functional.binary_cross_entropy_with_logits):
         return model(*samples(30)[:][:2]), [record["valid"] for record in result.history]
 
 
-def built_in(folder, name):
-    flags = {"--label": "y", "--numeric": "n", "--model": name, "--epochs": 2, "--batch-size": 50}
-    flags |= {"--out": folder / f"{name}{cluster.size()}", "--valid-fraction": 0.25}
+def built_in(folder, name, kind="--categorical"):
+    flags = {"--label": "y", kind: "a,b", "--model": name, "--epochs": 2, "--batch-size": 50}
+    flags |= {"--out": folder / f"{name}{kind}{cluster.size()}", "--valid-fraction": 0.25}
     job = job_from_flags([folder / "rows.csv"], flags)
     with read_records(job, Progress()) as records:
         trained = train_built_in(Training(job, Start(False, ""), Progress(), records), ExitStack())
         rows = next(iter(Feed(records, 1000, sharded=False)))
     with torch.no_grad():
-        predictions = trained.model(rows["categorical"], rows["numeric"])["prediction"]
+        predictions = trained.model.predict(rows)
     report = trained.report
     return predictions, report.metrics, report.baseline, report.table_rows
 
@@ -114,6 +114,7 @@ def everything(folder):
     own = folder / str(cluster.size())
     models = {kind.__name__: own_model(kind, own / kind.__name__) for kind in (Dense, WithTables)}
     models |= {name: built_in(folder, name) for name in ("mf", "dlrm")}
+    models["numbers"] = built_in(folder, "deepfm", "--numeric")
     stopped = failure(own / "stopped", terminate)
     models["draw"] = draws_after_resuming(folder)
     return models, stopped, failure(own / "diverged", lambda loss: loss * torch.nan)

@@ -159,16 +159,21 @@ def make_loss(
     way = link(model.intercept.device)
     bias_prior = _BIAS_PRIOR * _others(model)
 
+    def take(categories: Categories, cells: Cells) -> Tensor:
+        if not model.columns:  # Then a worker with an empty share does not come here.
+            return torch.zeros(0, categories.table.embedding_dim)
+        return categories.take(cells.tagged)
+
     def loss(batch: Batch, epoch: int) -> torch.Tensor:
         # These travel to a GPU while the host looks the categories up.
         coming = {n: way.up(batch[n]) for n in ("numeric", "label", "weight") if n in batch}
         cells = Cells.of(batch, model.encoding)
-        counts = memory.take(cells.tagged)[:, 0] if min_count > 1 or not anchors else None
+        counts = take(memory, cells)[:, 0] if min_count > 1 or not anchors else None
         is_rare = counts < min_count if counts is not None and min_count > 1 else None
         biases, factors = model.look_up(cells if is_rare is None else cells.without(is_rare))
         numeric = coming["numeric"].get() if "numeric" in coming else None
         if anchors:
-            held = way.up(anchors.categories.take(cells.tagged)).get()
+            held = way.up(take(anchors.categories, cells)).get()
             biases, factors = anchors.slowed(held, biases, factors)
             priors = bias_prior, _factor_prior(model, prior_epoch) * _SETTLED
             penalty = anchors.penalty(held, cells, (biases, factors), priors, numeric)
