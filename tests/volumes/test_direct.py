@@ -14,30 +14,35 @@ from torch.nn import functional
 from outsize.errors import ArgumentError
 from outsize.kernels import convolution, launch, winograd
 from outsize.kernels.blocks import FORMS, blocks_for, grids_for
-from outsize.kernels.catalog import Kernel
+from outsize.kernels.catalog import OPERATIONS, Kernel
 from outsize.kernels.compiler import compile_object
 from outsize.kernels.target import Target, host
 from outsize.volumes import direct
 
-AVX2 = Target(host().triple, "haswell", "+avx,+avx2,+fma")
+NARROWER = {
+    "avx2": Target(host().triple, "haswell", "+avx,+avx2,+fma"),
+    "sse2": Target(host().triple, "x86-64", ""),  # Its vectors are as long as NEON's.
+}
 ONES, SAME = (1, 1, 1), ((1, 1),) * 3
 
 
-@pytest.fixture(scope="module", params=["host", pytest.param("avx2", marks=pytest.mark.big)])
+@pytest.fixture(
+    scope="module",
+    params=["host", *(pytest.param(name, marks=pytest.mark.big) for name in NARROWER)],
+)
 def target(request):
     if request.param == "host":
         yield host()
         return
     if not host().has("avx512f"):
-        pytest.skip("only a processor with AVX-512 has a second target to run")
+        pytest.skip("only a processor with AVX-512 has the other targets to run")
+    chosen = NARROWER[request.param]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution, "host", lambda: AVX2)
-        patch.setattr(winograd, "host", lambda: AVX2)
-        for kernel in map(
-            Kernel, ("convolve", "correlate", "winograd", "winograd_gradient", "pack")
-        ):
-            patch.setitem(launch._functions, kernel, launch._link(compile_object(kernel, AVX2)))
-        yield AVX2
+        patch.setattr(convolution, "host", lambda: chosen)
+        patch.setattr(winograd, "host", lambda: chosen)
+        for kernel in (Kernel(name) for name, operation in OPERATIONS.items() if operation.emitted):
+            patch.setitem(launch._functions, kernel, launch._link(compile_object(kernel, chosen)))
+        yield chosen
 
 
 @pytest.fixture
@@ -293,7 +298,21 @@ def test_a_relu_that_is_read_through_treats_infinities_and_nan_as_torchs(target)
     assert_close(found, x.relu().double())
 
 
-def test_moments_are_exact_far_from_zero_on_any_number_of_threads(threads):
+@pytest.mark.parametrize("slope", [0.0, 0.1])
+def test_an_activations_gradient_is_torchs(target, slope):
+    x, grad = torch.randn(2, 2, 3, 4, 5, 21)
+    x[..., ::4], factors = 0, torch.randn(2, 2, 3, 1, 1, 1)
+    factors[1, 0] = 0  # So that some values lie on the kink.
+    leaves = [one.double().requires_grad_() for one in (x, factors, torch.full((3,), slope))]
+    result = functional.prelu(leaves[0] * leaves[1][0] + leaves[1][1], leaves[2])
+    expected = torch.autograd.grad(result, leaves, grad.double())
+    sums = direct.activation_grad(direct.Activated(x, factors, slope), grad, grad)
+    found = grad, sums[:2].reshape(factors.shape), sums[2].sum(0)
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs)
+
+
+def test_moments_are_exact_far_from_zero_on_any_number_of_threads(target, threads):
     whole = torch.randn(2, 3, 20, 30, 41) + 1e5
     for x in (whole, whole[:, 1:, 2:, :-1, 3:]):
         threads(1)
