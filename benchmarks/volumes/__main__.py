@@ -29,7 +29,7 @@ def main() -> None:
         "--network", action="append", choices=unets.NETWORKS, help="only this one; may be repeated"
     )
     parser.add_argument("--avx2", action="store_true", help="keep all sides from using AVX-512")
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=2, help="with 1, networks get CPU time")
     parser.add_argument("--stock", action="store_true", help="leave torch's huge pages off")
     parser.add_argument("--here", choices=CASES, help=argparse.SUPPRESS)
     options = parser.parse_args()

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 Calls = dict[str, Callable[[], object]]
 
 
@@ -21,9 +23,11 @@ def measure(call: Callable[[], object]) -> Cost:
     time.sleep(0.2)  # Let the last contender's threads stop spinning.
     ctypes.CDLL(None).malloc_trim(0)  # Or else one contender would live on what another freed.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, start = _peak_bytes(), time.perf_counter()
+    # One thread is timed by the processor's clock, which other programs disturb less.
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    before, start = _peak_bytes(), clock()
     result = call()
-    cost = Cost(time.perf_counter() - start, _peak_bytes() - before)
+    cost = Cost(clock() - start, _peak_bytes() - before)
     del result
     return cost
 
