@@ -171,9 +171,9 @@ def test_a_result_leaves_after_the_next_tile_is_queued_through_one_buffer(gpu, t
     events, pinned = [], set()
     forward, pieces = sweeps.Visit.forward, staging.Staging._pieces
 
-    def computing(visit, target):
+    def computing(visit, *places):
         events.append("tile")
-        return forward(visit, target)
+        return forward(visit, *places)
 
     def crossing(self, parcel):
         events.append("in" if parcel.dense.shape[1] == 1 else "out")
