@@ -24,7 +24,8 @@ def trained(image: Tensor, labels: Tensor) -> nn.Module:
     model = DynUNet(3, 1, 3, [3] * 3, [1, 2, 2], [2, 2], filters=(32, 64, 128))
     tiled, optimizer = volumes.Tiled(model), torch.optim.Adam(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, STEPS)
-    centres = (labels > 0).nonzero()
+    some_air = (torch.rand(labels.shape) < 0.2) & (labels == 0)
+    centres = ((labels > 0) | some_air).nonzero()
     for centre in centres[torch.randint(len(centres), [STEPS])]:
         corner = (centre - PATCH // 2).clamp(min=0).minimum(torch.tensor(image.shape) - PATCH)
         box = (None, *(slice(at, at + PATCH) for at in corner.tolist()))
