@@ -139,7 +139,7 @@ def workers(request, folder, alone):
     return cluster.run(everything, folder, workers=request.param)
 
 
-@pytest.mark.parametrize("name", ["Dense", "WithTables", "mf", "dlrm"])
+@pytest.mark.parametrize("name", ["Dense", "WithTables", "mf", "dlrm", "numbers"])
 def test_any_number_of_workers_gives_the_same_model_and_metrics(alone, workers, name):
     for models, _, _ in workers:
         assert_close(models[name], alone[name], rtol=1e-4, atol=1e-5)
