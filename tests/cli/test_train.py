@@ -33,7 +33,7 @@ def test_each_run_saves_the_next_version_and_reports_beside_a_constant(clicks, t
     first = train(clicks, *flags, "--numeric", "n")
     assert 'Training ensemble to predict "y" (binary)' in first.stderr
     assert "categorical: C1, C2" in first.stderr
-    assert re.search(r"metrics are in .*runs/1 \([\d.]+ KiB\)\n$", first.stdout)
+    assert re.search(r"metrics are in .*runs/1 \([\d.]+ MiB\)\n$", first.stdout)
     assert "AUC 1.0000 (a constant gets 0.5000)" in first.stdout
 
     second = train(clicks, *flags, "--categorical", "C1,C2", "--task", "regression", "--json")

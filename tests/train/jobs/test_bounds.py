@@ -51,7 +51,9 @@ def test_min_count_is_of_the_file_and_not_of_all_epochs(tmp_path):
     assert keys_held(bounded) == set(read_keys("user", common).tolist())
 
 
-@pytest.mark.parametrize("more", [{}, {"table_memory": "16MiB"}])
+@pytest.mark.parametrize(
+    "more", [{}, pytest.param({"table_memory": "16MiB"}, marks=pytest.mark.big)]
+)
 def test_old_rows_go(tmp_path, more):
     bounded, counts = job(tmp_path, 0, max_age=2, **more)
     assert read_keys("user", ["u1"])[0] in (held := keys_held(bounded))
