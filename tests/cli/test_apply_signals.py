@@ -18,7 +18,8 @@ from outsize.volumes.running.forward import Run
 
 def stall(run, fraction):
     os.write(1, b"working\\n")
-    time.sleep(100)
+    for _ in range(1000):  # A signal that comes just before a sleep waits for its end.
+        time.sleep(0.1)
     os._exit(3)
 
 def make():

@@ -32,7 +32,7 @@ def test_every_kernel_cross_compiles_to_neon_without_library_calls(kernel):
     assert re.search(r"\b(ldadd|ldxr)\b", text)
     if kernel.dtype:
         assert re.search(r"\bv\d+\.4s\b", text)
-    if kernel.dtype and kernel.operation not in ("fill", "coalesce"):
+    if kernel.dtype and kernel.operation not in ("fill", "coalesce", "spread"):  # No lookups.
         assert "prfm" in text
 
 

@@ -114,7 +114,7 @@ class Signature:
 
     @cached_property
     def list_columns(self) -> tuple[str, ...]:
-        return tuple(port.name for port in self.inputs if port.is_list)
+        return tuple(port.name for port in self.ports.values() if port.is_list)
 
     def usage(self) -> str:
         return f"The model's inputs are {', '.join(port.name for port in self.inputs)}."

@@ -91,7 +91,7 @@ class Scheduler:
         wanted = tuple(outputs) or signature.output_names
         batching = self._batching
         for column in signature.list_columns:
-            if inputs[column].ndim == 2:
+            if column in inputs and inputs[column].ndim == 2:
                 inputs = {**inputs, column: as_cells(inputs[column])}
         rows = 0
         if (audit := self._audits.get(name)) and audit.joins and not alone:

@@ -156,9 +156,9 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
             raise Stopped(stop.number, report.steps, training.snapshot) from None
     keys = _cells([data.train, *held_out], progress, "noting the optimizer's state")
     if job.model.is_bounded:
-        memory, keys = memory.kept_for(model, layout, storage), model.held_cells()
+        memory, keys = memory.kept_for(model, layout, storage), model.held_cells(_SCAN_ROWS)
     elif not origin and cluster.size() == 1:  # The same categories, each only once.
-        keys = model.held_cells()
+        keys = model.held_cells(_SCAN_ROWS)
     ending = {
         "table_steps": memory.note_state(model, optimizers, keys),
         "rows": rows + sum(map(len, held_out)),

@@ -174,11 +174,11 @@ class RecordModel(nn.Module):
         )
         return biases, factors
 
-    def held_cells(self) -> Iterator[Cells]:
+    def held_cells(self, at_once: int = _AT_ONCE) -> Iterator[Cells]:
         """All keys that have rows, a few of one table at a time."""
         nothing = torch.empty(0, dtype=torch.int64)
         for name in self.columns:
-            for keys in self.factors[name].keys().split(_AT_ONCE):
+            for keys in self.factors[name].keys().split(at_once):
                 yield Cells([keys if each == name else nothing for each in self.columns], 0, 0, ())
 
     def dense(self, biases: Tensor, numeric: Tensor | None) -> Dense:
