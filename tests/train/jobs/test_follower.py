@@ -19,6 +19,7 @@ from outsize.feed.records import inbox
 from outsize.train.jobs import follower
 from outsize.train.jobs.job_file import job_from_flags
 from outsize.train.jobs.running import run_job
+from outsize.train.models.stream import Stream
 from outsize.train.progress import Progress
 from outsize.train.signals import Stopped
 
@@ -112,6 +113,53 @@ def test_runs_over_files_and_followers_go_on_from_each_other(tmp_path, follow):
     run_job(job_from_flags([folder / "3.csv"], flags))
     again = follow(job(folder, tmp_path / "n", weights=tmp_path / "day", steps=1))
     assert again.published[0].metrics["log_loss"] < 0.3
+
+
+def test_counts_are_estimated_from_a_published_version(tmp_path, follow, monkeypatch):
+    def inherit(self, *arguments):
+        usual(self, *arguments)
+        counts.extend(self.counts["item"].take(self.model.factors["item"].keys())[:, 0].tolist())
+
+    usual, counts = Stream.inherit, []
+    monkeypatch.setattr(Stream, "inherit", inherit)
+    put(tmp_path / "in/0.csv", HEADER + lines(0, 500))
+    follow(job(tmp_path / "in", tmp_path / "m", model="mf"))
+    monkeypatch.setattr(bundles.Publisher, "publish", lambda _: None)
+    put(tmp_path / "next/0.csv", HEADER + lines(1))
+    follow(job(tmp_path / "next", tmp_path / "n", weights=tmp_path / "m", steps=1))
+    assert (len(counts), sum(counts)) == (5, pytest.approx(500))
+
+
+def test_a_link_or_a_touch_after_a_move_repeats_no_row(tmp_path, follow, models):
+    put(day := tmp_path / "in/day.csv", HEADER + lines(0))
+    put(tmp_path / "elsewhere.csv", HEADER + lines(1, 10))
+    (link := tmp_path / "in/latest.csv").symlink_to("day.csv")
+    for name in ("a.csv", "b.csv"):
+        (tmp_path / "in" / name).symlink_to(tmp_path / "elsewhere.csv")
+
+    def archive():
+        link.unlink()
+        put(day.rename(tmp_path / "in/old.csv"), "", "a", age=9)
+
+    seen = follow(job(tmp_path / "in", tmp_path / "m", label="price"), archive)
+    assert seen.published[-1].rows == 110
+
+
+def test_rows_that_differ_only_in_their_lists_are_new(tmp_path, follow, models):
+    def write(tags, age):
+        put(tmp_path / "in/0.csv", "tags,y\n" + f"{tags},0\nb|c,1\n" * 5, age=age)
+
+    write("a|b", 9)
+    seen = follow(job(tmp_path / "in", tmp_path / "m"), lambda: write("a|d", 5))
+    assert seen.published[-1].rows == 20
+
+
+def test_a_file_that_is_renamed_twice_keeps_its_latest_entry(tmp_path):
+    put(tmp_path / "log.2", "a,b\n1,2\n")
+    now = inbox.Stamp.of(tmp_path / "log.2")
+    before = now._replace(size=4, modified=0)
+    saved = {"log.1": [now, 9, "", 9], "log": [before, 5, "", 5]}
+    assert inbox.Inbox(tmp_path, tmp_path / "m", saved).finished() == []
 
 
 def test_each_row_is_used_once_whatever_happens_to_its_file(tmp_path, follow, models):

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
+from outsize.feed.encoding import rows_of
 from outsize.feed.records.dataset import by_numbers, is_data
 from outsize.feed.records.parquet import MAGIC
 from outsize.feed.records.text import DECOMPRESSORS
@@ -100,6 +100,14 @@ class Inbox:
                 is_wanted = is_data([name]) and not name.lower().endswith(_DRAFTS)
                 if is_wanted and (stamp := Stamp.of(path := Path(parent, name))):
                     found[str(path.relative_to(self.folder))] = stamp
+        links = [name for name in found if (self.folder / name).is_symlink()]
+        root = self.folder.resolve()
+        targets = {root / name for name in found.keys() - links} if links else set()
+        # A link such as "latest.csv" would have its file's rows used twice.
+        for name in sorted(links, key=lambda name: (name not in self.entries, name)):
+            if (target := (root / name).resolve()) in targets:
+                del found[name]
+            targets.add(target)
         return found
 
     def _is_output(self, parent: str, name: str) -> bool:
@@ -108,12 +116,14 @@ class Inbox:
     def _follow_moves(self, present: Mapping[str, Stamp]) -> None:
         """A renamed file keeps its entry. If only its inode was reused, the digest will differ."""
         inodes = {name: stamp.inode for name, stamp in present.items()}
-        left = {e.stamp.inode: e for n, e in self.entries.items() if inodes.get(n) != e.stamp.inode}
+        # A name that a file has left keeps an old entry until its next file is read.
+        entries = sorted(self.entries.items(), key=lambda each: each[1].stamp.modified)
+        left = {e.stamp.inode: e for n, e in entries if inodes.get(n) != e.stamp.inode}
         for name, inode in inodes.items():
             own = self.entries.get(name)
             if (old := left.get(inode)) and (own is None or own.stamp.inode != inode):
-                has_grown = present[name].size > old.stamp.size and old.rows > _TELLING
-                if has_grown or present[name] == old.stamp:
+                may_go_on = present[name].size >= old.stamp.size and old.rows > _TELLING
+                if may_go_on or present[name] == old.stamp:
                     self.entries[name] = old
         homes = {inode: name for name, inode in inodes.items()}
         for name, entry in list(self.entries.items()):
@@ -160,10 +170,9 @@ def digest_rows(batches: Iterable[Batch], rows: int) -> str:
     """Of a file's first `rows` rows but the last, which a writer may yet have been completing."""
     left, digest = max(rows - 1, 1), xxhash.xxh3_128()
     for batch in batches:
-        parts = [batch[n].numpy()[:left] for n in ("label", "categorical", "numeric") if n in batch]
-        digest.update(
-            np.hstack([np.ascontiguousarray(p).reshape(len(p), -1).view("u1") for p in parts])
-        )
-        if (left := left - len(parts[0])) <= 0:
+        part = rows_of(batch, 0, left)
+        for name in sorted(part.keys() - {"weight"}):
+            digest.update(part[name].numpy().tobytes())
+        if (left := left - len(part["label"])) <= 0:
             break
     return digest.hexdigest()

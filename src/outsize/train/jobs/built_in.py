@@ -126,7 +126,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
         pace = replace(pace, validates_at_start=True)
     keep_averaging(model, optimizers[-1], pace.epoch_steps)
     counters = [memory, *([anchors.categories] if anchors else [])]
-    _count(data.train, counters, progress)
+    count_categories(data.train, counters, progress)
     if not origin and name == "ensemble":
         with Feed(data.train, _SCAN_ROWS, shuffle=True, sharded=False) as sample:
             set_trust(model, memory, next(iter(sample)))
@@ -144,7 +144,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
         name, learner, feed, pace, validation, learnt=learnt.model_dump(), memory=memory
     )
     if held_out:
-        _count(data.valid, counters, progress)
+        count_categories(data.valid, counters, progress)
         parts = [data.valid]
         if name == "ensemble" and not origin and len(data.train) <= _SMALL:
             # A running mean hardly notices one short pass, and each row of a small file counts.
@@ -212,7 +212,7 @@ def _go_on(
             origin.load_optimizers(model, optimizers)
     elif past.row_layout is None:
         progress.note("It has no counts, so they are estimated, and the optimizer starts anew.")
-        _count(today[0], [anchors.categories], progress)
+        count_categories(today[0], [anchors.categories], progress)
         origin.estimate_counts(model, memory, anchors.categories, len(today[0]))
     else:
         progress.note("It was trained by another optimizer, so this one starts anew.")
@@ -283,7 +283,7 @@ def _cells(parts: Sequence[Records], progress: Progress, stage: str) -> Iterator
     return (Cells.of(batch, parts[0].encoding) for batch in batches)
 
 
-def _count(records: Records, counters: Sequence[Categories], progress: Progress) -> None:
+def count_categories(records: Records, counters: Sequence[Categories], progress: Progress) -> None:
     for cells in _cells([records], progress, "counting"):
         for counter in counters:
             counter.count(cells.tagged[cluster.rank() :: cluster.size()])

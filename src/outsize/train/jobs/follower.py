@@ -33,6 +33,7 @@ from outsize.train.jobs.built_in import (
     Scales,
     build_model,
     choose_model,
+    count_categories,
     describe,
     measure,
     open_storage,
@@ -248,6 +249,10 @@ class Follower:
             with ExitStack() as stack:
                 storage = open_storage(job, encoding, _SCAN_ROWS, 1, stack, continues=True)
                 origin.load(model, memory := Memory(layout, storage), storage, keeps)
+                if learnt.row_layout is None:
+                    today = Categories(1, storage, "anchors")
+                    count_categories(records, [today], Progress())
+                    origin.estimate_counts(model, memory, today, len(records))
                 stream.inherit(memory, learnt.table_steps if keeps else None)
         elif model.columns:
             counts = Categories(1, IN_MEMORY, "counts")
