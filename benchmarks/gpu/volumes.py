@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from benchmarks.volumes.networks import FORMATS, cube, in_format
+from benchmarks.volumes.peers import FORMATS, cube, in_format
 from outsize import volumes
 from outsize.devices.choice import runtime
 from outsize.devices.state import exact_float32, release, synchronize

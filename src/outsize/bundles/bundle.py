@@ -83,7 +83,8 @@ class Bundle:
 def _graph_of(manifest: Manifest) -> object:
     """All of a version but its values."""
     named = manifest.stored_names
-    values = {"created", "files", "tensors", "tables"}
+    values: dict[str, Any] = dict.fromkeys(("created", "files", "tensors", "tables"), True)
+    values["metadata"] = {"learnt"}  # which only training reads
     return manifest.files[GRAPH].whole, named, manifest.model_dump_json(exclude=values)
 
 

@@ -31,7 +31,7 @@ from outsize.bundles.manifest import (
 )
 from outsize.bundles.original import unwrapped
 from outsize.bundles.signature import dtype_name
-from outsize.bundles.writer import now, save, write_version
+from outsize.bundles.writer import as_json, now, save, write_version
 from outsize.errors import ArgumentError, BundleError
 from outsize.storage.checksums import DamagedError, check_file, digest_of
 from outsize.storage.commits import commit, draft_folder, numbered_folders, retire_unless_held
@@ -139,7 +139,8 @@ class Publisher:
             tables = [_next_table(files, model, table, changes) for table in old.tables]
             tensors = _next_tensors(files, model, last, draft)
             new = {"tables": tuple(tables), "tensors": tensors, "files": files.checksums}
-            write_manifest(draft, old.model_copy(update=new | {"created": now()}))
+            facts = {"created": now(), "metadata": as_json(self._options.get("metadata") or {})}
+            write_manifest(draft, old.model_copy(update=new | facts))
             return commit(draft)
 
     def _prune(self) -> None:

@@ -101,7 +101,7 @@ def write_version(
     described = {
         "independent_rows": independent_rows,
         "encoding": encoding.to_json() if encoding else None,
-        "metadata": _as_json(metadata or {}),
+        "metadata": as_json(metadata or {}),
         "is_published": is_published,
     }
     with by_position(inner := unwrapped(model), example_args) as args:
@@ -206,7 +206,7 @@ def _check_encoding(encoding: Encoding | None, args: tuple[Any, ...]) -> None:
             )
 
 
-def _as_json(metadata: dict[str, Any]) -> dict[str, Any]:
+def as_json(metadata: dict[str, Any]) -> dict[str, Any]:
     try:
         return dict(json.loads(json.dumps(metadata)))
     except (TypeError, ValueError) as error:

@@ -104,7 +104,7 @@ def test_a_table_on_a_gpu_is_shared_and_patched_as_any_other(gpu, tmp_path):
     folder = bundles.save(table, (IDS,), tmp_path)
     [saved] = read_manifest(folder).tables
     entry, _patch = saved.matrices
-    assert (folder / entry.file).samefile(tmp_path / "1" / entry.file)
+    assert (folder / entry.file).samefile(tmp_path / "1/tables/0.safetensors")
     assert torch.equal(bundles.load(folder, gpu)(IDS), table(IDS))
 
 
@@ -150,8 +150,8 @@ def test_an_archive_from_a_gpu_is_read_without_that_gpu(gpu, tmp_path):
     assert_near(program(x), model(x))
     assert torch.load(tmp_path / "x.pt").device == gpu
 
-    code = "import sys; from outsize.bundles.archives import load_archive as load; "
-    code += "program, _ = load(sys.argv[1]); program.run(program.example())"
+    code = "import pathlib, sys; from outsize.bundles.archives import load_archive as load; "
+    code += "program, _ = load(pathlib.Path(sys.argv[1])); program.run(program.example())"
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     subprocess.run([sys.executable, "-c", code, tmp_path / "model.pt2"], env=hidden, check=True)
 

@@ -63,6 +63,7 @@ def built_in(tmp_path):
         flags |= {
             "label": "y",
             "numeric": "x",
+            "categorical": "a,b",
             "model": "dlrm",
             "out": tmp_path / "out",
             "epochs": 1,

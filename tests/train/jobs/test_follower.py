@@ -102,6 +102,8 @@ def test_versions_follow_the_files_with_one_tracing(tmp_path, follow, monkeypatc
     assert (len([*out.glob("[0-9]*")]), len([*out.glob("follow/[0-9]*")])) == (3, 2)
     clicked, ignored = bundles.load(out).predict(ASKED)["prediction"][:2]
     assert clicked > ignored
+    assert bundles.load(published[-2].version)._with_values_of(published[-1].version)
+    assert bundles.load(out).metadata["learnt"]["rows"] == 400
 
 
 @pytest.mark.big

@@ -114,7 +114,8 @@ def _solve(own: Tensor, other: Tensor, matrix: _Matrix) -> tuple[Tensor, Tensor]
         starts = matrix.starts[start : start + _AT_ONCE + 1]
         cells, rows = slice(int(starts[0]), int(starts[-1])), slice(start, start + _AT_ONCE)
         diagonal = spectrum.float().clamp(min=0) + matrix.priors[rows, None]
-        part = _Matrix(starts - starts[0], *(each[cells] for each in matrix[1:4]), diagonal)
+        columns, confidences, targets = (each[cells] for each in matrix[1:4])
+        part = _Matrix(starts - starts[0], columns, confidences, targets, diagonal)
         _descend(own[rows], other, squares, part)
     return own, other
 

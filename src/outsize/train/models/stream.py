@@ -75,7 +75,7 @@ class Stream:
             squares = squares + self._priors[1] * factors.square().sum(1)
             penalty = (squares / (counts.detach() + times[places])).sum() / 2
             total = loss + penalty - counts.sum()  # whose step adds one for each cell
-        total.backward()  # type: ignore[no-untyped-call]
+        total.backward()
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
