@@ -246,6 +246,7 @@ def test_wide_layers_are_as_accurate_as_narrow_ones(by_winograd, inputs, outputs
 @pytest.mark.parametrize("value", [math.inf, math.nan, 3e38])
 def test_winograd_leaves_what_is_not_finite_to_the_direct_kernel(by_winograd, value):
     x, weight = torch.randn(1, 16, 8, 8, 22), torch.rand(16, 16, 3, 3, 3)
+    weight[-1, -1] *= -1
     direct.conv(x, weight, padding=SAME)
     x[0, 3, 5, 1:4, 21] = value * torch.tensor([0, 1, 0]) if value < 1e39 else value
     found = direct.conv(x, weight / 2, padding=SAME)
@@ -254,6 +255,17 @@ def test_winograd_leaves_what_is_not_finite_to_the_direct_kernel(by_winograd, va
     grad = torch.rand(found.shape) / 2
     expected = torch.nn.grad.conv3d_weight(x.double(), weight.shape, grad.double(), padding=1)
     assert_close(direct.conv_weight_grad(x, grad, weight.shape, padding=SAME), expected)
+
+
+@pytest.mark.parametrize("sign", [1.0, -1.0])
+def test_a_filter_that_counts_a_masks_voxels_is_exact(by_winograd, sign):
+    mask = (torch.rand(1, 1, 8, 8, 22) > 0.95).float().repeat(1, 16, 1, 1, 1)
+    weight = torch.full((16, 16, 3, 3, 3), sign)
+    expected = functional.conv3d(mask.double(), weight.double(), padding=1).float()
+    assert torch.equal(direct.conv(mask, weight, padding=SAME), expected)
+    weight[-1, -1] *= -1
+    direct.conv(mask, weight, padding=SAME)
+    assert by_winograd == [False, True]
 
 
 def test_winograd_keeps_to_its_views_and_its_bits(by_winograd, threads):

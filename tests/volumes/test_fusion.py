@@ -112,3 +112,20 @@ def test_frozen_layers_are_folded_below_those_that_learn(check):
 @pytest.mark.parametrize("size", [(1, 2, 3), (7, 9, 11)])
 def test_trilinear_doubling_and_its_gradient_are_torchs(check, size):
     check(nn.Upsample(scale_factor=2, mode="trilinear"), torch.randn(2, 3, *size), tiles=27)
+
+
+def test_a_relu_that_is_folded_stops_an_infinite_gradient(check):
+    class Magnitude(nn.Module):
+        def forward(self, x, y):
+            return ((x - 1).relu() + (y - 1).relu()).sqrt()
+
+    check(Magnitude(), *torch.randint(4, (2, 1, 2, 4, 5, 21)).float(), tiles=1)
+
+
+def test_one_slope_may_serve_several_parts(check):
+    class Shared(nn.Conv3d):
+        def forward(self, x):
+            parts = [functional.prelu(part, self.bias[0]) for part in (x, -x, x)]
+            return super().forward(torch.cat(parts, 1)) + parts[0]
+
+    check(Shared(6, 2, 3, padding=1, groups=2), torch.randn(2, 2, 5, 6, 7), tiles=2)

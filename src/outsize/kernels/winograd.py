@@ -116,6 +116,14 @@ def _fields(stencil: Stencil, choice: Choice, chunk: int, sum_floats: int) -> di
     )
 
 
+def _has_one_sign(weights: NDArray[np.float32]) -> bool:
+    """Such filters count or average, and models rely on their exact zeros and their sign.
+
+    A learnt filter is told by its first output's weights, without a pass over the rest.
+    """
+    return not any(part.min() < 0 < part.max() for part in (weights[:, 0], weights))
+
+
 def convolve(stencil: Stencil, operands: Operands) -> bool:
     """Return whether it was done. If not, `out` may have changed, but no other operand has.
 
@@ -127,6 +135,7 @@ def convolve(stencil: Stencil, operands: Operands) -> bool:
         choice is None
         or not all(one is None or one.has_dense_rows for one in (source, add, out))
         or (add and add.entries["address"][0, 0] == out.entries["address"][0, 0])
+        or _has_one_sign(operands.weights)
     ):
         return False
     chunk = -(-stencil.inputs // -(-stencil.inputs // _CHUNK))
