@@ -40,7 +40,7 @@ def put(path, text, mode="w", age=5):
     path.parent.mkdir(exist_ok=True)
     with path.open(mode) as file:
         file.write(text)
-    os.utime(path, (time.time() - age,) * 2)
+    os.utime(path, (time.time() - inbox.LAG - age,) * 2)
 
 
 def job(folder, out, **given):
@@ -215,6 +215,11 @@ def test_a_line_without_an_end_is_waited_for_but_not_lost(tmp_path):
     assert [name for name, _ in inbox.Inbox(tmp_path, tmp_path / "m", {}).finished()] == [
         "21.0.csv"
     ]
+
+
+def test_a_slow_clock_does_not_make_a_new_file_look_finished(tmp_path):
+    put(tmp_path / "0.csv", "a,b\n1,2\n", age=100 - inbox.LAG)
+    assert not inbox.Inbox(tmp_path, tmp_path / "m", {}).finished()
 
 
 def test_refusals(tmp_path, follow):

@@ -20,6 +20,7 @@ from outsize.feed.spool import Batch
 
 QUIET = 2.0  # seconds without a change, after which a file is finished
 QUIET_IN_A_LINE = 20.0  # the same, for text whose last line has no end
+LAG = 3600.0  # by which a file server's clock may be behind ours
 
 _DRAFTS = (".tmp", ".temp", ".part", ".partial", ".crdownload", ".filepart", ".inprogress", "~")
 _TELLING = 4  # rows, which a new file would not start with by chance
@@ -135,7 +136,7 @@ class Inbox:
 
     def _is_finished(self, name: str, now: float) -> bool:
         stamp, since = self._since[name]
-        quiet = max(now - since, time.time() - stamp.modified / 1e9)  # The clocks may differ.
+        quiet = max(now - since, time.time() - stamp.modified / 1e9 - LAG)
         if not stamp.size or quiet < QUIET:
             return False
         with contextlib.suppress(OSError), (self.folder / name).open("rb") as file:
