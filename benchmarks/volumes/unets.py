@@ -77,7 +77,7 @@ def fastest(name: str) -> Iterator[Row]:
     seconds = {label: measure(call).seconds for label, call in calls.items()}
     best = min(seconds, key=seconds.__getitem__)
     result = volumes.apply(model, x)
-    check(result, in_torch(x))
+    check(result, model(x))  # Channels-last, torch's group norm is off by 3e-4.
     needed = added[best] - result.nbytes  # `memory` leaves the result out.
     ours = {
         "fits": functools.partial(volumes.apply, model, x),
