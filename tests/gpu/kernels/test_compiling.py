@@ -49,7 +49,7 @@ def compiled():
 @pytest.mark.long
 def test_every_kernel_compiles_for_both_targets_to_what_its_results_and_speed_need(compiled):
     sources = "".join(path.read_text() for path in Path(*kernels.__path__, "gpu").glob("*.py"))
-    launched = set(re.findall(r"\.run\((_\w+),", sources))
+    launched = set(re.findall(r"\.run\((\w+),", sources)) - {"entries"}  # A plan's own argument.
     for target in ("sm_80", "sm_90"):
         assert {one["name"] for one in compiled if f".target {target}" in one["ptx"]} == launched
 
