@@ -3,9 +3,14 @@
 import io
 import sys
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 from typer import Argument, Option
+
+from outsize.cli.imports import importing
+
+if TYPE_CHECKING:
+    from outsize.bundles import Bundle
 
 Model = Annotated[Path, Argument(help="A model's folder, or one version in it.")]
 File = Annotated[Path, Argument(help="Delimited text, JSON Lines or Parquet.")]
@@ -26,6 +31,15 @@ Exclude = Annotated[
 Raw = Annotated[
     bool, Option("--raw", help="Copy text as it is, even if a spreadsheet would run it.")
 ]
+
+
+def load_bundle(model: Path) -> "Bundle":
+    """Call it before other imports: this is where torch and its exporter come in."""
+    with importing():
+        from outsize import bundles
+        from outsize.storage.paths import at_home
+
+        return bundles.load(at_home(model))
 
 
 def csv_output() -> TextIO:

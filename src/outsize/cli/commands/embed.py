@@ -2,8 +2,15 @@ from typing import Annotated
 
 from typer import Option
 
-from outsize.cli.imports import importing
-from outsize.cli.record_options import Columns, File, Model, Raw, TextEncoding, csv_output
+from outsize.cli.record_options import (
+    Columns,
+    File,
+    Model,
+    Raw,
+    TextEncoding,
+    csv_output,
+    load_bundle,
+)
 
 
 def command(
@@ -15,14 +22,12 @@ def command(
     raw: Raw = False,
 ) -> None:
     """Print the vector that a built-in model has for each value of a column, as CSV."""
-    with importing():
-        from outsize import bundles
-        from outsize.feed.names import parse_names
-        from outsize.storage.paths import at_home
-        from outsize.train.predictions import write_vectors
-        from outsize.train.progress import Display
+    bundle = load_bundle(model)
 
-        bundle = bundles.load(at_home(model))  # which imports much of torch
+    from outsize.feed.names import parse_names
+    from outsize.storage.paths import at_home
+    from outsize.train.predictions import write_vectors
+    from outsize.train.progress import Display
 
     out = csv_output()
     # A bar would be drawn in among the rows.

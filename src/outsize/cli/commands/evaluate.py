@@ -4,8 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from outsize.cli.imports import importing
-from outsize.cli.record_options import Columns, Exclude, File, Model, TextEncoding
+from outsize.cli.record_options import Columns, Exclude, File, Model, TextEncoding, load_bundle
 
 
 def command(
@@ -17,17 +16,15 @@ def command(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Score a built-in model on a record file that has the labels, or new interactions."""
-    with importing():
-        from outsize import bundles
-        from outsize.bundles.recommender import recommends
-        from outsize.feed.names import parse_names
-        from outsize.storage.paths import at_home
-        from outsize.train.predictions import evaluate
-        from outsize.train.progress import Display, figures
-        from outsize.train.recommendations import Files, evaluate_recommendations
-        from outsize.train.saved_tables import describe_unseen
+    bundle = load_bundle(model)
 
-        bundle = bundles.load(at_home(model))  # which imports much of torch
+    from outsize.bundles.recommender import recommends
+    from outsize.feed.names import parse_names
+    from outsize.storage.paths import at_home
+    from outsize.train.predictions import evaluate
+    from outsize.train.progress import Display, figures
+    from outsize.train.recommendations import Files, evaluate_recommendations
+    from outsize.train.saved_tables import describe_unseen
 
     with Display() as display:
         names, file = parse_names(columns), at_home(file)

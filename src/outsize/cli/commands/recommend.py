@@ -2,8 +2,16 @@ from typing import Annotated
 
 from typer import Option
 
-from outsize.cli.imports import importing
-from outsize.cli.record_options import Columns, Exclude, File, Model, Raw, TextEncoding, csv_output
+from outsize.cli.record_options import (
+    Columns,
+    Exclude,
+    File,
+    Model,
+    Raw,
+    TextEncoding,
+    csv_output,
+    load_bundle,
+)
 
 
 def command(
@@ -19,14 +27,12 @@ def command(
     raw: Raw = False,
 ) -> None:
     """Print the best items for each user of a record file, as CSV."""
-    with importing():
-        from outsize import bundles
-        from outsize.feed.names import parse_names
-        from outsize.storage.paths import at_home
-        from outsize.train.progress import Display
-        from outsize.train.recommendations import Files, write_recommendations
+    bundle = load_bundle(model)
 
-        bundle = bundles.load(at_home(model))  # which imports much of torch
+    from outsize.feed.names import parse_names
+    from outsize.storage.paths import at_home
+    from outsize.train.progress import Display
+    from outsize.train.recommendations import Files, write_recommendations
 
     out = csv_output()
     # A bar would be drawn in among the rows.
