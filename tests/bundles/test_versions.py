@@ -14,8 +14,9 @@ from outsize.bundles.manifest import inspect, read_manifest
 from outsize.errors import IdError
 from outsize.storage.tensor_files import map_tensor, write_tensors
 from outsize.tables import Embedding, EmbeddingBag
+from outsize.tables.bundled import read_table
 from outsize.tables.index import build_index
-from outsize.tables.interface import look_up, open_table, read_table
+from outsize.tables.interface import look_up, open_table
 from outsize.tables.saved import Matrix
 from outsize.train.jobs.weights import load_weights
 

@@ -22,7 +22,7 @@ from torch.fx.node import map_aggregate
 from outsize.bundles.tensors import TORCH_BAGS, TORCH_LOOKUPS, identity, like
 from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError, IdError
-from outsize.tables.interface import is_stand_in, look_up, verifier_of
+from outsize.tables.interface import look_up, verifier_of
 from outsize.torch_private import pytree, set_example
 
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ def place_tensors(exported: ExportedProgram, device: torch.device) -> set[int]:
         holder: Any = (
             exported.state_dict if spec.target in exported.state_dict else exported.constants
         )
-        if not isinstance(tensor := holder.get(spec.target), Tensor) or is_stand_in(tensor):
+        if not isinstance(tensor := holder.get(spec.target), Tensor):
             continue
         home = HOST if _is_only_looked_up(node) else device
         if tensor.device != home and not tensor.is_meta:

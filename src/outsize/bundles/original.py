@@ -12,7 +12,7 @@ from outsize.devices.choice import HOST, is_gpu
 from outsize.errors import ArgumentError, BundleError
 from outsize.storage.tensor_files import DTYPES
 from outsize.tables import EmbeddingBagCollection
-from outsize.tables.interface import Table, TableFiles, is_stand_in
+from outsize.tables.interface import TableFiles, rows_kept
 from outsize.torch_private import own_buffers, own_parameters, pytree
 
 # Counters and statistics are small. A larger buffer is a table or a constant.
@@ -74,8 +74,8 @@ def call_untouched(model: nn.Module, args: tuple[Any, ...]) -> Any:
 
         def keep_rows(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             for table, ids in _lookups(module, args, kwargs):
-                if table.max_norm is not None and not is_stand_in(table.weight):
-                    undo.callback(_restore_rows, table, ids, _take(table, ids))
+                if table.max_norm is not None:
+                    undo.enter_context(rows_kept(table, ids))
 
         for module in model.modules():
             if isinstance(module, EmbeddingBagCollection) or (
@@ -98,19 +98,6 @@ def _lookups(
         return
     for table, ids, *_ in module._calls(args[0] if args else kwargs["inputs"]).values():
         yield table, ids.flatten()
-
-
-def _take(table: Any, ids: torch.Tensor) -> torch.Tensor:
-    return table.take(ids) if isinstance(table, Table) else table.weight.data.index_select(0, ids)
-
-
-def _restore_rows(table: Any, ids: torch.Tensor, rows: torch.Tensor) -> None:
-    # Only the changed ones, or a keyed table would gain the keys that it has not seen.
-    changed = (_take(table, ids) != rows).any(dim=1)
-    if not isinstance(table, Table):
-        table.weight.data[ids[changed]] = rows[changed]
-    elif changed.any():
-        table.put(ids[changed], rows[changed])
 
 
 def _restore_buffer(

@@ -41,11 +41,12 @@ from outsize.tables.interface import (
     Changes,
     Journal,
     PublishedFiles,
+    SavedRows,
     Table,
-    TableTensors,
     changes_of,
-    is_handle,
+    is_table,
     on_first_worker,
+    store_of,
 )
 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None)}
@@ -168,13 +169,13 @@ def _next_table(
 ) -> StoredTable:
     weight = _live(model, old.names)
     own = changes.get(id(weight))
+    rows: SavedRows | None
     if own and (old.is_only_looked_up or not (len(own.ids) or len(own.removed))):
         rows = files.extend(old.names[0], old, own)
-    elif weight is None or is_handle(weight):
-        raise _NeedsTracing(f'any row of "{old.names[0]}" may have changed.')
     else:
-        table = TableTensors(weight.detach().cpu(), is_exact=not old.is_packed)
-        rows = files.add_table(old.names, table, may_patch=old.is_only_looked_up)
+        rows = files.compare(old.names, old, weight, may_patch=old.is_only_looked_up)
+    if rows is None:
+        raise _NeedsTracing(f'any row of "{old.names[0]}" may have changed.')
     return old.model_copy(update=dict(rows))
 
 
@@ -247,10 +248,10 @@ def _is_plain(value: object) -> bool:
 
 
 def _digest(tensor: Tensor) -> str | None:
-    if is_handle(tensor) or tensor.is_meta:
+    if tensor.is_meta:
         return None
-    values = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-    return digest_of(tensor_bytes(values))
+    chunks = store_of(tensor).values(set()) if is_table(tensor) else [tensor.detach().to_dense()]
+    return digest_of(piece for chunk in chunks for piece in tensor_bytes(chunk))
 
 
 def _parts(value: object) -> Iterable[tuple[str, object]]:

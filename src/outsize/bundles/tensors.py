@@ -1,5 +1,6 @@
 """Move a program's tensors out to files and back in, or read those files as a `state_dict`."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ from outsize.tables.interface import (
     TableFiles,
     TableTensors,
     open_table,
-    read_table,
+    saved_entries,
     verify_blocks_on_use,
 )
 from outsize.torch_private import BAG_OPERATORS
@@ -184,7 +185,7 @@ def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    """Verify every byte first. On-disk tables, which may not fit, are left out."""
+    """Verify every byte first. Meta tensors stand for tables that may not fit in memory."""
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=True):
         raise BundleError(damage)
@@ -193,9 +194,9 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     for entry in manifest.tensors:
         tensor = dense[entry.names[0]] if entry.file == WEIGHTS else map_tensor(folder / entry.file)
         state |= dict.fromkeys(entry.names, tensor)
-    for table in (table for table in manifest.tables if table.matrices):
-        rows, keys = read_table(folder, table)
-        state |= dict.fromkeys(table.names, rows)
-        if keys is not None:
-            state |= {name.removesuffix("weight") + "keys": keys for name in table.names}
+    for table in manifest.tables:
+        entries = saved_entries(folder, table)
+        state |= dict.fromkeys(table.names, entries.pop("weight"))
+        for name, (last, value) in itertools.product(table.names, entries.items()):
+            state[name.removesuffix("weight") + last] = value
     return state

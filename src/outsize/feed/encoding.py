@@ -24,8 +24,7 @@ from outsize.feed.lists import SEPARATORS, read_lists
 
 Kind = Literal["categorical", "numeric", "date", "list"]
 
-_FORMATS = (1, 2)
-_FIRST_FIELDS = ("categorical", "numeric", "label", "task", "columns")  # all that format 1 has
+_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -147,27 +146,26 @@ class Encoding:
                 )
 
     def to_json(self) -> dict[str, Any]:
-        """In format 1 if that can hold it."""
+        """Without the fields that are at their defaults."""
         saved = {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in vars(self).items()
-            if value or name in _FIRST_FIELDS
+            if value or name == "categorical"
         }
-        return {"format": 1 + (len(saved) > len(_FIRST_FIELDS)), "hash": HASH, **saved}
+        return {"format": _FORMAT, "hash": HASH, **saved}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> Self:
-        if saved.get("format") not in _FORMATS or saved.get("hash") != HASH:
+        if saved.get("format") not in range(1, _FORMAT + 1) or saved.get("hash") != HASH:
             raise DataError(
                 f"the encoding has format {saved.get('format')} and hash {saved.get('hash')}, "
-                f"but this release reads up to format {_FORMATS[-1]} with {HASH}. Upgrade Outsize."
+                f"but this release reads up to format {_FORMAT} with {HASH}. Upgrade Outsize."
             )
         try:
-            names = {*_FIRST_FIELDS, *(each.name for each in fields(cls) if each.name in saved)}
-            given: dict[str, Any] = {name: saved[name] for name in names}
+            given = {each.name: saved[each.name] for each in fields(cls) if each.name in saved}
             given |= {k: tuple(v) for k, v in given.items() if isinstance(v, list)}
             return cls(**given)
-        except (KeyError, TypeError) as error:
+        except TypeError as error:
             raise DataError(f"the encoding is damaged: {error!r}.") from None
 
 

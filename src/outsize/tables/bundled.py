@@ -310,6 +310,17 @@ def open_table(
     return None
 
 
+def saved_entries(folder: Path, saved: SavedRows) -> dict[str, Tensor]:
+    """The table as in a `state_dict`. Meta tensors stand for segments, which may not fit."""
+    length, width, _ = saved.shape
+    if saved.matrices:
+        rows, keys = read_table(folder, saved)
+    else:
+        rows = torch.empty(saved.rows if length is None else length, width, device="meta")
+        keys = torch.empty(saved.rows, device="meta") if length is None else None
+    return {"weight": rows} | ({} if keys is None else {"keys": keys})
+
+
 def read_table(folder: Path, saved: SavedRows) -> tuple[Tensor, Tensor | None]:
     """The rows of a table that was in memory, with any patch applied, and their keys."""
     base, *patches = saved.matrices

@@ -28,6 +28,7 @@ from outsize.tables.rows import Rows
 from outsize.tables.saved import SavedRows
 from outsize.tables.stores.base import Store
 from outsize.tables.stores.disk.store import DiskStore, disk_store
+from outsize.tables.stores.read_only import is_stand_in
 from outsize.tables.table import Table
 
 _WHAT = "bundles.save()"
@@ -87,6 +88,30 @@ def as_packed(model: nn.Module, files: TableFiles) -> Iterator[None]:
                 table._exported, table.weight = store_of(table.weight), files.open(saved)
                 table.register_buffer("index", files.open_index(saved))
         yield
+
+
+@contextlib.contextmanager
+def rows_kept(table: nn.Embedding | nn.EmbeddingBag, ids: Tensor) -> Iterator[None]:
+    """Undo what a lookup under `max_norm` does to these rows. The table may be torch's own."""
+    if is_stand_in(table.weight):
+        yield
+        return
+
+    def take() -> Tensor:
+        if isinstance(table, Table):
+            return table.take(ids)
+        return table.weight.data.index_select(0, ids)
+
+    rows = take()
+    try:
+        yield
+    finally:
+        # Only the changed ones, or a keyed table would gain the keys that it has not seen.
+        changed = (take() != rows).any(dim=1)
+        if not isinstance(table, Table):
+            table.weight.data[ids[changed]] = rows[changed]
+        elif changed.any():
+            table.put(ids[changed], rows[changed])
 
 
 def _whole_weight(sharded: Tensor, matrix: Tensor, keys: Tensor | None) -> nn.Parameter:

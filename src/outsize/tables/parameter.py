@@ -8,7 +8,7 @@ import functools
 import math
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
@@ -295,6 +295,35 @@ def mark_table(weight: Tensor) -> None:
 def is_table(parameter: Tensor) -> bool:
     """Whether it is the weight of one of our tables."""
     return hasattr(parameter, _MARK) or isinstance(parameter, Handle)
+
+
+def is_saved_by_rows(owner: torch.nn.Module, parameter: Tensor) -> bool:
+    """Torch's own embeddings are too, so that their snapshots are incremental."""
+    is_embedding = isinstance(owner, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    return is_handle(parameter) or (
+        ((is_embedding and parameter.dim() == 2) or is_table(parameter))
+        and type(parameter) is torch.nn.Parameter
+        and parameter.is_contiguous()
+        and not parameter.is_meta
+        and parameter.shape[1] > 0
+    )
+
+
+def misfit(value: object, saved: Sequence[int | None] | None, *, by_rows: bool) -> str | None:
+    """Why a model's value cannot be loaded from what was saved, as the end of a sentence.
+
+    `saved` is a shape, whose rows are None for a keyed table. It is None if there was no tensor.
+    """
+    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value) or saved is None:
+        return "was saved as another kind of value" if by_rows or is_handle(value) else None
+    shape = (store_of(value).length, value.shape[1]) if is_handle(value) else tuple(value.shape)
+    if shape != tuple(saved):
+        return f"is {_spell(shape)}, but {_spell(saved)} was saved"
+    return "was not saved as a table" if is_handle(value) and not by_rows else None
+
+
+def _spell(shape: Sequence[int | None]) -> str:
+    return " × ".join("keyed" if size is None else str(size) for size in shape) or "a scalar"
 
 
 def claim(optimizer: Claimant, parameters: Iterable[Tensor]) -> None:

@@ -24,7 +24,7 @@ from outsize.tables import bundled
 from outsize.tables.index import build_index, keys_of
 from outsize.tables.journal import Journal
 from outsize.tables.packing import Packer
-from outsize.tables.parameter import store_of
+from outsize.tables.parameter import is_handle, store_of
 from outsize.tables.request import Request, Settings
 from outsize.tables.saved import WEIGHT, Matrix, SavedRows
 from outsize.tables.sharded.lookup import own_ids
@@ -107,6 +107,15 @@ class PublishedFiles(bundled.TableFiles):
         extend = self._extend_segments if saved.on_disk else self._extend_matrices
         new = extend(name, saved, changes, wholly=changes.erasures != saved.erasures)
         return saved.model_copy(update=new | {"erasures": changes.erasures})
+
+    def compare(
+        self, names: Sequence[str], saved: SavedRows, weight: Tensor | None, *, may_patch: bool
+    ) -> SavedRows | None:
+        """For a table of which any row may have changed. None if that takes a whole save."""
+        if weight is None or is_handle(weight):
+            return None
+        table = bundled.TableTensors(weight.detach().cpu(), is_exact=not saved.is_packed)
+        return self.add_table(names, table, may_patch=may_patch)
 
     def _new_file(self) -> str:
         (self._folder / "tables").mkdir(exist_ok=True)

@@ -118,6 +118,10 @@ class SavedRows(BaseModel, frozen=True):
         """How many steps optimizers have taken in all."""
         return sum(self.steps.values())
 
+    def as_pretrained(self) -> "SavedRows":
+        """For a table whose new keys should start as they do now, and not as the saved one's."""
+        return self.model_copy(update={"initial": None}) if self.length is None else self
+
 
 class Saved(NamedTuple):
     """Saved rows, and the folder in which their segments lie."""

@@ -15,7 +15,7 @@ of rows.
 
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,32 @@ def with_weights(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
                 state.pop(prefix + name, None)
             state[f"{prefix}weight"] = weight
     return state
+
+
+def fit_entries(
+    module: nn.Module, state: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, str], list[str]]:
+    """The entries of `state` that fit, what is wrong for the module's others, and spare names."""
+    own = module.state_dict(keep_vars=True)
+    weights = module.named_parameters(remove_duplicate=False)
+    tables = {name: weight for name, weight in weights if isinstance(weight, Handle)}
+    entries = {name.removesuffix("weight") + entry for name in tables for entry in BESIDE_WEIGHT}
+    chosen: dict[str, Any] = {}
+    faults = {}
+    for name, ours in ({k: v for k, v in own.items() if k not in entries} | tables).items():
+        prefix, theirs, keyed = name.removesuffix("weight"), state.get(name), is_keyed(ours)
+        if theirs is None or (keyed and prefix + "keys" not in state):
+            faults[name] = "is missing"
+        elif name != prefix and prefix + "keys" in state and not (keyed or prefix + "keys" in own):
+            faults[name] = "was saved with keys"
+        elif torch.is_tensor(ours) and not torch.is_tensor(theirs):
+            faults[name] = "is not a tensor"
+        elif torch.is_tensor(ours) and theirs.shape[keyed:] != ours.shape[keyed:]:
+            faults[name] = f"has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}"
+        else:
+            beside = (prefix + entry for entry in BESIDE_WEIGHT if name in tables)
+            chosen |= {key: state[key] for key in (name, *beside) if key in state}
+    return chosen, faults, [name for name in state if name not in own and name not in entries]
 
 
 def load_entries(

@@ -23,7 +23,7 @@ from outsize.cluster.shared_folder import together
 from outsize.errors import ArgumentError, OutsizeError
 from outsize.feed import Feed
 from outsize.modes import evaluating
-from outsize.tables.interface import is_table, store_of
+from outsize.tables.interface import is_table, key_counts, store_of
 from outsize.train.archive import Archive, Keeping, Standing, open_archive
 from outsize.train.learner import Learner, Share
 from outsize.train.progress import Progress
@@ -193,21 +193,11 @@ class Loop:
             record = {
                 "step": at.step,
                 "epoch": epoch,
-                "train": at.close_interval(rate) | self._keys(),
+                "train": at.close_interval(rate) | key_counts(self.learner.model.parameters()),
             }
             self.archive.record(record)
             if self.pace.shows_at(at.step) or now - self._shown > _SHOW_SECONDS:
                 self._show(record)
-
-    def _keys(self) -> dict[str, int]:
-        """How many the bounded tables have admitted and evicted so far, on all workers."""
-        stores = map(store_of, filter(is_table, self.learner.model.parameters()))
-        own = [(s.usage.admitted, s.usage.evicted, s.is_spread) for s in stores if s.usage]
-        if not own:
-            return {}
-        everyone = collectives.gather_objects(own, what="counting keys")
-        counts = [c for rank, each in enumerate(everyone) for c in each if c[2] or not rank]
-        return {"admitted": sum(c[0] for c in counts), "evicted": sum(c[1] for c in counts)}
 
     def _agree(self, loss: float = 0.0) -> float:
         """Sum the loss, and learn with it whether any worker wants to stop or to snapshot."""

@@ -1,5 +1,7 @@
 """Reach rows directly among workers. Every worker makes each call, with its own ids."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from outsize.cluster.collectives import (
 from outsize.cluster.membership import rank
 from outsize.errors import UnsupportedError
 from outsize.tables import access as local
-from outsize.tables.parameter import is_paged, is_spread, store_of
+from outsize.tables.parameter import is_handle, is_paged, is_spread, is_table, store_of
 from outsize.tables.request import Request
 from outsize.tables.sharded.lookup import deal_requests, describe, own_request, round_name
 
@@ -86,9 +88,24 @@ def check_can_stay_equal(name: str, weight: Tensor) -> None:
         )
 
 
-def take_rows_from_first(handle: Tensor, what: str) -> None:
-    """Make every worker's copy of a keyed table worker 0's. A sharded table has no copies."""
-    store, is_first = store_of(handle), rank() == 0
+def key_counts(weights: Iterable[Tensor]) -> dict[str, int]:
+    """How many keys the bounded tables have admitted and evicted so far, on all workers."""
+    stores = map(store_of, filter(is_table, weights))
+    own = [(s.usage.admitted, s.usage.evicted, s.is_spread) for s in stores if s.usage]
+    if not own:
+        return {}
+    everyone = gather_objects(own, what="counting keys")
+    counts = [c for worker, each in enumerate(everyone) for c in each if c[2] or not worker]
+    return {"admitted": sum(c[0] for c in counts), "evicted": sum(c[1] for c in counts)}
+
+
+def take_from_first(tensor: Tensor, what: str) -> None:
+    """Make every worker's copy of any parameter or buffer worker 0's. A shard is no copy."""
+    if not is_handle(tensor):
+        if tensor.layout is torch.strided:
+            broadcast(tensor.data, 0, what=what)
+        return
+    store, is_first = store_of(tensor), rank() == 0
     if store.is_spread:
         return
     rows = store.rows()

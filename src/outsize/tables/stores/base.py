@@ -275,8 +275,8 @@ class Store(abc.ABC):
     ) -> str | None:
         """Refuse a loaded entry that was kept for other rows.
 
-        `order` is what `row_order` said when it was saved. torch's optimizers and release 0.1.0 do
-        not say, and then the entry's own form must tell. The table may be loaded after its state,
+        `order` is what `row_order` said when it was saved. If the `state_dict` has no such note,
+        as torch's has not, the entry's own form must tell. The table may be loaded after its state,
         so an order of keys is returned, for `check_keys` when the state is first used.
         """
         held = [entry[slot.name] for slot in slots if slot.name in entry]
@@ -295,6 +295,12 @@ class Store(abc.ABC):
         if kind != own:
             raise misfit(f"is that of {kind}, and cannot be given to {own}")
         return order if own == _KEYED else None
+
+    def check_state_alone(self, optimizer: str) -> None:
+        """Refuse a snapshot of an optimizer without the rows that its state is lined up with."""
+        raise ArgumentError(
+            f'"{optimizer}" keeps state with the rows of a table. Pass the model as well.'
+        )
 
     def check_keys(self, order: str) -> None:
         """Refuse state for other keys. Those that came after it was saved do not matter."""

@@ -56,6 +56,9 @@ class PlainStore(Store):
     def follow(self, own: RowState, slots: Sequence[Slot]) -> None:
         """Its rows never change their ids."""
 
+    def check_state_alone(self, optimizer: str) -> None:
+        """Its state is a tensor like any other."""
+
 
 class KeyedStore(Store):
     """Rows in order of arrival, and a hash index from key to row."""

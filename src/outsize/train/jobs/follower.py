@@ -27,7 +27,7 @@ from outsize.feed.spool import Batch
 from outsize.storage.commits import make_folders
 from outsize.storage.locks import Lock
 from outsize.storage.scratch import scratch_folder
-from outsize.tables.interface import store_of
+from outsize.tables.interface import key_counts
 from outsize.train import snapshots
 from outsize.train.jobs.built_in import (
     Scales,
@@ -314,8 +314,7 @@ class Follower:
             metrics = {"rmse": math.sqrt(2 * metrics["log_loss"]) * model.head.deviation}
         tables = [model.factors[name] for name in model.columns]
         held = sum(table.row_count for table in tables)
-        usages = (store_of(table.weight).usage for table in tables)
-        evicted = sum(usage.evicted for usage in usages if usage)
+        evicted = key_counts(model.factors.parameters()).get("evicted", 0)
         self._announce(Publication(version, facts["rows"], metrics, held + evicted, evicted, held))
         self._loss = self._weight = 0.0
         self._is_ahead, self._has_published = False, True

@@ -24,7 +24,7 @@ from outsize.errors import ArgumentError
 from outsize.feed.names import listed
 from outsize.segments.files import FOLDER
 from outsize.storage.commits import numbered_folders
-from outsize.tables.interface import BESIDE_WEIGHT, is_handle, load_table, store_of
+from outsize.tables.interface import fit_entries, load_table
 from outsize.torch_private import pytree
 from outsize.train import snapshots
 
@@ -68,26 +68,16 @@ def _newest_version(path: Path) -> Path | None:
 
 
 def _load_bundle(model: nn.Module, version: Path, strict: bool, advice: str) -> list[str]:
-    """Its on-disk tables are streamed. Until all is seen to fit, meta tensors stand for them."""
-    state, filed = read_weights(version), {}
-    for table in (table for table in read_manifest(version).tables if table.on_disk):
-        (length, width, _), saved = table.shape, table
-        if length is None:  # New keys start as this model's do.
-            saved = saved.model_copy(update={"initial": None})
-        for name in table.names:
-            filed[name] = [saved], version / FOLDER
-            state[name] = torch.empty(
-                table.rows if length is None else length, width, device="meta"
-            )
-            if length is None:
-                state[name.removesuffix("weight") + "keys"] = torch.empty(table.rows, device="meta")
+    """Tables that `read_weights` leaves in their files are streamed, once all is seen to fit."""
+    state = read_weights(version)
+    filed = {n: t for t in read_manifest(version).tables for n in t.names if state[n].is_meta}
     model = _within_wrappers(model, state)
     chosen, left = _choose(model, state, version, strict, advice)
     _set(model, {k: value for k, value in chosen.items() if not value.is_meta}, version)
     weights = dict(model.named_parameters(remove_duplicate=False))
     for name in {id(weights[name]): name for name in filed if name in chosen}.values():
         with torch.no_grad():
-            load_table(weights[name], *filed[name])
+            load_table(weights[name], [filed[name].as_pretrained()], version / FOLDER)
     return left
 
 
@@ -107,31 +97,9 @@ def _choose(
     model: nn.Module, state: dict[str, Any], path: Path, strict: bool, advice: str
 ) -> tuple[dict[str, Any], list[str]]:
     """The entries of `state` that fit the model, and the names of those that it lacks."""
-    own = model.state_dict(keep_vars=True)
-    tables = {
-        name: weight
-        for name, weight in model.named_parameters(remove_duplicate=False)
-        if is_handle(weight)
-    }
-    chosen: dict[str, Any] = {}
-    faults = {}
-    entries = {name[:-6] + entry for name in tables for entry in BESIDE_WEIGHT}
-    for name, ours in ({k: v for k, v in own.items() if k not in entries} | tables).items():
-        prefix, theirs = name.removesuffix("weight"), state.get(name)
-        keyed = name in tables and store_of(ours).is_keyed
-        if theirs is None or (keyed and prefix + "keys" not in state):
-            faults[name] = "is missing"
-        elif name != prefix and prefix + "keys" in state and not (keyed or prefix + "keys" in own):
-            faults[name] = "was saved with keys"
-        elif torch.is_tensor(ours) and not torch.is_tensor(theirs):
-            faults[name] = "is not a tensor"
-        elif torch.is_tensor(ours) and theirs.shape[keyed:] != ours.shape[keyed:]:
-            faults[name] = f"has shape {tuple(theirs.shape)}, not {tuple(ours.shape)}"
-        else:
-            beside = (prefix + entry for entry in BESIDE_WEIGHT if name in tables)
-            chosen |= {key: state[key] for key in (name, *beside) if key in state}
+    chosen, faults, spare = fit_entries(model, state)
     # A bundle also holds its graph's constants, so only a file can be said to hold too much.
-    spare = [name for name in state if name not in {*own, *entries}] if path.is_file() else []
+    spare = spare if path.is_file() else []
     if not chosen or (strict and (faults or spare)):
         found = [f'"{name}" {fault}' for name, fault in faults.items()][:5]
         found += [f"the model has no {listed(spare)}"] if spare else []

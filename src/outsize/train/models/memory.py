@@ -14,7 +14,7 @@ from outsize import cluster
 from outsize.kernels.jobs import ABSENT
 from outsize.optim.base import Group, TableOptimizer
 from outsize.tables import Embedding
-from outsize.tables.interface import is_handle, places_of, store_of
+from outsize.tables.interface import is_table, places_of, store_of
 from outsize.train.models.cells import Cells
 from outsize.train.models.record_model import RecordModel, TableStorage
 
@@ -172,5 +172,5 @@ def _dense_states(
     names = {id(weight): name for name, weight in model.named_parameters()}
     for optimizer in optimizers:
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            if not is_handle(weight):
+            if not is_table(weight):
                 yield f"{names[id(weight)].replace('.', '_')}__", weight, optimizer.state[weight]

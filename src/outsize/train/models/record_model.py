@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from outsize import cluster
 from outsize.feed.encoding import Encoding, list_arguments
 from outsize.tables import EmbeddingBagCollection
-from outsize.tables.interface import SLOT_BYTES, is_handle, store_of
+from outsize.tables.interface import SLOT_BYTES, is_table, store_of
 from outsize.train.models.bins import Bins
 from outsize.train.models.cells import Cells, table_names
 from outsize.train.models.interactions import INTERACTIONS, Dense, Shape
@@ -82,7 +82,7 @@ class DiskStorage(TableStorage):
         return super().options(kind) | {"path": self.folder / kind, "memory": memory}
 
     def adopt(self, module: nn.Module) -> None:
-        for store in map(store_of, filter(is_handle, module.parameters())):
+        for store in map(store_of, filter(is_table, module.parameters())):
             self.cleanup.callback(store.leave, is_clean=False)  # The folder is about to go.
 
 

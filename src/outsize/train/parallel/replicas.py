@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from outsize import cluster
 from outsize.cluster import averaging
-from outsize.cluster.collectives import broadcast, exchange
+from outsize.cluster.collectives import exchange
 from outsize.cluster.membership import connect_gpus
 from outsize.cluster.placement.splitting import is_split
 from outsize.devices.choice import is_gpu
@@ -20,9 +20,9 @@ from outsize.tables.interface import (
     average,
     check_can_stay_equal,
     enrol,
-    is_handle,
+    is_table,
     store_of,
-    take_rows_from_first,
+    take_from_first,
 )
 from outsize.torch_private import is_persistent, own_buffers, own_parameters
 from outsize.train.parallel.batch_norm import is_joint, join_statistics, keep_statistics_apart
@@ -101,7 +101,7 @@ def _describe(name: str, tensor: Tensor) -> str:
             f'"{name}" has no values yet. Initialise the model, and run lazy modules once, before '
             f"{_STARTING}."
         )
-    kind = f" of {store_of(tensor).kind}" if is_handle(tensor) else ""
+    kind = f" of {store_of(tensor).kind}" if is_table(tensor) else ""
     where = " on a GPU" if is_gpu(tensor.device) else ""
     return f'"{name}"{kind} with shape {tuple(tensor.shape)} and {tensor.dtype}{where}'
 
@@ -130,13 +130,6 @@ def _after_averaging(reference: "weakref.ref[nn.Module]") -> None:
                     "so its gradient was not averaged. Call that again after such a change."
                 )
     share_buffers(parts)
-
-
-def take_from_first(tensor: Tensor, what: str) -> None:
-    if is_handle(tensor):
-        take_rows_from_first(tensor, what)
-    elif tensor.layout is torch.strided:
-        broadcast(tensor.data, 0, what=what)
 
 
 def share_buffers(parts: list[nn.Module]) -> None:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from outsize.devices.choice import HOST
 from outsize.storage.tensor_files import read_tensor, tensor_offsets
-from outsize.tables.interface import SavedRows, is_handle, store_of
+from outsize.tables.interface import SavedRows, misfit
 from outsize.train.snapshots import trees
 from outsize.train.snapshots.manifest import Contents, SavedPart, SavedTensor, tensors_file
 from outsize.train.snapshots.parts import Parts, parameters_of, state_of
@@ -23,6 +23,10 @@ class Found(NamedTuple):
 
     tree: Any
     contents: Contents
+
+    @property
+    def is_table(self) -> bool:
+        return tagged(self.tree, "$table") is not None
 
     def shape(self) -> tuple[int | None, ...] | None:
         """Of a tensor or a whole table. A keyed table has None rows."""
@@ -131,7 +135,7 @@ class Match:
             if name not in saved:
                 if not torch.nn.parameter.is_lazy(value):
                     self.unfit.append(f'"{part}.{name}" was not saved')
-            elif fault := _misfit(value, saved[name]):
+            elif fault := misfit(value, saved[name].shape(), by_rows=saved[name].is_table):
                 self.unfit.append(f'"{part}.{name}" {fault}')
             else:
                 self.entries[part][name] = saved[name]
@@ -174,23 +178,5 @@ def _state_faults(
         yield "was not in the saved optimizer"
     elif not is_table and any(tagged(tree, "$column") for tree in entry["state"].values()):
         yield "has its state saved with the rows of its table: pass the model as well"
-    elif torch.nn.parameter.is_lazy(parameter) or entry["shape"] is None:
-        return
-    elif entry["shape"] != list(parameter.shape):
-        yield f"is {_spell(parameter.shape)}, but {_spell(entry['shape'])} was saved"
-    elif is_handle(parameter):
-        yield "was saved without its table"
-
-
-def _misfit(value: object, found: Found) -> str | None:
-    saved, is_table = found.shape(), tagged(found.tree, "$table") is not None
-    if not isinstance(value, Tensor) or torch.nn.parameter.is_lazy(value) or saved is None:
-        return "was saved as another kind of value" if is_table or is_handle(value) else None
-    shape = (store_of(value).length, value.shape[1]) if is_handle(value) else value.shape
-    if tuple(shape) != saved:
-        return f"is {_spell(shape)}, but {_spell(saved)} was saved"
-    return "was not saved as a table" if is_handle(value) and not is_table else None
-
-
-def _spell(shape: Any) -> str:
-    return " × ".join("keyed" if size is None else str(size) for size in shape) or "a scalar"
+    elif entry["shape"] is not None and (fault := misfit(parameter, entry["shape"], by_rows=False)):
+        yield fault

@@ -11,8 +11,14 @@ from torch.optim import Optimizer
 
 from outsize.bundles.original import unwrapped
 from outsize.devices.choice import is_gpu
-from outsize.errors import ArgumentError, StorageError
-from outsize.tables.interface import follow_snapshot, is_handle, is_table, with_weights
+from outsize.errors import StorageError
+from outsize.tables.interface import (
+    follow_snapshot,
+    is_saved_by_rows,
+    is_table,
+    store_of,
+    with_weights,
+)
 
 
 class Parts:
@@ -35,14 +41,12 @@ class Parts:
                 self.names.setdefault(id(parameter), f"{part}.{name}")
             for owner in module.modules():
                 for parameter in owner.parameters(recurse=False):
-                    if _has_rows(owner, parameter):
+                    if is_saved_by_rows(owner, parameter):
                         self.tables[self.names[id(parameter)]] = parameter
         for part, optimizer in self.optimizers.items():
-            for weight in parameters_of(optimizer):
-                if is_handle(weight) and id(weight) not in self.names:
-                    raise ArgumentError(
-                        f'"{part}" keeps state with the rows of a table. Pass the model as well.'
-                    )
+            for weight in filter(is_table, parameters_of(optimizer)):
+                if id(weight) not in self.names:
+                    store_of(weight).check_state_alone(part)
 
     def _add(self, name: str, part: Any) -> None:
         if isinstance(part, nn.Module):
@@ -83,18 +87,6 @@ class Parts:
 
 def _has_state(part: object) -> bool:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
-
-
-def _has_rows(owner: nn.Module, parameter: Tensor) -> bool:
-    """torch's own embeddings are saved by rows too, so that their snapshots are incremental."""
-    is_embedding = isinstance(owner, nn.Embedding | nn.EmbeddingBag) and parameter.dim() == 2
-    is_usual = type(parameter) is nn.Parameter and parameter.is_contiguous()
-    return is_handle(parameter) or (
-        (is_embedding or is_table(parameter))
-        and is_usual
-        and not parameter.is_meta
-        and parameter.shape[1] > 0
-    )
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

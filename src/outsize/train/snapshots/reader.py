@@ -20,7 +20,6 @@ from outsize.segments.files import FOLDER
 from outsize.storage.checksums import DamagedError, TooNewError
 from outsize.tables.interface import (
     StateMemory,
-    is_handle,
     is_table,
     load_table,
     note_loaded_with,
@@ -210,8 +209,7 @@ def _restore_module(
             source.read_into(found, value)
         elif not tagged(found.tree, "$table"):
             value = source.decode(found)
-        if not is_handle(value):
-            state[name] = value
+        state[name] = value
     module.load_state_dict(state, strict=False)
 
 
