@@ -59,6 +59,7 @@ class Reading:
         survey = Survey(self._wanted.label)
         for rows in self.first_pass(paths):
             survey.add(rows)
+        self.widths = survey.widths
         try:
             return decide(self._wanted, self.columns, survey)
         except DataError as error:
@@ -238,6 +239,7 @@ class Records:
             with ExitStack() as stack:
                 reading = Reading(wanted, progress, folder, stack)
                 self.encoding, remarks = reading.settle(paths)
+                self._widths = reading.widths  # which a follower compares from file to file
                 if progress and remarks:
                     progress.note("\n".join(remarks))
                 self._heaps += [Heap(ScratchFile(folder)) for _ in self.encoding.lists]

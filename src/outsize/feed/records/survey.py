@@ -17,6 +17,8 @@ from outsize.feed.lists import is_list_type
 from outsize.feed.order import draws
 from outsize.feed.records.rows import Rows
 
+Widths = set[tuple[int, int]]
+
 _SAMPLE_ROWS = 1 << 15
 _SAMPLE_CELLS = 1 << 19
 _SAMPLE_SEED = 0x5A3F1E  # unlike a job's, so that the sample is not the validation rows
@@ -31,7 +33,7 @@ class Survey:
         self._sample: dict[str, pa.Array] = {}
         self._firsts: dict[str, pa.Scalar] = {}
         self._varied: set[str] = set()
-        self._widths: defaultdict[str, set[tuple[int, int]]] = defaultdict(set)
+        self.widths: defaultdict[str, Widths] = defaultdict(set)
 
     def add(self, rows: Rows) -> None:
         start, self.rows = self.rows, self.rows + len(rows)
@@ -46,7 +48,7 @@ class Survey:
             if name not in self._varied and pc.not_equal(texts, first).true_count:
                 self._varied.add(name)
             if name != self._label:
-                self._widths[name] |= _widths(texts)
+                self.widths[name] |= _widths(texts)
             elif len(self.labels) <= 4 * MAX_CLASSES:
                 for text, count in (each.values() for each in texts.value_counts().to_pylist()):
                     self.labels[text] += count
@@ -67,9 +69,12 @@ class Survey:
         return name in self._varied
 
     def mixes_zeros(self, name: str) -> bool:
-        """Whether numbers of one size come in two widths, as 007 and 7 or 007 and 8 do."""
-        widths = self._widths[name]
-        return len({digits for digits, _ in widths}) < len(widths)
+        return mixes_zeros(self.widths[name])
+
+
+def mixes_zeros(widths: Widths) -> bool:
+    """Whether numbers of one size come in two widths, as 007 and 7 or 007 and 8 do."""
+    return len({digits for digits, _ in widths}) < len(widths)
 
 
 def _telling(array: pa.Array) -> pa.Array:
@@ -82,7 +87,7 @@ def _telling(array: pa.Array) -> pa.Array:
     return pa.concat_arrays([array.take(np.unique(digits, return_index=True)[1]), ends])
 
 
-def _widths(texts: pa.Array) -> set[tuple[int, int]]:
+def _widths(texts: pa.Array) -> Widths:
     """Of the values and items that are all digits, the lengths without and with leading zeros."""
     _, offsets, buffer = texts.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
