@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outsize.serve.batching import audit, scheduler
-from outsize.serve.batching.batches import count_rows, next_batch
+from outsize.serve.batching.batches import count_rows, next_batch, overlapping
 from outsize.serve.codes import ServingError
 from outsize.serve.metrics import ModelMetrics
 from outsize.serve.servable import Interface, Port, Signature
@@ -52,6 +52,14 @@ def test_requests_are_joined_only_where_someone_has_said_so(stage, marks, settin
     stage.start(**settings)
     assert run_together(stage, [1], [2, 3], [4]) == [[10], [20, 30], [40]]
     assert stage.calls() == calls
+
+
+@pytest.mark.parametrize(
+    ("size", "waiting", "seconds", "taken"),
+    [(64, 64, 0.001, 32), (64, 64, 0.005, 64), (64, 100, 0.001, 64), (16, 16, 0, 16)],
+)
+def test_a_quick_model_takes_a_crowd_in_halves(size, waiting, seconds, taken):
+    assert overlapping(range(size), waiting, seconds) == range(taken)
 
 
 def test_a_version_may_bring_its_own_parameters(stage):

@@ -1,7 +1,7 @@
 """The terms in which protocols and formats meet: ports, signatures and arrays."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -25,6 +25,36 @@ _NUMERIC = (
 DTYPES: dict[str, np.dtype[Any]] = {np.dtype(kind).name: np.dtype(kind) for kind in _NUMERIC}
 DTYPES["string"] = np.dtype(object)  # The objects are bytes.
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+class Rows(Mapping[str, Array]):
+    """Columns of single raw values, kept as the rows in which they were parsed.
+
+    It reads as an array of objects for each column. To make, check, join and pickle dozens of those
+    would cost a request several times what all else does, so those steps look at `cells`.
+    """
+
+    def __init__(self, names: tuple[str, ...], cells: list[tuple[Any, ...]]) -> None:
+        self.names, self.cells = names, cells
+
+    def __getitem__(self, name: str) -> Array:
+        return self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, (self.names, self.cells)
+
+    @cached_property
+    def _arrays(self) -> Arrays:
+        return {name: np.fromiter(cells, object) for name, cells in self.columns().items()}
+
+    def columns(self) -> dict[str, list[Any]]:
+        return dict(zip(self.names, map(list, zip(*self.cells, strict=True)), strict=True))
 
 
 class ModelSpec(NamedTuple):
@@ -109,6 +139,16 @@ class Signature:
         return bool(self.inputs) and all(port.raw for port in self.inputs)
 
     @cached_property
+    def row_names(self) -> tuple[str, ...]:
+        """Those of the `Rows` that it takes whatever their values, if there are any."""
+        is_plain = all(port.raw and port.shape == (None,) for port in self.inputs)
+        return tuple(port.name for port in self.inputs) if is_plain and not self.overrides else ()
+
+    @cached_property
+    def complex_ports(self) -> tuple[Port, ...]:
+        return tuple(p for p in (*self.inputs, *self.outputs) if p.dtype.startswith("complex"))
+
+    @cached_property
     def output_names(self) -> tuple[str, ...]:
         return tuple(port.name for port in self.outputs)
 
@@ -121,6 +161,16 @@ class Signature:
 
     def check(self, inputs: Arrays, outputs: Sequence[str]) -> None:
         """Refuse what the model is known not to take, before it can spoil a batch."""
+        if not (type(inputs) is Rows and inputs.names == self.row_names):
+            self._check_inputs(inputs)
+        for index, name in enumerate(outputs):
+            if name not in self.output_names:
+                known = ", ".join(self.output_names)
+                raise invalid(f"there is no output {quoted(name)}, only {known}.")
+            if name in outputs[:index]:
+                raise invalid(f"output {quoted(name)} is asked for twice.")
+
+    def _check_inputs(self, inputs: Arrays) -> None:
         for port in self.inputs:
             if port.name not in inputs and not port.default:
                 raise invalid(f'input "{port.name}" is missing. {self.usage()}')
@@ -133,12 +183,6 @@ class Signature:
                     f'input "{port.name}" is {DTYPE_NAMES[array.dtype]} {list(array.shape)}, '
                     f"but the model takes {port}."
                 )
-        for index, name in enumerate(outputs):
-            if name not in self.output_names:
-                known = ", ".join(self.output_names)
-                raise invalid(f"there is no output {quoted(name)}, only {known}.")
-            if name in outputs[:index]:
-                raise invalid(f"output {quoted(name)} is asked for twice.")
 
     def takes(self, inputs: Arrays) -> bool:
         try:

@@ -1,14 +1,16 @@
 """Batches: which requests run together, and how they are stacked and cut. No clock or process."""
 
+import functools
 import math
+import operator
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, chain, pairwise, starmap
 from typing import Protocol, TypeVar
 
 import numpy as np
 
 from outsize.serve.batching import lists
-from outsize.serve.servable import Array, Arrays, Lists, Signature
+from outsize.serve.servable import DTYPES, Array, Arrays, Lists, Rows, Signature
 from outsize.serve.settings import Batching
 
 # Decide which requests may run together, and which run next. No clock or process.
@@ -26,9 +28,14 @@ class Waiting(Protocol):
 
 W = TypeVar("W", bound=Waiting)
 
+_FRONT_SECONDS = 50e-6  # the least that reading and answering one request takes
+_FEWEST_IN_A_HALF = 20
+
 
 def count_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
     """How many rows a request has, or 0 if it has to run whole and alone."""
+    if type(inputs) is Rows and inputs.names == signature.row_names:
+        return len(inputs.cells)
     # A default, or what overrides one, is for one request and not for a batch.
     if len(inputs) != len(signature.inputs):
         return 0
@@ -50,9 +57,32 @@ def count_rows(signature: Signature, inputs: Arrays, batching: Batching) -> int:
 
 def layout(inputs: Arrays, pad: bool) -> Hashable:
     """Equal for requests whose arrays can be stacked."""
+    if type(inputs) is Rows:
+        return _layout_of_rows(inputs.names, pad)
     return frozenset(
         [(name, a.dtype, a.ndim if pad else a.shape[1:]) for name, a in inputs.items()]
     )
+
+
+@functools.lru_cache(1024)
+def _layout_of_rows(names: tuple[str, ...], pad: bool) -> Hashable:
+    return layout(dict(Rows(names, [names])), pad)
+
+
+def count_bytes(inputs: Arrays, has_lists: bool) -> int:
+    """What a request counts as in the queue."""
+    if type(inputs) is Rows:
+        pointers = DTYPES["string"].itemsize * len(inputs.names) * len(inputs.cells)
+        return sum(map(operator.length_hint, chain.from_iterable(inputs.cells)), pointers)
+    size = 0
+    for array in inputs.values():
+        size += array.nbytes
+        if array.dtype.hasobject:
+            size += sum(map(operator.length_hint, array.flat))  # A number has none.
+            for cell in array.flat if has_lists else ():
+                if type(cell) is list:
+                    size += array.itemsize * len(cell) + sum(map(operator.length_hint, cell))
+    return size
 
 
 def next_batch(queue: Iterable[W], now: float, max_rows: int, max_bytes: int) -> Sequence[W]:
@@ -71,6 +101,18 @@ def next_batch(queue: Iterable[W], now: float, max_rows: int, max_bytes: int) ->
         if requests[0].due <= now or rows == max_rows:
             return requests
     return []
+
+
+def overlapping(batch: Sequence[W], waiting: int, last_run_seconds: float) -> Sequence[W]:
+    """Half of a batch that would empty the queue, if the model is quicker than the event loop.
+
+    Clients that wait for their answers fall into step, and then the loop idles while the model runs
+    them all. In two groups, it reads and answers one while the model runs the other.
+    """
+    is_all = len(batch) == waiting >= 2 * _FEWEST_IN_A_HALF
+    return (
+        batch[: waiting // 2] if is_all and last_run_seconds < waiting * _FRONT_SECONDS else batch
+    )
 
 
 # Stack requests into a batch, and cut a batch's outputs back into answers.
@@ -95,6 +137,9 @@ def join(
     if spare_rows:
         first = lists.short_row(ragged, requests[-1])
         requests = [*requests, join([first] * spare_rows, ragged=ragged)]
+    parsed = [request for request in requests if type(request) is Rows]
+    if len(parsed) == len(requests):
+        return Rows(parsed[0].names, [row for request in parsed for row in request.cells])
     joined = {}
     for name in requests[0]:
         parts = [request[name] for request in requests]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from outsize.serve.servable import Array, Arrays, Lists
+from outsize.serve.servable import Array, Arrays, Lists, Rows
 
 _SPELLED: dict[str, Callable[[Array], Array]] = {
     "starts": lambda bounds: bounds[:-1],
@@ -71,6 +71,8 @@ def short_row(ragged: Sequence[Lists], inputs: Arrays) -> Arrays:
 
 def are_copies(ragged: Sequence[Lists], inputs: Arrays) -> bool:
     """Whether all rows are the same."""
+    if type(inputs) is Rows:
+        return inputs.cells.count(inputs.cells[0]) == len(inputs.cells)
     by_row = list(others(ragged, inputs).values())
     for each in ragged:
         lengths = np.diff(_bounds(each, inputs))

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import operator
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Sequence
@@ -12,19 +11,21 @@ from dataclasses import dataclass
 
 from outsize.serve.batching.audit import Audit, Check, Kind
 from outsize.serve.batching.batches import (
+    count_bytes,
     count_rows,
     cut,
     has_rows,
     join,
     layout,
     next_batch,
+    overlapping,
     padded_bytes,
     padded_size,
 )
 from outsize.serve.batching.lists import as_cells
 from outsize.serve.codes import Code, KilledError, ServingError, invalid, quoted
 from outsize.serve.metrics import ModelMetrics
-from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface
+from outsize.serve.servable import DEFAULT_SIGNATURE, Arrays, Interface, Rows
 from outsize.serve.settings import Batching, Limits
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,7 @@ class Scheduler:
         }
         self._queue: dict[_Job, None] = {}  # A set in order of arrival.
         self._rows = self._bytes = 0
+        self._last_run_seconds = math.inf
         self._changed = asyncio.Event()
         self._closed: ServingError | None = None
         self.answered: deque[Arrays] = deque(maxlen=_KEPT_REQUESTS)
@@ -90,7 +92,7 @@ class Scheduler:
         signature.check(inputs, outputs)
         wanted = tuple(outputs) or signature.output_names
         batching = self._batching
-        for column in signature.list_columns:
+        for column in () if type(inputs) is Rows else signature.list_columns:
             if column in inputs and inputs[column].ndim == 2:
                 inputs = {**inputs, column: as_cells(inputs[column])}
         rows = 0
@@ -110,6 +112,8 @@ class Scheduler:
         while is_alive():
             now = time.monotonic()
             if batch := next_batch(self._queue, now, *sizes):
+                if not self._batching.wait_seconds:  # Else the operator has asked for large ones.
+                    batch = overlapping(batch, len(self._queue), self._last_run_seconds)
                 await self._take(batch, run, now)
                 continue
             self._changed.clear()
@@ -147,7 +151,8 @@ class Scheduler:
         if batch := [job for job in batch if not job.answer.done()]:
             await self._run(batch, run)
             is_checking = batch[0].check or (self._queue and next(iter(self._queue)).check)
-            is_short = time.monotonic() - now < _SHORT_RUN_SECONDS
+            self._last_run_seconds = time.monotonic() - now
+            is_short = self._last_run_seconds < _SHORT_RUN_SECONDS
             if self._queue and batch[0].rows and is_short and not is_checking:
                 await self._gather(len(batch))
 
@@ -173,7 +178,7 @@ class Scheduler:
         key = (name, outputs, layout(inputs, self._audits[name].pads)) if rows else object()
         due = now + self._batching.wait_seconds if rows else now
         answer: asyncio.Future[Arrays] = asyncio.Future()
-        nbytes = _size(inputs, bool(self._interface.signatures[name].list_columns))
+        nbytes = count_bytes(inputs, bool(self._interface.signatures[name].list_columns))
         job = _Job(name, inputs, outputs, answer, key, rows, nbytes, now, due)
         self._admit(job)
         self._add(job)
@@ -364,15 +369,3 @@ def _answer(job: _Job, outputs: Arrays) -> None:
 def _fail(job: _Job, error: Exception) -> None:
     if not job.answer.done():
         job.answer.set_exception(error)
-
-
-def _size(inputs: Arrays, has_lists: bool) -> int:
-    size = 0
-    for array in inputs.values():
-        size += array.nbytes
-        if array.dtype.hasobject:
-            size += sum(map(operator.length_hint, array.flat))  # A number has none.
-            for cell in array.flat if has_lists else ():
-                if type(cell) is list:
-                    size += array.itemsize * len(cell) + sum(map(operator.length_hint, cell))
-    return size

@@ -4,6 +4,7 @@ These are pure functions of picklable values, so the same one runs on the event 
 request and in a child process for a large one. Bad bytes raise `ServingError` and nothing else.
 """
 
+from operator import attrgetter
 from typing import cast
 
 from outsize.serve.servable import Arrays
@@ -15,6 +16,7 @@ LIGHT_JSON_BYTES = 32 << 10
 LIGHT_BINARY_BYTES = 256 << 10
 LIGHT_JSON_VALUES = 1024
 LIGHT_BINARY_VALUES = 16384
+_SIZE = attrgetter("size")
 
 
 def as_body(received: bytearray) -> bytes:
@@ -23,4 +25,4 @@ def as_body(received: bytearray) -> bytes:
 
 
 def count_values(arrays: Arrays) -> int:
-    return sum(array.size for array in arrays.values())
+    return sum(map(_SIZE, arrays.values()))

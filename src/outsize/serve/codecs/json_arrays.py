@@ -373,6 +373,7 @@ PIECE_VALUES = 16384
 """No more are spelled at once, since each then takes some hundred bytes."""
 
 _NOT_FINITE = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_SINGLE = struct.Struct("f")
 
 
 def weigh(array: Array) -> int:
@@ -416,7 +417,7 @@ def write_rows(
 def nested(array: Array, kept_axes: int, name: str) -> list[str]:
     """The text of each item along the first `kept_axes` axes of the output `name`."""
     texts = spell(array, name, as_base64=name.endswith("_bytes"))
-    for axis in reversed(range(kept_axes, array.ndim)):
+    for axis in range(array.ndim - 1, kept_axes - 1, -1):
         size = array.shape[axis]
         texts = [
             f"[{', '.join(texts[index * size : (index + 1) * size])}]"
@@ -427,7 +428,7 @@ def nested(array: Array, kept_axes: int, name: str) -> list[str]:
 
 def spell(array: Array, name: str, *, as_base64: bool = False) -> list[str]:
     """The text of each value, in row-major order."""
-    values, kind = array.reshape(-1).tolist(), array.dtype.kind
+    values, kind = array.ravel().tolist(), array.dtype.kind
     if kind == "b":
         return ["true" if value else "false" for value in values]
     if kind in "iu":
@@ -446,14 +447,10 @@ def spell(array: Array, name: str, *, as_base64: bool = False) -> list[str]:
 
 
 def _spell_floats(values: list[float], is_double: bool) -> list[str]:
-    short = [f"{value:.6g}" for value in values]
-    read_back: tuple[float, ...] = tuple(map(float, short))
-    if not is_double:
-        singles = struct.Struct(f"{len(values)}f")
-        read_back = singles.unpack(singles.pack(*read_back))
-    long = ".17g" if is_double else ".9g"
-    texts = [
-        text if again == value else format(value, long)
-        for value, text, again in zip(values, short, read_back, strict=True)
-    ]
-    return [t if "." in t or "e" in t else _NOT_FINITE.get(t, t + ".0") for t in texts]
+    texts, long = [], ".17g" if is_double else ".9g"
+    for value in values:
+        again = float(text := f"{value:.6g}")
+        if (again if is_double else _SINGLE.unpack(_SINGLE.pack(again))[0]) != value:
+            text = format(value, long)
+        texts.append(text if "." in text or "e" in text else _NOT_FINITE.get(text, text + ".0"))
+    return texts

@@ -3,6 +3,8 @@
 import io
 import json
 from collections.abc import Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from outsize.serve.codecs.json_arrays import (
@@ -18,11 +20,19 @@ from outsize.serve.codecs.json_arrays import (
     write,
     write_rows,
 )
-from outsize.serve.codecs.raw import Budget
+from outsize.serve.codecs.raw import OBJECT_BYTES, Budget
 from outsize.serve.codes import invalid, quoted
-from outsize.serve.servable import DEFAULT_SIGNATURE, Array, Arrays, Interface, Port, Signature
+from outsize.serve.servable import (
+    DEFAULT_SIGNATURE,
+    Array,
+    Arrays,
+    Interface,
+    Port,
+    Rows,
+    Signature,
+)
 
-_NOT_CARRIED = frozenset({"complex64", "complex128"})
+_SINGLE_VALUES = frozenset({str, int, float, bool, type(None)})
 
 
 class Request(NamedTuple):
@@ -39,14 +49,15 @@ def decode_request(body: bytes, interface: Interface, max_depth: int, max_bytes:
         )
     name = signature_name(request)
     signature = interface.signature(name)
-    for port in (*signature.inputs, *signature.outputs):
-        if port.dtype in _NOT_CARRIED:
-            raise invalid(
-                f'"{port.name}" is {port.dtype}, which the REST API does not carry. '
-                "Use gRPC, or have the model take and give real numbers."
-            )
+    for port in signature.complex_ports:
+        raise invalid(
+            f'"{port.name}" is {port.dtype}, which the REST API does not carry. '
+            "Use gRPC, or have the model take and give real numbers."
+        )
     if "instances" in request:
-        return Request(name, _from_rows(request["instances"], signature, Budget(max_bytes)), True)
+        rows = request["instances"]
+        inputs = _as_parsed(rows, signature.row_names, max_bytes)
+        return Request(name, inputs or _from_rows(rows, signature, Budget(max_bytes)), True)
     return Request(name, _from_columns(request["inputs"], signature, Budget(max_bytes)), False)
 
 
@@ -61,6 +72,10 @@ def signature_name(request: dict[str, Any]) -> str:
 
 
 def encode_reply(outputs: Arrays, by_row: bool) -> bytes:
+    if by_row and len(outputs) == 1:  # The usual case, quickly.
+        [(name, array)] = outputs.items()
+        if array.ndim and 0 < array.size <= PIECE_VALUES:
+            return f'{{"predictions": [{", ".join(nested(array, 1, name))}]}}\n'.encode()
     if by_row and (len(sizes := {a.shape[:1] for a in outputs.values()}) != 1 or () in sizes):
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in outputs.items())
         raise invalid(
@@ -106,6 +121,20 @@ def _objects(names: Sequence[str], columns: Sequence[Sequence[str]]) -> list[str
         "{" + ", ".join(f"{key}: {text}" for key, text in zip(keys, row, strict=True)) + "}"
         for row in zip(*columns, strict=True)
     ]
+
+
+def _as_parsed(rows: Any, names: tuple[str, ...], max_bytes: int) -> Rows | None:
+    """None leaves to `_from_rows` all that needs a closer look, and so every refusal."""
+    if type(rows) is not list or len(names) < 2:
+        return None
+    if not 0 < len(rows) * len(names) * OBJECT_BYTES <= max_bytes:
+        return None
+    try:
+        cells = [*map(itemgetter(*names), rows)]
+    except (KeyError, TypeError):
+        return None
+    is_plain = _SINGLE_VALUES.issuperset(map(type, chain.from_iterable(cells)))
+    return Rows(names, cells) if is_plain else None
 
 
 def _from_rows(rows: Any, signature: Signature, budget: Budget) -> Arrays:

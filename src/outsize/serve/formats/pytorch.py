@@ -31,6 +31,7 @@ from outsize.serve.servable import (
     Interface,
     Lists,
     Port,
+    Rows,
     Signature,
 )
 from outsize.serve.settings import Loading
@@ -137,7 +138,7 @@ class TorchServable:
     def _predict(self, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
         results: Mapping[str, torch.Tensor]
         if self._bundle and self._bundle.encoding:
-            results = self._bundle.predict({name: _cells(a) for name, a in inputs.items()})
+            results = self._bundle.predict(_columns(inputs))
         else:
             results = self._run({name: to_tensor(a) for name, a in inputs.items()})
         return {name: to_array(results[name]) for name in outputs}
@@ -247,6 +248,10 @@ def _ports(specs: Iterable[TensorSpec]) -> tuple[Port, ...]:
 def _column(name: str, kind: str) -> Port:
     dtype = "float32" if kind == "numeric" else "string"
     return Port(name, dtype, (None,), raw=True, is_list=kind == "list")
+
+
+def _columns(inputs: Arrays) -> dict[str, list[object]]:
+    return inputs.columns() if type(inputs) is Rows else {n: _cells(a) for n, a in inputs.items()}
 
 
 def _cells(column: Array) -> list[object]:
