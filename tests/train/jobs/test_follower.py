@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,8 @@ from outsize import bundles
 from outsize.bundles import publisher
 from outsize.errors import ArgumentError, DataError
 from outsize.feed.records import inbox
+from outsize.feed.records.ledger import Ledger
+from outsize.train import snapshots
 from outsize.train.jobs import follower
 from outsize.train.jobs.job_file import job_from_flags
 from outsize.train.jobs.running import run_job
@@ -41,6 +44,13 @@ def put(path, text, mode="w", age=5):
     with path.open(mode) as file:
         file.write(text)
     os.utime(path, (time.time() - inbox.LAG - age,) * 2)
+
+
+def finished(folder, saved=None):
+    with closing(Ledger(":memory:")) as ledger:
+        return [
+            name for name, _ in inbox.Inbox(folder, folder / "m", saved or {}, ledger).finished()
+        ]
 
 
 def job(folder, out, **given):
@@ -158,10 +168,10 @@ def test_rows_that_differ_only_in_their_lists_are_new(tmp_path, follow, models):
 
 def test_a_file_that_is_renamed_twice_keeps_its_latest_entry(tmp_path):
     put(tmp_path / "log.2", "a,b\n1,2\n")
-    now = inbox.Stamp.of(tmp_path / "log.2")
+    now = inbox.stamp_of(tmp_path / "log.2")
     before = now._replace(size=4, modified=0)
-    saved = {"log.1": [now, 9, "", 9], "log": [before, 5, "", 5]}
-    assert inbox.Inbox(tmp_path, tmp_path / "m", saved).finished() == []
+    saved = {"log.1": [now, 9, "", "", []], "log": [before, 5, "", "", []]}
+    assert finished(tmp_path, saved) == []
 
 
 def test_each_row_is_used_once_whatever_happens_to_its_file(tmp_path, follow, models):
@@ -189,6 +199,76 @@ def test_each_row_is_used_once_whatever_happens_to_its_file(tmp_path, follow, mo
     assert follow(job(folder, tmp_path / "m")).published[-1].rows == 408
 
 
+def test_a_file_that_is_written_again_gives_only_its_new_rows(tmp_path, follow, models):
+    rows = lines(0, 400).splitlines(keepends=True)
+    edited = [*rows[90:150], "u99,i1,1.5,a,1\n", *rows[151:260]]
+    texts = [
+        (rows[:100], 100),
+        (rows[:40], 100),  # cut short
+        (rows[:120], 120),  # whole again, and longer
+        (rows[90:250], 250),  # a window that has moved on
+        (edited, 260),
+        (rows[300:330] + edited + rows[330:335], 295),  # new rows at both ends
+        (sorted(rows[300:330] + edited + rows[330:335]), 295),
+        (lines(1, 50), 345),
+    ]
+    notes = []
+    for age, (text, total) in enumerate(texts):  # Each is met by a follower that has resumed.
+        put(tmp_path / "in/0.csv", HEADER + "".join(text), age=20 - age)
+        seen = follow(job(tmp_path / "in", tmp_path / "m", model="mf"))
+        assert seen.published[-1].rows == total
+        notes += seen.notes
+    assert sum("has 1 edited rows" in note for note in notes) == 1
+
+
+def test_files_that_were_long_away_are_not_used_again(tmp_path, follow, models, monkeypatch):
+    monkeypatch.setattr(inbox, "_LATELY_GONE", 1)
+    folder, usual, inodes = tmp_path / "in", inbox.stamp_of, {f"{n}.csv": n for n in range(4)}
+    inodes["4.csv"] = 9
+
+    def stamp_of(path):
+        return usual(path)._replace(inode=inodes[path.name])
+
+    for module in (inbox, follower):
+        monkeypatch.setattr(module, "stamp_of", stamp_of)
+    for n in range(4):
+        put(folder / f"{n}.csv", HEADER + lines(n))
+
+    def take_away():
+        for n in range(4):
+            (folder / f"{n}.csv").unlink()
+        put(folder / "4.csv", HEADER + lines(4))
+
+    follow(job(folder, tmp_path / "m", model="mf", publish_every="0s"), take_away)
+    facts = snapshots.load(tmp_path / "m/follow", random_state=False)["facts"]
+    assert list(json.loads(facts)["files"]) == ["3.csv", "4.csv"]
+    for n in range(4):
+        inodes[f"{n}.csv"] = 3 - n  # Each gets the inode that another had.
+        put(folder / f"{n}.csv", HEADER + lines(n) + lines(9, 1) * (n == 0), age=4)
+    assert follow(job(folder, tmp_path / "m", model="mf")).published[-1].rows == 501
+
+
+def test_a_log_that_grows_and_is_rotated_between_two_looks(tmp_path, follow, models):
+    put(log := tmp_path / "in/log.csv", HEADER + lines(0))
+
+    def rotate():
+        put(log, lines(1, 7), "a")
+        log.rename(tmp_path / "in/older.csv")
+        put(log, HEADER + lines(2, 20))
+
+    assert follow(job(tmp_path / "in", tmp_path / "m"), rotate).published[-1].rows == 127
+
+
+def test_ids_that_lose_their_zeros_in_a_later_file_are_remarked_on(tmp_path, follow, models):
+    notes = []
+    for n, form in enumerate(["{:03}", "{:03}", "{}", "{}"]):
+        text = "".join(f"{form.format(k % 9)},{k % 2}\n" for k in range(n, 60))
+        put(tmp_path / f"in/{n}.csv", "user,y\n" + text)
+        notes += follow(job(tmp_path / "in", tmp_path / "m", lists=[], categorical="user")).notes
+    [remark] = (note for note in notes if "007 and 7" in note)
+    assert remark.startswith('In "user", 2.csv pads')
+
+
 @pytest.mark.parametrize("more", [{"min_count": 2, "max_rows": 20}, {"label": "price"}])
 def test_a_follower_that_goes_on_gets_the_same_bits(tmp_path, follow, models, more):
     for n in range(3):
@@ -212,14 +292,12 @@ def test_a_file_that_cannot_be_the_first_is_used_later(tmp_path, follow, models)
 def test_a_line_without_an_end_is_waited_for_but_not_lost(tmp_path):
     for age in (inbox.QUIET + 1, inbox.QUIET_IN_A_LINE + 1):
         put(tmp_path / f"{age}.csv", "a,b\n1,2", age=age)
-    assert [name for name, _ in inbox.Inbox(tmp_path, tmp_path / "m", {}).finished()] == [
-        "21.0.csv"
-    ]
+    assert finished(tmp_path) == ["21.0.csv"]
 
 
 def test_a_slow_clock_does_not_make_a_new_file_look_finished(tmp_path):
     put(tmp_path / "0.csv", "a,b\n1,2\n", age=100 - inbox.LAG)
-    assert not inbox.Inbox(tmp_path, tmp_path / "m", {}).finished()
+    assert not finished(tmp_path)
 
 
 def test_refusals(tmp_path, follow):

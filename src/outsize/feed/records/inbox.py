@@ -1,4 +1,4 @@
-"""A folder in which record files keep arriving: which are finished, and how far each was read."""
+"""A folder in which record files keep arriving: which are finished, and which are new."""
 
 import contextlib
 import fcntl
@@ -6,79 +6,80 @@ import os
 import signal
 import stat
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import xxhash
-
-from outsize.feed.encoding import rows_of
 from outsize.feed.records.dataset import by_numbers, is_data
+from outsize.feed.records.ledger import TELLING, Entry, Ledger, Prints, Stamp
 from outsize.feed.records.parquet import MAGIC
 from outsize.feed.records.text import DECOMPRESSORS
-from outsize.feed.spool import Batch
 
 QUIET = 2.0  # seconds without a change, after which a file is finished
 QUIET_IN_A_LINE = 20.0  # the same, for text whose last line has no end
 LAG = 3600.0  # by which a file server's clock may be behind ours
 
 _DRAFTS = (".tmp", ".temp", ".part", ".partial", ".crdownload", ".filepart", ".inprogress", "~")
-_TELLING = 4  # rows, which a new file would not start with by chance
-_REMEMBERED = 1000  # files that are gone
+_LATELY_GONE = 16  # files, which keep their prints, as a writer may be about to put them back
 
 
-class Stamp(NamedTuple):
-    inode: int
-    size: int
-    modified: int
-
-    @classmethod
-    def of(cls, path: Path) -> "Stamp | None":
-        """None unless it is a regular file."""
-        try:
-            found = path.stat()
-        except OSError:
-            return None
-        is_file = stat.S_ISREG(found.st_mode)
-        return cls(found.st_ino, found.st_size, found.st_mtime_ns) if is_file else None
-
-
-class Entry(NamedTuple):
-    """A file as it was when it was last read."""
-
-    stamp: Stamp
-    rows: int = 0
-    digest: str = ""  # of those rows
-    done: int = 0  # how many of them have been used
+def stamp_of(path: Path) -> Stamp | None:
+    """None unless it is a regular file."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    is_file = stat.S_ISREG(found.st_mode)
+    return Stamp(found.st_ino, found.st_size, found.st_mtime_ns) if is_file else None
 
 
 class Inbox:
     """`entries` go by the files' paths within the folder. Nothing under `but` is looked at."""
 
-    def __init__(self, folder: Path, but: Path, saved: Mapping[str, Any]) -> None:
-        self.folder, self._but = folder, but.resolve()
-        self.entries = {name: Entry(Stamp(*each[0]), *each[1:]) for name, each in saved.items()}
+    def __init__(self, folder: Path, but: Path, saved: Mapping[str, Any], ledger: Ledger) -> None:
+        self.folder, self._but, self._ledger = folder, but.resolve(), ledger
+        self.entries = {name: Entry.from_json(each) for name, each in saved.items()}
         self._since: dict[str, tuple[Stamp, float]] = {}  # when a file was first seen as it is
         self._refused: dict[str, Stamp] = {}
+        self._gone: list[str] = []
 
     def finished(self) -> list[tuple[str, Stamp]]:
         """Those with rows to use, in order: first one that was begun, and then by their names."""
         present = self._list()
         self._follow_moves(present)
+        for name in present.keys() - self.entries.keys():
+            if entry := self._ledger.recall(name):
+                self.entries[name] = entry
         waiting = {
             name: stamp
             for name, stamp in present.items()
             if not self._is_used(name, stamp) and self._refused.get(name) != stamp
         }
+        inodes = {stamp.inode for stamp in waiting.values()}
+        absent = (name for name in self.entries if name not in present)
+        if present:  # A mount that is away looks empty.
+            self._gone = [name for name in absent if self.entries[name].stamp.inode not in inodes]
         now, before = time.monotonic(), self._since
         self._since = {
             name: before[name] if name in before and before[name][0] == stamp else (stamp, now)
             for name, stamp in waiting.items()
         }
         self._refused = {name: stamp for name, stamp in self._refused.items() if name in present}
-        begun = {name for name, entry in self.entries.items() if entry.done < entry.rows}
+        begun = {name for name, entry in self.entries.items() if entry.todo}
         names = sorted(waiting, key=lambda name: (name not in begun, by_numbers(Path(name))))
         return [(name, waiting[name]) for name in names if self._is_finished(name, now)]
+
+    def enter(self, name: str, stamp: Stamp, prints: Prints) -> tuple[Entry, int]:
+        """As `Ledger.enter`. An inode may have been reused, so only its rows show a file's past."""
+        own = self.entries.get(name)
+        moved = (
+            e for e in self.entries.values() if e.stamp.inode == stamp.inode and e.rows > TELLING
+        )
+        earlier = [entry for entry in (own, *moved) if entry and entry.starts(prints)]
+        old = max(earlier, key=Entry.count_used, default=own)
+        entry, changed = self._ledger.enter(old, stamp, prints)
+        self._put(name, entry)
+        return entry, changed
 
     def refuse(self, name: str, stamp: Stamp) -> None:
         """Pass over the file until it changes."""
@@ -87,9 +88,15 @@ class Inbox:
     def reconsider(self) -> None:
         self._refused.clear()
 
+    def tidy(self) -> None:
+        """Once a snapshot has the entries, those of files that are gone move to the ledger."""
+        gone = {name: self.entries.pop(name) for name in self._gone[:-_LATELY_GONE]}
+        self._gone = self._gone[-_LATELY_GONE:]
+        self._ledger.tidy(gone, {entry.digest for entry in self.entries.values()})
+
     def _is_used(self, name: str, stamp: Stamp) -> bool:
         entry = self.entries.get(name)
-        return entry is not None and entry.stamp == stamp and entry.done == entry.rows
+        return entry is not None and entry.stamp == stamp and not entry.todo
 
     def _list(self) -> dict[str, Stamp]:
         found = {}
@@ -99,7 +106,7 @@ class Inbox:
             ]
             for name in names:
                 is_wanted = is_data([name]) and not name.lower().endswith(_DRAFTS)
-                if is_wanted and (stamp := Stamp.of(path := Path(parent, name))):
+                if is_wanted and (stamp := stamp_of(path := Path(parent, name))):
                     found[str(path.relative_to(self.folder))] = stamp
         links = [name for name in found if (self.folder / name).is_symlink()]
         root = self.folder.resolve()
@@ -115,24 +122,17 @@ class Inbox:
         return Path(parent, name).resolve() == self._but
 
     def _follow_moves(self, present: Mapping[str, Stamp]) -> None:
-        """A renamed file keeps its entry. If only its inode was reused, the digest will differ."""
-        inodes = {name: stamp.inode for name, stamp in present.items()}
-        # A name that a file has left keeps an old entry until its next file is read.
-        entries = sorted(self.entries.items(), key=lambda each: each[1].stamp.modified)
-        left = {e.stamp.inode: e for n, e in entries if inodes.get(n) != e.stamp.inode}
-        for name, inode in inodes.items():
-            own = self.entries.get(name)
-            if (old := left.get(inode)) and (own is None or own.stamp.inode != inode):
-                may_go_on = present[name].size >= old.stamp.size and old.rows > _TELLING
-                if may_go_on or present[name] == old.stamp:
-                    self.entries[name] = old
-        homes = {inode: name for name, inode in inodes.items()}
-        for name, entry in list(self.entries.items()):
-            if name not in present and self.entries.get(homes.get(entry.stamp.inode, "")) == entry:
-                del self.entries[name]
-        if present:  # A mount that is away looks empty.
-            for name in [name for name in self.entries if name not in present][:-_REMEMBERED]:
-                del self.entries[name]
+        """A file that was only renamed keeps its entry. `enter` sees to one that changed too."""
+        left = {e.stamp: name for name, e in self.entries.items() if present.get(name) != e.stamp}
+        moves = {name: left.pop(stamp) for name, stamp in present.items() if stamp in left}
+        for name, entry in {new: self.entries.pop(old) for new, old in moves.items()}.items():
+            self._put(name, entry)
+
+    def _put(self, name: str, entry: Entry) -> None:
+        """The file that had the name may live on under another, so its entry stays, as if gone."""
+        if (old := self.entries.pop(name, None)) and old.stamp.inode != entry.stamp.inode:
+            self.entries[f"{name}/{old.stamp.inode}"] = old
+        self.entries[name] = entry
 
     def _is_finished(self, name: str, now: float) -> bool:
         stamp, since = self._since[name]
@@ -165,15 +165,3 @@ def _is_on_nfs(descriptor: int) -> bool:
     number = f"{os.major(device)}:{os.minor(device)}"
     mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
     return any(m.split()[2] == number and (" - nfs" in m or " - cifs" in m) for m in mounts)
-
-
-def digest_rows(batches: Iterable[Batch], rows: int) -> str:
-    """Of a file's first `rows` rows but the last, which a writer may yet have been completing."""
-    left, digest = max(rows - 1, 1), xxhash.xxh3_128()
-    for batch in batches:
-        part = rows_of(batch, 0, left)
-        for name in sorted(part.keys() - {"weight"}):
-            digest.update(part[name].numpy().tobytes())
-        if (left := left - len(part["label"])) <= 0:
-            break
-    return digest.hexdigest()

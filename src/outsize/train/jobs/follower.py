@@ -9,7 +9,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,9 @@ from outsize.errors import ArgumentError, DataError
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding, rows_of
 from outsize.feed.records.dataset import read_wanted
-from outsize.feed.records.inbox import Entry, Inbox, Stamp, digest_rows
+from outsize.feed.records.inbox import Inbox, stamp_of
+from outsize.feed.records.ledger import Ledger, Stamp, prints_of
+from outsize.feed.records.survey import mixes_zeros
 from outsize.feed.spool import Batch
 from outsize.storage.commits import make_folders
 from outsize.storage.locks import Lock
@@ -108,7 +110,7 @@ class Follower:
         self._origin: Origin | None = None
         self._causes: dict[str, str] = {}  # of passing files over, before there was a model
         self._snapshot: Path | None = None
-        self._facts: dict[str, Any] = {"steps": 0, "rows": 0, "files": {}}
+        self._facts: dict[str, Any] = {"steps": 0, "rows": 0, "files": {}, "widths": {}}
         self._loss, self._weight = 0.0, 0.0  # since the last version
         self._is_ahead = self._has_published = False  # of the last version
         if saved := snapshots.load(home, random_state=False):
@@ -116,7 +118,8 @@ class Follower:
             self._resume(saved.path)
         else:
             self._job, self._origin = find_origin(job, resume=False)
-        self._inbox = Inbox(job.data.path[0], job.out, self._facts["files"])
+        self._ledger = cleanup.enter_context(closing(Ledger(home / "ledger.sqlite")))
+        self._inbox = Inbox(job.data.path[0], job.out, self._facts["files"], self._ledger)
         self._due = time.monotonic() + job.publish_every
 
     def run(self, request: StopRequest) -> None:
@@ -163,7 +166,7 @@ class Follower:
             old = self._stream.model.encoding
             labelling = {"label": old.label, "task": old.task, "weight": old.weight}
             wanted = replace(wanted, settled=old, **labelling)  # type: ignore[arg-type]
-        if Stamp.of(path) != stamp:
+        if stamp_of(path) != stamp:
             return None
         try:
             records = read_wanted(
@@ -176,9 +179,9 @@ class Follower:
                 progress=self._progress,
             )
         except DataError as error:
-            if Stamp.of(path) == stamp:
+            if stamp_of(path) == stamp:
                 self._refuse(name, stamp, error)
-        if records is not None and Stamp.of(path) != stamp:
+        if records is not None and stamp_of(path) != stamp:
             records.close()
             return None
         return records
@@ -197,24 +200,42 @@ class Follower:
             self._refuse(name, stamp, error)
             return
         stream = self._stream or self._begin(records, scales)
-        old, done = self._inbox.entries.get(name), 0
-        if old and digest_rows(Feed(records, _SCAN_ROWS), old.rows) == old.digest:
-            done = min(old.done, len(records))
-        digest = digest_rows(Feed(records, _SCAN_ROWS), len(records))
-        entry = self._inbox.entries[name] = Entry(stamp, len(records), digest, done)
-        if done < len(records):
-            after = f", after {done:,} that were used" if done else ""
-            self._progress.note(f"Training on {len(records) - done:,} rows of {name}{after}.")
+        entry, changed = self._inbox.enter(name, stamp, prints_of(Feed(records, _SCAN_ROWS)))
+        if changed:
+            self._progress.note(
+                f"{name} has {changed:,} edited rows among those that were used. They are left "
+                "out. To train on all of it again, copy it to a new name."
+            )
+        if not entry.todo:
+            return
+        besides = f", besides {used:,} that were used" if (used := entry.count_used()) else ""
+        self._progress.note(f"Training on {entry.rows - used:,} rows of {name}{besides}.")
+        self._mind_zeros(name, records)
         stream.model.admit(scales.numbers)
         if isinstance(head := stream.model.head, RegressionHead):
             vars(head).update(RegressionHead(scales.labels, head.constants()).constants())
         size = self._job.batch_size or _BATCH_ROWS
         with Feed(records, size) as feed:
-            for number, batch in enumerate(feed):
-                if (skipped := done - number * size) < (rows := len(batch["label"])):
-                    self._step(stream, rows_of(batch, max(skipped, 0), rows))
-                    self._inbox.entries[name] = entry._replace(done=number * size + rows)
-                    yield True
+            for first, batch in zip(itertools.count(0, size), feed):
+                for start, stop in entry.todo:
+                    if (start := max(start, first)) < (stop := min(stop, first + size)):
+                        self._step(stream, rows_of(batch, start - first, stop - first))
+                        self._inbox.entries[name] = entry.after(stop)
+                        yield True
+
+    def _mind_zeros(self, name: str, records: Records) -> None:
+        """A file that itself writes one id in two ways has been remarked on when it was read."""
+        encoding, seen = records.encoding, self._facts["widths"]
+        for column in (*encoding.categorical, *encoding.lists):
+            old, own = set(map(tuple, seen.get(column, ()))), records._widths[column]
+            seen[column] = sorted(old | own)
+            is_known = column in encoding.zeros or mixes_zeros(old) or mixes_zeros(own)
+            if mixes_zeros(old | own) and not is_known:
+                self._progress.note(
+                    f'In "{column}", {name} pads ids with zeros in another way than earlier files. '
+                    "The model takes ids such as 007 and 7 for one. If they differ, start anew "
+                    "with a first file that has both."
+                )
 
     def _step(self, stream: Stream, batch: Batch) -> None:
         if not math.isfinite(loss := stream.step(batch)):
@@ -307,7 +328,9 @@ class Follower:
         now = {"head": model.head.constants(), "rows": facts["rows"]}
         facts["learnt"] = self._metadata["learnt"] = self._learnt.model_dump() | now
         saved = json.dumps(facts | {"files": self._inbox.entries})
+        self._ledger.commit()
         self._snapshot = snapshots.save(self._home, keep=2, facts=saved, **_parts(self._stream))
+        self._inbox.tidy()
         version = self._publisher.publish()
         metrics = {"log_loss": self._loss / self._weight} if self._weight else {}
         if metrics and isinstance(model.head, RegressionHead):
