@@ -10,14 +10,14 @@ import torch
 from benchmarks.volumes import commands, layers, networks, peers, unets
 from benchmarks.volumes.rows import HEADER
 
-BY_NETWORK = (unets.fastest, unets.learning, unets.bfloat16)
+BY_NETWORK = (unets.fastest, unets.learning, unets.bfloat16, commands.segmenting)
 CASES = {
     case.__name__: case
     for case in (
         *BY_NETWORK,
         *(unets.first_call, layers.kernel, layers.layers),
         *(networks.forward, networks.training, networks.unet, networks.scaling),
-        *(commands.segmenting, commands.untiled, commands.tenfold),
+        *(commands.untiled, commands.tenfold),
     )
 }
 

@@ -18,7 +18,8 @@ from benchmarks.volumes.rows import Row
 from outsize.units import format_size
 
 SCAN = (197, 233, 189)  # a head in voxels of 1 mm
-PATCH, ROUNDS = 96, 3
+TRIAL = (168, 168, 96)  # four patches, on which the peer's settings are chosen
+PATCH, ROUNDS, PATIENCE = 96, 3, 100  # No further round starts after that many seconds.
 DEFAULT_MEMORY, MEMORY = 2 << 30, 512 << 20
 
 NETWORKS = """
@@ -29,6 +30,12 @@ del sys.modules["tensorflow"]
 
 def UNet():
     return nets.UNet(3, 1, 14, (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
+
+def DynUNet():
+    return nets.DynUNet(3, 1, 14, [3] * 5, [1, 2, 2, 2, 2], [2] * 4, (32, 64, 128, 256, 320))
+
+def SegResNet():
+    return nets.SegResNet(3, 16, 1, 14)
 
 def SwinUNETR():
     return nets.SwinUNETR(1, 14, feature_size=24)
@@ -93,7 +100,7 @@ def ours(name: str, source: str, memory: int) -> list[object]:
 
 def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Iterator[Row]:
     save_weights(name, folder)
-    write_scan(folder / "scan.nii.gz", shape)
+    write_scan(folder / "scan.nii.gz", tuple(map(min, shape, TRIAL)))
     peers = [
         ["peer.py", name, PATCH, batch, layout, "scan.nii.gz", "peer.nii.gz"]
         for batch, layout in itertools.product((1, 4), ("contiguous_format", "channels_last_3d"))
@@ -101,7 +108,10 @@ def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Ite
     peer = min(peers, key=lambda arguments: run(arguments, folder).seconds)
     commands = ours(name, "scan.nii.gz", memory), peer
     run(commands[0], folder)  # Kernels compile once on a machine.
-    turns = [[run(command, folder) for command in commands] for _ in range(ROUNDS)]
+    write_scan(folder / "scan.nii.gz", shape)
+    turns: list[list[Cost]] = []
+    while len(turns) < ROUNDS and sum(cost.seconds for turn in turns for cost in turn) < PATIENCE:
+        turns.append([run(command, folder) for command in commands])
     here, there = (
         Cost(*map(statistics.median, zip(*costs, strict=True)))
         for costs in zip(*turns, strict=True)
@@ -130,9 +140,9 @@ def save_weights(name: str, folder: Path) -> None:
     run(["-c", code], folder)
 
 
-def segmenting() -> Iterator[Row]:
+def segmenting(name: str) -> Iterator[Row]:
     with scripts() as folder:
-        yield from compare("UNet", SCAN, DEFAULT_MEMORY, folder)
+        yield from compare(name, SCAN, DEFAULT_MEMORY, folder)
 
 
 def untiled() -> Iterator[Row]:
