@@ -43,16 +43,14 @@ class Rule(NamedTuple):
     slots: tuple[Slot, ...] = ()
 
 
-class _Table(NamedTuple):
-    """A table that has a gradient in this step."""
+class _Stepping(NamedTuple):
+    """The parameters of one group that have a gradient in this step."""
 
-    weight: Tensor
     group: Group
     rule: Rule
-    pieces: list[Piece]
-    store: Store
-    own: RowState
-    place: int  # among all the optimizer's parameters
+    # Of each table: its weight, store and pieces, its state, and its place among all parameters.
+    tables: list[tuple[Tensor, Store, Sequence[Piece], RowState, int]]
+    dense: list[Tensor]
 
 
 class TableOptimizer(torch.optim.Optimizer):
@@ -147,34 +145,36 @@ class TableOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            tables, dense = [], []
-            place = 0
-            for group in self.param_groups:
-                params, rule = [], self._rule(group)
-                for param in group["params"]:
-                    place += 1
-                    if (gradient := param.grad) is None:
-                        continue
-                    if type(gradient) is RowGradient or is_table(param):
-                        pieces = pieces_of(param, gradient, group["maximize"])
-                        store, own = store_of(param), self._row_state(param)
-                        tables.append(_Table(param, group, rule, pieces, store, own, place))
-                    else:
-                        params.append(param)
-                self._check_dense(params)
-                dense.append((group, params))
-            changes = self._changes(tables)
+            groups = self._with_gradients()
+            changes = self._changes(groups)
             # A GPU gets its work first, and does it while the host waits for gradients and steps.
-            for group, params in dense:
+            for group, _, _, params in groups:
                 if params and not params[0].is_cpu:
-                    self._step_dense(group, params, [param.grad for param in params])
-            if tables:
+                    self._step_dense(group, params, _gradients(params))
+            if changes:
                 update(changes)
-                _count_step(tables)
-            for group, params in dense:
+                _count_step(groups)
+            for group, _, _, params in groups:
                 if params and params[0].is_cpu:
-                    self._step_dense(group, params, [param.grad for param in params])
+                    self._step_dense(group, params, _gradients(params))
         return loss
+
+    def _with_gradients(self) -> list[_Stepping]:
+        groups, place = [], 0
+        for group in self.param_groups:
+            groups.append(found := _Stepping(group, self._rule(group), [], []))
+            for param in group["params"]:
+                place += 1
+                if (gradient := param.grad) is None:
+                    continue
+                if type(gradient) is RowGradient or is_table(param):
+                    pieces = pieces_of(param, gradient, group["maximize"])
+                    own = self._row_state(param)
+                    found.tables.append((param, store_of(param), pieces, own, place))
+                else:
+                    found.dense.append(param)
+            self._check_dense(found.dense)
+        return groups
 
     def _check_dense(self, params: list[Tensor]) -> None:
         """Raise if `_step_dense` would, while no table has been changed yet."""
@@ -186,20 +186,28 @@ class TableOptimizer(torch.optim.Optimizer):
             own = self._row_states[key] = RowState(entry)
         return own
 
-    def _changes(self, tables: list[_Table]) -> list[Change]:
+    def _changes(self, groups: list[_Stepping]) -> list[Change]:
         """Have the stores provide the state, and describe each update. No weight is changed yet."""
         if self._unchecked:
             self._check_keys()
         # Pages are free until touched, so the total is checked before any is allocated.
-        if new := [t for t in tables if t.rule.slots and t.rule.slots[0].name not in t.own.entry]:
-            nbytes = sum([table.store.state_bytes(table.own, table.rule.slots) for table in new])
-            require(nbytes, "the optimizer's state")
-        changes, partners = [], self._partners() if tables else []
-        for _, group, rule, pieces, store, own, place in tables:
-            rows, slots = store.state(own, rule.slots, partners)
-            step = int(own.entry.get("step", 0)) + 1
-            seed = step << 20 ^ place  # State alone decides it, so a resumed run repeats it.
-            changes.append(Change(rule.name, rows, pieces, seed, slots, self._numbers(group, step)))
+        if new := [
+            store.state_bytes(own, slots)
+            for _, (_, slots), tables, _ in groups
+            if slots
+            for _, store, _, own, _ in tables
+            if slots[0].name not in own.entry
+        ]:
+            require(sum(new), "the optimizer's state")
+        changes = []
+        for group, (rule, slots), tables, _ in groups:
+            partners, last = self._partners() if tables else [], 0
+            for _, store, pieces, own, place in tables:
+                rows, state = store.state(own, slots, partners)
+                if (step := int(own.entry.get("step", 0)) + 1) != last:
+                    numbers, last = self._numbers(group, step), step
+                seed = step << 20 ^ place  # State alone decides it, so a resumed run repeats it.
+                changes.append(Change(rule, rows, pieces, seed, state, numbers))
         return changes
 
     def _settle(self) -> dict[int, tuple[Sequence[Slot], dict[str, str]]]:
@@ -221,7 +229,8 @@ class TableOptimizer(torch.optim.Optimizer):
     def _state_of(self, weight: Tensor, group: Group) -> dict[str, Tensor]:
         """A table's slots as the next step would find them, in the order of its store's `rows`."""
         rule, own = self._rule(group), self._row_state(weight)
-        [change] = self._changes([_Table(weight, group, rule, [], store_of(weight), own, 0)])
+        table = weight, store_of(weight), (), own, 0
+        [change] = self._changes([_Stepping(group, rule, [table], [])])
         return {slot.name: held for slot, held in zip(rule.slots, change.state, strict=True)}
 
     def _dense_state(
@@ -242,11 +251,18 @@ class TableOptimizer(torch.optim.Optimizer):
         return self._dense_state(params, "step", zero)
 
 
-def _count_step(tables: list[_Table]) -> None:
-    for table in tables:
-        table.own.entry["step"] = count = table.own.entry.get("step", 0) + 1
-        table.store.note_steps(int(count))
-    end_step([(table.weight, table.store, table.pieces) for table in tables])
+def _gradients(params: list[Any]) -> list[Tensor]:
+    return [param.grad for param in params]
+
+
+def _count_step(groups: list[_Stepping]) -> None:
+    stepped = []
+    for group in groups:
+        for weight, store, pieces, own, _ in group.tables:
+            own.entry["step"] = count = own.entry.get("step", 0) + 1
+            store.note_steps(int(count))
+            stepped.append((weight, store, pieces))
+    end_step(stepped)
 
 
 def _check(group: Group) -> None:

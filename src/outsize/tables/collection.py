@@ -104,27 +104,37 @@ class EmbeddingBagCollection(nn.Module):
         keys that name nothing here are passed over.
         """
         calls = self._calls(inputs)
-        joint = {name: call for name, call in calls.items() if _is_ordinary(call[0])}
-        results = {name: _call_alone(*call) for name, call in calls.items() if name not in joint}
+        # Pruning and weight norms compute a table's weight in a hook, which must not be skipped.
+        results = {
+            name: _call_alone(*call)
+            for name, call in calls.items()
+            if type(call[0]).forward is not EmbeddingBag.forward or has_hooks(call[0])
+        }
+        if not results:
+            return dict(zip(calls, run(list(calls.values())), strict=True))
+        joint = {name: call for name, call in calls.items() if name not in results}
         results.update(zip(joint, run(list(joint.values())), strict=True))
-        return results if len(joint) == len(calls) else {name: results[name] for name in calls}
+        return {name: results[name] for name in calls}
 
     def _calls(self, inputs: Inputs) -> dict[str, Call]:
         calls: dict[str, Any] = {}
-        bags = own_modules(self.embedding_bags)
+        bags, attributes = own_modules(self.embedding_bags), self._attributes
+        features = self._features
         for name, given in (
             inputs if isinstance(inputs, Mapping) else self._unpack(inputs)
         ).items():
-            if (attribute := self._attributes.get(self._features.get(name, name))) is None:
-                known = [*self, *self._features]
+            if (attribute := attributes.get(features.get(name, name))) is None:
+                known = [*self, *features]
                 raise ArgumentError(f"there is no table {name!r}. The tables are {known}.")
-            parts: Any = given if isinstance(given, (tuple, list)) else (given,)
-            if not 1 <= len(parts) <= 3:
+            if not isinstance(given, (tuple, list)):
+                calls[name] = bags[attribute], given, None, None
+            elif 1 <= len(given) <= 3:
+                calls[name] = (bags[attribute], *given, None, None)[:4]
+            else:
                 raise ArgumentError(
                     f'table "{name}": expected ids, (ids, offsets) or (ids, offsets, '
-                    f"per_sample_weights), but got a sequence of {len(parts)}."
+                    f"per_sample_weights), but got a sequence of {len(given)}."
                 )
-            calls[name] = (bags[attribute], *parts, None, None)[:4]
         return calls
 
     def _unpack(self, keyed: KeyedJagged) -> dict[str, Any]:
@@ -141,11 +151,6 @@ class EmbeddingBagCollection(nn.Module):
                 "table each reads, as in features={'history': 'item'}."
             )
         return inputs
-
-
-def _is_ordinary(table: nn.Module) -> bool:
-    """Pruning and weight norms compute a table's weight in a hook, which must not be skipped."""
-    return type(table).forward is EmbeddingBag.forward and not has_hooks(table)
 
 
 def _call_alone(

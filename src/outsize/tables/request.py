@@ -30,9 +30,9 @@ class Request:
     """One table's inputs to a lookup, and once it is resolved, the places of their rows."""
 
     __slots__ = (
-        "__weakref__", "bounds", "count", "destination", "fetched", "ids", "inserts", "length",
-        "memory", "offsets", "pairs", "rows", "scales", "settings", "shape", "sightings", "start",
-        "uses_gpu", "weight", "winners",
+        "__weakref__", "bags", "bounds", "count", "destination", "fetched", "ids", "inserts",
+        "length", "memory", "offsets", "pairs", "rows", "scales", "settings", "shape", "sightings",
+        "start", "uses_gpu", "weight", "winners",
     )  # fmt: skip
 
     # Set by `resolve`: the addresses of the int64 rows and bag bounds, which lie in `memory`.
@@ -57,26 +57,31 @@ class Request:
         destination: torch.device | None = None,
     ) -> None:
         """`scales` are per-sample weights. `pairs` is the index of an exported keyed table."""
-        self.settings, self.weight, self.inserts, self.pairs = settings, weight, inserts, pairs
+        self.settings, self.weight, self.inserts = settings, weight, inserts
+        self.ids, self.offsets, self.scales = ids, offsets, scales
+        self.pairs, self.length = pairs, 1
+        self.winners = self.fetched = None
+        self.sightings: int | Tensor = 1  # how many times each id counts towards `min_count`
         self.destination: torch.device | None = None
         self.uses_gpu = not weight.is_cpu  # for the rows, an input or the result
         if destination is not None:
             self.send_to(destination)
-        self.ids, self.offsets, self.scales, self.length = ids, offsets, scales, 1
         self._check_integers("ids", ids)
-        shape, self.count = ids.shape, ids.numel()
-        self.winners = self.fetched = None
-        self.sightings: int | Tensor = 1  # how many times each id counts towards `min_count`
-        self.shape: tuple[int, ...] = shape  # of the result, less its last dimension
+        self.count = self.bags = ids.numel()  # of ids, and of rows in the result
+        self.shape: tuple[int, ...]  # of the result, less its last dimension
         if settings.mode is None:
+            self.shape = ids.shape
             return
         if offsets is not None:
             self._check_offsets(offsets)
-            self.shape = (offsets.shape[0] - int(settings.include_last_offset),)
-        elif len(shape) == 2:
-            self.shape, self.length = (shape[0],), shape[1]
-        elif len(shape) != 1:
+            self.bags = offsets.shape[0] - int(settings.include_last_offset)
+        elif (axes := ids.ndim) == 2:
+            self.bags, self.length = ids.shape
+        elif axes == 1:
+            self.bags = ids.shape[0]
+        else:
             raise self.error(f"ids must be 1-D or 2-D, but have shape {tuple(ids.shape)}.")
+        self.shape = (self.bags,)
         if scales is not None:
             self._check_scales(scales)
 
@@ -96,7 +101,7 @@ class Request:
             self.bounds = 0
             return start + self.count
         self.bounds = self.rows + 8 * self.count
-        return start + self.count + self.shape[0] + 1
+        return start + self.count + self.bags + 1
 
     def skipped_id(self, *, keyed: bool) -> int | None:
         """torch's Embedding returns what its padding row holds; a keyed table has no such row."""
@@ -150,7 +155,7 @@ class Request:
 
 def words(requests: Sequence[Request]) -> int:
     """The length of the `memory` that holds all their rows and bounds."""
-    return sum([r.count if r.offsets is None else r.count + r.shape[0] + 1 for r in requests])
+    return sum([r.count if r.offsets is None else r.count + r.bags + 1 for r in requests])
 
 
 def outside_error(request: Request) -> IdError:

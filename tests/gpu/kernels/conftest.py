@@ -71,19 +71,17 @@ class Host:
 
     @staticmethod
     def update(rule, table, gradients, seed, state, numbers, numbering=(0, 1)):
-        entries = sum(len(batch.rows) for batch, *_ in gradients)
-        shape = workspace.Shape(entries, 1, len(gradients), table.shape[1])
-        _memory, [space] = workspace.allocate([shape])
-        entry = 0
-        for chunk, (batch, values, factor) in enumerate(gradients):
-            source = (address(values), 4 * values.stride(0), factor)
-            job = jobs.Scatter(space, *batch.words(), *source, entry, chunk)
-            launch(Kernel("scatter"), [(job, 1)])
-            entry += len(batch.rows)
-        launch(Kernel("group"), [(jobs.Group(space), 1)])
+        plan = workspace.Plan([(table.shape[1], *(len(batch.rows) for batch, *_ in gradients))])
+        memory = plan.allocate()
+        space, [(_, partitions)] = memory.ctypes.data, plan.tables
+        for (batch, values, factor), lookup in zip(gradients, plan.lookups, strict=True):
+            source, (_, entry, chunk, chunks) = (address(values), 4 * values.stride(0)), lookup
+            job = jobs.Scatter(space, *batch.words(), *source, factor, entry, chunk)
+            launch(Kernel("scatter"), [(job, chunks)])
+        launch(Kernel("group"), [(jobs.Group(space), partitions)])
         states = (*map(address, state), 0, 0)[:2]
         job = jobs.Update(space, address(table), 0, seed, *states, *numbers, *numbering)
-        launch(kernel_for(rule, table), [(job, 1)])
+        launch(kernel_for(rule, table), [(job, partitions)])
 
 
 @pytest.fixture

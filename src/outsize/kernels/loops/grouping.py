@@ -97,12 +97,19 @@ def scatter(job: Scatter, part: int, parts: int) -> int:
                 space.scales[entry] = (
                     scale * job.weights[position] if address_of(job.weights) else scale
                 )
+    if space.chunks * partitions == 1:
+        _group(space, 0)
     return 0
 
 
 @jit
 def group(job: Group, part: int, parts: int) -> int:
-    space = open_space(job.space)
+    _group(open_space(job.space), part)
+    return 0
+
+
+@jit
+def _group(space: Space, part: int) -> None:
     stride = space.partitions + 1
     first = size = 0
     for chunk in range(space.chunks):
@@ -136,4 +143,3 @@ def group(job: Group, part: int, parts: int) -> int:
             space.heads[first + found] = entry
             count += found == count
     space.firsts[part], space.counts[part] = first, count
-    return 0

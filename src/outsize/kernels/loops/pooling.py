@@ -4,6 +4,7 @@ from typing import Any
 
 from numpy import float32
 
+from outsize.kernels.catalog import ITEM_BYTES
 from outsize.kernels.jobs import Pool
 from outsize.kernels.loops.intrinsics import (
     Layout,
@@ -11,6 +12,7 @@ from outsize.kernels.loops.intrinsics import (
     fma,
     jit,
     load,
+    prefetch,
     splat,
     store,
     stream,
@@ -33,6 +35,7 @@ def pool(layout: Layout, dtype: str | None = None) -> Any:
     layout = layout.for_sums()
     results = layout.of(dtype or layout.dtype)
     width, block = layout.width, layout.block
+    result_bytes = width * ITEM_BYTES[results.dtype]
 
     @jit
     def task(job: Pool, part: int, parts: int) -> int:
@@ -42,6 +45,8 @@ def pool(layout: Layout, dtype: str | None = None) -> Any:
             # Bags of one. A shorter loop lets the processor wait for more rows at once.
             for bag in range(first, last):
                 row, ahead = job.rows[bag], job.rows[min(bag + AHEAD, final)]
+                for line in range(0, result_bytes, 64):  # A store waits for its line, too.
+                    prefetch(job.pooled + (bag + AHEAD // 2) * result_bytes + line)
                 for column in range(0, width, block):
                     if row >= 0:
                         value = stream(layout, job.table, row, column, ahead)

@@ -38,10 +38,11 @@ class Pending:
 
     def __init__(self, like: "Tensor | Pending", pieces: Iterable[Piece]) -> None:
         """`like` is the weight, or another of its gradients."""
-        self.shape: torch.Size = like.size() if type(like) is Handle else like.shape
+        kind = type(like)
+        self.shape: torch.Size = Tensor.size(like) if kind is Handle else like.shape  # type: ignore[arg-type]
         self.dtype: torch.dtype = like.dtype
         self.device: torch.device = like.device
-        self.store: Store | None = like.store if type(like) in (Handle, Pending) else None  # type: ignore[union-attr]
+        self.store: Store | None = like.store if kind is Handle or kind is Pending else None  # type: ignore[union-attr]
         self.assign(pieces)
         if self.store is not None:
             self.store.hold(self)
@@ -65,7 +66,7 @@ class Pending:
         return self.is_spread and any(piece.orders is not None for piece in self.pieces)
 
     def check_sent(self) -> None:
-        if self.store is not None and self._is_unsent():
+        if self.store is not None and self.store.is_spread and self._is_unsent():
             raise UnsupportedError(
                 "a sharded table's gradient has not reached the owners of its rows yet. That "
                 "happens at the end of a backward() outside no_sync(): use the gradient after one."

@@ -1,7 +1,6 @@
 """Look up several tables as one node of the autograd graph."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -104,25 +103,27 @@ def _backward(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
             "go through it again, pass retain_graph=True the first time."
         )
     compact = set() if ctx.under_ddp else claimed()
-    wanted = ctx.needs_input_grad[1:]
+    requests, wanted = ctx.requests, ctx.needs_input_grad[1:]
+    wanted_scales = iter(wanted[len(requests) :])
+    matrices = [g if g is None or g.ndim == 2 else g.reshape(-1, g.shape[-1]) for g in gradients]
+    kept = {}
+    if [request for request in requests if request.uses_gpu]:
+        pairs = zip(requests, matrices, strict=True)
+        kept = keep_gradients({r: matrix for r, matrix in pairs if matrix is not None})
     of_weights: list[Tensor | None] = []
     of_scales: list[Tensor | None] = []
-    matrices = {
-        request: gradient if gradient.ndim == 2 else gradient.reshape(-1, gradient.shape[-1])
-        for request, gradient in zip(ctx.requests, gradients, strict=True)
-        if gradient is not None
-    }
-    kept = keep_gradients(matrices) if [r for r in matrices if r.uses_gpu] else {}
-    for request, limit in zip(ctx.requests, ctx.limits, strict=True):
+    for request, gradient, limit, is_wanted in zip(
+        requests, matrices, ctx.limits, wanted, strict=False
+    ):
         of_weight = of_scale = None
-        if (gradient := matrices.get(request)) is not None:
+        wants_scale = request.scales is not None and next(wanted_scales)
+        if gradient is not None:
             if request.weight.device != request.memory.device:
                 raise moved_error()
-            own = kept.get(request)
-            wants_scale = request.scales is not None and wanted[len(gradients) + len(of_scales)]
+            own = kept.get(request) if kept else None
             if own is not None and (wants_scale or request.winners is not None):
                 gradient = own.arrived()
-            if wanted[len(of_weights)]:
+            if is_wanted:
                 if not request.inserts:
                     _check_has_rows(request)
                 of_weight = _wrap(request, _piece(request, gradient, own, limit), compact)
@@ -174,7 +175,8 @@ def _is_for_ddp(requests: Sequence[Request]) -> bool:
 def _piece(request: Request, values: Tensor, kept: Kept | None, limit: int) -> Piece:
     settings = request.settings
     if request.winners is not None:
-        return Piece.of_rows(request.row_tensor(), _to_winners(request, values.float()), limit)
+        piece = Piece.of_rows(request.row_tensor(), _to_winners(request, values.float()), limit)
+        return piece._replace(orders=request.fetched and request.fetched[1])
     if settings.mode is None and settings.padding_idx is not None and not is_keyed(request.weight):
         ids = rows = request.row_tensor()
         if is_paged(request.weight) and request.fetched is None:
@@ -185,12 +187,14 @@ def _piece(request: Request, values: Tensor, kept: Kept | None, limit: int) -> P
         request.rows,
         request.count,
         limit,
-        math.prod(request.shape),
+        request.bags,
         kept or keep_values(values),
         request.bounds,
         request.length,
         request.scales,
         settings.mode == "mean",
+        1.0,
+        request.fetched and request.fetched[1],
     )
 
 
@@ -209,8 +213,6 @@ def _to_winners(request: Request, values: Tensor) -> Tensor:
 def _wrap(request: Request, piece: Piece, compact: set[int]) -> Tensor:
     """Give our optimizers the compact gradient, and any other what torch's module would."""
     weight = request.weight
-    if request.fetched is not None:
-        piece = piece._replace(orders=request.fetched[1])
     pending = Pending(weight, [piece])
     if pending.store is not None and pending.store.awaits_backward:
         pending.store.first_backward()

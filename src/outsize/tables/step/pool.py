@@ -1,7 +1,6 @@
 """Compute the results of resolved requests, outside autograd."""
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,12 +9,12 @@ from torch import Tensor
 
 from outsize.devices.choice import HOST
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import PADDING, Pool
+from outsize.kernels.jobs import PADDING
 from outsize.kernels.launch import Work, launch
 from outsize.tables.journal import note_places
 from outsize.tables.parameter import rows_of
 from outsize.tables.request import Request
-from outsize.tables.rows import Rows, address
+from outsize.tables.rows import Rows
 from outsize.tables.step.transfers import deliver
 from outsize.tables.step.update import private_floats
 
@@ -102,19 +101,14 @@ def scale_gradient(request: Request, gradient: Tensor, limit: int) -> Tensor:
 
 
 def _work(request: Request, rows: Rows, scales: Tensor | None, pooled: Tensor, part: int) -> Work:
-    bags = math.prod(request.shape)
-    job = Pool(
-        rows.address,
-        request.rows,
-        request.bounds,
-        request.length,
-        bags,
-        address(scales),
-        request.settings.mode == "mean",
-        pooled.data_ptr(),
-        address(request.winners),
-    )
-    return job, min(request.count * rows.width // part + 1, bags)
+    bags, winners = request.bags, request.winners
+    job = (  # a `jobs.Pool`
+        rows.address, request.rows, request.bounds, request.length, bags,
+        0 if scales is None else scales.data_ptr(), request.settings.mode == "mean",
+        pooled.data_ptr(), 0 if winners is None else winners.data_ptr(),
+    )  # fmt: skip
+    parts = request.count * rows.width // part + 1
+    return job, parts if parts < bags else bags
 
 
 @torch.no_grad()

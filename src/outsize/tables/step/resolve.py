@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 
 from outsize.devices.choice import HOST
 from outsize.devices.transfers import Arrival, link
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import BAD_ID, BAD_OFFSETS, SOME_ABSENT, Resolve
+from outsize.kernels.jobs import BAD_ID, BAD_OFFSETS, SOME_ABSENT
 from outsize.kernels.launch import Work, launch
 from outsize.tables.journal import note_places, open_journals
 from outsize.tables.parameter import Handle, is_keyed, is_paged, rows_of, store_of
@@ -25,6 +26,7 @@ Check = Callable[[], None]
 
 _RESOLVE = Kernel("resolve")
 _IDS_PER_PART = 8192
+_NO_OFFSETS = (0,) * 6
 
 
 def resolve(requests: Sequence[Request], checks: list[Check] | None = None) -> list[Rows]:
@@ -133,34 +135,25 @@ def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
     work: list[Work] = []
     alive = []
     for request, table in zip(requests, tables, strict=True):
-        request.ids = ids = readable(request.ids)
-        if (offsets := request.offsets) is not None:
-            request.offsets = offsets = readable(offsets)
-        count = request.count
+        ids, offsets, count = request.ids, request.offsets, request.count
         start = request.place(memory, base, start)
-
+        if type(ids) is not Tensor or not (source := ids.data_ptr()):
+            request.ids = ids = readable(ids)
+            source = ids.data_ptr()
         id_bytes = id_stride = ids.itemsize
         if not ids.is_contiguous():
             alive.append(ids := ids.reshape(-1))
-            id_stride *= ids.stride(0)
-        pairs = table.pairs if request.pairs is None else request.pairs
+            source, id_stride = ids.data_ptr(), id_bytes * ids.stride(0)
         if (padding := request.settings.padding_idx) is not None:
             padding = request.skipped_id(
                 keyed=request.pairs is not None or is_keyed(request.weight)
             )
-        job = Resolve(
-            ids.data_ptr(),
-            id_bytes,
-            id_stride,
-            count,
-            table.count,
-            padding is not None,
-            padding or 0,
-            0 if pairs is None else pairs.data_ptr(),
-            0 if pairs is None else pairs.shape[0],
-            request.rows,
-            *(() if offsets is None else _offset_fields(request, offsets)),
-        )
+        pairs = table.pairs if request.pairs is None else request.pairs
+        index, slots = (0, 0) if pairs is None else (pairs.data_ptr(), pairs.shape[0])
+        job = (  # a `jobs.Resolve`
+            source, id_bytes, id_stride, count, table.count, padding is not None, padding or 0,
+            index, slots, request.rows,
+        ) + (_NO_OFFSETS if offsets is None else _offset_fields(request, offsets))  # fmt: skip
         work.append((job, count // _IDS_PER_PART + 1))
 
     found = launch(_RESOLVE, work, parallel=start > _IDS_PER_PART)
@@ -182,9 +175,11 @@ def check_flags(requests: Sequence[Request], found: Sequence[int]) -> None:
             raise outside_error(request)
 
 
-def _offset_fields(request: Request, offsets: torch.Tensor) -> tuple[int, ...]:
-    size, bags = offsets.itemsize, request.shape[0]
-    return offsets.data_ptr(), size, offsets.stride(0) * size, len(offsets), bags, request.bounds
+def _offset_fields(request: Request, offsets: Tensor) -> tuple[int, ...]:
+    request.offsets = offsets = readable(offsets)
+    size = offsets.itemsize
+    given = offsets.data_ptr(), size, offsets.stride(0) * size, offsets.shape[0]
+    return *given, request.bags, request.bounds
 
 
 def _explain_offsets(request: Request) -> str:

@@ -5,6 +5,7 @@ may reuse it, and autograd may hand it to another parameter's `.grad`, which cli
 its values are kept, as a `Kept`.
 """
 
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,16 +17,15 @@ from outsize.devices.choice import HOST
 from outsize.devices.transfers import Arrival
 from outsize.kernels import workspace
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import Group, Scatter, Update
+from outsize.kernels.jobs import Group, Update
 from outsize.kernels.launch import Work, launch
 from outsize.tables.placement import Order
-from outsize.tables.rows import Rows, address, moved_error, readable
+from outsize.tables.rows import Rows, moved_error, readable
 from outsize.torch_private import CAN_CLONE_LAZILY, lazy_clone
 
 _WORTH_SHARING = 1 << 15  # elements
 _SCATTER, _GROUP = Kernel("scatter"), Kernel("group")
-_IDS_PER_CHUNK = 4096
-_MOST_CHUNKS = 128
+_SIZE = operator.attrgetter("size")
 _WORTH_THREADS = 512  # ids
 
 
@@ -126,14 +126,16 @@ class Change(NamedTuple):
 
 def update(changes: Sequence[Change]) -> None:
     """Carry out the changes, with one launch for all tables that share a kernel."""
+    on_host, on_gpus = [], []
     for change in changes:
+        rows = change.rows
         for piece in change.pieces:
-            change.rows.check_holds(piece.limit, piece.values.matrix.shape[1])
-    on_host = [change for change in changes if change.rows.on_host]
-    if len(on_host) < len(changes):
+            rows.check_holds(piece.limit, piece.values.matrix.shape[1])
+        (on_host if rows.on_host else on_gpus).append(change)
+    if on_gpus:
         from outsize.tables.step import on_gpu
 
-        on_gpu.update([change for change in changes if not change.rows.on_host])
+        on_gpu.update(on_gpus)
     if on_host:
         _update_on_host(on_host)
 
@@ -141,13 +143,11 @@ def update(changes: Sequence[Change]) -> None:
 def _update_on_host(changes: Sequence[Change]) -> None:
     _memory, spaces, parallel = _group([(change.pieces, change.rows.width) for change in changes])
     launches: defaultdict[Kernel, list[Work]] = defaultdict(list)
-    for change, (space, partitions) in zip(changes, spaces, strict=True):
-        rule, rows, _, seed, state, numbers = change
-        first, second = (*map(Tensor.data_ptr, state), 0, 0)[:2]
-        job = Update(
-            space, rows.address, address(rows.keys), seed, first, second, *numbers, *rows.numbering
-        )
-        launches[rows.kernel(rule)].append((job, partitions))
+    for (rule, rows, _, seed, state, numbers), (space, parts) in zip(changes, spaces, strict=True):
+        keys = 0 if rows.keys is None else rows.keys.data_ptr()
+        first, second = (*map(Tensor.data_ptr, state), 0)[:2] if state else (0, 0)
+        job = space, rows.address, keys, seed, first, second, *numbers, *rows.numbering
+        launches[rows.kernel(rule)].append((job, parts))  # a `jobs.Update`
     for kernel, work in launches.items():
         launch(kernel, work, parallel=parallel)
 
@@ -166,51 +166,29 @@ def coalesce(pieces: Sequence[Piece], width: int, device: torch.device) -> tuple
     return rows, values
 
 
-def _chunks(piece: Piece) -> int:
-    return min(piece.size // _IDS_PER_CHUNK + 1, _MOST_CHUNKS)
-
-
 def _group(
     tables: Sequence[tuple[Sequence[Piece], int]],
 ) -> tuple[Any, list[tuple[int, int]], bool]:
     """Return the workspaces' memory, each one's address and partitions, and whether it is big."""
-    shapes = []
-    total = sum([piece.size for pieces, _ in tables for piece in pieces])
-    for pieces, width in tables:
-        entries = chunks = 0
-        for piece in pieces:
-            entries, chunks = entries + piece.size, chunks + _chunks(piece)
-        partitions = workspace.partitions_for(entries, total)
-        shapes.append(workspace.Shape(entries, partitions, chunks, width))
-    memory, addresses = workspace.allocate(shapes)
-
+    plan = workspace.plan_for(tuple([(width, *map(_SIZE, pieces)) for pieces, width in tables]))
+    memory = plan.allocate()
+    base, shares = memory.ctypes.data, iter(plan.lookups)
     work: list[Work] = []
-    for (pieces, _), space in zip(tables, addresses, strict=True):
-        entry = chunk = 0
-        for piece in pieces:
-            if not piece.memory.is_cpu:
+    for pieces, _ in tables:
+        for ids, rows, _, _, bags, values, bounds, length, scales, mean, factor, _ in pieces:
+            if not ids.is_cpu:
                 raise moved_error()
-            if piece.values.arrival is not None:
-                piece.values.arrival.get()
-            job = Scatter(
-                space,
-                piece.rows,
-                piece.bounds,
-                piece.length,
-                piece.bags,
-                address(piece.scales),
-                piece.mean,
-                piece.values.address,
-                piece.values.row_bytes,
-                piece.factor,
-                entry,
-                chunk,
-            )
-            chunks = _chunks(piece)
+            if values.arrival is not None:
+                values.arrival.get()
+            start, entry, chunk, chunks = next(shares)
+            weights = 0 if scales is None else scales.data_ptr()
+            job = (  # a `jobs.Scatter`
+                base + start, rows, bounds, length, bags, weights, mean, values.address,
+                values.row_bytes, factor, entry, chunk,
+            )  # fmt: skip
             work.append((job, chunks))
-            entry, chunk = entry + piece.size, chunk + chunks
-    parallel = total >= _WORTH_THREADS
-    spaces = [(space, shape.partitions) for space, shape in zip(addresses, shapes, strict=True)]
+    parallel = plan.entries >= _WORTH_THREADS
     launch(_SCATTER, work, parallel=parallel)
-    launch(_GROUP, [(Group(space), partitions) for space, partitions in spaces], parallel=parallel)
-    return memory, spaces, parallel
+    if work := [(Group(base + start), partitions) for start, partitions in plan.ungrouped]:
+        launch(_GROUP, work, parallel=parallel)
+    return memory, [(base + start, partitions) for start, partitions in plan.tables], parallel
