@@ -1,5 +1,6 @@
 """A loaded bundle, and `load`."""
 
+import logging
 import os
 from collections.abc import Mapping, Set
 from pathlib import Path
@@ -10,9 +11,10 @@ import torch
 from outsize.bundles.archives import read_graph
 from outsize.bundles.capture import explain, tracing
 from outsize.bundles.manifest import GRAPH, Manifest, find_damage, find_versions, read_manifest
+from outsize.bundles.plain import PlainGraph, PlainProgram
 from outsize.bundles.program import Program
 from outsize.bundles.tensors import move_in, open_tensors
-from outsize.devices.choice import Device, checked, is_gpu
+from outsize.devices.choice import HOST, Device, checked, is_gpu
 from outsize.errors import ArgumentError, BundleError
 from outsize.feed.cells import Column
 from outsize.feed.encoding import Encoding
@@ -99,13 +101,35 @@ def load(path: str | os.PathLike[str], device: Device | None = None) -> Bundle:
     """
     place = checked(device)
     with hold(folder := find_versions(at_home(path))[-1]):
-        return _load(folder, place)
+        return _load(folder, _checked_manifest(folder), place)
 
 
-def _load(folder: Path, place: torch.device) -> Bundle:
+def load_quickly(path: str | os.PathLike[str]) -> Bundle:
+    """As `load`, to call it a few times on the CPU. Torch reads a plain graph only if it must."""
+    with hold(folder := find_versions(at_home(path))[-1]):
+        manifest = _checked_manifest(folder)
+        indexes = {name for table in manifest.tables for name in table.index}
+        try:
+            graph: Any = PlainGraph(folder / GRAPH, manifest.stored_names | indexes)
+        except Exception as error:
+            logging.getLogger("outsize.bundles").debug("Torch reads the graph: %r.", error)
+            return _load(folder, manifest, HOST)
+        try:
+            looked_up = move_in(graph, manifest, folder, on_gpu=False)
+        except DamagedError as error:
+            raise BundleError(str(error)) from None
+    program: Any = PlainProgram(graph, lambda: load(folder).program)
+    return Bundle(folder, manifest, program, looked_up)
+
+
+def _checked_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
     for damage in find_damage(folder, manifest, every_byte=False):
         raise BundleError(damage)
+    return manifest
+
+
+def _load(folder: Path, manifest: Manifest, place: torch.device) -> Bundle:
     with tracing():
         try:
             exported = read_graph(folder / GRAPH)

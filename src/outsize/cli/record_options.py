@@ -34,12 +34,11 @@ Raw = Annotated[
 
 
 def load_bundle(model: Path) -> "Bundle":
-    """Call it before other imports: this is where torch and its exporter come in."""
+    """Call it before other imports: this is where torch comes in."""
     with importing():
-        from outsize import bundles
-        from outsize.storage.paths import at_home
+        from outsize.bundles.bundle import load_quickly
 
-        return bundles.load(at_home(model))
+        return load_quickly(model)
 
 
 def csv_output() -> TextIO:
