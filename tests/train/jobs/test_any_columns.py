@@ -60,11 +60,9 @@ def bundle(tmp_path_factory):
 
 
 @pytest.fixture
-def outsize(bundle, monkeypatch):
-    monkeypatch.setattr(bundles, "load", lambda _: bundle)
-
+def outsize(bundle):
     def run(command, *words):
-        result = CliRunner().invoke(build_app(), [command, "m", *map(str, words)])
+        result = CliRunner().invoke(build_app(), [command, *map(str, (bundle.path, *words))])
         if result.exception:
             raise result.exception
         return result
