@@ -257,6 +257,15 @@ def test_winograd_leaves_what_is_not_finite_to_the_direct_kernel(by_winograd, va
     assert_close(direct.conv_weight_grad(x, grad, weight.shape, padding=SAME), expected)
 
 
+@pytest.mark.parametrize("value", [1e20, -1e9])
+def test_a_fill_value_spoils_no_result_that_does_not_read_it(by_winograd, value):
+    x, weight = torch.randn(1, 16, 8, 8, 22), torch.randn(16, 16, 3, 3, 3)
+    x[:, :, 0] = value
+    expected = functional.conv3d(x.double(), weight.double(), padding=1)
+    assert_close(direct.conv(x, weight, padding=SAME)[:, :, 2:], expected[:, :, 2:])
+    assert by_winograd == [False]
+
+
 @pytest.mark.parametrize("sign", [1.0, -1.0])
 def test_a_filter_that_counts_a_masks_voxels_is_exact(by_winograd, sign):
     mask = (torch.rand(1, 1, 8, 8, 22) > 0.95).float().repeat(1, 16, 1, 1, 1)

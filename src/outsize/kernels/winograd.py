@@ -127,7 +127,8 @@ def _has_one_sign(weights: NDArray[np.float32]) -> bool:
 def convolve(stencil: Stencil, operands: Operands) -> bool:
     """Return whether it was done. If not, `out` may have changed, but no other operand has.
 
-    A NaN or an infinity would spread over a whole tile, so such work is left to the direct kernel.
+    A NaN, an infinity or the rounding of a huge fill value would spread over a whole tile, so such
+    work is left to the direct kernel.
     """
     source, _, _, add, out = operands
     choice = choose(stencil, host())

@@ -41,6 +41,7 @@ from outsize.kernels.target import Target
 
 _ROWS = FORMS[0]
 _WEIGHTS_AHEAD = 2048  # bytes
+_OVERFLOWING = 2.0 ** (128 - 24)
 
 
 def _to_points(form: Form, d: Sequence[Any]) -> list[Any]:
@@ -193,7 +194,7 @@ def _multiply(
 def _write_rows(
     lanes: int, job: Winograd, piece: _Piece, channel: Any, spare: Any, check: Variable
 ) -> None:
-    """Transform back along the rows, and write. `check` becomes NaN if a result is not finite."""
+    """Transform back along the rows, and write. `check` becomes NaN unless results are below 2²⁴."""
     entry, has_add, bias = (
         entry_of(job.out, piece.sample, channel),
         job.add.table != 0,
@@ -213,7 +214,7 @@ def _write_rows(
             mask = numbered(lanes, column) < to_int32(length)
             for row, result in enumerate(_to_results(_ROWS, points)):
                 with when(piece.y + row < job.out.height):
-                    check.set(fma(0, where(mask, result, 0), check))
+                    check.set(fma(0, where(mask, result, 0) * _OVERFLOWING, check))
                     value = Variable(result + bias)
                     with when(has_add):
                         address = starts[1] + row * add.row + 4 * column
