@@ -98,6 +98,13 @@ def ours(name: str, source: str, memory: int) -> list[object]:
     ]
 
 
+def differing(folder: Path) -> float:
+    found, expected = (
+        nibabel.load(folder / f"{who}.nii.gz").dataobj[...] for who in ("ours", "peer")
+    )
+    return float(np.mean(found != expected))
+
+
 def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Iterator[Row]:
     save_weights(name, folder)
     write_scan(folder / "scan.nii.gz", tuple(map(min, shape, TRIAL)))
@@ -116,11 +123,10 @@ def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Ite
         Cost(*map(statistics.median, zip(*costs, strict=True)))
         for costs in zip(*turns, strict=True)
     )
-    found, expected = (
-        nibabel.load(folder / f"{who}.nii.gz").dataobj[...] for who in ("ours", "peer")
-    )
-    if (differing := np.mean(found != expected)) > 1e-4:
-        sys.exit(f"{differing:.2%} of the labels differ from MONAI's.")
+    if differing(folder) > 1e-4:  # Channels-last, torch's group norm is off by 3e-4.
+        run(peers[0], folder)
+    if (share := differing(folder)) > 1e-4:
+        sys.exit(f"{share:.2%} of the labels differ from MONAI's.")
     cells = [f"{cost.seconds:.1f} s, {format_size(cost.peak)}" for cost in (here, there)]
     case = f"{name}, {'×'.join(map(str, shape))}, in {format_size(memory)}"
     yield Row(case, cells[0], f"MONAI {cells[1]}", there.seconds / here.seconds, 1.5)

@@ -194,7 +194,7 @@ def _multiply(
 def _write_rows(
     lanes: int, job: Winograd, piece: _Piece, channel: Any, spare: Any, check: Variable
 ) -> None:
-    """Transform back along the rows, and write. `check` becomes NaN unless results are below 2²⁴."""
+    """Transform back along the rows, and write. `check` becomes NaN at a result of 2²⁴."""
     entry, has_add, bias = (
         entry_of(job.out, piece.sample, channel),
         job.add.table != 0,
