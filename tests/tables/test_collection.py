@@ -76,3 +76,24 @@ def test_names_that_lead_to_no_table_are_explained():
     strange = KeyedJaggedTensor(keys=["f1"], values=tensor([1]), lengths=tensor([1]))
     with pytest.raises(ArgumentError, match=r"none of the keys \['f1'\].*features="):
         EmbeddingBagCollection(TABLES)(strange)
+
+
+@pytest.mark.parametrize("limits", [{}, {"min_count": 2, "max_rows": 300}])
+def test_keyed_tables_grow_together_as_each_would_alone(limits):
+    sizes = {"a": (None, 4), "b": (None, 19), "c": (None, 4)}
+    together, alone = (
+        EmbeddingBagCollection(sizes, features={"d": "a"}, seed=1, **limits) for _ in range(2)
+    )
+    optimizers = [optim.Adagrad(tables.parameters()) for tables in (together, alone)]
+    generator = torch.Generator().manual_seed(0)
+    for step in range(6):
+        ids = {name: torch.randint(500, (200, 2), generator=generator) for name in "abcd"}
+        ids["b"], ids["c"] = (ids["b"] + 99 * step).int(), ids["c"].T
+        found = together(ids)
+        expected = {name: alone({name: ids[name]})[name] for name in ids}
+        assert_close(found, expected, rtol=0, atol=0)
+        for results, optimizer in zip((found, expected), optimizers, strict=True):
+            optimizer.zero_grad()
+            sum(result.sum() for result in results.values()).backward()
+            optimizer.step()
+        assert_close(together.state_dict(), alone.state_dict())

@@ -97,10 +97,12 @@ def test_a_lookup_that_checkpointing_repeats_counts_once(reentrant):
 
 
 def test_counting_takes_bounded_memory_and_never_admits_early():
-    waiting = usage.Waiting(room=64)
+    counts = usage.Usage(usage.Limits(min_count=2))
+    counts.waiting = waiting = usage.Waiting(room=64)
     for step in range(100):
-        keys, places = tensor([-1, *range(10 * step, 10 * step + 10)]), np.full(11, ABSENT)
-        assert waiting.count(keys, places, 1, step, 2) == step % 2
+        keys, places = tensor([-1, *range(10 * step, 10 * step + 10)]), torch.full([11], ABSENT)
+        counts.clock = step
+        assert counts.admit(keys, places, 1) == step % 2
         assert (places == ABSENT).tolist() == [step % 2 == 1] + [False] * 10
         assert waiting.table().shape[1] <= 64
 

@@ -25,6 +25,8 @@ OPERATIONS = {
     "resolve": Operation("ids", jobs.Resolve),
     "insert": Operation("ids", jobs.Insert),
     "admit": Operation("ids", jobs.Admit),
+    "stamp": Operation("ids", jobs.Stamp),
+    "move": Operation("ids", jobs.Move),
     "route": Operation("ids", jobs.Route),
     "order": Operation("orders", jobs.Order),
     "scatter": Operation("grouping", jobs.Scatter),

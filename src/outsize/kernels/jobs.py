@@ -9,6 +9,7 @@ import enum
 from typing import Annotated, Any, NamedTuple
 
 Bytes = Annotated[Any, "uint8"]
+Int32s = Annotated[Any, "int32"]
 Int64s = Annotated[Any, "int64"]
 Floats = Annotated[Any, "float32"]
 
@@ -69,7 +70,10 @@ class Insert(NamedTuple):
 
 
 class Admit(NamedTuple):
-    """Count each `ABSENT` id among those that wait, and make `PADDING` of it unless it is due."""
+    """Count each `ABSENT` id among those that wait, and make `PADDING` of it unless it is due.
+
+    In place of flags, it returns how many ids are due.
+    """
 
     ids: Int64s
     size: int
@@ -84,6 +88,25 @@ class Admit(NamedTuple):
     sightings: Int64s  # how much each id counts
     each: int  # how much, without `sightings`
     enough: int
+
+
+class Stamp(NamedTuple):
+    """Note when some rows were used."""
+
+    rows: Int64s
+    size: int
+    steps: Int32s  # one for each row of the table
+    now: int
+
+
+class Move(NamedTuple):
+    """Copy rows within a matrix. No target is also a source."""
+
+    data: Bytes
+    row_bytes: int
+    sources: Int64s
+    targets: Int64s
+    size: int
 
 
 KEY_SCRAMBLER = 0xD6E8FEB86659FD93 - 2**64  # decides which worker holds a key

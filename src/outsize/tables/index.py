@@ -12,14 +12,14 @@ from torch import Tensor
 
 from outsize.errors import ArgumentError
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import Insert, Place, Resolve
+from outsize.kernels.jobs import ABSENT, Insert, Place, Resolve
 from outsize.kernels.launch import launch
 from outsize.segments.records import Ids
 from outsize.storage.memory import zeros
 from outsize.storage.splitmix import GAMMA, mix
 
-PLACE = Kernel("place")
-_INSERT, _ERASE, _RESOLVE = Kernel("insert"), Kernel("erase"), Kernel("resolve")
+INSERT, PLACE = Kernel("insert"), Kernel("place")
+_ERASE, _RESOLVE = Kernel("erase"), Kernel("resolve")
 _KEYS_PER_PART = 8192
 _SLOTS_AT_ONCE = 1 << 18
 _LONGEST_PROBE = 2048  # slots; the chance of a longer one is below 1e-30
@@ -31,20 +31,28 @@ def build_index(keys: Tensor, room: int | None = None) -> Tensor:
     pairs = zeros((slots, 2), torch.int64, "the index of a keyed table")
     used = ctypes.c_int64()
     if len(keys):
-        insert_keys(keys, 0, pairs, keys.data_ptr(), used)
+        launch(INSERT, [(insertion(keys, 0, pairs, keys.data_ptr(), used), 1)])
     if used.value != len(keys):
         raise ArgumentError(f"{len(keys) - used.value} of the {len(keys)} keys repeat another.")
     return pairs
 
 
-def insert_keys(ids: Tensor, places: int, pairs: Tensor, keys: int, used: ctypes.c_int64) -> None:
-    """Append the `ids` whose places are `ABSENT` to the first `used` keys, and count them there.
+def as_keys(ids: Tensor) -> Tensor:
+    """Contiguous and int64, in any shape."""
+    return ids if ids.dtype is torch.int64 and ids.is_contiguous() else ids.long().contiguous()
+
+
+def count_absent(places: Tensor) -> int:
+    return int(np.count_nonzero(places.numpy() == ABSENT))
+
+
+def insertion(ids: Tensor, places: int, pairs: Tensor, keys: int, used: ctypes.c_int64) -> Insert:
+    """The job that appends the `ids` whose places are `ABSENT` to the first `used` keys.
 
     `keys` and `places` are addresses. Without `places`, all the ids are taken.
     """
     index = pairs.data_ptr(), pairs.shape[0]
-    job = Insert(ids.data_ptr(), ids.numel(), places, *index, keys, ctypes.addressof(used))
-    launch(_INSERT, [(job, 1)])
+    return Insert(ids.data_ptr(), ids.numel(), places, *index, keys, ctypes.addressof(used))
 
 
 def move_keys(pairs: Tensor, keys: Ids, rows: Ids) -> None:

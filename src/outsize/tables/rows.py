@@ -12,7 +12,7 @@ from outsize.devices import choice
 from outsize.errors import ArgumentError, UnsupportedError
 from outsize.kernels.catalog import ITEM_BYTES, Kernel
 from outsize.kernels.jobs import Fill
-from outsize.kernels.launch import launch
+from outsize.kernels.launch import Work, launch
 
 DTYPE_NAMES = {getattr(torch, name): name for name in ITEM_BYTES}
 _FILLED_PER_PART = 1 << 20  # elements; whole huge pages, so that threads rarely fault on the same
@@ -105,9 +105,13 @@ class Initial(NamedTuple):
             start, step = rows.numbering
             fill(rows.matrix.detach()[first:], *self, (start + step * first, step))
             return
-        count, width = rows.count - first, rows.width
+        launch(rows.kernel("fill"), [self.filling(rows, first)])
+
+    def filling(self, rows: Rows, first: int) -> Work:
+        """What `fill` launches on the host."""
+        count = rows.count - first
         job = Fill(rows.address, first, count, address(rows.keys), *self, *rows.numbering)
-        launch(rows.kernel("fill"), [(job, -(-count * width // _FILLED_PER_PART))])
+        return job, -(-count * rows.width // _FILLED_PER_PART)
 
 
 def address(tensor: Tensor | None) -> int:

@@ -22,7 +22,7 @@ from outsize.kernels.launch import launch
 from outsize.segments.chain import Chain
 from outsize.segments.files import Segment, write_segment
 from outsize.segments.records import Batch, Column, Ids, fields, fingerprints
-from outsize.tables.index import build_index, find_keys
+from outsize.tables.index import as_keys, build_index, count_absent, find_keys
 from outsize.tables.saved import SavedRows, SavedUsage
 from outsize.torch_private import backward_number
 
@@ -82,19 +82,9 @@ class Usage:
     def evicts(self) -> bool:
         return bool(self.limits.max_rows or self.limits.max_age)
 
-    def admit(self, ids: Tensor, places: Ids, sightings: Sightings) -> bool:
-        """Count the `ABSENT` ids, and make `PADDING` of those that must wait. True if any is left.
-
-        A key is admitted with all of its sightings in this lookup, or with none. A lookup within
-        `backward()` is one that checkpointing repeats, and does not count again.
-        """
-        if backward_number() >= 0 and (isinstance(sightings, Tensor) or sightings != ADMIT):
-            sightings = 0
-        if not (isinstance(sightings, Tensor) or sightings):
-            places[places == ABSENT] = PADDING
-            return False
-        enough = self.limits.min_count
-        return enough == 1 or self.waiting.count(ids, places, sightings, self.clock, enough)
+    def admit(self, ids: Tensor, places: Tensor, sightings: Sightings) -> int:
+        """As `admit_together`, for one lookup."""
+        return admit_together([(self, as_keys(ids), places, sightings)])[0]
 
     def end_step(self, count: Callable[[], int], uses: Uses) -> Ids | None:
         """The keys to evict, if it is time to look for them."""
@@ -150,6 +140,32 @@ class Usage:
         return twin
 
 
+def admit_together(lookups: Sequence[tuple[Usage, Tensor, Tensor, Sightings]]) -> list[int]:
+    """Count the keys whose places are `ABSENT`, and make `PADDING` of those that must wait.
+
+    Each lookup is in another table. Return how many `ABSENT` are left in each. A key is admitted
+    with all of its sightings in its lookup, or with none. A lookup within `backward()` is one that
+    checkpointing repeats, and does not count again.
+    """
+    left, work, is_repeated = [], {}, backward_number() >= 0
+    for number, (usage, keys, places, sightings) in enumerate(lookups):
+        left.append(absent := count_absent(places))
+        if not isinstance(sightings, Tensor) and sightings in (0, ADMIT):
+            is_barred = not sightings
+        else:
+            is_barred = is_repeated
+        if is_barred:
+            places.masked_fill_(places == ABSENT, PADDING)
+            left[-1] = 0
+        elif (enough := usage.limits.min_count) > 1:
+            job = usage.waiting.counting(keys, places, absent, sightings, usage.clock, enough)
+            work[number] = job, 1
+    if work:
+        for number, due in zip(work, launch(_ADMIT, list(work.values())), strict=True):
+            left[number] = due
+    return left
+
+
 class Waiting:
     """Exact counts of the keys that have no row yet.
 
@@ -176,23 +192,20 @@ class Waiting:
         self._own = *index, ctypes.addressof(self._size), counts.data_ptr(), seen.data_ptr()
         self.saved: tuple[Path, tuple[Segment, ...]] | None = None
 
-    def count(self, ids: Tensor, places: Ids, more: Sightings, now: int, enough: int) -> bool:
-        """As `Usage.admit`. Keys that have now been seen `enough` start again from 0."""
-        absent = int(np.count_nonzero(places == ABSENT))
+    def counting(
+        self, keys: Tensor, places: Tensor, absent: int, more: Sightings, now: int, enough: int
+    ) -> Admit:
+        """Make room for the `absent` keys, and describe the job that counts them."""
         if (needed := self._size.value + absent) > self.room:
             table = self.table()[:, self.table()[1] > 0]
             newest = table[2].argsort(kind="stable")[-(self.room // 2) :]
             self.hold(table[:, np.sort(newest)], absent)
         elif needed > self._table.shape[1]:
             self.hold(self.table(), absent)
-        if ids.dtype is not torch.int64 or not ids.is_contiguous():
-            ids = ids.to(torch.int64).contiguous()
         sightings = (more.data_ptr(), 0) if isinstance(more, Tensor) else (0, more)
-        job = Admit(
-            ids.data_ptr(), len(places), places.ctypes.data, *self._own, now, *sightings, enough
-        )
         self.saved = None
-        return bool(launch(_ADMIT, [(job, 1)])[0])
+        lookup = keys.data_ptr(), keys.numel(), places.data_ptr()
+        return Admit(*lookup, *self._own, now, *sightings, enough)
 
     def forget(self, keys: Ids) -> None:
         """Leave no trace of them."""

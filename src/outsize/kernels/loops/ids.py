@@ -13,9 +13,11 @@ from outsize.kernels.jobs import (
     SOME_ABSENT,
     Admit,
     Insert,
+    Move,
     Place,
     Resolve,
     Route,
+    Stamp,
 )
 from outsize.kernels.loops.intrinsics import address_of, jit, pointer_to, prefetch, read_unaligned
 from outsize.kernels.loops.noise import mix
@@ -107,9 +109,14 @@ def insert(job: Insert, part: int, parts: int) -> int:
 @jit
 def admit(job: Admit, part: int, parts: int) -> int:
     """Meanwhile, an id's row is its place among those that wait, counted down from `ABSENT`."""
-    flags = 0
+    due = ahead = 0
     for position in range(job.size):
         if job.rows[position] == ABSENT:
+            for _ in range(1 if ahead else AHEAD):  # It stays so many absent ids in front.
+                while ahead < job.size and job.rows[ahead] != ABSENT:
+                    ahead += 1
+                _prefetch_home(job, job.ids[min(ahead, job.size - 1)])
+                ahead += 1
             key = job.ids[position]
             home = probe(job, key)
             if job.pairs[home + 1] == 0:
@@ -125,8 +132,32 @@ def admit(job: Admit, part: int, parts: int) -> int:
     for position in range(job.size):
         if job.rows[position] <= ABSENT:
             job.counts[ABSENT - job.rows[position]], job.rows[position] = 0, ABSENT
-            flags = SOME_ABSENT
-    return flags
+            due += 1
+    return due
+
+
+@jit
+def stamp(job: Stamp, part: int, parts: int) -> int:
+    start, stop = share(job.size, part, parts)
+    for position in range(start, stop):
+        prefetch(address_of(job.steps) + 4 * job.rows[min(position + _PROBES_AHEAD, stop - 1)])
+        if job.rows[position] >= 0:
+            job.steps[job.rows[position]] = job.now
+    return 0
+
+
+@jit
+def move(job: Move, part: int, parts: int) -> int:
+    start, stop = share(job.size, part, parts)
+    for position in range(start, stop):
+        ahead = job.targets[min(position + AHEAD // 2, stop - 1)] * job.row_bytes
+        for line in range(0, job.row_bytes, 64):
+            prefetch(address_of(job.data) + ahead + line)
+        source = job.sources[position] * job.row_bytes
+        target = job.targets[position] * job.row_bytes
+        for byte in range(job.row_bytes):
+            job.data[target + byte] = job.data[source + byte]
+    return 0
 
 
 @jit

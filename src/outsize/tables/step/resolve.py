@@ -21,8 +21,10 @@ from outsize.tables.request import Request, outside_error, words
 from outsize.tables.rows import Rows, readable
 from outsize.tables.step.transfers import bring_inputs
 from outsize.tables.stores.base import PAGING, Store
+from outsize.tables.stores.memory import Lookup, complete_together
 
 Check = Callable[[], None]
+_Growing = tuple[Request, Store, int]  # a lookup that may insert, and its flags
 
 _RESOLVE = Kernel("resolve")
 _IDS_PER_PART = 8192
@@ -94,7 +96,10 @@ def _page_in(request: Request) -> None:
             raise outside_error(request)
     store.hold(request)
     try:
-        _complete(request, store, flags)
+        sightings = request.sightings if request.inserts else None
+        places = request.row_tensor()
+        store.complete(request.ids, places, some_absent=bool(flags), sightings=sightings)
+        _note_new_keys(request, flags)
     except BaseException:  # The traceback may keep the request alive.
         store.release(request)
         raise
@@ -102,29 +107,40 @@ def _page_in(request: Request) -> None:
 
 def _resolve_in_memory(requests: Sequence[Request]) -> list[Rows]:
     tables = [rows_of(request.weight) for request in requests]
-    growing = []
+    growing, may_learn = [], torch.is_grad_enabled()
     for request, flags in zip(requests, _run(requests, tables), strict=True):
-        if type(request.weight) is Handle and (request.inserts or torch.is_grad_enabled()):
+        if type(request.weight) is Handle and (request.inserts or may_learn):
             (store := request.weight.store).hold(request)
             if request.inserts and (flags & SOME_ABSENT or store.usage):
                 growing.append((request, store, flags))
     if not growing:
         return tables
     del tables  # They would pin the rows in place.
-    counted = set()
-    for request, store, flags in growing:
-        if store in counted:  # An earlier request may have admitted some of its keys.
-            [flags] = _run([request], [store.rows()])
-        elif store.usage:
-            counted.add(store)
-        _complete(request, store, flags)
+    while growing := _complete_one_each(growing):
+        # An earlier request may have admitted some of their keys.
+        later, stores, _ = zip(*growing, strict=True)
+        found = _run(later, [store.rows() for store in stores])
+        growing = list(zip(later, stores, found, strict=True))
     return [rows_of(request.weight) for request in requests]
 
 
-def _complete(request: Request, store: Store, flags: int) -> None:
-    sightings = request.sightings if request.inserts else None
-    store.complete(request.ids, request.row_tensor(), some_absent=bool(flags), sightings=sightings)
-    if open_journals and flags and request.inserts and store.is_keyed:
+def _complete_one_each(growing: Sequence[_Growing]) -> list[_Growing]:
+    """Complete the first request of each store, and return the others."""
+    first: dict[Store, _Growing] = {}
+    later = [each for each in growing if first.setdefault(each[1], each) is not each]
+    complete_together(
+        [
+            Lookup(store, request.ids, request.row_tensor(), bool(flags), request.sightings)
+            for request, store, flags in first.values()
+        ]
+    )
+    for request, _, flags in first.values():
+        _note_new_keys(request, flags)
+    return later
+
+
+def _note_new_keys(request: Request, flags: int) -> None:
+    if flags and open_journals and request.inserts and is_keyed(request.weight):
         note_places(request.weight, request.row_tensor())
 
 

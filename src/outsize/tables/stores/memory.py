@@ -1,26 +1,43 @@
 """The stores whose rows are all in memory: a plain weight, keyed rows, and a share of a table."""
 
+import contextlib
 import ctypes
+import math
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.kernels.jobs import ABSENT
-from outsize.segments.records import Ids, as_bytes
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import ABSENT, Move, Stamp
+from outsize.kernels.launch import Work, launch
+from outsize.segments.records import Ids
 from outsize.storage.memory import GrowingTensor, zeros
-from outsize.tables.index import build_index, erase_keys, find_keys, insert_keys, move_keys
+from outsize.tables.index import (
+    INSERT,
+    as_keys,
+    build_index,
+    count_absent,
+    erase_keys,
+    find_keys,
+    insertion,
+    move_keys,
+)
 from outsize.tables.placement import Placement
 from outsize.tables.rows import Initial, Rows, ShrinkingRows, checked_rows
 from outsize.tables.stores.base import Holder, Store
 from outsize.tables.stores.state import RowState, Slot
-from outsize.tables.usage import Sightings, Usage
+from outsize.tables.usage import Sightings, Usage, admit_together
 
 _PURPOSE = "a keyed table"
+_STAMP, _MOVE = Kernel("stamp"), Kernel("move")
+_IDS_PER_PART = 8192
+_WORTH_THREADS = 256  # rows
 
 
 class PlainStore(Store):
@@ -77,31 +94,27 @@ class KeyedStore(Store):
         self._keys = GrowingTensor((0,), torch.int64, _PURPOSE)
         self._pairs = build_index(self._keys.tensor, 0)
         self._lock = threading.Lock()
-        self._holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+        self._holders: set[weakref.ref[Holder]] = set()
         self._view = Rows
-        # The column `USED`, if it is bounded, and spares. The last two take negative marks.
-        self._used = GrowingTensor((2,), torch.int32, _PURPOSE)
+        self._rows: Rows | None = None  # until they next change their number or their index
+        self._used = GrowingTensor((0,), torch.int32, _PURPOSE)  # the column `USED`, and spares
 
     def rows(self) -> Rows:
         with self._lock:
-            return self._view(self._matrix.tensor, self._pairs, self._keys.tensor)
+            return self._rows or self._new_rows()
+
+    def _new_rows(self) -> Rows:
+        self._rows = rows = self._view(self._matrix.tensor, self._pairs, self._keys.tensor)
+        return rows
 
     def hold(self, holder: Holder) -> None:
-        self._holders.add(holder)
+        self._holders.add(weakref.ref(holder, self._holders.discard))
 
     def complete(
         self, ids: Tensor, places: Tensor, *, some_absent: bool, sightings: Sightings | None
     ) -> None:
         assert sightings is not None
-        if (usage := self.usage) is None:
-            self.insert(ids.reshape(-1), places)
-            return
-        marks = places.numpy()
-        if some_absent and usage.admit(ids, marks, sightings):
-            before = self.count()
-            self.insert(ids.reshape(-1), places)
-            usage.admitted += self.count() - before
-        self.note_used(marks, usage.clock)
+        complete_together([Lookup(self, ids, places, some_absent, sightings)])
 
     def note_used(self, places: Ids, steps: Any) -> None:
         self._used.tensor.numpy()[places] = steps
@@ -111,43 +124,38 @@ class KeyedStore(Store):
 
     def drop(self, keys: Ids) -> None:
         """The last rows move into the gaps."""
-        found = find_keys(self._pairs, keys, before := len(self._keys.tensor))
-        keys, gone = keys[found >= 0], np.sort(found[found >= 0])
+        found = find_keys(self._pairs, keys, before := self.count())
+        keys, gone = keys[found >= 0], found[found >= 0]
         count = before - len(gone)
-        gaps, moved = gone[gone < count], np.setdiff1d(np.arange(count, before), gone, True)
+        stays = np.ones(len(gone), bool)
+        stays[gone[gone >= count] - count] = False
+        gaps, moved = np.sort(gone[gone < count]), count + np.flatnonzero(stays)
         states = [(own, [s for s in own.slots if s.name in own.entry]) for own in self.states]
         columns = [column for own, slots in states for column in self.state(own, slots)[1]]
-        held = [
-            (t.numpy(), t.numpy().copy()) for one in list(self._holders) for t in one.held_rows()
-        ]
+        held = [self._keys_at(places.numpy()) for places in self._held_places()]
         with self._lock:
             columns += [self._matrix.tensor, self._keys.tensor]
-            for column in map(as_bytes, [*columns, self._used.tensor] if self.usage else columns):
-                column[gaps] = column[moved]
+            _move_rows([*columns, self._used.tensor] if self.usage else columns, moved, gaps)
             erase_keys(self._pairs, keys)
             move_keys(self._pairs, self._keys.tensor.numpy()[gaps], gaps)
-            for places, old in held:
-                places[:] = _renumbered(old, gone, moved, gaps, count)
+            for places, is_row, their_keys in held:
+                places[places >= 0] = ABSENT
+                places[is_row] = find_keys(self._pairs, their_keys, count)
             self._view = ShrinkingRows
             self._resize(count)
         for own, slots in states:
             own.fit(slots, self.rows())  # A later key must not find a dropped row's state.
 
+    def _held_places(self) -> list[Tensor]:
+        holders = [holder() for holder in self._holders.copy()]
+        return [places for holder in holders if holder for places in holder.held_rows()]
+
+    def _keys_at(self, places: Ids) -> tuple[Ids, Any, Ids]:
+        is_row = (places >= 0) & (places < self.count())
+        return places, is_row, self._keys.tensor.numpy()[places[is_row]]
+
     def insert(self, keys: Tensor, places: Tensor) -> None:
-        """Without memory, nothing changes."""
-        if keys.dtype is not torch.int64 or not keys.is_contiguous():
-            keys = keys.to(torch.int64).contiguous()
-        absent = int(np.count_nonzero(places.numpy() == ABSENT))
-        with self._lock:
-            used = ctypes.c_int64(before := self.count())
-            if 2 * (before + absent) > self._pairs.shape[0]:
-                self._pairs = build_index(self._keys.tensor, before + absent)
-            self._reserve(before + absent)  # That is too many if a new key comes twice.
-            try:
-                insert_keys(keys, places.data_ptr(), self._pairs, self._keys.address, used)
-            finally:
-                self._resize(used.value)
-                self.initial.fill(Rows(self._matrix.tensor, None, self._keys.tensor), before)
+        _insert_together([(self, as_keys(keys), places, count_absent(places))])
 
     def count(self) -> int:
         return self._keys.tensor.shape[0]
@@ -156,7 +164,7 @@ class KeyedStore(Store):
         """Make room in the index at once, since each doubling holds two indexes for a while."""
         with self._lock:
             if 2 * count > len(self._pairs):
-                self._pairs = build_index(self._keys.tensor, count)
+                self._pairs, self._rows = build_index(self._keys.tensor, count), None
 
     def replace(self, keys: Tensor, matrix: Tensor, initial: Initial) -> None:
         keys = keys.to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -181,9 +189,10 @@ class KeyedStore(Store):
         return twin
 
     def _reserve(self, count: int) -> None:
+        self._rows = None  # They would pin the pages in place.
         self._matrix.reserve(count)
         self._keys.reserve(count)
-        if self.usage and count + 2 > self._used.tensor.shape[0]:
+        if self.usage and count > self._used.tensor.shape[0]:
             self._used.resize(count + count // 8 + 1024)
 
     def _resize(self, count: int) -> None:
@@ -192,12 +201,77 @@ class KeyedStore(Store):
         self._keys.resize(count)
 
 
-def _renumbered(places: Ids, gone: Ids, moved: Ids, gaps: Ids, count: int) -> Ids:
-    """Where rows lie after those that were `moved` have filled the `gaps`."""
-    new = np.where(np.isin(places, gone), ABSENT, places)
-    late = new >= count
-    new[late] = np.append(gaps, ABSENT)[moved.searchsorted(new[late])]
-    return new
+class Lookup(NamedTuple):
+    """A store, and the arguments of its `complete`."""
+
+    store: Store
+    ids: Tensor
+    places: Tensor
+    some_absent: bool
+    sightings: Sightings
+
+
+def complete_together(lookups: Sequence[Lookup]) -> None:
+    """Complete one lookup in each of some stores. `KeyedStore`s share their launches."""
+    growing, waiting, bounded = [], [], []
+    for store, ids, places, some_absent, sightings in lookups:
+        if not isinstance(store, KeyedStore):
+            store.complete(ids, places, some_absent=some_absent, sightings=sightings)
+        elif (usage := store.usage) is None:
+            growing.append((store, as_keys(ids), places, count_absent(places)))
+        else:
+            bounded.append((store, usage, places, store.count()))
+            if some_absent:
+                waiting.append((store, (usage, as_keys(ids), places, sightings)))
+    due = admit_together([lookup for _, lookup in waiting])
+    for (store, (_, keys, places, _)), absent in zip(waiting, due, strict=True):
+        growing += [(store, keys, places, absent)] if absent else []
+    if growing:
+        _insert_together(growing)
+    work, total, alive = [], 0, []
+    for store, usage, places, before in bounded:
+        usage.admitted += store.count() - before
+        total += (size := places.numel())
+        alive.append(steps := store._used.tensor)
+        job = Stamp(places.data_ptr(), size, steps.data_ptr(), usage.clock)
+        work.append((job, size // _IDS_PER_PART + 1))
+    if work:
+        launch(_STAMP, work, parallel=total > _IDS_PER_PART)
+
+
+def _insert_together(lookups: Sequence[tuple[KeyedStore, Tensor, Tensor, int]]) -> None:
+    """Each has its keys, their places and how many are `ABSENT`. Without memory, none changes."""
+    with contextlib.ExitStack() as locks:
+        for store in sorted([store for store, *_ in lookups], key=id):
+            locks.enter_context(store._lock)
+        work, counts = [], []
+        for store, keys, places, absent in lookups:
+            used = ctypes.c_int64(before := store.count())
+            store._reserve(before + absent)  # That is too many if a new key comes twice.
+            if 2 * (before + absent) > store._pairs.shape[0]:
+                store._pairs = build_index(store._keys.tensor, before + absent)
+            job = insertion(keys, places.data_ptr(), store._pairs, store._keys.address, used)
+            work.append((job, 1))
+            counts.append((store, before, used))
+        parallel = sum([absent for *_, absent in lookups]) > _WORTH_THREADS
+        try:
+            launch(INSERT, work, parallel=parallel)
+        finally:
+            fills: defaultdict[Kernel, list[Work]] = defaultdict(list)
+            for store, before, used in counts:
+                store._matrix.resize(used.value)
+                store._keys.resize(used.value)
+                rows = store._new_rows()
+                fills[rows.kernel("fill")].append(store.initial.filling(rows, before))
+            for kernel, alike in fills.items():
+                launch(kernel, alike, parallel=parallel)
+
+
+def _move_rows(columns: Sequence[Tensor], sources: Ids, targets: Ids) -> None:
+    rows = sources.ctypes.data, targets.ctypes.data, len(sources)
+    jobs = [Move(c.data_ptr(), math.prod(c.shape[1:]) * c.itemsize, *rows) for c in columns]
+    parts = -(-len(sources) // _IDS_PER_PART)
+    launch(_MOVE, [(job, parts) for job in jobs], parallel=len(sources) > _WORTH_THREADS)
 
 
 class NumberedStore(Store):

@@ -193,7 +193,7 @@ class DiskStore(Store):
             self._begin_reading()
             is_free = not self.is_keyed or (sightings is not None and usage is None)
             self._fetch(ids, slots, self.initial if is_free else None)
-            if usage and sightings is not None and usage.admit(ids, slots, sightings):
+            if usage and sightings is not None and usage.admit(ids, places, sightings):
                 usage.admitted += self._fetch(ids, slots, self.initial)
         self._pager.cache.touch(slots)
         if usage and sightings is not None:
