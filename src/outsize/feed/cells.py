@@ -4,6 +4,7 @@ A category becomes a table key: XXH64 of its canonical text. Saved models depend
 and the hash, so neither may change. A missing number becomes NaN, which is left to the model.
 """
 
+import abc
 import datetime
 import decimal
 import itertools
@@ -12,7 +13,7 @@ import re
 import reprlib
 import unicodedata
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -65,6 +66,22 @@ class CellError(DataError):
 
     def __str__(self) -> str:
         return f'column "{self.column}", position {self.row}: {self.cause}'
+
+
+class Table(Mapping[str, Column]):
+    """Columns of one length, which can be read many at a time, as [rows, names].
+
+    The results are those of this module's functions. None leaves the columns to those.
+    """
+
+    @abc.abstractmethod
+    def read_keys(
+        self, names: Sequence[str], zeros: Sequence[bool]
+    ) -> npt.NDArray[np.int64] | None:
+        """`zeros` says of each column whether its leading zeros count."""
+
+    @abc.abstractmethod
+    def read_numbers(self, names: Sequence[str]) -> npt.NDArray[np.float32] | None: ...
 
 
 def shown(value: object) -> str:

@@ -13,6 +13,7 @@ from outsize.errors import ArgumentError, DataError
 from outsize.feed.cells import (
     HASH,
     Column,
+    Table,
     read_keys,
     read_numbers,
     read_plain_keys,
@@ -111,6 +112,8 @@ class Encoding:
     def _keys(self, columns: Mapping[str, Column]) -> npt.NDArray[np.int64]:
         names = self.categorical
         zeros = [name in self.zeros for name in names] if self.zeros else [False] * len(names)
+        if isinstance(columns, Table) and (keys := columns.read_keys(names, zeros)) is not None:
+            return keys.T
         if (keys := read_plain_keys([*map(columns.__getitem__, names)], zeros)) is not None:
             return keys
         return np.stack(
@@ -118,7 +121,10 @@ class Encoding:
         )
 
     def _numbers(self, columns: Mapping[str, Column]) -> npt.NDArray[np.float32]:
-        numbers = read_plain_numbers([*map(columns.__getitem__, self.numeric)])
+        if isinstance(columns, Table):
+            numbers = None if (found := columns.read_numbers(self.numeric)) is None else found.T
+        else:
+            numbers = read_plain_numbers([*map(columns.__getitem__, self.numeric)])
         if numbers is not None and not self.dates:
             return numbers
         rows = (
@@ -130,6 +136,8 @@ class Encoding:
 
     def _check_lengths(self, columns: Mapping[str, Column]) -> None:
         inputs = self.inputs
+        if isinstance(columns, Table) and all(name in columns for name in inputs):
+            return
         given: Any = [*map(columns.get, inputs)] if type(columns) is dict else [None]
         if set(map(type, given)) == {list} and len(set(map(len, given))) == 1:
             return

@@ -330,6 +330,35 @@ class Hash(NamedTuple):
     odd: Bytes  # set for every text that may have another canonical spelling, and for few others
 
 
+class Split(NamedTuple):
+    """Find the cells of `rows` lines. The flag 1 means that some line has not `width` of them."""
+
+    data: Bytes  # followed by 128 zeros
+    size: int
+    delimiter: int
+    rows: int
+    width: int
+    bounds: Int32s  # where each cell starts, and where it stops
+
+
+class ReadCells(NamedTuple):
+    """Read some columns of what `Split` has found. The flag 1 means that some cell is `odd`.
+
+    `cell_keys` and `cell_numbers` write [rows, size]. `cell_widths` has 64 words for each column.
+    For a whole number of `w` digits, or `d` without leading zeros, it sets bit `w` of word `d`.
+    For a cell that it cannot judge, it sets a bit of word 0.
+    """
+
+    data: Bytes
+    bounds: Int32s
+    rows: int
+    width: int
+    columns: Int64s
+    size: int  # of `columns`
+    out: int
+    odd: Bytes  # [rows, size], zero at first; set for the cells whose result is not to be used
+
+
 CHANNEL_BYTES = 48
 
 

@@ -1,6 +1,6 @@
 """Delimited text. Every cell stays text, so no id passes through a float.
 
-Arrow splits plain blocks, where each line is one row. A block with quotes, blank rows or a fault
+A kernel splits plain blocks, where each line is one row. A block with quotes, blank rows or a fault
 goes to Python's `csv`, which is slower but strict about quotes and exact about lines.
 """
 
@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from outsize.errors import DataError
+from outsize.feed.records.grid import Grid
 from outsize.feed.records.layout import STAND_IN, Layout, is_blank, split_records
 from outsize.feed.records.rows import DecimalMarks, Rows, Skipped
 from outsize.feed.records.text import Text
@@ -29,54 +29,35 @@ class DelimitedRecords:
         self._may_repeat_header = layout.header_line > 0 and len(self.columns) > 1
         self._text = text
         self._delimiter = layout.delimiter
-        self._first_block = first_block.split("\n", layout.header_line)[-1]
+        self._first_block = first_block.split("\n", layout.header_line)[-1].encode()
         self._first_line = layout.header_line + 1
 
     def read(self, positions: Mapping[str, int]) -> Iterator[Rows]:
         line, marks = self._first_line, DecimalMarks(self._delimiter)
-        block = self._first_block or self._text.block()
+        block = self._first_block or self._text.utf8_block()
         while block:
             places: Sequence[int] = range(line, self._text.next_line)
-            columns = self._split_plain(block, positions, len(places))
+            columns: Mapping[str, pa.Array] | None = self._split_plain(
+                block, positions, len(places)
+            )
             if columns is None:
-                columns, places = self._split_strictly(block, positions, line)
+                columns, places = self._split_strictly(block.decode(), positions, line)
             if places:
                 yield Rows(columns, self._text.path, places, marks=marks)
             line = self._text.next_line
-            block = self._text.block()
+            block = self._text.utf8_block()
 
-    def _split_plain(
-        self, block: str, positions: Mapping[str, int], lines: int
-    ) -> dict[str, pa.Array] | None:
+    def _split_plain(self, block: bytes, positions: Mapping[str, int], lines: int) -> Grid | None:
         delimiter = self._delimiter
-        if '"' in block or (delimiter == " " and "  " in block):
+        if b'"' in block or (delimiter == " " and b"  " in block):
             return None
         if len(delimiter) > 1:
-            block, delimiter = block.replace(delimiter, STAND_IN), STAND_IN
-        data = block.encode()
-        wanted = sorted({str(at) for at in positions.values()})
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(
-                    use_threads=False,
-                    block_size=len(data) + 1,
-                    column_names=[str(at) for at in range(len(self.columns))],
-                ),
-                pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=False),
-                pyarrow.csv.ConvertOptions(
-                    check_utf8=False,
-                    column_types=dict.fromkeys(wanted, pa.large_string()),
-                    include_columns=wanted,
-                ),
-            )
-        except pa.ArrowInvalid:
+            block, delimiter = block.replace(delimiter.encode(), STAND_IN.encode()), STAND_IN
+        grid = Grid.of(block, delimiter, lines, len(self.columns), positions)
+        if grid is None or _may_have_row(grid, dict.fromkeys(positions, "")):
             return None
-        if table.num_rows != lines or _may_have_row(table, [""] * len(self.columns)):
-            return None
-        if self._may_repeat_header and _may_have_row(table, self.columns):
-            return None
-        return {name: table[str(at)].combine_chunks() for name, at in positions.items()}
+        header = {name: self.columns[at] for name, at in positions.items()}
+        return None if self._may_repeat_header and _may_have_row(grid, header) else grid
 
     def _split_strictly(
         self, block: str, positions: Mapping[str, int], line: int
@@ -132,11 +113,11 @@ class DelimitedRecords:
         return DataError(f"{self._text.path}, line {line}: {cause}")
 
 
-def _may_have_row(table: pa.Table, cells: Sequence[str]) -> bool:
-    """Whether some row equals `cells` in the columns that were read, named by their positions."""
+def _may_have_row(grid: Grid, cells: Mapping[str, str]) -> bool:
+    """Whether some row equals `cells` in the columns that were read."""
     found = None
-    for at in table.column_names:
-        equal = pc.equal(pc.utf8_trim_whitespace(table[at]), cells[int(at)])
+    for name, cell in cells.items():
+        equal = pc.equal(pc.utf8_trim_whitespace(grid[name]), cell)
         found = equal if found is None else pc.and_(found, equal)
         if not pc.any(found).as_py():
             return False

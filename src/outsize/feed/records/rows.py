@@ -13,6 +13,7 @@ from outsize.errors import DataError
 from outsize.feed.cells import CellError, Column, shown
 from outsize.feed.encoding import Encoding
 from outsize.feed.labels import read_labels, read_sample_weights
+from outsize.feed.records.grid import Grid
 
 _OTHER = {".": ",", ",": "."}
 _DECIMAL = r"^(\s*[+\-\x{2212}]?[0-9]*)[%s]([0-9]+(?:[eE][+-]?[0-9]+)?\s*)$"
@@ -37,8 +38,8 @@ class DecimalMarks:
     def with_points(
         self, columns: Mapping[str, pa.Array], locate: Callable[[CellError], DataError]
     ) -> dict[str, pa.Array]:
-        """Rewrite "3,5" as "3.5". The error may be for a value of an earlier call."""
-        rewritten = dict(columns)
+        """The columns that have commas, with "3,5" as "3.5". An error may be of an earlier call."""
+        rewritten = {}
         for name, column in columns.items():
             text = bytes(column.buffers()[2] or b"")
             for mark, proven in self._proven.items():
@@ -83,11 +84,12 @@ class Rows:
 
     def encode(self, encoding: Encoding, label: str | None = None) -> dict[str, torch.Tensor]:
         """The model's arguments. With the encoding's `label`, then "label" and any "weight"."""
-        columns, is_labelled = dict(self.columns), label == encoding.label
+        columns, is_labelled = self.columns, label == encoding.label
         weight = encoding.weight if is_labelled and encoding.weight in columns else None
-        if self.marks:
+        if self.marks and (not isinstance(columns, Grid) or columns.has_marks()):
             numbers = filter(None, (None if encoding.classes else label, weight, *encoding.numeric))
-            columns |= self.marks.with_points({n: columns[n] for n in numbers}, self.located)
+            if rewritten := self.marks.with_points({n: columns[n] for n in numbers}, self.located):
+                columns = {**columns, **rewritten}
         try:
             batch = encoding.encode(columns)
             if label is not None:

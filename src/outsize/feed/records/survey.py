@@ -8,6 +8,7 @@ import json
 from collections import Counter, defaultdict
 
 import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,6 +16,7 @@ from outsize.feed.cells import BLANKS, Column, is_arrow, plain_array
 from outsize.feed.labels import MAX_CLASSES
 from outsize.feed.lists import is_list_type
 from outsize.feed.order import draws
+from outsize.feed.records.grid import Grid
 from outsize.feed.records.rows import Rows
 
 Widths = set[tuple[int, int]]
@@ -29,41 +31,69 @@ class Survey:
         self.rows = 0
         self.labels: Counter[str] = Counter()  # of the first few thousand distinct ones
         self._label = label
-        self._bound, self._draws = 2**64 - 1, np.empty(0, np.uint64)  # of the sample's rows
-        self._sample: dict[str, pa.Array] = {}
+        self._bound, self._sampled = 2**64 - 1, 0
+        self._names: list[str] = []
+        # The draws of some of the sample's rows, and their cells, row after row.
+        self._pieces: list[tuple[npt.NDArray[np.uint64], pa.Array]] = []
         self._firsts: dict[str, pa.Scalar] = {}
         self._varied: set[str] = set()
         self.widths: defaultdict[str, Widths] = defaultdict(set)
 
     def add(self, rows: Rows) -> None:
         start, self.rows = self.rows, self.rows + len(rows)
+        self._names = self._names or [*rows.columns]
         drawn = draws((_SAMPLE_SEED,), start, self.rows)
-        new = np.flatnonzero(drawn <= self._bound)
-        for name, column in rows.columns.items():
-            array = plain_array(column) if is_arrow(column) else as_texts(column)
-            is_text = pa.types.is_large_string(array.type)
-            # Spelling out every number would take longer than reading the file.
-            texts = as_texts(array if is_text or name == self._label else _telling(array))
-            first = self._firsts.setdefault(name, texts[0])
-            if name not in self._varied and pc.not_equal(texts, first).true_count:
-                self._varied.add(name)
-            if name != self._label:
-                self.widths[name] |= _widths(texts)
-            elif len(self.labels) <= 4 * MAX_CLASSES:
-                for text, count in (each.values() for each in texts.value_counts().to_pylist()):
-                    self.labels[text] += count
-            earlier = self._sample.get(name, texts[:0])
-            self._sample[name] = pa.concat_arrays([earlier, as_texts(array.take(new))])
-        self._draws = np.concatenate([self._draws, drawn[new]])
-        while len(self._draws) > min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(self._sample), 256)):
+        new, grid = np.flatnonzero(drawn <= self._bound), rows.columns
+        if isinstance(grid, Grid):
+            widths = grid.widths()
+            for name in self._names:
+                if name in widths and name in self._varied and name != self._label:
+                    self.widths[name] |= widths[name]
+                else:
+                    self._study(name, grid[name])
+            cells = as_texts(grid.cells(new, self._names))
+        else:
+            columns = [as_texts(self._study(n, rows.columns[n]).take(new)) for n in self._names]
+            by_rows = np.arange(len(columns) * len(new)).reshape(len(columns), -1).T.ravel()
+            cells = pa.concat_arrays(columns).take(by_rows)
+        self._keep(drawn[new], cells)
+
+    def _study(self, name: str, column: Column) -> pa.Array:
+        array = plain_array(column) if is_arrow(column) else as_texts(column)
+        is_text = pa.types.is_large_string(array.type)
+        # Spelling out every number would take longer than reading the file.
+        texts = as_texts(array if is_text or name == self._label else _telling(array))
+        first = self._firsts.setdefault(name, texts[0])
+        if name not in self._varied and pc.not_equal(texts, first).true_count:
+            self._varied.add(name)
+        if name != self._label:
+            self.widths[name] |= _widths(texts)
+        elif len(self.labels) <= 4 * MAX_CLASSES:
+            for text, count in (each.values() for each in texts.value_counts().to_pylist()):
+                self.labels[text] += count
+        return array
+
+    def _keep(self, drawn: npt.NDArray[np.uint64], cells: pa.Array) -> None:
+        if len(drawn) or not self._pieces:
+            self._pieces.append((drawn, cells))
+        self._sampled += len(drawn)
+        while self._sampled > min(_SAMPLE_ROWS, max(_SAMPLE_CELLS // len(self._names), 256)):
             self._bound >>= 1
-            kept = self._draws <= self._bound
-            self._draws = self._draws[kept]
-            self._sample = {name: texts.filter(kept) for name, texts in self._sample.items()}
+            drawn, cells = self._joined()
+            kept = drawn <= self._bound
+            self._pieces = [(drawn[kept], cells.filter(kept.repeat(len(self._names))))]
+            self._sampled = int(kept.sum())
+
+    def _joined(self) -> tuple[npt.NDArray[np.uint64], pa.Array]:
+        if len(self._pieces) > 1:
+            drawn, cells = zip(*self._pieces, strict=True)
+            self._pieces = [(np.concatenate(drawn), pa.concat_arrays(cells))]
+        return self._pieces[0]
 
     def sample(self, name: str) -> pa.Array:
         """The column's trimmed text in rows from all over, which are the same for every column."""
-        return self._sample[name]
+        _, cells = self._joined()
+        return cells.take(np.arange(self._names.index(name), len(cells), len(self._names)))
 
     def varies(self, name: str) -> bool:
         return name in self._varied

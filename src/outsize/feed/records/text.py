@@ -9,12 +9,15 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, AnyStr
+
+import numpy as np
 
 from outsize.errors import ArgumentError, DataError
 
 MAX_LINE = 1 << 20
 BLOCK = 1 << 22
+_CHUNK = 1 << 15  # bytes, in which the end of a line is looked for
 
 DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -70,20 +73,54 @@ class Text:
             for magic, decompress in DECOMPRESSORS.items():
                 if start.startswith(magic):
                     file = decompress(file)
-            self._stream = io.TextIOWrapper(file, codec_of(file.peek(4), encoding), "outsize.mark")
+            self._file, self._codec = file, codec_of(file.peek(4), encoding)
+        decoder = codecs.getincrementaldecoder(self._codec)("outsize.mark")
+        self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
+        self._is_utf8 = codecs.lookup(self._codec).name.startswith("utf-8")
+        self._ahead = b""  # UTF-8 that has been read, and not yet given
 
     def block(self) -> str:
         """A few megabytes of lines, or nothing at the end of the file."""
+        return self._read(BLOCK).decode()
+
+    def utf8_block(self) -> bytes:
         return self._read(BLOCK)
 
     def line(self) -> str:
-        return self._read(0)
+        return self._read(0).decode()
 
-    def _read(self, size: int) -> str:
+    def _read(self, size: int) -> bytes:
         with self._explaining_damage():
-            text = self._stream.read(size) + self._stream.readline(MAX_LINE + 1)
-        if text and not text.endswith("\n"):
-            text += "\n"
+            data = self._lines(size)
+        if data and not data.endswith(b"\n"):
+            data += b"\n"
+        if not data.isascii() or b"\0" in data or _long_line(data, b"\n") is not None:
+            data = self._checked(data.decode(errors="surrogatepass")).encode()
+        self.next_line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+        return data
+
+    def _lines(self, size: int) -> bytes:
+        """So many bytes and the rest of that line, or enough of it to show that it is too long."""
+        parts, last, before = [], self._ahead, 0
+        while not (end := last.find(b"\n", max(size - before, 0)) + 1):
+            parts.append(last)
+            if (before := before + len(last)) > size + 4 * (MAX_LINE + 1):
+                last = b""
+                break
+            if not (raw := self._file.read(max(size - before, _CHUNK))):
+                end = len(last := self._as_utf8(raw))
+                break
+            last = self._as_utf8(raw)
+        self._ahead = last[end:]
+        return b"".join([*parts, last[:end]])
+
+    def _as_utf8(self, raw: bytes) -> bytes:
+        is_ready = self._is_utf8 and self._decoder.getstate() == (b"", 0)
+        if is_ready and raw.isascii() and b"\r" not in raw:
+            return raw
+        return self._decoder.decode(raw, final=not raw).encode(errors="surrogatepass")
+
+    def _checked(self, text: str) -> str:
         # Files that were joined end to end each bring their BOM.
         text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
         if (at := text.find("\0")) >= 0:
@@ -95,19 +132,15 @@ class Text:
                 "a byte-order mark, give --encoding utf-16-le.",
             )
         if (at := text.find(_UNDECODABLE)) >= 0:
-            codec = self._stream.encoding.removesuffix("-sig").upper()
+            codec = self._codec.removesuffix("-sig").upper()
             raise self._error(
                 text,
                 at,
                 f"the text is not {codec}. Name the file's encoding with --encoding, such as "
                 "cp1252 for Western European Windows or cp1251 for Cyrillic.",
             )
-        at = 0
-        while at < len(text):
-            if (end := text.rfind("\n", at, at + MAX_LINE + 1)) < 0:
-                raise self._error(text, at, f"the line is over {MAX_LINE:,} characters long.")
-            at = end + 1
-        self.next_line += text.count("\n")
+        if (start := _long_line(text, "\n")) is not None:
+            raise self._error(text, start, f"the line is over {MAX_LINE:,} characters long.")
         return text
 
     def _error(self, text: str, at: int, cause: str) -> DataError:
@@ -124,3 +157,13 @@ class Text:
             ) from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise DataError(f"{self.path} is damaged or cut short: {error}") from None
+
+
+def _long_line(text: AnyStr, newline: AnyStr) -> int | None:
+    """Where the first line starts that is too long."""
+    at = 0
+    while at < len(text):
+        if (end := text.rfind(newline, at, at + MAX_LINE + 1)) < 0:
+            return at
+        at = end + 1
+    return None

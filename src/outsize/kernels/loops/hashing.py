@@ -42,7 +42,7 @@ def _stripes(start: int, stop: int) -> Any:
 
 
 @jit
-def _is_odd(data: Any, start: int, stop: int) -> bool:
+def is_odd(data: Any, start: int, stop: int) -> bool:
     """Blanks at an end, a plus, more than ASCII, a number that is not bare, or a capital truth."""
     first, is_number, has_point = data[start], True, False
     for at in range(start, stop):
@@ -59,26 +59,31 @@ def _is_odd(data: Any, start: int, stop: int) -> bool:
 
 
 @jit
+def hash_of(data: Any, start: int, stop: int) -> Any:
+    base, at = address_of(data), stop - ((stop - start) & 31)
+    state = (_stripes(base + start, base + at) if at > start else _P5) + uint64(stop - start)
+    while at + 8 <= stop:
+        state ^= _absorb(_ZERO, read_unaligned(uint64, base + at))
+        state = _rotate(state, uint64(27)) * _P1 + _P4
+        at += 8
+    if at + 4 <= stop:
+        state ^= uint64(read_unaligned(uint32, base + at)) * _P1
+        state = _rotate(state, uint64(23)) * _P2 + _P3
+        at += 4
+    for byte in range(at, stop):
+        state = _rotate(state ^ (uint64(data[byte]) * _P5), uint64(11)) * _P1
+    state = (state ^ (state >> uint64(33))) * _P2
+    state = (state ^ (state >> uint64(29))) * _P3
+    return int64(state ^ (state >> uint64(32)))
+
+
+@jit
 def xxh64(job: Hash, part: int, parts: int) -> int:
     first, last = share(job.size, part, parts)
-    base, flags = address_of(job.data), 0
+    flags = 0
     for text in range(first, last):
         start, stop = job.offsets[text], job.offsets[text + 1] - job.gap
-        job.odd[text] = is_odd = stop > start and _is_odd(job.data, start, stop)
-        flags |= is_odd
-        at = stop - ((stop - start) & 31)
-        state = (_stripes(base + start, base + at) if at > start else _P5) + uint64(stop - start)
-        while at + 8 <= stop:
-            state ^= _absorb(_ZERO, read_unaligned(uint64, base + at))
-            state = _rotate(state, uint64(27)) * _P1 + _P4
-            at += 8
-        if at + 4 <= stop:
-            state ^= uint64(read_unaligned(uint32, base + at)) * _P1
-            state = _rotate(state, uint64(23)) * _P2 + _P3
-            at += 4
-        for byte in range(at, stop):
-            state = _rotate(state ^ (uint64(job.data[byte]) * _P5), uint64(11)) * _P1
-        state = (state ^ (state >> uint64(33))) * _P2
-        state = (state ^ (state >> uint64(29))) * _P3
-        job.hashes[text] = int64(state ^ (state >> uint64(32)))
+        job.odd[text] = odd = stop > start and is_odd(job.data, start, stop)
+        flags |= odd
+        job.hashes[text] = hash_of(job.data, start, stop)
     return flags

@@ -418,6 +418,29 @@ def read_unaligned(_: Any, element: Any, address: Any) -> Any:
 
 
 @_intrinsic
+def bytes_between(_: Any, address: Any, low: Any, high: Any) -> Any:
+    """A bit for each of the 64 bytes at an address, set if it is from `low` to `high`."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(_I8, 64)
+        data = builder.load(builder.inttoptr(values[0], kind.as_pointer()), align=1)
+        ones = (
+            builder.insert_element(kind(None), builder.trunc(v, _I8), _I32(0)) for v in values[1:]
+        )
+        lows, highs = (builder.shuffle_vector(v, v, _retyped(v, _I32)(None)) for v in ones)
+        within = builder.icmp_unsigned("<=", builder.sub(data, lows), builder.sub(highs, lows))
+        return builder.bitcast(within, _I64)
+
+    return types.int64(*[types.int64] * 3), generate
+
+
+@_intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set, or 64."""
+    return types.int64(types.int64), lambda _, builder, __, v: builder.cttz(v[0], cgutils.false_bit)
+
+
+@_intrinsic
 def call_for_integer(_: Any, address: Any) -> Any:
     """Call the C function `int f(void)` at an address."""
 
