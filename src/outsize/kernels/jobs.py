@@ -359,6 +359,65 @@ class ReadCells(NamedTuple):
     odd: Bytes  # [rows, size], zero at first; set for the cells whose result is not to be used
 
 
+class Distinct(NamedTuple):
+    """Find the distinct keys of each column, in order of arrival. A part is a column."""
+
+    keys: Int64s  # [rows, columns]
+    rows: int
+    columns: int
+    bits: int  # `2**bits` exceeds `rows`
+    slots: Int32s  # scratch: [columns, 2**bits]
+    places: Int32s  # [columns, rows]: of each key, among its column's `found`
+    found: Int64s  # [columns, rows], filled as far as `sizes` says
+    times: Floats  # how often each of `found` occurs
+    sizes: Int64s
+
+
+class Fields(NamedTuple):
+    """Give each cell its row of `values`, or sum those of each row's cells.
+
+    For the gradient, `pooled` is read and `values` is written, and a part is a column.
+    """
+
+    values: int
+    places: Int32s  # from `Distinct`
+    starts: Int64s  # of each column in `values`, and the end of the last
+    rows: int
+    columns: int
+    pooled: int
+    summed: int
+
+
+class Pairs(NamedTuple):
+    """The dot product of every two of each row's vectors. For the gradient, `products` is read."""
+
+    vectors: int
+    rows: int
+    size: int  # vectors in a row
+    products: Floats
+    gradient: int = 0
+
+
+CURVE_BLOCK = 64  # rows
+
+
+class Curves(NamedTuple):
+    """For each row, the sum over all bins of how far its number fills the bin, times a weight.
+
+    For the gradient, `sums` is read and `weights` is written, and a part is a column.
+    """
+
+    numbers: int  # [columns, blocks, CURVE_BLOCK]
+    columns: int
+    blocks: int
+    bins: int
+    starts: Floats  # These four are [columns, bins].
+    slopes: Floats
+    means: Floats
+    weights: Floats
+    sums: int
+
+
 CHANNEL_BYTES = 48
 
 

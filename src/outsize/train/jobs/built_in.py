@@ -41,6 +41,7 @@ from outsize.train.models.recipe import (
     set_trust,
 )
 from outsize.train.models.record_model import (
+    AT_ONCE,
     DiskStorage,
     Footprint,
     RecordModel,
@@ -66,7 +67,6 @@ from outsize.units import format_size
 _EPOCHS = 40
 _EPOCHS_UNVALIDATED = 5
 _SMALL = 50_000  # rows
-_SCAN_ROWS = 4096
 _SAMPLE_CELLS = 1 << 20  # numbers, from which the bins are cut
 _HEADS: dict[str, type[Head]] = {"binary": BinaryHead, "multiclass": ClassHead}
 _MIB = 1 << 20
@@ -85,7 +85,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
 
     batch_size = job.batch_size or choose_batch_size(len(data.train))
     scales = measure(data.train, progress)
-    at_once = max(batch_size * job.accumulate, job.valid.batch_size or 0, _SCAN_ROWS)
+    at_once = max(batch_size * job.accumulate, job.valid.batch_size or 0, AT_ONCE)
     storage = open_storage(job, encoding, at_once, scales.widest, cleanup, continues=bool(past))
     bins = past.bins if past else 0 if job.data.is_plain else choose_bins(len(data.train))
     members = past.members if past else choose_members(len(data.train))
@@ -128,7 +128,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     counters = [memory, *([anchors.categories] if anchors else [])]
     count_categories(data.train, counters, progress)
     if not origin and name == "ensemble":
-        with Feed(data.train, _SCAN_ROWS, shuffle=True, sharded=False) as sample:
+        with Feed(data.train, AT_ONCE, shuffle=True, sharded=False) as sample:
             set_trust(model, memory, next(iter(sample)))
     epoch, least = learnt.prior_epoch or 1, job.model.min_count
     loss = make_loss(model, memory, anchors, epoch, len(data.train), scales.weight, least)
@@ -136,7 +136,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
 
     validation, baseline = None, {}
     if data.valid:
-        valid = data.validation_feed(job.valid.batch_size or _SCAN_ROWS)
+        valid = data.validation_feed(job.valid.batch_size or AT_ONCE)
         validation = _validation(model, valid, training)
         constant = replace(validation, forward=partial(_mean_label, model))
         baseline = constant.measure(False, partial(progress.advance, "validating"))
@@ -156,9 +156,9 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
             raise Stopped(stop.number, report.steps, training.snapshot) from None
     keys = _cells([data.train, *held_out], progress, "noting the optimizer's state")
     if job.model.is_bounded:
-        memory, keys = memory.kept_for(model, layout, storage), model.held_cells(_SCAN_ROWS)
+        memory, keys = memory.kept_for(model, layout, storage), model.held_cells()
     elif not origin and cluster.size() == 1:  # The same categories, each only once.
-        keys = model.held_cells(_SCAN_ROWS)
+        keys = model.held_cells()
     ending = {
         "table_steps": memory.note_state(model, optimizers, keys),
         "rows": rows + sum(map(len, held_out)),
@@ -222,8 +222,11 @@ def _go_on(
 
 def _validation(model: RecordModel, feed: Feed, training: Training) -> Validation:
     def forward(batch: Batch) -> tuple[Any, Any]:
-        there = {"numeric": batch["numeric"].to(training.device)} if "numeric" in batch else {}
-        return model.predict(batch | there), target_of(batch)
+        numeric = batch["numeric"].to(training.device) if "numeric" in batch else None
+        cells = model.cells(batch)
+        return model.head(model.score(*cells.pool(*model.look_up(cells)), numeric)), target_of(
+            batch
+        )
 
     def has_converged(losses: Sequence[float]) -> bool:
         # On few rows, an early rise is often chance.
@@ -272,7 +275,7 @@ def _learn_held_out(
 
 def _scan(records: Records, progress: Progress, stage: str) -> Iterator[Batch]:
     """Every worker sees all rows, so that the model's constants do not depend on their number."""
-    feed = Feed(records, _SCAN_ROWS, sharded=False)
+    feed = Feed(records, AT_ONCE, sharded=False)
     for batch in feed:
         progress.advance(stage, feed.position / len(feed))
         yield batch
@@ -280,13 +283,14 @@ def _scan(records: Records, progress: Progress, stage: str) -> Iterator[Batch]:
 
 def _cells(parts: Sequence[Records], progress: Progress, stage: str) -> Iterator[Cells]:
     batches = (batch for part in parts for batch in _scan(part, progress, stage))
-    return (Cells.of(batch, parts[0].encoding) for batch in batches)
+    return (Cells.distinct(batch, parts[0].encoding) for batch in batches)
 
 
 def count_categories(records: Records, counters: Sequence[Categories], progress: Progress) -> None:
     for cells in _cells([records], progress, "counting"):
+        own = slice(cluster.rank(), None, cluster.size())
         for counter in counters:
-            counter.count(cells.tagged[cluster.rank() :: cluster.size()])
+            counter.count(cells.tagged[own], cells.times[own])
 
 
 class Scales(NamedTuple):

@@ -26,9 +26,8 @@ from outsize.train.jobs.weights import load_weights
 from outsize.train.models.cells import tag
 from outsize.train.models.interactions import INTERACTIONS
 from outsize.train.models.memory import Categories, Memory, RowLayout
-from outsize.train.models.record_model import RecordModel, TableStorage
+from outsize.train.models.record_model import AT_ONCE, RecordModel, TableStorage
 
-_AT_ONCE = 4096  # keys
 _AFRESH = "To train a new model, leave --weights out."
 
 
@@ -114,7 +113,7 @@ class Origin:
 
 
 def _own_pieces(keys: torch.Tensor) -> Iterable[torch.Tensor]:
-    return (piece[cluster.rank() :: cluster.size()] for piece in keys.split(_AT_ONCE))
+    return (piece[cluster.rank() :: cluster.size()] for piece in keys.split(AT_ONCE))
 
 
 def find_origin(job: Job, *, resume: bool) -> tuple[Job, Origin | None]:

@@ -1,7 +1,14 @@
 """Cut each number's range into bins of equal counts, so that a model can learn any curve of it."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
+
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import CURVE_BLOCK, Curves
+from outsize.kernels.launch import launch
+from outsize.train.models.fields import suits_kernels
 
 _OUTLIER = 4.0  # standard deviations
 
@@ -42,6 +49,56 @@ class Bins(nn.Module):
 
     def forward(self, numeric: Tensor) -> Tensor:
         return (self._filled(numeric) - self.means).nan_to_num() * self.get_buffer("gains")
+
+
+class Binned:
+    """A batch's numbers in their bins. A weighted sum of those needs no tensor of them all."""
+
+    def __init__(self, bins: Bins, numeric: Tensor) -> None:
+        self._bins, self._numeric = bins, numeric
+        self._each: Tensor | None = None
+
+    def each(self) -> Tensor:
+        """[rows, columns, bins + 1]"""
+        if self._each is None:
+            self._each = self._bins(self._numeric)
+        return self._each
+
+    def weighted(self, weights: Tensor) -> Tensor:
+        """From [columns * (bins + 1), outputs] to [rows, outputs]."""
+        if weights.shape[1] > 1 or not suits_kernels(self._numeric):
+            return self.each().flatten(1) @ weights
+        weights = weights.view(-1, self._bins.width) * self._bins.get_buffer("gains")
+        return _Curves.apply(weights, self._numeric, self._bins)[:, None]  # type: ignore[no-any-return,no-untyped-call]
+
+
+class _Curves(torch.autograd.Function):
+    """Only the weights get a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, numeric: Tensor, bins: Bins) -> Tensor:
+        ctx.bins, ctx.numbers = bins, _in_blocks(numeric.T)
+        sums = numeric.new_empty(ctx.numbers.shape[1])
+        _Curves.launch(ctx, "curves", weights.contiguous(), sums, len(sums) // 512 + 1)
+        return sums[: len(numeric)]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        weights = gradient.new_empty(ctx.bins.starts.shape)
+        _Curves.launch(ctx, "curves_gradient", weights, _in_blocks(gradient), len(weights))
+        return weights, None, None
+
+    @staticmethod
+    def launch(ctx: Any, operation: str, weights: Tensor, sums: Tensor, parts: int) -> None:
+        bins, numbers = ctx.bins, ctx.numbers
+        arrays = [t.contiguous() for t in (bins.starts, bins.slopes, bins.means, weights, sums)]
+        sizes = len(numbers), len(sums) // CURVE_BLOCK, bins.width
+        job = Curves(numbers.data_ptr(), *sizes, *(array.data_ptr() for array in arrays))
+        launch(Kernel(operation), [(job, parts)], parallel=len(sums) > 512)
+
+
+def _in_blocks(values: Tensor) -> Tensor:
+    return nn.functional.pad(values, (0, -values.shape[-1] % CURVE_BLOCK)).contiguous()
 
 
 def _edges(values: Tensor, bins: int) -> Tensor:

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outsize.feed.encoding import Encoding, list_arguments
+from outsize.train.models.fields import Fields, Repeats, SharedFields, find_repeats
 
 NO_KEY = -(2**63)
 """The padding of tables that leave rare categories out."""
@@ -25,6 +27,15 @@ class Cells:
     rows: int
     columns: int  # that have one key in each row. Their tables come first.
     lists: Sequence[tuple[int, Tensor, bool]]  # where its keys start, its lengths, and if it shares
+    repeats: Repeats | None = None  # if `keys` has each only once
+
+    @classmethod
+    def distinct(cls, batch: Mapping[str, Tensor], encoding: Encoding) -> "Cells":
+        """With each key only once, unless there are lists. It pools only rows on the host."""
+        if encoding.lists or not encoding.categorical:
+            return cls.of(batch, encoding)
+        keys, repeats = find_repeats(batch["categorical"])
+        return cls(keys, len(batch["label"]), len(keys), (), repeats)
 
     @classmethod
     def of(cls, batch: Mapping[str, Tensor], encoding: Encoding) -> "Cells":
@@ -48,26 +59,32 @@ class Cells:
     @cached_property
     def tables(self) -> Tensor:
         """The number of each cell's table."""
-        return torch.repeat_interleave(torch.tensor(self.sizes, dtype=torch.int64))
+        return torch.from_numpy(np.arange(len(self.sizes)).repeat(self.sizes))
 
     @cached_property
     def tagged(self) -> Tensor:
-        """Every cell's key, as `tag` makes it."""
-        tagged = (tag(keys, table) for table, keys in enumerate(self.keys))
-        return torch.cat([torch.empty(0, dtype=torch.int64), *tagged])
+        """Every key, as `tag` makes it."""
+        return tag(torch.cat([torch.empty(0, dtype=torch.int64), *self.keys]), self.tables)
+
+    @property
+    def times(self) -> Tensor:
+        """The number of cells that each key stands for."""
+        return self.repeats.times if self.repeats else torch.ones(sum(self.sizes))
 
     def without(self, cells: Tensor) -> "Cells":
         """With `NO_KEY` in the marked cells."""
         pairs = zip(self.keys, cells.split(self.sizes), strict=True)
         return replace(self, keys=[keys.masked_fill(marks, NO_KEY) for keys, marks in pairs])
 
-    def pool(self, biases: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    def pool(self, biases: Tensor, factors: Tensor) -> tuple[Fields, Fields]:
         """From [cells, width] to [rows, columns and lists, width]. A list gets its items' mean.
 
         A list has no bias from a table that it shares: that is the item's as a candidate.
         """
+        if self.repeats:
+            return SharedFields(biases, self.repeats), SharedFields(factors, self.repeats)
         own = [place for place in self.lists if not place[2]]
-        return self._pool(biases, own), self._pool(factors, self.lists)
+        return Fields(self._pool(biases, own)), Fields(self._pool(factors, self.lists))
 
     def _pool(self, values: Tensor, lists: Sequence[tuple[int, Tensor, bool]]) -> Tensor:
         width = values.shape[1]
@@ -83,6 +100,6 @@ class Cells:
         return torch.stack(parts, dim=1)
 
 
-def tag(keys: Tensor, table: int) -> Tensor:
+def tag(keys: Tensor, table: int | Tensor) -> Tensor:
     """Keys are hashes, so a small change parts those of different tables."""
     return keys ^ table

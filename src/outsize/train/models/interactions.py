@@ -1,6 +1,6 @@
 """How each built-in model turns a row's factors and numeric features into scores.
 
-All take `factors` [rows, columns, dim] and the numbers' `Dense` features, of either of which there
+All take the `Fields` of the factors and the numbers' `Dense` features, of either of which there
 may be none, and give [rows, outputs].
 """
 
@@ -10,11 +10,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from outsize.kernels.catalog import Kernel
+from outsize.kernels.jobs import Pairs
+from outsize.kernels.launch import launch
+from outsize.train.models.bins import Binned
+from outsize.train.models.fields import Fields, suits_kernels
+
 _CURVES = 8
 _JAGGEDNESS = 0.3  # the deviation of a bin's first slope, in the most jagged curve
 # Weights that are multiplied by these learn that much faster.
 _GAIN = 3.0
 _FACTOR_GAIN = 10.0
+_PAIRS_PER_PART = 1 << 15
+_WIDEST = 32  # vectors, whose products a kernel makes faster than torch
 
 
 class Shape(NamedTuple):
@@ -32,7 +40,7 @@ class Shape(NamedTuple):
 
 class Dense(NamedTuple):
     features: Tensor  # [rows, features]
-    bins: Tensor | None  # [rows, numbers, bins]
+    bins: Binned | None
 
 
 def _perceptron(*widths: int) -> nn.Sequential:
@@ -52,11 +60,11 @@ class Factorization(nn.Module):
             nn.Parameter(torch.randn(shape.dim, shape.outputs)) if shape.outputs > 1 else None
         )
 
-    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
+    def forward(self, factors: Fields, dense: Dense) -> Tensor:
         """Over all pairs of columns, in time linear in their number."""
         if self.mix is None:
-            return ((factors.sum(1).square().sum(1) - factors.square().sum((1, 2))) / 2)[:, None]
-        return (factors.sum(1).square() - factors.square().sum(1)) @ self.mix / 2
+            return ((factors.total().square().sum(1) - factors.norms()) / 2)[:, None]
+        return (factors.total().square() - factors.squares()) @ self.mix / 2
 
     def dense_weights(self) -> list[Tensor]:
         """Views of the weights that read `dense.features`, with those along the last axis."""
@@ -71,8 +79,8 @@ class DeepFM(Factorization):
         self._factors = shape.columns * shape.dim
         self.deep = _perceptron(self._factors + shape.features, 128, 64, shape.outputs)
 
-    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
-        deep: Tensor = self.deep(torch.cat([factors.flatten(1), dense.features], dim=1))
+    def forward(self, factors: Fields, dense: Dense) -> Tensor:
+        deep: Tensor = self.deep(torch.cat([factors.each().flatten(1), dense.features], dim=1))
         return super().forward(factors, dense) + deep
 
     def dense_weights(self) -> list[Tensor]:
@@ -97,9 +105,9 @@ class DLRM(nn.Module):
             skip = skip[:, None] * torch.randn(len(skip), shape.outputs)
         self.skip = nn.Parameter(skip)
 
-    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
+    def forward(self, factors: Fields, dense: Dense) -> Tensor:
         summary = self.bottom(nn.functional.pad(dense.features, (0, 1), value=1.0))
-        vectors = torch.cat([summary[:, None], factors], dim=1)
+        vectors = torch.cat([summary[:, None], factors.each()], dim=1)
         dots: Tensor = self.products(vectors)
         scores: Tensor = self.top(torch.cat([summary, dots], dim=1))
         return scores + (dots @ self.skip).view_as(scores)
@@ -158,13 +166,13 @@ class Ensemble(Factorization):
         for mean, weight in zip(self._means(), self.weights, strict=True):
             weight.copy_(mean)
 
-    def forward(self, factors: Tensor, dense: Dense) -> Tensor:
+    def forward(self, factors: Fields, dense: Dense) -> Tensor:
         gates, curves, *layers = self.weights if self.training else self._means()
         gates, numbers = (1 + _GAIN * gates)[:, None], self._shape.numbers
-        gated = factors * (_FACTOR_GAIN * gates[numbers:] * self.trust[:, None])
+        gated = factors.each() * (_FACTOR_GAIN * gates[numbers:] * self.trust[:, None])
         parts = [dense.features, gated.flatten(1)]
         if dense.bins is not None:
-            waves = torch.einsum("rnb,nbc->rnc", dense.bins, _GAIN * curves).sin()
+            waves = torch.einsum("rnb,nbc->rnc", dense.bins.each(), _GAIN * curves).sin()
             parts.append((waves * gates[:numbers]).flatten(1))
         hidden = torch.cat(parts, dim=1).expand(self.members, -1, -1)
         for at in range(0, len(layers), 2):
@@ -200,6 +208,8 @@ class PairProducts(nn.Module):
         self.register_buffer("mirror", mirror.flatten())
 
     def forward(self, vectors: Tensor) -> Tensor:
+        if suits_kernels(vectors) and vectors.shape[2] <= _WIDEST:
+            return _NarrowProducts.apply(vectors.contiguous())  # type: ignore[no-any-return,no-untyped-call]
         return _Products.apply(vectors, self.upper, self.mirror)  # type: ignore[no-any-return,no-untyped-call]
 
 
@@ -219,3 +229,26 @@ class _Products(torch.autograd.Function):
         square = nn.functional.pad(gradient, (0, 1)).gather(1, mirror.expand(rows, -1))
         square = square.view(rows, count, count).to(vectors.dtype)  # Autocast ends with forward.
         return torch.bmm(square, vectors), None, None
+
+
+class _NarrowProducts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor) -> Tensor:
+        ctx.save_for_backward(vectors)
+        rows, count, _ = vectors.shape
+        products = vectors.new_empty(rows, count * (count - 1) // 2)
+        _launch_pairs("pairs", vectors, products, 0)
+        return products
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        [vectors] = ctx.saved_tensors
+        result = torch.empty_like(vectors)
+        _launch_pairs("pairs_gradient", vectors, gradient.contiguous(), result.data_ptr())
+        return result
+
+
+def _launch_pairs(operation: str, vectors: Tensor, products: Tensor, gradient: int) -> None:
+    rows, count, width = vectors.shape
+    job = Pairs(vectors.data_ptr(), rows, count, products.data_ptr(), gradient)
+    launch(Kernel(operation, "float32", width), [(job, products.numel() // _PAIRS_PER_PART + 1)])

@@ -31,9 +31,10 @@ from outsize.devices.transfers import link
 from outsize.feed.spool import Batch
 from outsize.modes import evaluating
 from outsize.train.models.cells import Cells
+from outsize.train.models.fields import SharedFields
 from outsize.train.models.interactions import Ensemble
 from outsize.train.models.memory import Categories, Memory
-from outsize.train.models.record_model import RecordModel, TableStorage
+from outsize.train.models.record_model import AT_ONCE, RecordModel, TableStorage
 
 _TYPICAL = 5  # rows of a category today, which are half as telling of its earlier rows as many
 
@@ -85,7 +86,7 @@ class Anchors:
             numeric = batch["numeric"].to(device) if "numeric" in batch else None
             pooled = cells.pool(*rows.requires_grad_().tensor_split([model.outputs], dim=1))
             with evaluating(start):
-                scores = start.score(*pooled, start.dense(pooled[0], numeric))
+                scores = start.score(*pooled, numeric)
             steepened = scores * start.head.curvature(scores.detach()).sqrt()
             [slopes] = torch.autograd.grad(steepened.sum(), rows)
             self._cells += torch.tensor(cells.sizes, device=device)[:, None]
@@ -122,8 +123,7 @@ class Anchors:
         before, after = (
             cells.pool(*each.tensor_split([model.outputs], 1)) for each in (old, moved)
         )
-        dense = start.dense(before[0], numeric)
-        then, now = start.score(*before, dense), model.score(*after, dense)
+        then, now = start.score(*before, numeric), model.score(*after, numeric)
         of_scores = self._ratio * start.head.curvature(then) * (now - then).square()
 
         curvature = (self._curvature / self._cells.clamp(min=1))[cells.tables]
@@ -139,7 +139,7 @@ def _members(model: RecordModel) -> int:
 
 def choose_batch_size(rows: int) -> int:
     """About a hundred steps an epoch, until batches are large enough to be efficient."""
-    return min(max(2 ** round(math.log2(rows / 100)), 32), 4096)
+    return min(max(2 ** round(math.log2(rows / 100)), 32), AT_ONCE)
 
 
 def make_loss(
@@ -167,7 +167,7 @@ def make_loss(
     def loss(batch: Batch, epoch: int) -> torch.Tensor:
         # These travel to a GPU while the host looks the categories up.
         coming = {n: way.up(batch[n]) for n in ("numeric", "label", "weight") if n in batch}
-        cells = Cells.of(batch, model.encoding)
+        cells = Cells.of(batch, model.encoding) if anchors else model.cells(batch)
         counts = take(memory, cells)[:, 0] if min_count > 1 or not anchors else None
         is_rare = counts < min_count if counts is not None and min_count > 1 else None
         biases, factors = model.look_up(cells if is_rare is None else cells.without(is_rare))
@@ -177,16 +177,22 @@ def make_loss(
             biases, factors = anchors.slowed(held, biases, factors)
             priors = bias_prior, _factor_prior(model, prior_epoch) * _SETTLED
             penalty = anchors.penalty(held, cells, (biases, factors), priors, numeric)
+            pooled = cells.pool(biases, factors)
         else:
             assert counts is not None
             relaxed = _factor_prior(model, epoch)
-            squares = bias_prior * biases.square().sum(1) + relaxed * factors.square().sum(1)
-            penalty = (squares * way.up(0.5 / counts).get()).sum()
+            pooled = cells.pool(biases, factors)
+            norms = (
+                pooled[1].of_keys
+                if isinstance(pooled[1], SharedFields)
+                else factors.square().sum(1)
+            )
+            squares = bias_prior * biases.square().sum(1) + relaxed * norms
+            penalty = (squares * way.up(0.5 * cells.times / counts).get()).sum()
             if model.bins and model.bends is not None:
                 precision = _BEND_PRIOR * model.bins.width * cells.rows / rows
                 penalty = penalty + precision * model.bends.square().sum() / 2
-        pooled = cells.pool(biases, factors)
-        scores = model.score(*pooled, model.dense(pooled[0], numeric))
+        scores = model.score(*pooled, numeric)
         losses = model.head.losses(scores, coming["label"].get())
         if "weight" in coming:
             losses = losses * (coming["weight"].get() / mean_weight)
@@ -255,7 +261,7 @@ def set_trust(model: RecordModel, memory: Categories, batch: Batch) -> None:
         cells = Cells.of(batch, model.encoding)
         counts = memory.take(cells.tagged)[:, :1]
         trust = counts / (counts + _TRUSTED)
-        model.interaction.trust.copy_(cells.pool(trust, trust)[1].mean((0, 2)))
+        model.interaction.trust.copy_(cells.pool(trust, trust)[1].each().mean((0, 2)))
 
 
 def keep_averaging(model: RecordModel, optimizer: torch.optim.Optimizer, steps: int) -> None:

@@ -13,13 +13,18 @@ from outsize import cluster
 from outsize.feed.encoding import Encoding, list_arguments
 from outsize.tables import EmbeddingBagCollection
 from outsize.tables.interface import SLOT_BYTES, is_table, store_of
-from outsize.train.models.bins import Bins
+from outsize.train.models.bins import Binned, Bins
 from outsize.train.models.cells import Cells, table_names
+from outsize.train.models.fields import Fields
 from outsize.train.models.interactions import INTERACTIONS, Dense, Shape
 from outsize.train.models.scaling import Head, Moments, NumericScaling
 
 _INITIAL_SPREAD = 0.02
-_AT_ONCE = 4096  # keys
+AT_ONCE = 4096
+"""The most rows, or keys of one table, in a lookup whose size the user has not chosen.
+
+The least budget of tables on disk has room for so many.
+"""
 
 
 class Footprint(NamedTuple):
@@ -162,7 +167,8 @@ class RecordModel(nn.Module):
         else:
             rows = batch["numeric"].shape[0]
             biases, factors = (self.slopes.new_zeros(rows, 0, n) for n in (self.outputs, self.dim))
-        prediction: Tensor = self.head(self.score(biases, factors, self.dense(biases, numeric)))
+        scores = self.score(Fields(biases), Fields(factors), numeric)
+        prediction: Tensor = self.head(scores)
         return prediction
 
     def look_up(self, cells: Cells) -> tuple[Tensor, Tensor]:
@@ -174,24 +180,27 @@ class RecordModel(nn.Module):
         )
         return biases, factors
 
-    def held_cells(self, at_once: int = _AT_ONCE) -> Iterator[Cells]:
+    def held_cells(self) -> Iterator[Cells]:
         """All keys that have rows, a few of one table at a time."""
         nothing = torch.empty(0, dtype=torch.int64)
         for name in self.columns:
-            for keys in self.factors[name].keys().split(at_once):
+            for keys in filter(len, self.factors[name].keys().split(AT_ONCE)):
                 yield Cells([keys if each == name else nothing for each in self.columns], 0, 0, ())
 
-    def dense(self, biases: Tensor, numeric: Tensor | None) -> Dense:
-        """`biases` are pooled, and give only the number of rows."""
-        if numeric is None:
-            return Dense(biases.new_zeros(biases.shape[0], 0), None)
-        return Dense(self.scaling(numeric), self.bins(numeric) if self.bins else None)
+    def cells(self, batch: Mapping[str, Tensor]) -> Cells:
+        """Those of a batch, in the form that this model looks up fastest."""
+        return (Cells.distinct if self.slopes.is_cpu else Cells.of)(batch, self.encoding)
 
-    def score(self, biases: Tensor, factors: Tensor, dense: Dense) -> Tensor:
+    def score(self, biases: Fields, factors: Fields, numeric: Tensor | None) -> Tensor:
         """[rows] or [rows, classes]. While an ensemble trains, its members come before those."""
-        linear = self.intercept + biases.sum(1) + (dense.features[:, None] * self.slopes).sum(2)
+        linear = self.intercept + biases.total()
+        if numeric is None:
+            dense = Dense(linear.new_zeros(linear.shape[0], 0), None)
+        else:
+            dense = Dense(self.scaling(numeric), Binned(self.bins, numeric) if self.bins else None)
+        linear = linear + (dense.features[:, None] * self.slopes).sum(2)
         if dense.bins is not None and self.bends is not None:
-            linear = linear + dense.bins.flatten(1) @ self.bends
+            linear = linear + dense.bins.weighted(self.bends)
         scores: Tensor = linear + self.interaction(factors, dense)
         return scores.squeeze(-1)
 

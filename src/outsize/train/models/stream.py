@@ -8,7 +8,7 @@ from torch import nn
 from outsize import optim
 from outsize.feed.spool import Batch
 from outsize.tables import EmbeddingBagCollection
-from outsize.train.models.cells import Cells, tag
+from outsize.train.models.cells import Cells
 from outsize.train.models.memory import Memory
 from outsize.train.models.recipe import keep_averaging, make_optimizers, priors_of
 from outsize.train.models.record_model import RecordModel, TableStorage
@@ -18,7 +18,6 @@ PRIOR_EPOCH = 6
 
 _EPOCH_STEPS = 1000  # over which the perceptrons decay as in an epoch
 _AVERAGED_STEPS = 25
-_AT_ONCE = 4096  # keys
 
 
 class Stream:
@@ -52,9 +51,9 @@ class Stream:
 
     def inherit(self, memory: Memory, steps: int | None) -> None:
         """Take the counts of the model's keys, and with `steps` the optimizers' state too."""
-        for column, name in enumerate(self.model.columns):
-            for keys in self.model.factors[name].keys().split(_AT_ONCE):
-                self.counts[name].put(keys, memory.take(tag(keys, column))[:, :1])
+        for cells in self.model.held_cells():
+            name = self.model.columns[int(cells.tables[0])]
+            self.counts[name].put(torch.cat([*cells.keys]), memory.take(cells.tagged)[:, :1])
         if steps is not None:
             memory.give_state(self.model, self.trainers, self.model.held_cells(), steps)
 
@@ -63,8 +62,7 @@ class Stream:
         model = self.model
         cells = Cells.of(batch, model.encoding)
         biases, factors = model.look_up(cells)
-        pooled = cells.pool(biases, factors)
-        scores = model.score(*pooled, model.dense(pooled[0], batch.get("numeric")))
+        scores = model.score(*cells.pool(biases, factors), batch.get("numeric"))
         losses = model.head.losses(scores, batch["label"]).view(-1, cells.rows).mean(0)
         total = loss = (losses * (batch.get("weight", self._mean_weight) / self._mean_weight)).sum()
         if model.columns:
