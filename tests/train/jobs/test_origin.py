@@ -128,6 +128,7 @@ def test_counts_and_the_optimizers_state_carry_over(tmp_path, monkeypatch, optim
 @pytest.mark.parametrize("options", [{"table_memory": "150KiB"}, {"workers": 2}])
 def test_tables_on_disk_or_among_workers_go_on_alike(first, tmp_path, monkeypatch, options):
     monkeypatch.setattr(built_in, "AT_ONCE", 64)
+    monkeypatch.setattr("outsize.train.models.record_model.AT_ONCE", 64)
     today = draw(200, 1) | {"user": np.arange(200)}
     for name, more in (("plain", {}), ("other", options)):
         for start in (first.version, tmp_path / name):

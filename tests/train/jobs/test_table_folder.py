@@ -38,6 +38,7 @@ def predictions(outcome):
 
 def test_the_model_is_that_of_tables_in_memory_also_when_resumed(job, monkeypatch):
     monkeypatch.setattr(built_in, "AT_ONCE", 128)
+    monkeypatch.setattr("outsize.train.models.record_model.AT_ONCE", 128)
     wanted = run_job(job("memory"))
     assert wanted.report.kept_step < wanted.report.steps
     # There is room for a fifth of the users.

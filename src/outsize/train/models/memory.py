@@ -157,6 +157,8 @@ def _state_of(
 ) -> Iterator[tuple[Tensor, Tensor, str, Tensor]]:
     """For each slot: the `own` cells that have a row, their places, its name, and its tensor."""
     keys, start = cells.keys[table.column], sum(cells.sizes[: table.column])
+    if not len(keys):
+        return
     at = own[start : start + len(keys)].nonzero()[:, 0]
     table.optimizer._state_of(table.weight, table.group)  # First, as on disk it may move rows.
     places = places_of(table.weight, keys[at])
