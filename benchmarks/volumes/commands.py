@@ -19,7 +19,7 @@ from outsize.units import format_size
 
 SCAN = (197, 233, 189)  # a head in voxels of 1 mm
 TRIAL = (168, 168, 96)  # four patches, on which the peer's settings are chosen
-PATCH, ROUNDS, PATIENCE = 96, 3, 100  # No further round starts after that many seconds.
+PATCH, ROUNDS, PATIENCE = 96, 3, 60  # No further round starts after that many seconds.
 DEFAULT_MEMORY, MEMORY = 2 << 30, 512 << 20
 
 NETWORKS = """
@@ -120,7 +120,7 @@ def compare(name: str, shape: tuple[int, ...], memory: int, folder: Path) -> Ite
     while len(turns) < ROUNDS and sum(cost.seconds for turn in turns for cost in turn) < PATIENCE:
         turns.append([run(command, folder) for command in commands])
     here, there = (
-        Cost(*map(statistics.median, zip(*costs, strict=True)))
+        Cost(*map(statistics.median_high, zip(*costs, strict=True)))
         for costs in zip(*turns, strict=True)
     )
     if differing(folder) > 1e-4:  # Channels-last, torch's group norm is off by 3e-4.
