@@ -170,14 +170,29 @@ def by_worker(columns: Sequence[Column]) -> list[list[Tensor]]:
     return [[column[worker] for column in columns] for worker in range(size())]
 
 
+def floats_for(worker: int, count: int) -> Tensor:
+    """A blank float32 vector, to end this worker's message in the very next round.
+
+    It may lie in memory that the two share, and so is of no use after that round.
+    """
+    if worker == rank():
+        return torch.empty(count, dtype=torch.float32, device=HOST)
+    return wire().blank_for(worker, (torch.float32, (count,), False))
+
+
 def send_messages(
-    messages: Sequence[Sequence[Tensor]], what: str, meanwhile: Callable[[], None] | None = None
+    messages: Sequence[Sequence[Tensor]],
+    what: str,
+    meanwhile: Callable[[], None] | None = None,
+    *,
+    borrows: bool = False,
 ) -> list[list[Tensor]]:
     """As `all_to_all`, for when workers have different numbers of things to say.
 
-    `meanwhile` is called while the messages travel, and must not use the cluster.
+    `meanwhile` is called while the messages travel, and must not use the cluster. With `borrows`,
+    what arrives lasts only until the cluster is next used.
     """
-    incoming = _swap(messages, what, meanwhile)
+    incoming = _swap(messages, what, meanwhile, borrows)
     for worker, message in enumerate(incoming):
         if message and message[0].dtype == torch.uint8:
             kind, *text = message[0].tolist()
@@ -186,7 +201,10 @@ def send_messages(
 
 
 def _swap(
-    messages: Sequence[Sequence[Tensor]], what: str, meanwhile: Callable[[], None] | None = None
+    messages: Sequence[Sequence[Tensor]],
+    what: str,
+    meanwhile: Callable[[], None] | None = None,
+    borrows: bool = False,
 ) -> list[list[Tensor]]:
     me, outgoing = rank(), {}
     packed: dict[tuple[int, ...], list[Tensor]] = {}  # What goes to all is copied only once.
@@ -197,7 +215,7 @@ def _swap(
             outgoing[worker] = packed[same]
     incoming = {}
     if outgoing:
-        incoming = wire().meet(Step("exchange", what), outgoing, outgoing, meanwhile=meanwhile)
+        incoming = wire().meet(Step("exchange", what), outgoing, outgoing, None, meanwhile, borrows)
     elif meanwhile:
         meanwhile()
     return [list(messages[me]) if w == me else unpack(incoming[w]) for w in range(size())]

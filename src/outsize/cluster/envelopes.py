@@ -135,6 +135,7 @@ def blank_like(tensor: Tensor, device: torch.device = HOST) -> Tensor:
 
 _LENGTH = struct.Struct("<Q")
 _WORTH_COPYING = 2 << 20  # Copying a larger tensor in and out costs more than a second trip.
+_ALIGNMENT = 64  # bytes
 _DTYPES = {str(kind): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 _NAMES = {kind: name for name, kind in _DTYPES.items()}
 
@@ -187,27 +188,39 @@ def decode(header: bytes) -> Side:
 
 
 class Envelope:
-    """A buffer that is used again and again. Both ends work out alike what fits in it."""
+    """A buffer that is used again and again. Both ends work out alike what fits in it.
 
-    def __init__(self, buffer: Tensor, largest: int = _WORTH_COPYING) -> None:
-        """It takes no tensor of more bytes than `largest`."""
-        self.buffer, self._capacity, self._largest = buffer, len(buffer), largest
+    Tensors follow the header. In an envelope that both ends share, the last one lies at the far end
+    instead. That place depends on its size alone, so it can be computed and read where it lies.
+    """
+
+    def __init__(self, buffer: Tensor, *, is_shared: bool = False) -> None:
+        self.buffer, self._capacity, self._is_shared = buffer, len(buffer), is_shared
+        self._largest = self._capacity if is_shared else _WORTH_COPYING
         self._bytes, self._address = buffer.numpy().data, buffer.data_ptr()
+
+    def last(self, spec: Spec) -> Tensor | None:
+        """A view of where a last tensor would lie in a shared envelope, if there is room."""
+        dtype, shape, on_gpu = spec
+        nbytes = math.prod(shape) * dtype.itemsize
+        if on_gpu or (start := self._far_end(_LENGTH.size, nbytes)) is None:
+            return None
+        return self.buffer[start : start + nbytes].view(dtype).view(shape)
 
     def fill(self, header: bytes, tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         """Return the message, and the tensors that must follow it."""
+        places, end = self._places(len(header), tensors)
+        tensors = [self._out_of_the_way(*pair) for pair in zip(tensors, places, strict=True)]
         _LENGTH.pack_into(self._bytes, 0, len(header))
-        end, rest = _LENGTH.size + len(header), []
-        if end > self._capacity:
+        if not self.holds(len(header)):
             return self.buffer[: _LENGTH.size], list(tensors)
-        self._bytes[_LENGTH.size : end] = header
-        for tensor in tensors:
-            if not self._fits(end, nbytes := tensor.nbytes):
+        self._bytes[_LENGTH.size : _LENGTH.size + len(header)] = header
+        rest = []
+        for tensor, place in zip(tensors, places, strict=True):
+            if place is None:
                 rest.append(tensor)
-            elif nbytes:
-                source = packed(tensor)
-                ctypes.memmove(self._address + end, source.data_ptr(), nbytes)
-                end += nbytes
+            elif tensor.nbytes and (source := packed(tensor)).data_ptr() != self._address + place:
+                ctypes.memmove(self._address + place, source.data_ptr(), tensor.nbytes)
         return self.buffer[:end], rest
 
     def holds(self, header_length: int) -> bool:
@@ -219,19 +232,43 @@ class Envelope:
     def header(self) -> bytes:
         return bytes(self._bytes[_LENGTH.size : _LENGTH.size + self.header_length()])
 
+    def lend(self, spec: Spec) -> Tensor | None:
+        """As `last`, if that tensor came along."""
+        nbytes = math.prod(spec[1]) * spec[0].itemsize
+        has_come = self._far_end(_LENGTH.size + self.header_length(), nbytes) is not None
+        return self.last(spec) if has_come else None
+
     def empty_into(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Fill the tensors that came along, and return those that follow."""
-        end, rest = _LENGTH.size + self.header_length(), []
-        for tensor in tensors:
-            if not self._fits(end, nbytes := tensor.nbytes):
+        places, rest = self._places(self.header_length(), tensors)[0], []
+        for tensor, place in zip(tensors, places, strict=True):
+            if place is None:
                 rest.append(tensor)
-            elif nbytes:
+            elif tensor.nbytes and tensor.data_ptr() != self._address + place:
                 target = tensor if is_packed(tensor) else blank_like(tensor)
-                ctypes.memmove(target.data_ptr(), self._address + end, nbytes)
+                ctypes.memmove(target.data_ptr(), self._address + place, tensor.nbytes)
                 if target is not tensor:
                     tensor.copy_(target)
-                end += nbytes
         return rest
 
-    def _fits(self, start: int, nbytes: int) -> bool:
-        return nbytes <= self._largest and start + nbytes <= self._capacity
+    def _places(
+        self, header_length: int, tensors: Sequence[Tensor]
+    ) -> tuple[list[int | None], int]:
+        """Where each tensor starts, or None if it does not fit, and where the near ones end."""
+        end, sizes = _LENGTH.size + header_length, [tensor.nbytes for tensor in tensors]
+        far = self._far_end(end, sizes[-1]) if sizes else None
+        places: list[int | None] = []
+        for nbytes in sizes if far is None else sizes[:-1]:
+            fits = nbytes <= self._largest and end + nbytes <= (far or self._capacity)
+            places.append(end if fits else None)
+            end += nbytes * fits
+        return places if far is None else [*places, far], end
+
+    def _far_end(self, earliest: int, nbytes: int) -> int | None:
+        start = (self._capacity - nbytes) // _ALIGNMENT * _ALIGNMENT
+        return start if self._is_shared and nbytes and start >= earliest else None
+
+    def _out_of_the_way(self, tensor: Tensor, place: int | None) -> Tensor:
+        """A copy, if it was computed in the envelope but is not to lie there after all."""
+        start = tensor.data_ptr() - self._address
+        return tensor.clone() if 0 <= start < self._capacity and start != place else tensor

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import partial
-from itertools import cycle, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -57,7 +57,8 @@ class Wire:
         self._inboxes = {peer: Envelope(_blank(capacity)) for peer in peers}
         self._outboxes = {peer: Envelope(_blank(capacity)) for peer in peers}
         self._slots = {peer: inbox.buffer for peer, inbox in self._inboxes.items()}  # Gloo's
-        self._shared: dict[int, Iterator[tuple[Envelope, Envelope]]] = {}
+        # For each peer on this host, an inbox and an outbox: of the next meeting, and of the last.
+        self._shared: dict[int, list[tuple[Envelope, Envelope]]] = {}
         self._bell = torch.zeros(1, dtype=torch.uint8, device="cpu")
         self.arenas: list[Tensor] = []  # every worker's, or none
         self._arrivals: dict[int, Any] = {}
@@ -87,16 +88,25 @@ class Wire:
             reached = tell(list(regions))
 
         def box(writer: int, reader: int, turn: int) -> Envelope:
-            return Envelope(regions[writer][(2 * reader + turn) * capacity :][:capacity], capacity)
+            start = (2 * reader + turn) * capacity
+            return Envelope(regions[writer][start : start + capacity], is_shared=True)
 
         for peer in self.others:
             if all({self.rank, peer} <= set(reached[worker]) for worker in (self.rank, peer)):
-                boxes = [
+                self._shared[peer] = [
                     (box(peer, self.rank, turn), box(self.rank, peer, turn)) for turn in (0, 1)
                 ]
-                self._shared[peer] = cycle(boxes)
         if all(len(own) == self.size for own in reached.values()):
             self.arenas = [regions[worker][-ARENA:] for worker in range(self.size)]
+
+    def blank_for(self, peer: int, spec: Spec) -> Tensor:
+        """A tensor for the very next meeting with `peer`. As the last one given, it needs no copy.
+
+        It may lie in an envelope, and so is of no use after that meeting.
+        """
+        is_near = peer in self._shared and self.is_usable and not self._lock.locked()
+        lent = self._shared[peer][0][1].last(spec) if is_near else None
+        return allocate(spec) if lent is None else lent
 
     def meet(
         self,
@@ -105,10 +115,12 @@ class Wire:
         sources: Collection[int],
         into: Mapping[int, Sequence[Tensor]] | None = None,
         meanwhile: Callable[[], None] | None = None,
+        borrows: bool = False,
     ) -> dict[int, list[Tensor]]:
         """Give `outgoing` and take from `sources`, into new tensors unless `into` has some.
 
-        `meanwhile` is called once, when the bulk of what this worker gives is on its way.
+        `meanwhile` is called once, when the bulk of what this worker gives is on its way. With
+        `borrows`, a peer's last tensor may lie in its envelope, and lasts until the next meeting.
         """
         for tensors in (*outgoing.values(), *(into or {}).values()):
             for tensor in tensors:
@@ -116,7 +128,7 @@ class Wire:
         with self.turn(step):
             peers = sorted({*outgoing, *sources})
             self.watch.begin(_purpose(step, bool(outgoing)), peers)
-            return self._meet(step, peers, outgoing, sources, into or {}, meanwhile)
+            return self._meet(step, peers, outgoing, sources, into or {}, meanwhile, borrows)
 
     @property
     def is_usable(self) -> bool:
@@ -180,6 +192,7 @@ class Wire:
         sources: Collection[int],
         into: Mapping[int, Sequence[Tensor]],
         meanwhile: Callable[[], None] | None,
+        borrows: bool,
     ) -> dict[int, list[Tensor]]:
         sides, unsent, unfilled, incoming = {}, {}, {}, {}
         by_nccl: tuple[_Parcels, _Parcels] = {}, {}  # what leaves, and what arrives
@@ -190,7 +203,8 @@ class Wire:
             header = envelopes.encode(sides[peer])
             by_gloo, by_nccl[0][peer] = self._routes(outgoing.get(peer, ()))
             if is_shared := peer in self._shared:
-                self._inboxes[peer], self._outboxes[peer] = next(self._shared[peer])
+                self._inboxes[peer], self._outboxes[peer] = self._shared[peer][0]
+                self._shared[peer].reverse()
             message, unsent[peer] = self._outboxes[peer].fill(header, by_gloo)
             self._post(self._group.send, self._bell if is_shared else message, peer, _ENVELOPE)
         if meanwhile and not any(unsent.values()):
@@ -202,7 +216,12 @@ class Wire:
             if not envelopes.agree(sides[peer], theirs):
                 self.watch.fail(envelopes.disagreement({self.rank: sides[peer], peer: theirs}))
             if theirs.gives is not None:
-                given = into[peer] if peer in into else self._allocate(theirs.gives, outgoing)
+                if peer in into:
+                    given = into[peer]
+                elif borrows and (lent := self._lent(peer, theirs.gives)) is not None:
+                    given = [*self._allocate(theirs.gives[:-1], outgoing), lent]
+                else:
+                    given = self._allocate(theirs.gives, outgoing)
                 incoming[peer] = list(given)
                 by_gloo, by_nccl[1][peer] = self._routes(given)
                 unfilled[peer] = self._inboxes[peer].empty_into(by_gloo)
@@ -219,6 +238,9 @@ class Wire:
         if self.nccl:
             self.nccl.swap(*by_nccl, _purpose(step, bool(outgoing)))
         return incoming
+
+    def _lent(self, peer: int, specs: Sequence[Spec]) -> Tensor | None:
+        return self._inboxes[peer].lend(specs[-1]) if specs else None
 
     def _routes(self, tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
         """Those that travel by Gloo, and those that travel by NCCL."""

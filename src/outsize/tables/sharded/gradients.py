@@ -22,6 +22,7 @@ from outsize.cluster.averaging import Member, average_dense, take_due, watch
 from outsize.cluster.collectives import (
     Column,
     all_to_all,
+    floats_for,
     gather_objects,
     send_messages,
     to_all,
@@ -79,7 +80,7 @@ def _for_owners(weights: Mapping[int, Tensor]) -> list[list[Tensor]]:
             entries[worker].append((number, ends[worker], order))
             spans.append((4 * ends[worker], count := order.answers))
             ends[worker] += count * width
-    values = [torch.empty(end, dtype=torch.float32, device=HOST) for end in ends]
+    values = [floats_for(worker, end) for worker, end in enumerate(ends)]
     targets = np.array(spans, np.int64).reshape(len(unsent), workers, 2)
     targets[:, :, 0] += [own.data_ptr() for own in values]
     places = np.empty(sum([piece.limit for _, piece, _, _ in unsent]), np.int64)

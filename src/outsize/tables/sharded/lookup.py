@@ -13,16 +13,23 @@ import torch
 from torch import Tensor
 
 from outsize.cluster import averaging
-from outsize.cluster.collectives import Column, all_to_all, send_messages, sharing_faults, to_all
+from outsize.cluster.collectives import (
+    Column,
+    all_to_all,
+    floats_for,
+    send_messages,
+    sharing_faults,
+    to_all,
+)
 from outsize.cluster.membership import rank, size
 from outsize.devices.choice import HOST
 from outsize.kernels.catalog import Kernel
-from outsize.kernels.jobs import ABSENT, Pool
+from outsize.kernels.jobs import ABSENT
 from outsize.kernels.launch import Work, launch
 from outsize.tables.parameter import is_keyed, is_paged, is_spread, rows_of, store_of
 from outsize.tables.placement import Deal, Order, deal, deal_keys
 from outsize.tables.request import Request, Settings, outside_error
-from outsize.tables.rows import Rows, address
+from outsize.tables.rows import Rows
 from outsize.tables.sharded.orders import (
     Received,
     check_orders,
@@ -112,17 +119,17 @@ def _fetch(
     messages, jobs = [], []
     for worker, received in enumerate(zip(*asked, strict=True)):
         sizes = [] if worker == me else list(map(_answer_bytes, tables, received))
-        answer = torch.empty(sum(sizes) // 4, dtype=torch.float32, device=HOST)
+        answer = floats_for(worker, sum(sizes) // 4)
         start = answer.data_ptr()
         for table, order, nbytes in zip(tables, received, sizes, strict=False):
             jobs.append((table, order, start))
             start += nbytes
-        messages.append([answer, *[received[number].ids() < 0 for number in unsure]])
+        messages.append([*[received[number].ids() < 0 for number in unsure], answer])
     _pool_orders(jobs)
     jobs = [(t, o[me], s[0]) for t, o, s in zip(tables, asked, spans[me :: size()], strict=True)]
-    arrived = send_messages(messages, what, meanwhile=lambda: _pool_orders(jobs))
+    arrived = send_messages(messages, what, meanwhile=lambda: _pool_orders(jobs), borrows=True)
 
-    for worker, (answer, *_) in enumerate(arrived):
+    for worker, (*_, answer) in enumerate(arrived):
         start = answer.data_ptr()
         end = start + answer.nbytes
         for target, nbytes in spans[worker :: size()] if worker != me else ():
@@ -130,7 +137,7 @@ def _fetch(
                 raise damage(worker)
             ctypes.memmove(target, start, nbytes)
             start += _whole_words(nbytes)
-    for place, number in enumerate(unsure, 1):
+    for place, number in enumerate(unsure):
         if (missing := torch.cat([message[place] for message in arrived])).any():
             slots = requests[number].row_tensor()
             slots.masked_fill_(missing[slots] & (slots >= 0), ABSENT)
@@ -151,9 +158,8 @@ def _pool_orders(jobs: Sequence[tuple[Rows, Received, int]]) -> None:
     elements = 0
     for table, order, target in jobs:
         widens, bags = order.sums and table.dtype is not torch.float32, order.sums or order.size
-        job = Pool(
-            table.address, order.rows, order.bounds, 1, bags, address(order.scales), 0, target, 0
-        )
+        scales = 0 if order.scales is None else order.scales.data_ptr()
+        job = table.address, order.rows, order.bounds, 1, bags, scales, 0, target, 0  # a `Pool`
         parts = min(order.size * table.width // _PART + 1, bags)
         launches[table.kernel("pool_wide" if widens else "pool")].append((job, parts))
         elements += order.size * table.width

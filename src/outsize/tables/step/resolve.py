@@ -158,7 +158,8 @@ def _run(requests: Sequence[Request], tables: Sequence[Rows]) -> list[int]:
             source = ids.data_ptr()
         id_bytes = id_stride = ids.itemsize
         if not ids.is_contiguous():
-            alive.append(ids := ids.reshape(-1))
+            if request.length != 1 or request.settings.mode is None:  # Or it is one column.
+                alive.append(ids := ids.reshape(-1))
             source, id_stride = ids.data_ptr(), id_bytes * ids.stride(0)
         if (padding := request.settings.padding_idx) is not None:
             padding = request.skipped_id(
