@@ -261,8 +261,8 @@ class Step(enum.IntEnum):
 STEP_WORDS = 12
 # A matrix of a table, newest first: its index and that's capacity, or zeros; its number of rows,
 # address and bytes in a row; and for it and then its index, the address of the flags of the blocks
-# that are yet to be verified, or 0, and where in the file it starts.
-PART_WORDS = 9
+# that are yet to be verified, or 0, and where in the file it starts; and the bytes in a number.
+PART_WORDS = 10
 
 
 class Tape(NamedTuple):

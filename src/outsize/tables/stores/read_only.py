@@ -335,7 +335,7 @@ def parts_of(weight: Tensor, pairs: Tensor | None) -> Parts | None:
         own_words.append(row_bytes)
         for verifier in (blocks, verifier_of(index)):
             own_words += verifier.words if isinstance(verifier, Blocks) else (0, 0)
-        words.append(own_words)
+        words.append([*own_words, rows.itemsize])
     return Parts(np.array(words, np.int64), (weight, pairs))
 
 
