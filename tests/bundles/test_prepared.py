@@ -53,6 +53,33 @@ def test_every_operator_gives_torchs_values_also_for_nan_and_infinity():
             assert_close(list(program.run({"x": x}).values()), function(x), equal_nan=True)
 
 
+def test_large_layers_are_right_either_way_round_for_any_number_of_rows():
+    layer, square = nn.Linear(256, 259), nn.Linear(256, 256)
+
+    def function(x):
+        y = square(x).relu()
+        return layer((y @ square.weight).relu() + y), y
+
+    program = program_of(function, torch.ones(2, 256), layer=layer, square=square)
+    other = program.with_tensors({"square.weight": torch.zeros(256, 256)})
+    for rows in (*range(1, 19), 33):
+        x = torch.randn(2 * rows, 256)[::2]
+        with torch.no_grad():
+            assert_close(list(program.run({"x": x}).values()), function(x))
+        found = program.run_arrays({"x": x.numpy()})
+        assert_close({k: torch.tensor(v) for k, v in found.items()}, program.run({"x": x}))
+    assert other._prepared
+    assert_close(list(other.run({"x": x}).values()), list(other(x)))
+
+
+def test_arrays_of_a_new_type_or_shape_are_left_to_the_checks():
+    program, x = program_of(lambda x: x * 3, torch.ones(2, 4)), torch.randn(5, 4)
+    program.run({"x": x})
+    assert program.run_arrays({"x": x.numpy()})
+    for other in (x.double(), x[:, :3], x[:4]):
+        assert program.run_arrays({"x": other.numpy()}) is None
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
@@ -186,8 +213,9 @@ def test_int8_rows_of_as_many_bytes_as_bfloat16s_keep_their_values(tmp_path):
     publisher = bundles.Publisher(table, (ids,), tmp_path, table_dtype="int8")
     (bundle := bundles.load(publisher.publish())).program.prepare()
     table.add(ids, torch.full((2, 4), 127.0))
-    found = bundle._with_values_of(publisher.publish()).program.run({"input": ids})
-    assert_close(found["output_0"], table(ids))
+    program = bundle._with_values_of(publisher.publish()).program
+    assert program._prepared
+    assert_close(program.run({"input": ids})["output_0"], table(ids))
 
 
 def test_a_damaged_row_is_never_answered_with(tmp_path, monkeypatch):

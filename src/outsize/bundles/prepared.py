@@ -4,23 +4,27 @@ That suits graphs of lookups, perceptrons and arithmetic on float32, whose rows 
 other graph is `Unsuitable`, and torch runs it.
 """
 
+import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.fx import Graph
 
 from outsize.bundles.tape import (
+    MOST_MULTIPLICATIONS,
     Bound,
     Unsuitable,
 )
 from outsize.bundles.tape_tracer import Tracer
 from outsize.tables.interface import parts_of
 
-_MOST_MULTIPLICATIONS = 1 << 22  # for each row
 _CALLS_FREE, _MULTIPLICATIONS_PER_CALL = 512, 2048  # The C library's functions take one number.
-_ROW_BYTES = 4  # among a part's words
+
+Array = NDArray[Any]
 
 
 class Prepared:
@@ -29,7 +33,7 @@ class Prepared:
     def __init__(self, graph: Graph, attributes: Mapping[str, Any], lists: set[int]) -> None:
         tracer = Tracer(graph, attributes, lists)
         builder = tracer.builder
-        if builder.multiplications > _MOST_MULTIPLICATIONS:
+        if builder.multiplications > MOST_MULTIPLICATIONS:
             raise Unsuitable("it is large enough for torch")
         if builder.calls > _CALLS_FREE + builder.multiplications // _MULTIPLICATIONS_PER_CALL:
             raise Unsuitable("it has many functions that are not arithmetic")
@@ -62,9 +66,6 @@ class Prepared:
         for weight, pairs in self._tables:
             if (parts := parts_of(values[weight], values.get(pairs))) is None:
                 raise Unsuitable("a table is not in mapped files")
-            # The kernel tells a row's type by its bytes, and four int8s with a scale also take 8.
-            if values[weight].shape[1] == 4 and parts.words[0, _ROW_BYTES] == 8:
-                raise Unsuitable("a table has packed rows of 4 numbers")
             values[weight, pairs] = parts
         return self._tape.bind(values)
 
@@ -93,23 +94,25 @@ class Prepared:
                     inputs.append(ids)
             yield inputs
 
-    def run(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    def run(self, inputs: Sequence[Array]) -> list[Array] | None:
         """For contiguous inputs of the right types. None leaves these to the graph."""
         arrays: list[int] = []
         rows = -1
-        for tensor, extra in zip(inputs, self._extra, strict=True):
-            count = tensor.shape[0]
+        for array, extra in zip(inputs, self._extra, strict=True):
+            count = len(array)
             if extra is not None:
                 if rows not in (-1, count - extra[0]) or count <= extra[0]:
                     return None
                 rows = count - extra[0]
-            arrays += (
-                tensor.data_ptr(),
-                count if extra is None or extra[1] else tensor.numel() // count,
-            )
-        outputs = [
-            torch.empty(rows, *shape, dtype=torch.float32, device="cpu") for shape in self._shapes
-        ]
+            arrays += _address(array), count if extra is None or extra[1] else array.size // count
+        outputs = [np.empty((rows, *shape), np.float32) for shape in self._shapes]
         for output in outputs:
-            arrays += output.data_ptr(), 0
+            arrays += _address(output), 0
         return outputs if self._bound.run(arrays, rows) else None
+
+
+def _address(array: Array) -> int:
+    try:  # Several times as fast as the other way.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # It is read-only or empty.
+        return array.ctypes.data

@@ -12,11 +12,12 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 
 from outsize.bundles.graph import guard_lookups, place_tensors, redirect
-from outsize.bundles.prepared import Prepared
+from outsize.bundles.prepared import Array, Prepared
 from outsize.bundles.ragged import find_ragged
 from outsize.bundles.signature import (
     TensorSpec,
@@ -64,7 +65,7 @@ class Program:
         module = exported.module()
         self._graph = module.graph if device == HOST else None
         self._prepared: Prepared | None = None
-        self._passed: set[tuple[int, ...]] = set()
+        self._passed: set[object] = set()
         guard_lookups(module, on_gpu=is_gpu(device))
         redirect(module, device)
         # `forward` holds torch's guards on sizes. The hooks around it only repeat our own checks.
@@ -104,6 +105,14 @@ class Program:
         results = results or pytree.tree_leaves(self._run(leaves))
         return {spec.name: results[position] for position, spec in self._outputs.items()}
 
+    def run_arrays(self, arrays: Mapping[str, Array]) -> dict[str, Array] | None:
+        """As `run` without torch, if it is prepared and has run such types and shapes before."""
+        if self._prepared:
+            inputs = [np.ascontiguousarray(arrays[spec.name]) for spec in self.inputs]
+            if _sizes(inputs) in self._passed and (results := self._prepared.run(inputs)):
+                return {spec.name: results[place] for place, spec in self._outputs.items()}
+        return None
+
     def prepare(self) -> None:
         """From now on `run` uses one kernel, if the graph suits that and they agree on a trial."""
         with _PREPARING if self._graph else contextlib.nullcontext():
@@ -131,7 +140,8 @@ class Program:
             wanted = pytree.tree_leaves(self._run(list(inputs)))
         except (OutsizeError, IndexError, RuntimeError) as error:
             raise Unsuitable(f"it refuses a trial: {error}") from None
-        for ours, theirs in zip(prepared.run(inputs) or (), wanted, strict=False):
+        found = prepared.run([tensor.numpy() for tensor in inputs]) or ()
+        for ours, theirs in zip(map(torch.from_numpy, found), wanted, strict=False):
             size = float(theirs.nan_to_num(0, 0, 0).abs().max())
             if ours.shape == theirs.shape and ours.allclose(
                 theirs, 1e-5, 1e-5 * size, equal_nan=True
@@ -142,18 +152,20 @@ class Program:
 
     def _run_prepared(self, prepared: Prepared, leaves: list[Any]) -> list[torch.Tensor] | None:
         inputs = [readable(_conform(leaves[at], spec).cpu()) for at, spec in self._inputs.items()]
+        arrays = [tensor.numpy(force=True) for tensor in inputs]
         # Torch's guards are slow, and on these inputs they depend on the sizes alone.
-        if (sizes := tuple([tensor.shape[0] for tensor in inputs])) not in self._passed:
+        if (sizes := _sizes(arrays)) not in self._passed:
             try:
                 self._attributes.get(GUARDS, lambda *_: None)(*inputs)
             except AssertionError:
                 return None
             self._passed = {*itertools.islice(self._passed, _MOST_SIZES), sizes}
-        if (results := prepared.run(inputs)) is None:
+        if (results := prepared.run(arrays)) is None:
             # Torch names a bad input, or else verifies the rows that it reads.
             found = self._run(list(inputs))
-            results = prepared.run(inputs) or pytree.tree_leaves(found)
-        return results
+            if (results := prepared.run(arrays)) is None:
+                return pytree.tree_leaves(found)
+        return [*map(torch.from_numpy, results)]
 
     def include_numbers(self) -> None:
         """From now on `outputs` and `run` also have the results that are Python numbers."""
@@ -182,6 +194,10 @@ class Program:
 
     def _usage(self) -> str:
         return f"The model takes {', '.join(f'{spec.name}: {spec}' for spec in self.inputs)}."
+
+
+def _sizes(arrays: list[Array]) -> object:
+    return tuple([(array.dtype, array.shape) for array in arrays])
 
 
 def _nested(attributes: Mapping[str, Any]) -> SimpleNamespace:

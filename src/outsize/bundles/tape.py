@@ -25,7 +25,8 @@ from outsize.kernels.target import host
 ROWS = 3
 _ANY_ROW, _CODES_PER_SLOT = ROWS, ROWS + 1
 _MOST_TERMS = 1 << 20
-_LARGE_LAYER = 1 << 16  # weights
+LARGE_LAYER = 1 << 16  # weights
+MOST_MULTIPLICATIONS = 1 << 22  # for each row
 _MOST_STEPS = 4096
 _WORTH_THREADS = 1 << 23  # multiplications
 _NARROW, _WIDE = Kernel("tape_narrow"), Kernel("tape_wide")
@@ -108,9 +109,7 @@ class Builder:
         slots, rows = _apart(self.in_slots(inputs))
         distinct, places = _distinct(slots)
         offset, (along, across) = 4 * int(weights.storage_offset()), weights.stride()
-        is_large = (
-            along == 1 and weights.numel() >= _LARGE_LAYER and not len(weights) % host().lanes
-        )
+        is_large = along == 1 and weights.numel() >= LARGE_LAYER and not len(weights) % host().lanes
         self._spare = max(self._spare, len(weights) * is_large)
 
         def words(values: Values) -> Sequence[int]:
@@ -161,9 +160,12 @@ class Builder:
             steps.append((number, step, np.union1d(read, step.into)))
         places, free, top = np.zeros(self._slots, np.int64), np.empty(0, np.int64), 0
         for number, step, touched in reversed(steps):
-            lacking = max(len(step.into) - len(free), 0)
-            free, top = np.append(free, top + np.arange(lacking)), top + lacking
-            places[step.into], free = free[: len(step.into)], free[len(step.into) :]
+            if (spent := _overwritten(step, last, number)) is not None:
+                places[step.into], touched = places[spent], np.setdiff1d(touched, spent)
+            else:
+                lacking = max(len(step.into) - len(free), 0)
+                free, top = np.append(free, top + np.arange(lacking)), top + lacking
+                places[step.into], free = free[: len(step.into)], free[len(step.into) :]
             free = np.sort(np.append(free, places[touched[last[touched] == number]]))
             step.into = places[step.into]
             if step.reads_slots:
@@ -171,6 +173,15 @@ class Builder:
         constants = [(key, own) for key, (_, own) in self._constants.items()]
         kept = [step for _, step, _ in reversed(steps)]
         return Tape(kept, top + self._spare, constants, self.multiplications)
+
+
+def _overwritten(step: _Step, last: Slots, number: int) -> Slots | None:
+    """A term of each result that nothing else needs. Its slot is still in the cache."""
+    if step.kind not in (Step.ADD, Step.CHOOSE):
+        return None
+    own, others = step.terms[:, 0], step.terms[:, 1:]
+    is_spent = (own >= 0).all() and (last[own] == number).all() and len(np.unique(own)) == len(own)
+    return own if is_spent and ((others < 0) | (others == own[:, None])).all() else None
 
 
 def check_size(numbers: int) -> None:
@@ -222,7 +233,7 @@ class Tape:
         constants: Sequence[tuple[object, Tensor | None]],
         multiplications: int,
     ) -> None:
-        self.slots, self.multiplications = slots, multiplications
+        self.slots, self.multiplications, self.lanes = slots, multiplications, host().lanes
         self._constants, self._words = constants, [step.words for step in steps]
         self._arrays = [
             [np.ascontiguousarray(part, np.int32) for part in (s.into, s.terms)] for s in steps
@@ -258,10 +269,11 @@ class Bound(NamedTuple):
 
         False if an id or an offset is bad, or a row has yet to be verified.
         """
-        tape, lanes = self.tape, host().lanes
+        tape, lanes = self.tape, self.tape.lanes
         parts = torch.get_num_threads() if rows * tape.multiplications > _WORTH_THREADS else 1
         if getattr(spaces := tape.spaces, "parts", 0) < parts:
             spaces.memory, spaces.parts = _zeros(parts, tape.slots, 2 * lanes), parts
+            spaces.address = spaces.memory.data_ptr()
         words = (ctypes.c_int64 * len(arrays))(*arrays)
-        job = Job(*self.job, spaces.memory.data_ptr(), ctypes.addressof(words), rows)
+        job = Job(*self.job, spaces.address, ctypes.addressof(words), rows)
         return not launch(_WIDE if rows > lanes * parts else _NARROW, [(job, parts)])[0]

@@ -13,6 +13,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from outsize.bundles.tape import (
+    LARGE_LAYER,
+    MOST_MULTIPLICATIONS,
     ROWS,
     Builder,
     Unsuitable,
@@ -372,7 +374,13 @@ class Tracer:
             return self._dot(a[..., None, :], view(self._codes(b)).mT[..., None, :, :])
         weights = view(b.tensor.detach())
         if weights.dim() == 2:
-            found = self.builder.dense(a.reshape(-1, a.shape[-1]), b.node.name, weights)
+            key, left = b.node.name, MOST_MULTIPLICATIONS - self.builder.multiplications
+            if LARGE_LAYER <= weights.numel() <= left and weights.stride(0) != 1:
+                # A copy, or the kernel would jump from page to page for every term.
+                key, source = f"{key} {weights.stride()}", key
+                self.recipes[key] = lambda _, held: view(held[source].detach()).T.contiguous().T
+                weights = self.recipes[key](self._attributes, self._constants)
+            found = self.builder.dense(a.reshape(-1, a.shape[-1]), key, weights)
             return found.view(*a.shape[:-1], -1)
         if weights.dim() != 3 or a.shape[:-2] != weights.shape[:1]:
             raise TypeError

@@ -26,7 +26,6 @@ from outsize.kernels.loops.intrinsics import (
     rolled,
     splat,
     store,
-    stream,
     sum_lanes,
     where_less,
 )
@@ -78,10 +77,10 @@ def _find(parts: int, count: int, key: int) -> Any:
 
 
 @jit
-def _number(address: int, row_bytes: int, width: int, column: int) -> Any:
-    if row_bytes == 4 * width:
+def _number(address: int, item_bytes: int, width: int, column: int) -> Any:
+    if item_bytes == 4:
         return pointer_to(float32, address)[column]
-    if row_bytes == 2 * width:
+    if item_bytes == 2:
         return from_bits(int32(pointer_to(uint16, address)[column]) << 16)
     return float32(pointer_to(int8, address)[column]) * read_unaligned(float32, address + width)
 
@@ -113,7 +112,7 @@ def _pool(job: Tape, step: Any, work: Any, lanes: int, first: int, count: int) -
             members += row != _NONE
             for column in range(0 if row == _NONE else width):
                 rolled()
-                work[into[column] * lanes + lane] += _number(row, base[4], width, column)
+                work[into[column] * lanes + lane] += _number(row, base[9], width, column)
         for column in range(width if step[9] and members > 1 else 0):
             rolled()
             work[into[column] * lanes + lane] /= float32(members)
@@ -130,6 +129,7 @@ def tape_wide(target: Target) -> Any:
 
 def _tape(layout: Layout) -> Any:
     lanes, is_narrow = layout.width, layout.width == layout.lanes
+    few = max(lanes - 4, lanes // 2)  # More rows fill enough of the lanes themselves.
 
     @jit
     def read(job: Tape, space: int, slot: int) -> Any:
@@ -164,31 +164,62 @@ def _tape(layout: Layout) -> Any:
             store(layout, space, into[p], 0, f)
 
     @jit
+    def add_terms(weights: Any, x: Any, sums: Any) -> Any:
+        """Three results' weights, by the terms of one row."""
+        return fma(weights[0], x, sums[0]), fma(weights[1], x, sums[1]), fma(weights[2], x, sums[2])
+
+    @jit
+    def put_sums(work: Any, slots: Any, row: int, sums: Any) -> None:
+        work[slots[0] * lanes + row] = sum_lanes(sums[0])
+        work[slots[1] * lanes + row] = sum_lanes(sums[1])
+        work[slots[2] * lanes + row] = sum_lanes(sums[2])
+
+    @jit
     def dense_along(job: Tape, step: Any, space: int, rows: int) -> None:
-        """With the terms across the lanes. The last slots hold them, row by row."""
+        """With the terms across the lanes: three results at a time, for four rows or for one.
+
+        The last slots hold the terms, in blocks that have a vector for each row.
+        """
         count, into, terms = step[1], pointer_to(int32, step[2]), pointer_to(int32, step[3])
-        size, work = step[4], pointer_to(float32, space)
-        packed = (job.slots - size) * lanes
-        for term in range(size):
-            for row in range(rows):
+        blocks, work, stride = step[4] // lanes, pointer_to(float32, space), 4 * step[6]
+        spare, passes = job.slots - step[4], (rows + 3) // 4
+        height = 4 * passes if rows > 1 else 1
+        for term in range(step[4]):
+            at = (spare + term // lanes * height) * lanes + term % lanes
+            for row in range(height):
                 rolled()
-                work[packed + row * size + term] = work[terms[term] * lanes + row]
-        for first in range(0, count, 4):
-            last, stride = count - 1, 4 * step[6]
-            i, j, k, m = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
-            for row in range(rows):
-                a = b = c = d = splat(layout, 0.0)
-                for block in range(size // lanes):
-                    x = load(layout, space + 4 * (packed + row * size), block, 0)
-                    ahead = block + 4 * step[6] // lanes
-                    a = fma(stream(layout, step[5] + i * stride, block, 0, ahead), x, a)
-                    b = fma(stream(layout, step[5] + j * stride, block, 0, ahead), x, b)
-                    c = fma(stream(layout, step[5] + k * stride, block, 0, ahead), x, c)
-                    d = fma(stream(layout, step[5] + m * stride, block, 0, ahead), x, d)
-                work[into[i] * lanes + row] = sum_lanes(a)
-                work[into[j] * lanes + row] = sum_lanes(b)
-                work[into[k] * lanes + row] = sum_lanes(c)
-                work[into[m] * lanes + row] = sum_lanes(d)
+                work[at + row * lanes] = work[terms[term] * lanes + row]
+        zero = splat(layout, 0.0)
+        for first in range(0, count, 3):
+            j, k = min(first + 1, count - 1), min(first + 2, count - 1)
+            u, v, w = step[5] + first * stride, step[5] + j * stride, step[5] + k * stride
+            slots, ahead = (into[first], into[j], into[k]), 3 * stride
+            for row in range(0, rows, 4):
+                a = b = c = d = zero, zero, zero
+                # The next weights arrive evenly over all passes, so memory and arithmetic overlap.
+                pace = 4 * lanes // passes
+                near = ahead + row // 4 * blocks * pace
+                for block in range(blocks):
+                    rolled()
+                    prefetch(u + near + block * pace)
+                    prefetch(v + near + block * pace)
+                    prefetch(w + near + block * pace)
+                    three = (
+                        load(layout, u, block, 0),
+                        load(layout, v, block, 0),
+                        load(layout, w, block, 0),
+                    )
+                    at = spare + block * height + row
+                    a = add_terms(three, load(layout, space, at, 0), a)
+                    if rows > 1:
+                        b = add_terms(three, load(layout, space, at + 1, 0), b)
+                        c = add_terms(three, load(layout, space, at + 2, 0), c)
+                        d = add_terms(three, load(layout, space, at + 3, 0), d)
+                put_sums(work, slots, row, a)
+                if rows > 1:
+                    put_sums(work, slots, row + 1, b)
+                    put_sums(work, slots, row + 2, c)
+                    put_sums(work, slots, row + 3, d)
 
     @jit
     def compute(job: Tape, step: Any, space: int) -> None:
@@ -246,7 +277,7 @@ def _tape(layout: Layout) -> Any:
                 for own in range(step[1] if kind in (_LOAD, _CALL, _POOL) else 0):
                     rolled()
                     store(layout, space, pointer_to(int32, step[2])[own], 0, splat(layout, 0.0))
-                if is_narrow and kind == _DENSE and step[8] and job.rows <= lanes // 2:
+                if is_narrow and kind == _DENSE and step[8] and job.rows <= few:
                     dense_along(job, step, space, count)
                 elif kind == _DENSE:
                     dense(job, step, space)

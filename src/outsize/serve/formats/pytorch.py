@@ -94,6 +94,7 @@ class TorchServable:
         self._program = program
         self._bundle = bundle
         self._has_example = has_example
+        self._takes_arrays = not (bundle and bundle.encoding)
         inputs = _ports(program.inputs)
         lists: tuple[Lists, ...] = ()
         if bundle and (encoding := bundle.encoding):
@@ -132,6 +133,8 @@ class TorchServable:
             encoding.encode({name: [0] for name in encoding.inputs})
 
     def predict(self, signature: str, inputs: Arrays, outputs: tuple[str, ...]) -> Arrays:
+        if self._takes_arrays and (results := self._program.run_arrays(inputs)):
+            return {name: results[name] for name in outputs}
         with answering(self._device):
             return self._predict(inputs, outputs)
 
@@ -194,6 +197,7 @@ class VolumeServable(TorchServable):
         from outsize.volumes.programs import Exported
 
         super().__init__(*saved)
+        self._takes_arrays = False
         bundle, exported = saved.bundle, saved.program.exported
         training = Training.recorded(bundle.metadata, bundle.path) if bundle else Training()
         patch = None if training.patch == "whole" else training.patch

@@ -50,11 +50,11 @@ class Child(asyncio.Protocol):
     async def _call(self, seconds: float, function: Callable[..., T], args: object) -> T:
         outcome = None
         if self.alive:
-            self._reply = self._loop.create_future()
+            reply = self._reply = self._loop.create_future()
             self._transport.writelines(frame((function, args)))
+            timer = self._loop.call_later(seconds, _expire, reply)  # cheaper than `asyncio.timeout`
             try:
-                async with asyncio.timeout(seconds):
-                    outcome = await self._reply
+                outcome = await reply
             except TimeoutError:
                 await self.stop()
                 message = f"its process was killed after {seconds:g} s without an answer."
@@ -62,6 +62,8 @@ class Child(asyncio.Protocol):
             except asyncio.CancelledError:
                 self.kill()
                 raise
+            finally:
+                timer.cancel()
         if outcome is None:
             fate = await self.stop()
             kind = KilledError if fate in (_ORPHANED, "was killed by SIGKILL") else ServingError
@@ -112,6 +114,11 @@ class Child(asyncio.Protocol):
         self._leash.close()
         self.alive = False
         self.ended.set_result(_fate(number, has_started=bool(self.pid)))
+
+
+def _expire(reply: asyncio.Future[Any]) -> None:
+    if not reply.done():
+        reply.set_exception(TimeoutError())
 
 
 def _fate(number: int | None, *, has_started: bool) -> str:
