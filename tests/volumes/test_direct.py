@@ -125,7 +125,7 @@ def test_bricks_meet_without_seams(target, size, weight_shape, stride):
 
 
 def test_every_block_of_registers_is_right(target, monkeypatch):
-    monkeypatch.setattr(convolution, "schedule_convolve", convolution.schedule_convolve.__wrapped__)
+    monkeypatch.setattr(convolution, "_prepare", convolution._prepare.__wrapped__)
     monkeypatch.setattr(
         convolution, "schedule_correlate", convolution.schedule_correlate.__wrapped__
     )

@@ -207,7 +207,6 @@ class Schedule(NamedTuple):
     tables: tuple[NDArray[np.int64], ...]  # the memory that `fields` points to
 
 
-@functools.lru_cache(maxsize=256)
 def schedule_convolve(stencil: Stencil, target: Target, threads: int) -> Schedule:
     """`order` indexes one output's weights, as (inputs, *filter)."""
     blocks = blocks_for(target)
@@ -408,20 +407,28 @@ class Operands(NamedTuple):
 def convolve(stencil: Stencil, operands: Operands) -> None:
     threads, taps = current_team().size, math.prod(stencil.weight_shape[1:])
     most = max(PACKED_BYTES // (4 * taps * 24), 1) * 24 if stencil.groups == 1 else stencil.outputs
-    scheduled = schedule_convolve if taps <= _FEW_TAPS else schedule_convolve.__wrapped__
+    prepare = _prepare if taps <= _FEW_TAPS else _prepare.__wrapped__
     for weights, out, add, bias in operands.portions(most):
-        groups, outputs = weights.shape[:2]
-        schedule = scheduled(stencil._replace(outputs=outputs), host(), threads)
-        fields, order, (_, bounds) = schedule
-        rows = _fill_up(np.arange(outputs), fields["block_channels"]) * weights.strides[1]
-        rows = np.arange(groups)[:, None] * weights.strides[0] + rows
-        rows = rows.reshape(groups, -1, fields["block_channels"])
-        places = offsets(weights.shape[2:], weights.strides[2:]).take(order)
-        packed = pack(weights, rows, places, bounds * fields["block_reach"])
+        portion = stencil._replace(outputs=weights.shape[1])
+        schedule, tables = prepare(portion, host(), threads, weights.strides)
+        fields, packed = schedule.fields, pack(weights, *tables)
         parts = min(threads, fields["bricks"].total)
         cursor, area = scratch(parts * fields["scratch_bytes"])
         job = Convolve(operands.source.view(), out, add, packed, bias, area, cursor, **fields)
         run(Kernel("convolve"), job, parts)
+
+
+@functools.lru_cache(maxsize=256)
+def _prepare(
+    stencil: Stencil, target: Target, threads: int, strides: tuple[int, ...]
+) -> tuple[Schedule, tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]]:
+    """The schedule, and what `pack` needs for weights with these strides."""
+    fields, order, (_, bounds) = schedule = schedule_convolve(stencil, target, threads)
+    rows = _fill_up(np.arange(stencil.outputs), fields["block_channels"]) * strides[1]
+    rows = np.arange(stencil.groups)[:, None] * strides[0] + rows
+    rows = rows.reshape(stencil.groups, -1, fields["block_channels"])
+    places = offsets(stencil.weight_shape[1:], strides[2:]).take(order)
+    return schedule, (rows, places, bounds * fields["block_reach"])
 
 
 def offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray[np.int64]:
@@ -501,7 +508,7 @@ def scratch_bytes(stencil: Stencil, *, of_weights: bool = False) -> int:
     """What one thread needs for a convolution, or for the gradient of its weights."""
     if of_weights:
         return int(schedule_correlate(stencil, host()).fields["scratch_bytes"])
-    return int(schedule_convolve.__wrapped__(stencil, host(), 1).fields["scratch_bytes"])
+    return int(schedule_convolve(stencil, host(), 1).fields["scratch_bytes"])
 
 
 def run(kernel: Kernel, job: tuple[Any, ...], parts: int) -> int:
