@@ -52,12 +52,10 @@ def launching(count: int, case: str) -> float:
     on_gpu.resolve(requests, tables, HOST)
     kept = Kept.of_private(values)
     pieces = [[Piece(r.memory, r.rows, r.count, 100, BAGS, kept, 0, 2)] for r in requests]
-    batches = [
-        [
-            Change("sgd", *pair, 0, [], Numbers(1 / rate))
-            for pair in zip(tables, pieces, strict=True)
-        ]
-        for rate in range(1, 2 if case == "the same" else 200)
+    rates = [Numbers(1 / rate) for rate in range(1, 2 if case == "the same" else 200)]
+    batches = [  # As an optimizer's, the changes of a step share their numbers.
+        [Change("sgd", *pair, 0, [], numbers) for pair in zip(tables, pieces, strict=True)]
+        for numbers in rates
     ]
     changes = itertools.cycle(batches)
 

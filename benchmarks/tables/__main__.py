@@ -9,7 +9,7 @@ import tempfile
 
 import torch
 
-from benchmarks.tables.cases import CASES, Result
+from benchmarks.tables.cases import CASES, WORKLOADS, Result
 from benchmarks.tables.timing import THREADS
 
 TARGETS = {
@@ -26,9 +26,10 @@ TARGETS = {
 }
 
 
-def run_apart(case: str, huge_pages: bool) -> list[Result]:
+def run_apart(case: str, huge_pages: bool, shrink: int) -> list[Result]:
     environment = {**os.environ, "THP_MEM_ALLOC_ENABLE": str(int(huge_pages))}
     command = [sys.executable, "-W", "ignore", "-m", "benchmarks.tables", "--here", case]
+    command += ["--shrink", str(shrink)]
     with tempfile.TemporaryDirectory() as empty:
         if case.startswith("memory"):
             environment |= {"OUTSIZE_CACHE": empty, "THP_MEM_ALLOC_ENABLE": "0"}
@@ -50,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("--stock", action="store_true", help="leave torch's huge pages off")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the workloads' rows by this")
     parser.add_argument("--here", choices=CASES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
@@ -57,11 +59,13 @@ def main() -> None:
     if options.here:
         torch.set_num_threads(THREADS)
         torch.manual_seed(0)
+        for name, load in WORKLOADS.items():
+            WORKLOADS[name] = load._replace(rows=load.rows // options.shrink)
         print(json.dumps(list(CASES[options.here]())))
         return
     print("| Measure | Workload | Outsize | Speed against peers |\n|---|---|---|---|")
     for case in options.cases or sorted(CASES):
-        for result in run_apart(case, huge_pages=not options.stock):
+        for result in run_apart(case, not options.stock, options.shrink):
             print(describe(result), flush=True)
 
 

@@ -50,6 +50,15 @@ class Batch:
         self._stream = current_stream(device)
         self._block = _uploaded(packed, device, self._stream)
         self._launchers: dict[int, Any] = {}  # by the `id` of the kernel
+        self._packed = packed
+        self._ends = range(8 * (2 + count + words), len(packed) + 1, 8 * words)  # of the jobs
+
+    def amend(self, tails: Sequence[bytes]) -> None:
+        """Give each job other last words, for the launches from now on."""
+        packed = bytearray(self._packed)
+        for end, tail in zip(self._ends, tails, strict=True):
+            packed[end - len(tail) : end] = tail
+        self._block = _uploaded(bytes(packed), self._device, self._stream)
 
     def run(self, kernel: Any, *arguments: Any, warps: int = 4) -> None:
         """Queue a kernel. It fuses a product with a sum only where its source says `fma`.

@@ -1,5 +1,6 @@
 """Row updates: the kernel of the optimizers' rules, and its launch."""
 
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from outsize.kernels.gpu.grouping import Entries, Span, plan_grouping
 from outsize.kernels.gpu.launching import (
     Batch,
+    Work,
     address_to_read,
     alignment,
     fields,
@@ -27,7 +29,7 @@ from outsize.kernels.gpu.summing import CHUNK, SPAN_WORDS, owned_rows, sum_carri
 # Row updates: the rules of `kernels.loops.rules`, each applied once to every distinct row.
 
 NUMBERS = 6
-_TABLE, _FIRST_STATE, _SECOND_STATE, _SEED, _FIRST_KEY, _KEY_STEP = fields(6, SPAN_WORDS)
+_TABLE, _FIRST_STATE, _SECOND_STATE, _FIRST_KEY, _KEY_STEP, _SEED = fields(6, SPAN_WORDS)
 _RATE, _DECAY, _SHRINK, _FIRST_BETA, _SECOND_BETA, _EPSILON = fields(NUMBERS, SPAN_WORDS + 6)
 
 
@@ -153,8 +155,9 @@ _SUMMED_PER_WARP = 512
 _UPDATED_PER_WARP = 512
 
 
-Varying = Sequence[tuple[int, Sequence[float]]]
+Varying = Sequence[tuple[int, tuple[float, ...]]]
 """Each step's `seed` and `numbers`."""
+_VARYING = struct.Struct(f"q{NUMBERS}d")  # which end its job
 
 
 def update(steps: Sequence[Step]) -> Callable[[Varying], None]:
@@ -166,7 +169,7 @@ def update(steps: Sequence[Step]) -> Callable[[Varying], None]:
     def run(varying: Varying) -> None:
         apply(group(), varying)
 
-    run([(step.seed, step.numbers) for step in steps])
+    run(_varying(steps))
     return run
 
 
@@ -181,8 +184,12 @@ def coalesce(
     values = torch.empty(len(rows), width, dtype=torch.float32, device=device)
     step = Step("assign", values, gradients, 0, (), (0.0,) * NUMBERS)
     apply = _plan_rules([step], [span._replace(limit=len(rows))])
-    apply(entries._replace(keys=places), [(0, step.numbers)])
+    apply(entries._replace(keys=places), _varying([step]))
     return rows, values
+
+
+def _varying(steps: Sequence[Step]) -> Varying:
+    return [(step.seed, tuple(step.numbers)) for step in steps]
 
 
 def _plan_rules(steps: Sequence[Step], spans: Sequence[Span]) -> Callable[[Entries, Varying], None]:
@@ -207,14 +214,15 @@ class _Rule:
         rule, table, *_ = steps[places[0]]
         width, self._device = table.shape[1], table.device
         self._rounds = table.dtype is not torch.float32  # Only rounding reads the seed.
-        self._jobs = []
+        work: list[Work] = []
         addresses: list[int] = []
         chunks = 0
         for place in places:
             step, span = steps[place], spans[place]
             matrices = (step.table.data_ptr(), *map(Tensor.data_ptr, step.state), 0, 0)[:3]
             programs = parts(span.entries, CHUNK)
-            self._jobs.append((place, (*span, chunks, *matrices), step.numbering, programs))
+            varying = step.seed * self._rounds, *step.numbers
+            work.append(((*span, chunks, *matrices, *step.numbering, *varying), programs))
             chunks += programs
             addresses += matrices
             for gradient in step.gradients:
@@ -223,16 +231,16 @@ class _Rule:
         self._carries, self._rule = (chunks, width), (rule, STORED[table.dtype])
         self._shape = width, alignment(width, addresses), wide
         self._warps = parts(CHUNK * wide, _SUMMED_PER_WARP), parts(CHUNK * wide, _UPDATED_PER_WARP)
-        self._last: tuple[Varying, Batch] | None = None
+        self._batch, self._places = Batch(self._device, work, floats=NUMBERS), places
+        self._last = _varying(steps)
 
     def run(self, entries: Entries, in_order: tuple[Tensor, Tensor], varying: Varying) -> None:
-        if self._last is None or self._last[0] != varying:
-            work = [
-                ((*head, varying[place][0] * self._rounds, *numbering, *varying[place][1]), count)
-                for place, head, numbering, count in self._jobs
-            ]
-            self._last = varying, Batch(self._device, work, floats=NUMBERS)
-        batch, (summing, updating) = self._last[1], self._warps
+        batch, (summing, updating) = self._batch, self._warps
+        if self._last != varying:
+            own = [varying[place] for place in self._places]
+            tails = {each: _VARYING.pack(each[0] * self._rounds, *each[1]) for each in set(own)}
+            batch.amend([tails[each] for each in own])
+        self._last = varying
         carries = torch.empty(*self._carries, dtype=torch.float32, device=self._device)
         batch.run(sum_carries, *entries, *in_order, carries, *self._shape, warps=summing)
         scratch = (entries.keys, *in_order, carries)

@@ -4,8 +4,6 @@ A loop repeats its sizes and addresses. So each function first lists all that it
 on, as plain numbers, and if it has seen that list lately, queues the same launches again.
 """
 
-import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,12 +34,14 @@ def resolve(requests: Sequence[Request], tables: Sequence[Rows], device: torch.d
     inputs = []
     for request, rows in zip(requests, tables, strict=True):
         start = request.place(memory, base, start)
-        ids, offsets, step = readable(request.ids), request.offsets, 1
+        ids, offsets, step = request.ids, request.offsets, 1
+        if type(ids) is not Tensor or not (source := ids.data_ptr()):
+            source = (ids := readable(ids)).data_ptr()
         if not ids.is_contiguous():
-            step = (ids := ids.reshape(-1)).stride(0)
+            source, step = (ids := ids.reshape(-1)).data_ptr(), ids.stride(0)
         if (padding := request.settings.padding_idx) is not None:
             padding = request.skipped_id(keyed=False)
-        facts += ids.data_ptr(), ids.dtype, step, request.count, request.shape, rows.count, padding
+        facts += source, ids.itemsize, step, request.count, request.bags, rows.count, padding
         if offsets is not None:
             offsets = readable(offsets)
             facts.append((offsets.data_ptr(), offsets.dtype, offsets.stride(), offsets.shape))
@@ -60,8 +60,12 @@ def pool(requests: Sequence[Request], tables: Sequence[Rows], results: Sequence[
     device = results[0].device
     facts: list[object] = ["pool", device, gpu.current_stream(device)]
     for r, rows, result in zip(requests, tables, results, strict=True):
-        facts += rows.address, rows.dtype, rows.width, result.data_ptr(), address(r.winners)
-        facts += r.rows, r.count, r.shape, r.bounds, r.length, address(r.scales), r.settings.mode
+        facts += (
+            rows.address, rows.dtype, rows.width, result.data_ptr(),
+            r.rows, r.count, r.bags, r.bounds, r.length, r.settings.mode,
+        )  # fmt: skip
+        if r.scales is not None or r.winners is not None:
+            facts.append((address(r.scales), address(r.winners)))
     if again := _plans.get(key := tuple(facts)):
         again()
         return
@@ -80,25 +84,27 @@ def scale_gradient(request: Request, rows: Rows, gradient: Tensor) -> Tensor:
 
 def update(changes: Sequence[Change]) -> None:
     """Queue the changes, with one call for each GPU."""
-    by_device: defaultdict[torch.device, list[Change]] = defaultdict(list)
-    for change in changes:
-        by_device[change.rows.matrix.device].append(change)
-    for device, together in by_device.items():
-        _update_on(device, together)
+    devices = [change.rows.matrix.get_device() for change in changes]
+    for number in dict.fromkeys(devices):
+        together = [change for change, own in zip(changes, devices, strict=True) if own == number]
+        _update_on(together[0].rows.matrix.device, together)
 
 
 def _update_on(device: torch.device, changes: Sequence[Change]) -> None:
     facts: list[object] = ["update", device, gpu.current_stream(device)]
-    varying = []
+    varying, last = [], None
     for rule, rows, pieces, seed, state, numbers in changes:
         facts += rule, rows.address, rows.count, rows.width, rows.dtype, rows.numbering
-        facts += map(Tensor.data_ptr, state)
-        for p in pieces:
-            source = p.memory.device, p.values.address, p.values.row_bytes, p.factor
-            facts.append((p.rows, p.size, p.bags, p.bounds, p.length, address(p.scales), p.mean))
-            facts.append(source)
-        # Any number may be a tensor, and only rounding reads the seed.
-        varying.append((0 if rows.dtype is torch.float32 else seed, tuple(map(float, numbers))))
+        if state:
+            facts += map(Tensor.data_ptr, state)
+        for ids, start, size, _, bags, values, bounds, length, scales, mean, factor, _ in pieces:
+            facts += (
+                None, ids.get_device(), start, size, bags, bounds, length, mean, factor,
+                values.address, values.row_bytes, 0 if scales is None else scales.data_ptr(),
+            )  # fmt: skip
+        if numbers is not last:  # Any of them may be a tensor. Only rounding reads the seed.
+            last, floats = numbers, tuple(map(float, numbers))
+        varying.append((0 if rows.dtype is torch.float32 else seed, floats))
     if again := _plans.get(key := tuple(facts)):
         again(varying)
         return
@@ -120,7 +126,7 @@ def _bags(request: Request, scales: Tensor | None) -> gpu.Bags:
         request.memory,
         request.rows,
         request.count,
-        math.prod(request.shape),
+        request.bags,
         request.bounds,
         request.length,
         scales,
