@@ -9,6 +9,7 @@ from typing import Any
 
 from numpy import float32, inf
 
+from outsize.kernels.catalog import INT8, ITEM_BYTES
 from outsize.kernels.jobs import SEARCH_TILE, Search
 from outsize.kernels.loops.intrinsics import (
     Layout,
@@ -17,9 +18,9 @@ from outsize.kernels.loops.intrinsics import (
     jit,
     load,
     pointer_to,
+    prefetch,
     splat,
     store,
-    stream,
     sum_lanes,
     where_less,
 )
@@ -57,6 +58,8 @@ def search(layout: Layout) -> Any:
     width, block, floats = layout.width, layout.block, layout.of("float32")
     across = dataclasses.replace(floats, width=2 * layout.lanes)
     lanes = across.width
+    row_bytes = width + 4 if layout.dtype == INT8 else width * ITEM_BYTES[layout.dtype]
+    stride = -(-_AT_ONCE * row_bytes // width)
 
     @jit
     def offer(job: Search, part: int, group: int, row: int, count: int, found: int) -> None:
@@ -86,12 +89,14 @@ def search(layout: Layout) -> Any:
             count = min(SEARCH_TILE, last - start)
             for row in range(count):
                 for column in range(0, width, block):
-                    some = stream(layout, job.table, start + row, column, start + row + SEARCH_TILE)
-                    store(floats, tile, row, column, some)
+                    store(floats, tile, row, column, load(layout, job.table, start + row, column))
             for group in range(job.groups):
                 for row in range(0, count, _AT_ONCE):
                     a = b = c = d = e = f = zero
+                    ahead = job.table + (start + SEARCH_TILE + row) * row_bytes
                     for column in range(width):
+                        # The next tile arrives bit by bit, while this one is multiplied.
+                        prefetch(ahead + column * stride)
                         queries = load(across, job.queries, group * width + column, 0)
                         at = row * width + column
                         a = fma(values[at], queries, a)
