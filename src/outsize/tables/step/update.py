@@ -126,7 +126,8 @@ class Change(NamedTuple):
 
 def update(changes: Sequence[Change]) -> None:
     """Carry out the changes, with one launch for all tables that share a kernel."""
-    on_host, on_gpus = [], []
+    on_host: list[Change] = []
+    on_gpus: list[Change] = []
     for change in changes:
         rows = change.rows
         for piece in change.pieces:
