@@ -25,6 +25,13 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
 
 pytree = _pytree
+IMPORTED_ON_USE = (
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "torch.export._trace",
+    "torch.export.pt2_archive._package",
+)
+"""What torch takes seconds to import when the first optimizer is made, and at the first export."""
 
 # Tensors
 

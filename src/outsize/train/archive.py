@@ -27,7 +27,8 @@ from outsize.storage.commits import draft_folder, numbered_folders
 from outsize.storage.locks import Lock
 from outsize.train import snapshots
 from outsize.train.learner import Learner
-from outsize.train.snapshots.manifest import find_snapshots
+from outsize.train.snapshots.manifest import checked_path, find_snapshots
+from outsize.train.snapshots.writer import save_sharing
 
 LOCK = ".lock"
 
@@ -183,9 +184,10 @@ class _FolderArchive(Archive):
             what="syncing the metrics",
         )
         at.earlier_best = [*at.earlier_best, at.best][-keep:]
-        parts = {**self._parts, **self._keeping.beside}
-        self.newest = snapshots.save(
-            self._snapshots, keep=keep, settings=self._settings, standing=asdict(at), **parts
+        parts = {"settings": self._settings, "standing": asdict(at), **self._parts}
+        twin = checked_path(self._best()) if at.best == at.step else None
+        self.newest = save_sharing(
+            checked_path(self._snapshots), keep, parts | {**self._keeping.beside}, twin
         )
         self._saved = self._moment()
         self._drop_unneeded_weights()

@@ -2,12 +2,13 @@ import json
 import shlex
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from outsize.cli.imports import importing
+from outsize.cli.imports import importing, importing_meanwhile
 from outsize.errors import ArgumentError
 
 
@@ -167,6 +168,7 @@ def command(
         from outsize import cluster
         from outsize.cli.display import news, summary
         from outsize.storage.paths import at_home
+        from outsize.torch_private import IMPORTED_ON_USE
         from outsize.train.jobs.follower import follow as follow_folder
         from outsize.train.jobs.job_file import FLAGS, job_from_file, job_from_flags
         from outsize.train.jobs.running import run_job
@@ -185,7 +187,12 @@ def command(
             with Display(bar=False) as display:
                 follow_folder(job, display, lambda each: print(news(each, as_json), flush=True))
             return
-        outcome = run_job(job, resume=resume, folder=file.absolute().parent if is_job else None)
+        outcome = run_job(
+            job,
+            resume=resume,
+            folder=file.absolute().parent if is_job else None,
+            while_reading=partial(importing_meanwhile, IMPORTED_ON_USE),
+        )
     except Stopped as stop:
         if cluster.rank() == 0:
             advice = "To go on, run the same command." if job.follow else _how_to_resume()

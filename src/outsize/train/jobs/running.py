@@ -2,7 +2,8 @@
 
 import os
 import secrets
-from contextlib import ExitStack, chdir, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, chdir, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -36,8 +37,17 @@ class Outcome:
         return {"version": version, "run": str(self.run), **asdict(self.report)}
 
 
-def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Outcome:
-    """Raise `Stopped` after a signal. The user's code runs in `folder`, and is found there."""
+def run_job(
+    job: Job,
+    *,
+    resume: bool = False,
+    folder: Path | None = None,
+    while_reading: Callable[[], AbstractContextManager[object]] = nullcontext,
+) -> Outcome:
+    """Raise `Stopped` after a signal. The user's code runs in `folder`, and is found there.
+
+    Record files are read within `while_reading`, if this process is also to train on them.
+    """
     cluster.join()
     if job.data.user:
         return _run_retrieval(job, resume)
@@ -45,7 +55,7 @@ def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Ou
         cluster.join(gpus=job.gpu)
     launch = os.environ.get("TORCHELASTIC_RUN_ID", "" if cluster.size() > 1 else None)
     workers = len(gpus(job.gpu)) if job.gpu else job.workers or 1
-    wants_processes = workers > 1 or job.max_restarts > 0
+    works_here = launch is not None or (workers == 1 and not job.max_restarts)
     takes_all = job.data.categorical is None
     job, origin = find_origin(job, resume=resume)
     with ExitStack() as stack:
@@ -53,12 +63,13 @@ def run_job(job: Job, *, resume: bool = False, folder: Path | None = None) -> Ou
             if launch is not None and ((job.workers or 1) > 1 or job.max_restarts):
                 display.note("Under torchrun, its own flags set the workers and the restarts.")
             # Here and not in each worker, so that local workers and restarts share one reading.
-            records = read_records(job, display) if job.data.source == "records" else None
-        if records is not None:
-            stack.enter_context(records)
-            if origin and takes_all:
-                origin.check_columns(records.encoding)
-        if launch is not None or not wants_processes:
+            records = None
+            if job.data.source == "records":
+                with while_reading() if works_here else nullcontext():
+                    records = stack.enter_context(read_records(job, display))
+        if records is not None and origin and takes_all:
+            origin.check_columns(records.encoding)
+        if works_here:
             ending = _work(job, Start(resume, launch or ""), records, origin, folder)
         else:
             arguments = (job, Start(resume, secrets.token_hex(8)), records, origin, folder)

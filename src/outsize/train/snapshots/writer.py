@@ -51,10 +51,14 @@ def save(folder: str | os.PathLike[str], /, *, keep: int | None = 3, **parts: An
     Args:
         keep: How many snapshots to leave in `folder`; None leaves all.
     """
-    base = manifest.checked_path(folder)
+    return save_sharing(manifest.checked_path(folder), keep, parts, None)
+
+
+def save_sharing(base: Path, keep: int | None, parts: dict[str, Any], other: Path | None) -> Path:
+    """As `save`. A first snapshot shares its unchanged rows with the last one saved to `other`."""
     step = {"subject": f"a snapshot in {base}", "what": "train.save"}
     with contextlib.ExitStack() as stack:
-        writer = _Writer(base, keep, parts)
+        writer = _Writer(base, keep, parts, other)
         identities = together(writer.capture, **step)
         draft = base / on_first(lambda: _new_draft(base, stack), **step)
         saved = together(functools.partial(writer.write_tables, draft, identities), **step)
@@ -89,8 +93,10 @@ def _commit(draft: Path, keep: int | None) -> str:
 class _Writer:
     """One worker's steps. What several workers hold alike is written by the first of them."""
 
-    def __init__(self, base: Path, keep: int | None, given: dict[str, Any]) -> None:
-        self._base, self._keep, self._given = base, keep, given
+    def __init__(
+        self, base: Path, keep: int | None, given: dict[str, Any], other: Path | None
+    ) -> None:
+        self._base, self._keep, self._given, self._other = base, keep, given, other
 
     def capture(self) -> tuple[_Identities, _Identities]:
         _check_arguments(self._base, self._keep, self._given)
@@ -106,7 +112,7 @@ class _Writer:
         self, draft: Path, identities: Sequence[tuple[_Identities, _Identities]]
     ) -> dict[str, SavedRows]:
         require_visible(draft, self._base)
-        earlier = _earlier_tables(self._base)
+        earlier = _earlier_tables(self._base) or _earlier_tables(self._other)
         unsynced: list[Path] = []
         saved = {
             name: store_of(weight).save(
@@ -162,8 +168,8 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
-def _earlier_tables(base: Path) -> dict[str, Saved]:
-    if (snapshot := trusted(base)) is None:
+def _earlier_tables(base: Path | None) -> dict[str, Saved]:
+    if base is None or (snapshot := trusted(base)) is None:
         return {}
     try:
         contents = manifest.read(manifest.contents_file(snapshot, cluster.rank()), Contents)
