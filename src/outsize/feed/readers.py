@@ -6,7 +6,6 @@ A reader's process obeys no signal but a kill, and never outlives the training p
 """
 
 import contextlib
-import ctypes
 import gc
 import math
 import os
@@ -29,7 +28,7 @@ from outsize.feed.order import Span
 from outsize.feed.slots import Slots
 from outsize.feed.sources import BATCH, TICKS, Cursor, Source, culprit, stall_error
 from outsize.forks import ask_to_die_with_parent, signal_name
-from outsize.storage.memory import release_inherited
+from outsize.storage.memory import keep_freed_memory, release_inherited
 
 _ATTEMPTS = 3
 _FROZEN = "a stop signal"
@@ -45,7 +44,6 @@ _ADVICE = {
 # Terminals and schedulers send these to the whole process group. The training process may want
 # to finish its step and save, so it alone decides when its readers stop.
 _LEFT_TO_THE_PARENT = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _REAPING_SECONDS = 5
 
 
@@ -234,10 +232,7 @@ def _settle(parent: int, from_main: bool) -> None:
         signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)  # the parent's OpenMP threads are not here, and would be waited for
 
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):  # keep freed memory, so that each batch need not fault it in anew
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    keep_freed_memory(all_of_it=True)
     # Linux ties this signal to the thread that forked, so it suits the main thread alone.
     if not from_main or not ask_to_die_with_parent():
         threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()

@@ -7,7 +7,7 @@ and permuted again. In file order, a window is one stretch with its permutation 
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -111,18 +111,23 @@ class Spool:
     def fingerprint(self) -> str:
         return f"{self._checksum:016x}"
 
-    def append(self, batch: Mapping[str, torch.Tensor]) -> None:
+    def append(
+        self, batch: Mapping[str, torch.Tensor], picks: npt.NDArray[np.intp] | None = None
+    ) -> None:
+        """All of its rows, or those at `picks`."""
         arrays = {name: tensor.numpy() for name, tensor in batch.items()}
         if not self._fields:
             self._fields = {name: array[:0].copy() for name, array in arrays.items()}
             self._row_bytes = sum(a.itemsize * int(np.prod(a.shape[1:])) for a in arrays.values())
             self._block_rows = max(self._window_bytes // BLOCKS // self._row_bytes, 1)
             self._arrays = self._new(self._block_rows * BLOCKS)
-        done, count = 0, len(next(iter(arrays.values())))
+        picks = np.arange(len(next(iter(arrays.values())))) if picks is None else picks
+        done, count = 0, len(picks)
         while done < count:
             taken = min(count - done, self._block_rows * BLOCKS - self._waiting)
             for name, array in arrays.items():
-                self._arrays[name][self._waiting :][:taken] = array[done : done + taken]
+                room = self._arrays[name][self._waiting :][:taken]
+                array.take(picks[done : done + taken], 0, room, "clip")  # which needs no buffer
             done += taken
             self._waiting += taken
             if self._waiting == self._block_rows * BLOCKS:
@@ -147,6 +152,22 @@ class Spool:
         if len(pieces) > 1:
             return {name: torch.cat([piece[name] for piece in pieces]) for name in self._fields}
         return pieces[0] if pieces else _gather(self._fields, self._order[:0])
+
+    def scan(self, rows: int, without: Collection[str]) -> Iterator[Batch]:
+        """As they are stored, up to `rows` at a time. The fields `without` are not even read."""
+        each = self._block_rows
+        step = max(min(rows // max(each, 1), BLOCKS), 1) * each
+        for start in range(0, len(self), step or 1):
+            count = min(step, len(self) - start)
+            offsets = np.arange(start, start + count, each) * self._row_bytes
+            arrays = self._new(len(offsets) * each)
+            for name, array in arrays.items():
+                if name not in without:
+                    self._file.read_blocks(offsets.tolist(), [array])
+                offsets += array[:each].nbytes
+            for first in range(0, count, rows):
+                part = slice(first, min(first + rows, count))
+                yield {n: torch.from_numpy(a[part]) for n, a in arrays.items() if n not in without}
 
     def _new(self, rows: int) -> Arrays:
         return {name: np.empty((rows, *a.shape[1:]), a.dtype) for name, a in self._fields.items()}

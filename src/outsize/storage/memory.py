@@ -19,6 +19,7 @@ _WORTH_CHECKING = 16 << 20
 _WORTH_RELEASING = 16 << 20
 _MAPPED: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 _NUMPY_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "int64", "int32")}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MAP_FLAGS = mmap.MAP_PRIVATE
 _CGROUP_FILES = {  # by controller: the folder, the limit, the usage, and reclaimable statistics
     "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -189,3 +190,13 @@ def _prefer_huge_pages(pages: mmap.mmap, nbytes: int) -> None:
     if nbytes >= _HUGE_PAGE:
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE, 0, nbytes - nbytes % _HUGE_PAGE)
+
+
+def keep_freed_memory(*, all_of_it: bool = False) -> None:
+    """Have `malloc` hold on to it, so that each batch need not fault it in anew.
+
+    This is for a process of our own. Unless it keeps `all_of_it`, big blocks are still returned.
+    """
+    if hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(*((_M_MMAP_MAX, 0) if all_of_it else (_M_MMAP_THRESHOLD, 32 << 20)))
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30 if all_of_it else 128 << 20)

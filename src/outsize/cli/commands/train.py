@@ -167,6 +167,7 @@ def command(
     with importing():
         from outsize import cluster
         from outsize.cli.display import news, summary
+        from outsize.storage.memory import keep_freed_memory
         from outsize.storage.paths import at_home
         from outsize.torch_private import IMPORTED_ON_USE
         from outsize.train.jobs.follower import follow as follow_folder
@@ -182,6 +183,8 @@ def command(
     }
     file = at_home(files[0])
     job = job_from_file(file, flags) if is_job else job_from_flags(files, flags)
+    if job.model.is_built_in:
+        keep_freed_memory()
     try:
         if job.follow:
             with Display(bar=False) as display:

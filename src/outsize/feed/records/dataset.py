@@ -9,13 +9,13 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self, TypeAlias
 
-import torch
+import numpy as np
 
 from outsize.errors import ArgumentError, DataError, StorageError
 from outsize.feed.encoding import Encoding, list_arguments
@@ -56,7 +56,9 @@ class Reading:
 
     def settle(self, paths: Sequence[Path]) -> tuple[Encoding, list[str]]:
         """The encoding, and lines that explain it."""
-        survey = Survey(self._wanted.label)
+        wanted = self._wanted
+        numbers = [name for name, guess in wanted.given if guess == "number"]
+        survey = Survey(wanted.label, numbers)
         for rows in self.first_pass(paths):
             survey.add(rows)
         self.widths = survey.widths
@@ -295,10 +297,11 @@ class Records:
             census.add(batch["label"].numpy())
             stop = start + len(batch["label"])
             if fraction and self.valid is not None:
-                held = torch.from_numpy(held_out(seed, start, stop, fraction))
-                self.valid._rows.append({name: values[held] for name, values in batch.items()})
-                batch = {name: values[~held] for name, values in batch.items()}
-            self._rows.append(batch)
+                held = held_out(seed, start, stop, fraction)
+                self.valid._rows.append(batch, np.flatnonzero(held))
+                self._rows.append(batch, np.flatnonzero(~held))
+            else:
+                self._rows.append(batch)
             start = stop
         self._rows.finish()
         if not len(self):
@@ -329,6 +332,12 @@ def read_wanted(
     return records
 
 
+def scan(records: Records, rows: int, without: Collection[str] = ()) -> Iterator[Batch]:
+    """All rows, up to `rows` at a time, in the fixed order that is fastest to read."""
+    source = _StoredRows(records._rows, records._heaps, records.encoding.task)
+    return map(source.completed, records._rows.scan(rows, without))
+
+
 @dataclass(frozen=True)
 class _StoredRows(Source):
     rows: Spool
@@ -339,7 +348,9 @@ class _StoredRows(Source):
         return len(self.rows)
 
     def read(self, span: Span, cursor: Cursor, *, singly: bool = False) -> Batch:
-        batch = self.rows.read(span)
+        return self.completed(self.rows.read(span))
+
+    def completed(self, batch: Batch) -> Batch:
         for at, heap in enumerate(self.heaps):
             ids, offsets = list_arguments(at)
             batch[ids], batch[offsets] = heap.read(batch[ids])

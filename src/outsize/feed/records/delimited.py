@@ -8,6 +8,7 @@ import csv
 import io
 from collections.abc import Iterator, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -115,11 +116,12 @@ class DelimitedRecords:
 
 def _may_have_row(grid: Grid, cells: Mapping[str, str]) -> bool:
     """Whether some row equals `cells` in the columns that were read."""
-    found = None
+    rows = np.arange(grid.rows)
     for name, cell in cells.items():
-        equal = pc.equal(pc.utf8_trim_whitespace(grid[name]), cell)
-        found = equal if found is None else pc.and_(found, equal)
-        if not pc.any(found).as_py():
+        if len(rows := grid.may_be(rows, name, cell)):
+            equal = pc.equal(pc.utf8_trim_whitespace(grid.cells(rows, [name])), cell)
+            rows = rows[equal.to_numpy(zero_copy_only=False)]
+        if not len(rows):
             return False
     return True
 

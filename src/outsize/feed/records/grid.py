@@ -63,6 +63,12 @@ class Grid(Table):
         """Row after row."""
         return self._take((rows[:, None] * self._width + self._places(names)).ravel())
 
+    def may_be(self, rows: npt.NDArray[np.intp], name: str, text: str) -> npt.NDArray[np.intp]:
+        """Those of `rows` whose cell, once trimmed, may be `text`, going by its first byte."""
+        starts, stops = self._bounds[:, self._positions[name]][rows].T
+        first, own = self._data[starts].view(np.int8), ord(text[:1] or " ")
+        return rows[(first <= ord(" ")) | (first == min(own, 127)) | (starts == stops)]
+
     def has_marks(self) -> bool:
         """False only if no cell has a point or a comma."""
         data: Any = self._data.base
@@ -89,12 +95,12 @@ class Grid(Table):
             numbers.ravel()[odd] = others
         return numbers
 
-    def widths(self) -> dict[str, set[tuple[int, int]]]:
+    def widths(self, names: Sequence[str]) -> dict[str, set[tuple[int, int]]]:
         """Of each column's whole numbers, the lengths without and with leading zeros.
 
         A column is left out if it has blanks, long cells, or what may be lists.
         """
-        names, seen = [*self], np.zeros((len(self), 64), np.uint64)
+        seen = np.zeros((len(names), 64), np.uint64)
         self._read("cell_widths", names, seen)
         is_plain = (seen[:, 0] == 0).tolist()
         found: list[set[tuple[int, int]]] = [set() for _ in names]

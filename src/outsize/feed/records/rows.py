@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -93,7 +94,9 @@ class Rows:
         try:
             batch = encoding.encode(columns)
             if label is not None:
-                labels = read_labels(label, columns[label], encoding.task, encoding.classes)
+                labels = read_labels(
+                    label, _labels(columns, label, encoding), encoding.task, encoding.classes
+                )
                 batch["label"] = torch.from_numpy(labels)
             if weight:
                 batch["weight"] = torch.from_numpy(read_sample_weights(weight, columns[weight]))
@@ -104,6 +107,15 @@ class Rows:
     def located(self, error: CellError) -> DataError:
         place = f"{self.path}, {self.unit} {self.places[error.row]}"
         return DataError(f'{place}, column "{error.column}": {error.cause}')
+
+
+def _labels(columns: Mapping[str, Column], name: str, encoding: Encoding) -> Column:
+    """As numbers already, where that is quick and none is missing."""
+    if isinstance(columns, Grid) and not encoding.classes:
+        numbers = columns.read_numbers([name])
+        if numbers is not None and not np.isnan(numbers).any():
+            return pa.array(numbers[:, 0])
+    return columns[name]
 
 
 @dataclass

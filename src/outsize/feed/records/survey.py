@@ -6,6 +6,7 @@ sorted by any column is thus judged as a shuffled one is.
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Collection
 
 import numpy as np
 import numpy.typing as npt
@@ -27,7 +28,9 @@ _SAMPLE_SEED = 0x5A3F1E  # unlike a job's, so that the sample is not the validat
 
 
 class Survey:
-    def __init__(self, label: str | None) -> None:
+    def __init__(self, label: str | None, numbers: Collection[str] = ()) -> None:
+        """Nothing is asked later about the columns that are known to hold `numbers`."""
+        self._numbers = set(numbers)
         self.rows = 0
         self.labels: Counter[str] = Counter()  # of the first few thousand distinct ones
         self._label = label
@@ -41,11 +44,11 @@ class Survey:
 
     def add(self, rows: Rows) -> None:
         start, self.rows = self.rows, self.rows + len(rows)
-        self._names = self._names or [*rows.columns]
+        self._names = self._names or [name for name in rows.columns if name not in self._numbers]
         drawn = draws((_SAMPLE_SEED,), start, self.rows)
         new, grid = np.flatnonzero(drawn <= self._bound), rows.columns
         if isinstance(grid, Grid):
-            widths = grid.widths()
+            widths = grid.widths(self._names)
             for name in self._names:
                 if name in widths and name in self._varied and name != self._label:
                     self.widths[name] |= widths[name]

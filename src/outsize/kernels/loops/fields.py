@@ -53,19 +53,22 @@ def fields(layout: Layout) -> Any:
     @jit
     def task(job: Fields, part: int, parts: int) -> int:
         first, last = share(job.rows, part, parts)
-        for row in range(first, last):
+        for row in range(first, last if job.summed else first):
             for at in range(0, width, block):
-                total = splat(layout, 0.0)
-                for column in range(job.columns):
-                    rolled()
-                    place = job.starts[column] + job.places[column * job.rows + row]
+                store(layout, job.pooled, row, at, splat(layout, 0.0))
+        for column in range(job.columns):
+            start = job.starts[column]
+            for row in range(first, last):
+                rolled()
+                place = start + job.places[column * job.rows + row]
+                for at in range(0, width, block):
                     value = load(layout, job.values, place, at)
                     if job.summed:
-                        total = total + value
+                        store(
+                            layout, job.pooled, row, at, load(layout, job.pooled, row, at) + value
+                        )
                     else:
                         store(layout, job.pooled, row * job.columns + column, at, value)
-                if job.summed:
-                    store(layout, job.pooled, row, at, total)
         return 0
 
     return task

@@ -16,6 +16,7 @@ from outsize.errors import ArgumentError, DataError
 from outsize.feed import Feed, Records
 from outsize.feed.encoding import Encoding
 from outsize.feed.names import listed
+from outsize.feed.records.dataset import scan
 from outsize.feed.spool import Batch
 from outsize.storage.commits import draft_folder
 from outsize.train.archive import Archive
@@ -67,6 +68,7 @@ from outsize.units import format_size
 _EPOCHS = 40
 _EPOCHS_UNVALIDATED = 5
 _SMALL = 50_000  # rows
+_COUNTED_ROWS = 1 << 15  # at a time. The more they are, the more of their keys repeat.
 _SAMPLE_CELLS = 1 << 20  # numbers, from which the bins are cut
 _HEADS: dict[str, type[Head]] = {"binary": BinaryHead, "multiclass": ClassHead}
 _MIB = 1 << 20
@@ -158,7 +160,7 @@ def train_built_in(training: Training, cleanup: ExitStack) -> Trained:
     if job.model.is_bounded:
         memory, keys = memory.kept_for(model, layout, storage), model.held_cells()
     elif not origin and cluster.size() == 1:  # The same categories, each only once.
-        keys = model.held_cells()
+        keys = model.held_cells(AT_ONCE if job.model.table_memory else _COUNTED_ROWS)
     ending = {
         "table_steps": memory.note_state(model, optimizers, keys),
         "rows": rows + sum(map(len, held_out)),
@@ -273,24 +275,31 @@ def _learn_held_out(
         Loop(last, feed, pace, None, Archive(), Shown()).run()
 
 
-def _scan(records: Records, progress: Progress, stage: str) -> Iterator[Batch]:
+def _scan(
+    records: Records, progress: Progress, stage: str, rows: int = 0, without: Sequence[str] = ()
+) -> Iterator[Batch]:
     """Every worker sees all rows, so that the model's constants do not depend on their number."""
-    feed = Feed(records, AT_ONCE, sharded=False)
-    for batch in feed:
-        progress.advance(stage, feed.position / len(feed))
+    done = 0
+    for batch in scan(records, rows or AT_ONCE, without):
+        progress.advance(stage, (done := done + len(batch["label"])) / len(records))
         yield batch
 
 
-def _cells(parts: Sequence[Records], progress: Progress, stage: str) -> Iterator[Cells]:
-    batches = (batch for part in parts for batch in _scan(part, progress, stage))
+def _cells(
+    parts: Sequence[Records], progress: Progress, stage: str, rows: int = 0
+) -> Iterator[Cells]:
+    batches = (b for part in parts for b in _scan(part, progress, stage, rows, ["numeric"]))
     return (Cells.distinct(batch, parts[0].encoding) for batch in batches)
 
 
 def count_categories(records: Records, counters: Sequence[Categories], progress: Progress) -> None:
-    for cells in _cells([records], progress, "counting"):
-        own = slice(cluster.rank(), None, cluster.size())
-        for counter in counters:
-            counter.count(cells.tagged[own], cells.times[own])
+    rows = AT_ONCE if records.encoding.lists else _COUNTED_ROWS
+    own = slice(cluster.rank(), None, cluster.size())
+    for cells in _cells([records], progress, "counting", rows):
+        most = AT_ONCE * max(len(cells.keys), 1)
+        for keys, times in zip(cells.tagged.split(most), cells.times.split(most), strict=True):
+            for counter in counters:
+                counter.count(keys[own], times[own])
 
 
 class Scales(NamedTuple):
@@ -307,7 +316,8 @@ def measure(records: Records, progress: Progress) -> Scales:
     share = max(_SAMPLE_CELLS // max(width, 1), 4096) / len(records)
     random, sample = torch.Generator().manual_seed(0), [torch.empty(0, width)]
     weight, weighted, widest = 0.0, torch.zeros_like(labels.mean), 1.0
-    for batch in _scan(records, progress, "measuring"):
+    rows, unread = (AT_ONCE, []) if encoding.lists else (_COUNTED_ROWS, ["categorical"])
+    for batch in _scan(records, progress, "measuring", rows, unread):
         values = (batch["label"] > 0 if encoding.task == "binary" else batch["label"])[:, None]
         if encoding.task == "multiclass":
             values = values == torch.arange(len(encoding.classes))
@@ -316,7 +326,8 @@ def measure(records: Records, progress: Progress) -> Scales:
             weight += float(batch["weight"].double().sum())
             weighted += batch["weight"].double() @ values.double()
         if width:
-            numbers.add(compress(batch["numeric"]))
+            # Torch sums far faster along a column that is contiguous.
+            numbers.add(compress(batch["numeric"]).T.contiguous().T)
             sample.append(batch["numeric"][torch.rand(len(values), generator=random) < share])
         if encoding.lists:
             widest = max(widest, max(Cells.of(batch, encoding).sizes) / len(values))

@@ -180,11 +180,11 @@ class RecordModel(nn.Module):
         )
         return biases, factors
 
-    def held_cells(self) -> Iterator[Cells]:
+    def held_cells(self, at_once: int = 0) -> Iterator[Cells]:
         """All keys that have rows, a few of one table at a time."""
         nothing = torch.empty(0, dtype=torch.int64)
         for name in self.columns:
-            for keys in filter(len, self.factors[name].keys().split(AT_ONCE)):
+            for keys in filter(len, self.factors[name].keys().split(at_once or AT_ONCE)):
                 yield Cells([keys if each == name else nothing for each in self.columns], 0, 0, ())
 
     def cells(self, batch: Mapping[str, Tensor]) -> Cells:
