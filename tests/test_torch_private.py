@@ -1,6 +1,7 @@
 """One test for each name, so that a new torch says which of them it has broken."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -309,6 +310,10 @@ def test_compiling_is_told_from_running():
     outside = private.uncompiled(asking)
     compiled = torch.compile(lambda x: (asking(x), outside(x)), backend="eager")
     assert [int(each) for each in compiled(torch.zeros(()))] == [1, 0]
+
+
+def test_what_torch_imports_on_use_exists():
+    assert all(map(importlib.import_module, private.IMPORTED_ON_USE))
 
 
 def test_a_graph_loads_with_no_more_imports(tmp_path):

@@ -115,3 +115,14 @@ def test_scratch_goes_beside_the_output_unless_tmpdir_is_set(tmp_path, monkeypat
     assert scratch_folder(tmp_path / "new") == tmp_path / "chosen"
     with pytest.raises(OutsizeError, match=r"scratch file in .*absent: No such file.*Set TMPDIR"):
         ScratchFile(tmp_path / "absent")
+
+
+@pytest.mark.parametrize(("count", "rows"), [(0, 10), (100, 7), (9000, 100), (9000, 10**6)])
+def test_a_scan_gives_every_row_once(filled, count, rows):
+    spool = filled(count)
+    batches = list(spool.scan(rows, ()))
+    assert all(0 < len(batch["id"]) <= rows for batch in batches)
+    assert sorted(n for batch in batches for n in batch["id"].tolist()) == [*range(count)]
+    for batch, part in zip(batches, spool.scan(rows, ["id"]), strict=True):
+        assert [*part] == ["pair"]
+        assert torch.equal(part["pair"][:, 0].long(), batch["id"])

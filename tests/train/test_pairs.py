@@ -11,3 +11,13 @@ def test_products_and_their_gradient(count):
     expected = torch.stack([(vectors[:, a] * vectors[:, b]).sum(1) for a, b in pairs], dim=1)
     torch.testing.assert_close(PairProducts(count)(vectors), expected)
     assert torch.autograd.gradcheck(PairProducts(count), vectors)
+
+
+@pytest.mark.parametrize(("rows", "count"), [(0, 3), (2, 1), (200, 27)])
+def test_the_kernel_agrees_with_torch_in_float64(rows, count):
+    torch.manual_seed(0)
+    products, vectors = PairProducts(count), torch.randn(rows, count, 16, requires_grad=True)
+    found, wanted = products(vectors), products(vectors.double()).float()
+    torch.testing.assert_close(found, wanted)
+    weights = torch.randn_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(y, vectors, weights) for y in (found, wanted)))

@@ -99,3 +99,11 @@ def test_many_keys_add_no_more_than_the_budget_to_the_command(tmp_path):
     many, few = peak(count), peak(100)
     assert sum(path.stat().st_size for path in tmp_path.glob(f"{count}/1/segments/*")) > 5 * budget
     assert many - few < budget, (many, few)
+
+
+def test_a_first_snapshot_shares_its_rows_with_the_best_weights(job):
+    run = run_job(job("memory", epochs=1, dim=16)).run
+    best, snapshot = (
+        {f.stat().st_ino for f in (run / n).rglob("*.rows")} for n in ("best", "snapshots")
+    )
+    assert best & snapshot
