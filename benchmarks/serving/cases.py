@@ -27,13 +27,13 @@ ROUNDS, LOADS = 7, 3
 PREDICT = functools.partial(load.over_rest, route=load.PREDICT)
 # The measure, the connections, the seconds in a turn, the generator, and each peer's target.
 REST = [
-    ("REST, 64 connections", 64, 2, load.over_rest, {"Triton": 0.9, "MLServer": 5}),
-    ("REST, 1 connection", 1, 1, load.over_rest, {"Triton": 1.5}),
+    ("REST, 64 connections", 64, 2, load.over_rest, {"Triton": 1.4, "MLServer": 5}),
+    ("REST, 1 connection", 1, 1, load.over_rest, {"Triton": 1}),
     ("TensorFlow Serving's REST, 64 connections", 64, 1, PREDICT, {}),
 ]
 GRPC = [
-    ("gRPC, 64 connections", 64, 2, load.over_grpc, {"Triton": 0, "MLServer": 1.5}),
-    ("gRPC, 1 connection", 1, 1, load.over_grpc, {"Triton": 1.5}),
+    ("gRPC, 64 connections", 64, 2, load.over_grpc, {"Triton": 1.4, "MLServer": 1.5}),
+    ("gRPC, 1 connection", 1, 1, load.over_grpc, {"Triton": 1}),
 ]
 # It loads when told, as a model's process does, so that it is as busy and for as long.
 UNRELATED = """

@@ -19,10 +19,16 @@ from examples.concurrent_models import HOST, MODELS, free_ports
 
 ROOT = Path(__file__).parents[2]
 PEERS = Path(__file__).with_name("peers")
-# MLServer's workers do not start on a later uvloop.
+# MLServer's workers do not start on a later uvloop, and pip finds no versions of its
+# instrumentation that agree unless it is told.
 PACKAGES = {
     "triton": ["nvidia-pytriton==0.7.0", "transformers==5.27.1", "onnxruntime==1.32.0"],
-    "mlserver": ["mlserver==1.7.1", "uvloop==0.21.0"],
+    "mlserver": [
+        "mlserver==1.7.1",
+        "uvloop==0.21.0",
+        "opentelemetry-instrumentation-fastapi==0.57b0",
+        "opentelemetry-instrumentation-grpc==0.57b0",
+    ],
 }
 BATCH = 64
 

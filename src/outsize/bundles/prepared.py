@@ -113,6 +113,6 @@ class Prepared:
 
 def _address(array: Array) -> int:
     try:  # Several times as fast as the other way.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
     except (TypeError, ValueError):  # It is read-only or empty.
         return array.ctypes.data
