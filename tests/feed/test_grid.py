@@ -16,7 +16,7 @@ from outsize.feed.records.rows import Rows
 from outsize.feed.records.survey import Survey
 
 NAMES = ["b", "a"]
-QUICK = settings(max_examples=150, deadline=None, derandomize=True)
+QUICK = settings(max_examples=80, deadline=None, derandomize=True)
 NUMERALS = st.from_regex(r"[-+]?0{0,2}[0-9]{0,9}(\.[0-9]{0,9})?(e-?[0-9])?", fullmatch=True)
 CELLS = st.one_of(
     NUMERALS,

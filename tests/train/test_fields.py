@@ -1,15 +1,23 @@
 """The kernels of the built-in models' step, against torch on every cell."""
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
 from outsize.feed.encoding import Encoding
 from outsize.modes import on_threads
+from outsize.train.jobs.job_file import job_from_flags
+from outsize.train.jobs.running import run_job
 from outsize.train.models.bins import Binned, Bins
 from outsize.train.models.cells import Cells
 
 ENCODING = Encoding(("a", "b", "c"))
+
+
+@pytest.fixture(autouse=True)
+def kernels_for_any_size(monkeypatch):
+    monkeypatch.setattr("outsize.train.models.fields._WORTH_KERNELS", 0)
 
 
 def draw_batch(rows):
@@ -58,3 +66,25 @@ def test_weighted_bins_are_the_product_with_all_bins(rows):
     with on_threads(1):
         alone = with_gradient(Binned(bins, numeric).weighted(weights), weights)
     assert_close(alone, found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"--model": "mf", "--min-count": 3}, {"--model": "dlrm"}, {"--model": "ensemble"}]
+)
+def test_a_run_comes_to_the_same_without_the_kernels(flags, tmp_path, monkeypatch):
+    rows = np.random.default_rng(0).integers([200, 10, 100], size=(1000, 3))
+    rows = np.c_[rows, (rows[:, 0] % 2 + rows[:, 2] / 100) > 0.8]
+    np.savetxt(path := tmp_path / "data.csv", rows, "%d", ",", header="a,b,x,y", comments="")
+    flags = flags | {
+        "--label": "y",
+        "--categorical": "a,b",
+        "--numeric": "x",
+        "--out": tmp_path / "m",
+    }
+    job = job_from_flags([path], flags | {"--epochs": 2, "--batch-size": 200})
+    job = job.model_copy(update={"model": job.model.model_copy(update={"bundle": False})})
+    found = run_job(job).report
+    monkeypatch.setattr("outsize.train.models.fields._WORTH_KERNELS", 1 << 60)
+    wanted = run_job(job).report
+    assert found.table_rows == wanted.table_rows
+    assert found.metrics["log_loss"] == pytest.approx(wanted.metrics["log_loss"], rel=1e-4)

@@ -14,7 +14,8 @@ def test_products_and_their_gradient(count):
 
 
 @pytest.mark.parametrize(("rows", "count"), [(0, 3), (2, 1), (200, 27)])
-def test_the_kernel_agrees_with_torch_in_float64(rows, count):
+def test_the_kernel_agrees_with_torch_in_float64(rows, count, monkeypatch):
+    monkeypatch.setattr("outsize.train.models.fields._WORTH_KERNELS", 0)
     torch.manual_seed(0)
     products, vectors = PairProducts(count), torch.randn(rows, count, 16, requires_grad=True)
     found, wanted = products(vectors), products(vectors.double()).float()

@@ -67,7 +67,7 @@ class Grid(Table):
         """Those of `rows` whose cell, once trimmed, may be `text`, going by its first byte."""
         starts, stops = self._bounds[:, self._positions[name]][rows].T
         first, own = self._data[starts].view(np.int8), ord(text[:1] or " ")
-        return rows[(first <= ord(" ")) | (first == min(own, 127)) | (starts == stops)]
+        return rows.compress((first <= ord(" ")) | (first == min(own, 127)) | (starts == stops))
 
     def has_marks(self) -> bool:
         """False only if no cell has a point or a comma."""

@@ -94,7 +94,7 @@ class Text:
             data = self._lines(size)
         if data and not data.endswith(b"\n"):
             data += b"\n"
-        if not data.isascii() or b"\0" in data or _long_line(data, b"\n") is not None:
+        if not _is_plain(data) or _long_line(data, b"\n") is not None:
             data = self._checked(data.decode(errors="surrogatepass")).encode()
         self.next_line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
         return data
@@ -116,7 +116,7 @@ class Text:
 
     def _as_utf8(self, raw: bytes) -> bytes:
         is_ready = self._is_utf8 and self._decoder.getstate() == (b"", 0)
-        if is_ready and raw.isascii() and b"\r" not in raw:
+        if is_ready and _is_plain(raw) and b"\r" not in raw:
             return raw
         return self._decoder.decode(raw, final=not raw).encode(errors="surrogatepass")
 
@@ -157,6 +157,11 @@ class Text:
             ) from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             raise DataError(f"{self.path} is damaged or cut short: {error}") from None
+
+
+def _is_plain(data: bytes) -> bool:
+    """ASCII without NUL. NumPy takes one pass, and lets other threads run."""
+    return bool(np.frombuffer(data, np.int8).min(initial=1) > 0)
 
 
 def _long_line(text: AnyStr, newline: AnyStr) -> int | None:

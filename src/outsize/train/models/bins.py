@@ -94,7 +94,7 @@ class _Curves(torch.autograd.Function):
         arrays = [t.contiguous() for t in (bins.starts, bins.slopes, bins.means, weights, sums)]
         sizes = len(numbers), len(sums) // CURVE_BLOCK, bins.width
         job = Curves(numbers.data_ptr(), *sizes, *(array.data_ptr() for array in arrays))
-        launch(Kernel(operation), [(job, parts)], parallel=len(sums) > 512)
+        launch(Kernel(operation), [(job, parts)])
 
 
 def _in_blocks(values: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.feed.encoding import Encoding, list_arguments
-from outsize.train.models.fields import Fields, Repeats, SharedFields, find_repeats
+from outsize.train.models.fields import Fields, Repeats, SharedFields, find_repeats, suits_kernels
 
 NO_KEY = -(2**63)
 """The padding of tables that leave rare categories out."""
@@ -31,8 +31,8 @@ class Cells:
 
     @classmethod
     def distinct(cls, batch: Mapping[str, Tensor], encoding: Encoding) -> "Cells":
-        """With each key only once, unless there are lists. It pools only rows on the host."""
-        if encoding.lists or not encoding.categorical:
+        """With each key only once, if there are many and no lists. It pools only on the host."""
+        if encoding.lists or not (encoding.categorical and suits_kernels(batch["categorical"])):
             return cls.of(batch, encoding)
         keys, repeats = find_repeats(batch["categorical"])
         return cls(keys, len(batch["label"]), len(keys), (), repeats)

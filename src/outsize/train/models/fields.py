@@ -18,6 +18,7 @@ from outsize.kernels.launch import launch
 from outsize.tables.interface import is_recorded
 
 _CELLS_PER_PART = 8192
+_WORTH_KERNELS = 16384  # elements. A small file should not wait for kernels to be compiled.
 
 
 class Fields:
@@ -54,7 +55,7 @@ class Repeats:
         where = self.places.data_ptr(), self.starts.data_ptr(), rows, columns
         job = jobs.Fields(values.data_ptr(), *where, pooled.data_ptr(), pooled.ndim == 2)
         kernel = Kernel(operation, "float32", values.shape[1])
-        launch(kernel, [(job, parts)], parallel=rows * columns > _CELLS_PER_PART)
+        launch(kernel, [(job, parts)])
 
 
 def find_repeats(keys: Tensor) -> tuple[list[Tensor], Repeats]:
@@ -65,7 +66,7 @@ def find_repeats(keys: Tensor) -> tuple[list[Tensor], Repeats]:
     places, found, times = (np.empty((columns, rows), t) for t in (np.int32, np.int64, np.float32))
     addresses = (array.ctypes.data for array in (slots, places, found, times, sizes[1:]))
     job = jobs.Distinct(keys.data_ptr(), rows, columns, bits, *addresses)
-    launch(Kernel("distinct"), [(job, columns)], parallel=rows * columns > _CELLS_PER_PART)
+    launch(Kernel("distinct"), [(job, columns)])
     counts = sizes[1:].tolist()
     joined, times = (
         np.concatenate([own[:count] for own, count in zip(each, counts, strict=True)])
@@ -133,4 +134,5 @@ class _Norms(torch.autograd.Function):
 
 def suits_kernels(tensor: Tensor) -> bool:
     """A graph must hold torch's operators."""
-    return tensor.is_cpu and tensor.dtype is torch.float32 and not is_recorded()
+    is_usual = tensor.is_cpu and tensor.dtype in (torch.float32, torch.int64)
+    return is_usual and not is_recorded() and tensor.numel() >= _WORTH_KERNELS
