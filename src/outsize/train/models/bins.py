@@ -66,7 +66,8 @@ class Binned:
 
     def weighted(self, weights: Tensor) -> Tensor:
         """From [columns * (bins + 1), outputs] to [rows, outputs]."""
-        if weights.shape[1] > 1 or not suits_kernels(self._numeric):
+        # The bits of torch's product would depend on the number of threads.
+        if weights.shape[1] > 1 or not suits_kernels(self._numeric, any_size=True):
             return self.each().flatten(1) @ weights
         weights = weights.view(-1, self._bins.width) * self._bins.get_buffer("gains")
         return _Curves.apply(weights, self._numeric, self._bins)[:, None]  # type: ignore[no-any-return,no-untyped-call]

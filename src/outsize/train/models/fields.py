@@ -132,7 +132,7 @@ class _Norms(torch.autograd.Function):
         return ctx.saved_tensors[0] * (2 * gradient)[:, None]  # type: ignore[no-any-return]
 
 
-def suits_kernels(tensor: Tensor) -> bool:
+def suits_kernels(tensor: Tensor, *, any_size: bool = False) -> bool:
     """A graph must hold torch's operators."""
     is_usual = tensor.is_cpu and tensor.dtype in (torch.float32, torch.int64)
-    return is_usual and not is_recorded() and tensor.numel() >= _WORTH_KERNELS
+    return is_usual and not is_recorded() and (any_size or tensor.numel() >= _WORTH_KERNELS)
