@@ -17,6 +17,7 @@ DISTINCT = [1460, 583, 10131227, 2202608, 305, 24, 12517, 633, 3, 93145, 5683, 8
 DISTINCT += [27, 14992, 5461306, 10, 5652, 2173, 4, 7046547, 18, 15, 286181, 105, 142572]
 NAMES = ",".join(["label", *twins.NUMERIC, *twins.CATEGORICAL])
 OUTSIZE = [sys.executable, "-m", "outsize"]
+MODELS = ("mf", "dlrm")
 _BLOCK = 50_000
 
 
@@ -60,19 +61,22 @@ def report(commands: dict[str, list], peer: list, turns: int) -> None:
         print(f"| {name} | {ours:.1f} s | {theirs:.1f} s | {ours / theirs:.2f}× |", flush=True)
 
 
-def train(folder: Path, rows: int, turns: int) -> None:
-    write_clicks(ours := folder / "clicks.tsv", theirs := folder / "clicks.vw", rows)
+def training(file: Path, model: str) -> list:
     flags = ["--columns", NAMES, "--label", "label", "--numeric", ",".join(twins.NUMERIC)]
     flags += ["--categorical", ",".join(twins.CATEGORICAL), "--epochs", "1"]
-    commands = {
-        f"`train --model {model}`, {rows:,} rows": [
-            *[*OUTSIZE, "train", ours, *flags],
-            *["--model", model, "--out", folder / model],
-        ]
-        for model in ("mf", "dlrm")
-    }
+    return [*OUTSIZE, "train", file, *flags, "--model", model, "--out", file.with_name(model)]
+
+
+def compile_kernels(folder: Path) -> None:
+    write_clicks(ours := folder / "few.tsv", folder / "few.vw", 10_000)
+    seconds_of({model: [*training(ours, model), "--batch-size", "4096"] for model in MODELS}, 1)
+
+
+def train(ours: Path, theirs: Path, rows: int, turns: int) -> None:
+    commands = {f"`train --model {m}`, {rows:,} rows": training(ours, m) for m in MODELS}
+    # It parses on one thread and learns on another. 22 bits give most categories their own weight.
     peer = [sys.executable, "-m", "vowpalwabbit", "--data", theirs, "--quiet", "-b", "22"]
-    report(commands, [*peer, "--loss_function", "logistic", "-f", folder / "model.vw"], turns)
+    report(commands, [*peer, "--loss_function", "logistic", "-f", theirs.with_name("vw")], turns)
 
 
 def predict(folder: Path) -> None:
@@ -88,9 +92,12 @@ def main() -> None:
     options = parser.parse_args()
     print("| Command | Outsize | Peer | Our time over its |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        predict(Path(folder))  # It also fills the cache of kernels.
+        predict(Path(folder))
+        compile_kernels(Path(folder))
         for rows in options.rows:
-            train(Path(folder), rows, options.turns)
+            files = Path(folder, "clicks.tsv"), Path(folder, "clicks.vw")
+            write_clicks(*files, rows)
+            train(*files, rows, options.turns)
 
 
 if __name__ == "__main__":
