@@ -22,8 +22,9 @@ TARGETS = {
     "Keyed SGD step": {"plain": 0.7},
     "Search": {"faiss": 1},
     "int8 lookup": {"fbgemm": 1},
-    "DLRM training": {"torchrec": 1.5},
+    "DLRM training": {"torchrec": 1.7},
 }
+HIGHER_TARGETS = {("SGD step", "B", "fbgemm"): 4}
 
 
 def run_apart(case: str, huge_pages: bool, shrink: int) -> list[Result]:
@@ -42,7 +43,8 @@ def run_apart(case: str, huge_pages: bool, shrink: int) -> list[Result]:
 def describe(result: Result) -> str:
     cells = []
     for peer, ratio in result.ratios.items():
-        target = TARGETS[result.measure][peer]
+        case = result.measure, result.workload.partition(",")[0], peer
+        target = HIGHER_TARGETS.get(case, TARGETS[result.measure][peer])
         cells.append(f"{ratio:.2f}× {peer}" + (f" (below {target}×)" if ratio < target else ""))
     return f"| {result.measure} | {result.workload} | {result.ours} | {', '.join(cells)} |"
 
