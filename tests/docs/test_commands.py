@@ -52,6 +52,12 @@ def write_clicks():
         Path(name).write_text(lines)
 
 
+def write_stream():
+    Path("clicks").mkdir()
+    lines = "".join(f"u{row % 7},{row % 2}\n" for row in range(50))
+    Path("clicks/1.csv").write_text(f"user,clicked\n{lines}")
+
+
 def write_job():
     page = ROOT / "docs/jobs.md"
     Path("job.toml").write_text(blocks(page, "toml")[0])
@@ -135,6 +141,7 @@ def write_certificate():
 FILES = {
     "ratings.csv": write_ratings,
     "train.tsv": write_clicks,
+    "clicks/": write_stream,
     "job.toml": write_job,
     "segment.toml": write_segmentation,
     "unet.py": write_scans,
@@ -161,7 +168,7 @@ def on_loopback(command, grpc, rest):
         command = re.sub(r"[\w.]+:8501", f"localhost:{rest}", command)
         assert f"localhost:{rest}" in command
         return command.replace("curl", "curl --fail-with-body --noproxy '*'", 1)
-    return command
+    return command.replace("--follow", "--follow --steps 1")  # Otherwise it has no end.
 
 
 def wait_for(server, port):
@@ -193,8 +200,9 @@ def run_commands(typed, tmp_path, monkeypatch):
 
 
 def case(page):
-    """Compiling every kernel takes minutes."""
-    return pytest.param(page, id=page.name, marks=[pytest.mark.big] * (page.name == "kernels.md"))
+    """Compiling every kernel takes minutes, and quicker tests do what the other two pages show."""
+    is_big = page.name in ("kernels.md", "columns.md", "following.md")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.big] * is_big)
 
 
 @pytest.mark.parametrize("page", [*map(case, filter(commands, PAGES))])

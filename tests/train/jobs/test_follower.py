@@ -1,5 +1,7 @@
 """Training on a folder's files as they arrive."""
 
+import errno
+import gzip
 import json
 import os
 import signal
@@ -7,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -170,7 +173,7 @@ def test_a_file_that_is_renamed_twice_keeps_its_latest_entry(tmp_path):
     put(tmp_path / "log.2", "a,b\n1,2\n")
     now = inbox.stamp_of(tmp_path / "log.2")
     before = now._replace(size=4, modified=0)
-    saved = {"log.1": [now, 9, "", "", []], "log": [before, 5, "", "", []]}
+    saved = {"log.1": [now, 9, "", "", [], ""], "log": [before, 5, "", "", [], ""]}
     assert finished(tmp_path, saved) == []
 
 
@@ -257,6 +260,67 @@ def test_a_log_that_grows_and_is_rotated_between_two_looks(tmp_path, follow, mod
         put(log, HEADER + lines(2, 20))
 
     assert follow(job(tmp_path / "in", tmp_path / "m"), rotate).published[-1].rows == 127
+
+
+@pytest.mark.parametrize("copy", ["log.csv.1", "archive/log.csv"])  # read last, and read first
+def test_a_log_that_is_copied_and_emptied_and_then_compressed(
+    tmp_path, follow, models, monkeypatch, copy
+):
+    monkeypatch.setattr(inbox, "_LATELY_GONE", 1)
+    folder = tmp_path / "in"
+    put(log := folder / "log.csv", HEADER + lines(0))
+
+    def rotate():
+        put(folder / copy, log.read_text() + lines(1, 7))
+        put(log, HEADER + lines(2, 20))
+
+    def move_out():
+        (folder / copy).rename(tmp_path / "away")
+        for seed in (3, 4):
+            put(folder / f"{seed}.csv", HEADER + lines(seed, 20))
+
+    def compress():
+        (packed := folder / "old.gz").write_bytes(gzip.compress((tmp_path / "away").read_bytes()))
+        put(packed, "", "a")
+
+    events = rotate, move_out, lambda: put(log, HEADER + lines(5, 20)), compress
+    seen = follow(job(folder, tmp_path / "m", model="mf", publish_every="0s"), *events)
+    assert (seen.published[-1].rows, seen.notes[-1]) == (187, "old.gz has no new rows.")
+
+
+def test_an_export_that_is_kept_sorted_gives_only_its_new_rows(
+    tmp_path, follow, models, monkeypatch
+):
+    def step(self, batch):
+        tags = batch["offsets_0"].diff(append=torch.tensor([len(batch["ids_0"])]))
+        used.extend(zip(batch["label"].tolist(), tags.tolist(), strict=True))
+        return usual(self, batch)
+
+    def export(count):
+        rows = (f"u{n * 37 % 101},{'a|b|c'[: 1 + n % 3 * 2]},{n}\n" for n in range(count))
+        put(tmp_path / "in/all.csv", "user,tags,y\n" + "".join(sorted(rows)), age=200 - count)
+
+    usual, used = Stream.step, []
+    monkeypatch.setattr(Stream, "step", step)
+    export(100)
+    follow(job(tmp_path / "in", tmp_path / "m"), lambda: export(102), lambda: export(170))
+    assert sorted(used) == [(n, 1 + n % 3) for n in range(170)]
+
+
+def test_a_file_is_used_once_it_can_be_read(tmp_path, follow, models, monkeypatch):
+    def guarded(path, *arguments, **options):
+        if path.name == "1.csv" and next(denials, None):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        return usual(path, *arguments, **options)
+
+    for n in range(2):
+        put(tmp_path / f"in/{n}.csv", HEADER + lines(n))
+    usual, denials = Path.open, iter([True] * 8)
+    monkeypatch.setattr(Path, "open", guarded)
+    monkeypatch.setattr(inbox, "RETRY", 0)
+    run = follow(job(tmp_path / "in", tmp_path / "m", model="mf"))
+    assert run.published[-1].rows == 200
+    assert sum("until it can be read" in note for note in run.notes) == 1
 
 
 def test_ids_that_lose_their_zeros_in_a_later_file_are_remarked_on(tmp_path, follow, models):

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import signal
 import stat
@@ -11,16 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from outsize.feed.records.dataset import by_numbers, is_data
-from outsize.feed.records.ledger import TELLING, Entry, Ledger, Prints, Stamp
+from outsize.feed.records.ledger import TELLING, Entry, Ledger, Prints, Stamp, opening_of
 from outsize.feed.records.parquet import MAGIC
 from outsize.feed.records.text import DECOMPRESSORS
 
 QUIET = 2.0  # seconds without a change, after which a file is finished
 QUIET_IN_A_LINE = 20.0  # the same, for text whose last line has no end
 LAG = 3600.0  # by which a file server's clock may be behind ours
+RETRY = 10.0  # after which a file that the system would not let us read is tried again
 
 _DRAFTS = (".tmp", ".temp", ".part", ".partial", ".crdownload", ".filepart", ".inprogress", "~")
 _LATELY_GONE = 16  # files, which keep their prints, as a writer may be about to put them back
+_MOST_ALIKE = 16  # earlier forms of a file, with which it is compared
+_OVERWRITTEN = Stamp(-1, 0, 0)  # of rows that no file has now, unless it is a copy
 
 
 def stamp_of(path: Path) -> Stamp | None:
@@ -40,7 +44,7 @@ class Inbox:
         self.folder, self._but, self._ledger = folder, but.resolve(), ledger
         self.entries = {name: Entry.from_json(each) for name, each in saved.items()}
         self._since: dict[str, tuple[Stamp, float]] = {}  # when a file was first seen as it is
-        self._refused: dict[str, Stamp] = {}
+        self._refused: dict[str, tuple[Stamp, float]] = {}  # and until when
         self._gone: list[str] = []
 
     def finished(self) -> list[tuple[str, Stamp]]:
@@ -50,40 +54,49 @@ class Inbox:
         for name in present.keys() - self.entries.keys():
             if entry := self._ledger.recall(name):
                 self.entries[name] = entry
+        now, before = time.monotonic(), self._since
+        self._refused = {
+            name: (stamp, until)
+            for name, (stamp, until) in self._refused.items()
+            if present.get(name) == stamp and now < until
+        }
         waiting = {
             name: stamp
             for name, stamp in present.items()
-            if not self._is_used(name, stamp) and self._refused.get(name) != stamp
+            if not self._is_used(name, stamp) and name not in self._refused
         }
         inodes = {stamp.inode for stamp in waiting.values()}
         absent = (name for name in self.entries if name not in present)
         if present:  # A mount that is away looks empty.
             self._gone = [name for name in absent if self.entries[name].stamp.inode not in inodes]
-        now, before = time.monotonic(), self._since
         self._since = {
             name: before[name] if name in before and before[name][0] == stamp else (stamp, now)
             for name, stamp in waiting.items()
         }
-        self._refused = {name: stamp for name, stamp in self._refused.items() if name in present}
         begun = {name for name, entry in self.entries.items() if entry.todo}
         names = sorted(waiting, key=lambda name: (name not in begun, by_numbers(Path(name))))
         return [(name, waiting[name]) for name in names if self._is_finished(name, now)]
 
     def enter(self, name: str, stamp: Stamp, prints: Prints) -> tuple[Entry, int]:
         """As `Ledger.enter`. An inode may have been reused, so only its rows show a file's past."""
-        own = self.entries.get(name)
+        own, opening = self.entries.get(name), opening_of(prints)
         moved = (
             e for e in self.entries.values() if e.stamp.inode == stamp.inode and e.rows > TELLING
         )
-        earlier = [entry for entry in (own, *moved) if entry and entry.starts(prints)]
-        old = max(earlier, key=Entry.count_used, default=own)
-        entry, changed = self._ledger.enter(old, stamp, prints)
+        alike = [entry for entry in self.entries.values() if opening and entry.opening == opening]
+        alike += self._ledger.recall_alike(opening) if opening else []
+        alike = sorted(alike, key=Entry.count_used, reverse=True)[:_MOST_ALIKE]
+        start = next((entry for entry in (*alike, *moved) if entry.starts(prints)), None)
+        earlier = dict.fromkeys(filter(None, (own, *alike[:1], start)))
+        entry, changed = self._ledger.enter(earlier, stamp, prints)
+        if own and own.starts(prints) and (own.opening or own.stamp.inode == stamp.inode):
+            del self.entries[name]  # The new entry says all that it did.
         self._put(name, entry)
         return entry, changed
 
-    def refuse(self, name: str, stamp: Stamp) -> None:
-        """Pass over the file until it changes."""
-        self._refused[name] = stamp
+    def refuse(self, name: str, stamp: Stamp, *, for_now: bool) -> None:
+        """Pass over the file until it changes, or only for now."""
+        self._refused[name] = stamp, time.monotonic() + (RETRY if for_now else math.inf)
 
     def reconsider(self) -> None:
         self._refused.clear()
@@ -129,9 +142,12 @@ class Inbox:
             self._put(name, entry)
 
     def _put(self, name: str, entry: Entry) -> None:
-        """The file that had the name may live on under another, so its entry stays, as if gone."""
-        if (old := self.entries.pop(name, None)) and old.stamp.inode != entry.stamp.inode:
-            self.entries[f"{name}/{old.stamp.inode}"] = old
+        """What had the name may live on under another, so its entry stays, as if gone."""
+        if old := self.entries.pop(name, None):
+            if old.stamp.inode != entry.stamp.inode:
+                self.entries[f"{name}/{old.digest}"] = old
+            elif old.digest != entry.digest and old.opening:
+                self.entries[f"{name}/{old.digest}"] = old._replace(stamp=_OVERWRITTEN)
         self.entries[name] = entry
 
     def _is_finished(self, name: str, now: float) -> bool:

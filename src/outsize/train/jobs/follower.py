@@ -20,7 +20,7 @@ from outsize import bundles, cluster
 from outsize.devices.choice import HOST
 from outsize.errors import ArgumentError, DataError
 from outsize.feed import Feed, Records
-from outsize.feed.encoding import Encoding, rows_of
+from outsize.feed.encoding import Encoding, list_arguments
 from outsize.feed.records.dataset import read_wanted
 from outsize.feed.records.inbox import Inbox, stamp_of
 from outsize.feed.records.ledger import Ledger, Stamp, prints_of
@@ -108,7 +108,7 @@ class Follower:
         self._settings = job.model_dump(mode="json", exclude=_FREE, exclude_defaults=True)
         self._stream: Stream | None = None
         self._origin: Origin | None = None
-        self._causes: dict[str, str] = {}  # of passing files over, before there was a model
+        self._causes: dict[str, str] = {}  # of passing files over, which will be tried again
         self._snapshot: Path | None = None
         self._facts: dict[str, Any] = {"steps": 0, "rows": 0, "files": {}, "widths": {}}
         self._loss, self._weight = 0.0, 0.0  # since the last version
@@ -187,10 +187,13 @@ class Follower:
         return records
 
     def _refuse(self, name: str, stamp: Stamp, error: DataError) -> None:
-        self._inbox.refuse(name, stamp)
+        # The system's reason, such as a lack of permission, may end without a change to the file.
+        for_now = isinstance(cause := error.__context__, OSError) and cause.errno is not None
+        self._inbox.refuse(name, stamp, for_now=for_now)
         if self._causes.pop(name, None) != str(error):
-            self._progress.note(f"Passing over {name} until it changes: {error}")
-        if not self._stream:
+            until = "can be read" if for_now else "changes"
+            self._progress.note(f"Passing over {name} until it {until}: {error}")
+        if for_now or not self._stream:
             self._causes[name] = str(error)
 
     def _train(self, name: str, stamp: Stamp, records: Records) -> Iterator[bool]:
@@ -199,14 +202,16 @@ class Follower:
         except DataError as error:
             self._refuse(name, stamp, error)
             return
+        self._causes.pop(name, None)
         stream = self._stream or self._begin(records, scales)
         entry, changed = self._inbox.enter(name, stamp, prints_of(Feed(records, _SCAN_ROWS)))
         if changed:
             self._progress.note(
                 f"{name} has {changed:,} edited rows among those that were used. They are left "
-                "out. To train on all of it again, copy it to a new name."
+                "out. To train on them, put them in a file of their own."
             )
         if not entry.todo:
+            self._progress.note(f"{name} has no new rows.")
             return
         besides = f", besides {used:,} that were used" if (used := entry.count_used()) else ""
         self._progress.note(f"Training on {entry.rows - used:,} rows of {name}{besides}.")
@@ -214,14 +219,13 @@ class Follower:
         stream.model.admit(scales.numbers)
         if isinstance(head := stream.model.head, RegressionHead):
             vars(head).update(RegressionHead(scales.labels, head.constants()).constants())
-        size = self._job.batch_size or _BATCH_ROWS
+        size, unused = self._job.batch_size or _BATCH_ROWS, torch.from_numpy(entry.unused())
         with Feed(records, size) as feed:
             for first, batch in zip(itertools.count(0, size), feed):
-                for start, stop in entry.todo:
-                    if (start := max(start, first)) < (stop := min(stop, first + size)):
-                        self._step(stream, rows_of(batch, start - first, stop - first))
-                        self._inbox.entries[name] = entry.after(stop)
-                        yield True
+                if (wanted := unused[first : first + size]).any():
+                    self._step(stream, batch if wanted.all() else _some_rows(batch, wanted))
+                    self._inbox.entries[name] = entry = entry.after(first + size)
+                    yield True
 
     def _mind_zeros(self, name: str, records: Records) -> None:
         """A file that itself writes one id in two ways has been remarked on when it was read."""
@@ -342,6 +346,16 @@ class Follower:
         self._loss = self._weight = 0.0
         self._is_ahead, self._has_published = False, True
         self._due = time.monotonic() + self._job.publish_every
+
+
+def _some_rows(batch: Batch, wanted: torch.Tensor) -> Batch:
+    lists = {}
+    for ids, offsets in map(list_arguments, range(len(batch))):
+        if ids in batch:
+            lengths = batch[offsets].diff(append=torch.tensor([len(batch[ids])]))
+            lists[ids] = batch[ids][wanted.repeat_interleave(lengths)]
+            lists[offsets] = lengths[wanted].cumsum(0) - lengths[wanted]
+    return {name: lists[name] if name in lists else batch[name][wanted] for name in batch}
 
 
 def _parts(stream: Stream) -> dict[str, Any]:
