@@ -24,16 +24,17 @@ def scratch_folder(*outputs: Path, given: str | os.PathLike[str] | None = None) 
     folders = [*map(Path, filter(None, [os.environ.get("TMPDIR")])), *map(existing, outputs)]
     folders += [Path("/var/tmp"), Path("/tmp"), Path()]
     usable = [folder for folder in folders if folder.is_dir() and os.access(folder, os.W_OK)]
-    return next((folder for folder in usable if not _in_memory(folder)), [*usable, Path()][0])
+    on_disk = (f for f in usable if file_system(f.stat().st_dev) not in ("tmpfs", "ramfs"))
+    return next(on_disk, [*usable, Path()][0])
 
 
-def _in_memory(folder: Path) -> bool:
-    device = folder.stat().st_dev
+def file_system(device: int) -> str | None:
+    """Its type, such as "ext4", for a file's `st_dev`."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
             if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return line.split(" - ")[1].split()[0] in ("tmpfs", "ramfs")
-    return False
+                return line.split(" - ")[1].split()[0]
+    return None
 
 
 def existing(path: Path) -> Path:

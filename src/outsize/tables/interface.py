@@ -11,7 +11,7 @@ from outsize.tables.packing import TableDtype, check_table_dtype
 from outsize.tables.parameter import claim, is_saved_by_rows, is_table, misfit, parameter, store_of
 from outsize.tables.publishing import Changes, PublishedFiles, changes_of
 from outsize.tables.rows import Initial, Rows, readable
-from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows, Shape
+from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows
 from outsize.tables.sharded.access import check_can_stay_equal, key_counts, take_from_first
 from outsize.tables.sharded.gradients import average, enrol
 from outsize.tables.state_dict import fit_entries, with_weights
@@ -39,7 +39,7 @@ __all__ = [  # noqa: RUF022
     "average", "check_can_stay_equal", "enrol", "key_counts", "take_from_first",
     # Saved rows
     "USED", "fit_entries", "is_saved_by_rows", "misfit", "with_weights",
-    "KEY", "SLOT_BYTES", "Saved", "SavedRows", "Shape", "StateColumn", "StateMemory", "WEIGHT",
+    "KEY", "SLOT_BYTES", "Saved", "SavedRows", "StateColumn", "StateMemory", "WEIGHT",
     "follow_snapshot", "inspect_table", "is_table_folder", "load_table", "note_loaded_with",
     # Writing a bundle
     "Earlier", "TableDtype", "TableFiles", "TableTensors", "as_packed", "check_table_dtype",

@@ -15,6 +15,7 @@ from outsize.feed.records.dataset import by_numbers, is_data
 from outsize.feed.records.ledger import TELLING, Entry, Ledger, Prints, Stamp, opening_of
 from outsize.feed.records.parquet import MAGIC
 from outsize.feed.records.text import DECOMPRESSORS
+from outsize.storage.scratch import file_system
 
 QUIET = 2.0  # seconds without a change, after which a file is finished
 QUIET_IN_A_LINE = 20.0  # the same, for text whose last line has no end
@@ -170,14 +171,8 @@ def _has_writer(descriptor: int) -> bool:
     try:
         fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # The usual SIGIO would kill us.
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-    except OSError as error:
-        return isinstance(error, BlockingIOError) and not _is_on_nfs(descriptor)
+    except BlockingIOError:  # A file server also refuses it for want of a delegation.
+        return file_system(os.fstat(descriptor).st_dev) not in ("nfs", "nfs4", "cifs", "smb3")
+    except OSError:
+        pass
     return False
-
-
-def _is_on_nfs(descriptor: int) -> bool:
-    """There a lease is also refused for want of a delegation."""
-    device = os.fstat(descriptor).st_dev
-    number = f"{os.major(device)}:{os.minor(device)}"
-    mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
-    return any(m.split()[2] == number and (" - nfs" in m or " - cifs" in m) for m in mounts)
