@@ -100,7 +100,7 @@ class Ledger:
                 return old._replace(stamp=stamp), 0  # The rows that it has lost may come back.
             used, edited = used | same, edited | changed
         edges = np.flatnonzero(np.diff(used | edited, prepend=True, append=True))
-        todo = tuple(map(tuple, edges.reshape(-1, 2).tolist()))
+        todo = tuple((start, stop) for start, stop in edges.reshape(-1, 2).tolist())
         entry = Entry(stamp, rows, _digest(prints), _head(prints, rows), todo, opening_of(prints))
         starts = range(0, rows, _BLOB_ROWS)
         parts = ((entry.digest, at, prints[at : at + _BLOB_ROWS].data) for at in starts)
@@ -247,7 +247,8 @@ def _are_varied(prints: Prints) -> Marks:
     for back in (1, 2, 3):
         is_fresh[back:] &= prints[back:] != prints[:-back]
     counts = np.append(0, is_fresh.cumsum())
-    return counts[_RUN:] - counts[:-_RUN] >= _RUN // 2
+    varied: Marks = counts[_RUN:] - counts[:-_RUN] >= _RUN // 2
+    return varied
 
 
 def _singles(hashes: npt.NDArray[Any]) -> tuple[npt.NDArray[Any], npt.NDArray[np.intp]]:
