@@ -36,8 +36,7 @@ class Rows:
 
         In any other, `numbering` is the id of the first row and the step to the next.
         """
-        self.matrix, self.pairs, self.keys = matrix, pairs, keys
-        self.numbering = numbering
+        self.matrix, self.pairs, self.keys, self.numbering = matrix, pairs, keys, numbering
         self.count, self.width = matrix.shape
         self.address, self.dtype, self.on_host = matrix.data_ptr(), matrix.dtype, matrix.is_cpu
 

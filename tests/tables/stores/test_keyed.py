@@ -9,7 +9,7 @@ from torch import nn
 
 from outsize import optim
 from outsize.errors import OutOfMemoryError, UnsupportedError
-from outsize.tables import Embedding, EmbeddingBag
+from outsize.tables import Embedding, EmbeddingBag, EmbeddingBagCollection
 
 KEYS = st.sampled_from([0, -1, -2, 1, 2**32, 2**63 - 1, -(2**63)]) | st.integers(
     -(2**63), 2**63 - 1
@@ -192,3 +192,34 @@ def test_growth_that_cannot_fit_loses_nothing(monkeypatch):
         table(torch.arange(100_000))
     assert table.keys().tolist() == [1, 2]
     assert torch.equal(table(tensor([1, 2, 3]))[:2], before)
+
+
+def test_tables_that_fit_only_one_at_a_time_are_refused_together(monkeypatch):
+    tables = EmbeddingBagCollection(dict.fromkeys("abc", (None, 150)))
+    monkeypatch.setattr("outsize.storage.memory.available_bytes", lambda: 50 << 20)
+    ids = torch.arange(40_000).view(4, -1)  # 23 MiB of rows
+    with pytest.raises(OutOfMemoryError, match="growing keyed tables needs 68"):
+        tables(dict.fromkeys("abc", ids))
+    assert [tables[name].row_count for name in "abc"] == [0, 0, 0]
+    tables(dict.fromkeys("ab", ids))
+    assert [tables[name].row_count for name in "abc"] == [40_000, 40_000, 0]
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_rows": 15}])
+@pytest.mark.parametrize("sent", ["weight", "keys", "sum"])
+def test_training_is_the_same_after_its_state_went_to_another_process(sent, limits):
+    """torch's queues move a tensor's storage into shared memory, under all of its views."""
+
+    def train(send):
+        table = Embedding(None, 4, seed=0, **limits)
+        optimizer, seen = optim.Adagrad(table.parameters(), lr=0.1), []
+        for keys in (range(10), range(10), range(5, 20), range(5, 20), range(30), range(30)):
+            optimizer.zero_grad()
+            table(tensor(keys)).square().sum().backward()
+            optimizer.step()
+            state = table.state_dict() | optimizer.state_dict()["state"][0]
+            seen.append([state[name].tolist() for name in ("weight", "keys", "sum")])
+            send(state[sent])
+        return seen
+
+    assert train(torch.Tensor.share_memory_) == train(len)

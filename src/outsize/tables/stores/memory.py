@@ -17,7 +17,7 @@ from outsize.kernels.catalog import Kernel
 from outsize.kernels.jobs import ABSENT, Move, Stamp
 from outsize.kernels.launch import Work, launch
 from outsize.segments.records import Ids
-from outsize.storage.memory import GrowingTensor, zeros
+from outsize.storage.memory import GrowingTensor, require, zeros
 from outsize.tables.index import (
     INSERT,
     as_keys,
@@ -89,7 +89,7 @@ class KeyedStore(Store):
         usage: Usage | None = None,
     ) -> None:
         super().__init__(None, initial, placement)
-        self.usage = usage
+        self.usage, self._row_bytes = usage, width * dtype.itemsize
         self._matrix = GrowingTensor((0, width), dtype, _PURPOSE)
         self._keys = GrowingTensor((0,), torch.int64, _PURPOSE)
         self._pairs = build_index(self._keys.tensor, 0)
@@ -101,7 +101,8 @@ class KeyedStore(Store):
 
     def rows(self) -> Rows:
         with self._lock:
-            return self._rows or self._new_rows()
+            rows = self._rows  # `share_memory_` on a view of them changes their address.
+            return rows if rows and rows.address == rows.matrix.data_ptr() else self._new_rows()
 
     def _new_rows(self) -> Rows:
         self._rows = rows = self._view(self._matrix.tensor, self._pairs, self._keys.tensor)
@@ -190,6 +191,7 @@ class KeyedStore(Store):
 
     def _reserve(self, count: int) -> None:
         self._rows = None  # They would pin the pages in place.
+        self._matrix, self._keys = _growable(self._matrix), _growable(self._keys)
         self._matrix.reserve(count)
         self._keys.reserve(count)
         if self.usage and count > self._used.tensor.shape[0]:
@@ -199,6 +201,15 @@ class KeyedStore(Store):
         self._reserve(count)  # If that is refused, they all still agree.
         self._matrix.resize(count)
         self._keys.resize(count)
+
+
+def _growable(memory: GrowingTensor) -> GrowingTensor:
+    """A copy, if torch has moved its tensor out of it, to send a `state_dict` to some process."""
+    if memory.tensor.data_ptr() in (0, memory.address):
+        return memory
+    twin = GrowingTensor(memory.tensor.shape, memory.tensor.dtype, _PURPOSE)
+    twin.tensor.copy_(memory.tensor)
+    return twin
 
 
 class Lookup(NamedTuple):
@@ -241,6 +252,8 @@ def complete_together(lookups: Sequence[Lookup]) -> None:
 
 def _insert_together(lookups: Sequence[tuple[KeyedStore, Tensor, Tensor, int]]) -> None:
     """Each has its keys, their places and how many are `ABSENT`. Without memory, none changes."""
+    if len(lookups) > 1:  # Pages are free until touched, so each alone might seem to fit.
+        require(sum([s._row_bytes * absent for s, _, _, absent in lookups]), "growing keyed tables")
     with contextlib.ExitStack() as locks:
         for store in sorted([store for store, *_ in lookups], key=id):
             locks.enter_context(store._lock)

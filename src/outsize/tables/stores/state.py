@@ -109,7 +109,8 @@ class RowState:
             return
         kept = 0 if held is None else min(len(held), shape[0])
         memory = self._memory.get(name)
-        if memory is not None and memory.tensor is held:
+        # Sending a `state_dict` to another process moves its tensors out of their memory.
+        if memory is not None and memory.tensor is held and held.data_ptr() in (0, memory.address):
             del held, entry[name]  # With no view left, the pages move without a copy.
             try:
                 memory.resize(shape[0])
