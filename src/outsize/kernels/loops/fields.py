@@ -16,10 +16,11 @@ from outsize.kernels.loops.intrinsics import (
     rolled,
     splat,
     store,
+    stream,
     sum_lanes,
     where_less,
 )
-from outsize.kernels.loops.shares import share
+from outsize.kernels.loops.shares import AHEAD, share
 from outsize.kernels.target import Target
 
 _GOLDEN = uint64(0x9E3779B97F4A7C15)
@@ -61,8 +62,9 @@ def fields(layout: Layout) -> Any:
             for row in range(first, last):
                 rolled()
                 place = start + job.places[column * job.rows + row]
+                ahead = start + job.places[column * job.rows + min(row + AHEAD, last - 1)]
                 for at in range(0, width, block):
-                    value = load(layout, job.values, place, at)
+                    value = stream(layout, job.values, place, at, ahead)
                     if job.summed:
                         store(
                             layout, job.pooled, row, at, load(layout, job.pooled, row, at) + value
@@ -86,9 +88,10 @@ def fields_gradient(layout: Layout) -> Any:
             rolled()
             place = job.starts[column] + job.places[column * job.rows + row]
             source = row if job.summed else row * job.columns + column
+            ahead = source + AHEAD * (1 if job.summed else job.columns)
             for at in range(0, width, block):
-                total = load(layout, job.values, place, at) + load(layout, job.pooled, source, at)
-                store(layout, job.values, place, at, total)
+                gradient = stream(layout, job.pooled, source, at, ahead)
+                store(layout, job.values, place, at, load(layout, job.values, place, at) + gradient)
         return 0
 
     return task
@@ -108,7 +111,7 @@ def pairs(layout: Layout) -> Any:
                     rolled()
                     total = splat(layout, 0.0)
                     for at in range(0, width, block):
-                        left = load(layout, job.vectors, one, at)
+                        left = stream(layout, job.vectors, one, at, one + job.size)
                         total = fma(left, load(layout, job.vectors, other, at), total)
                     job.products[pair] = sum_lanes(total)
                     pair += 1
@@ -131,7 +134,7 @@ def pairs_gradient(layout: Layout) -> Any:
                     before = after = splat(layout, 0.0)
                     pair = start + one - 1
                     for other in range(one):
-                        vector = load(layout, job.vectors, own + other, at)
+                        vector = stream(layout, job.vectors, own + other, at, own + job.size + one)
                         before = fma(job.products[pair], vector, before)
                         pair += job.size - other - 2
                     for other in range(one + 1, job.size):
