@@ -47,14 +47,13 @@ from outsize.train.models.bins import choose_bins
 from outsize.train.models.cells import Cells
 from outsize.train.models.memory import Categories, Memory, row_layout
 from outsize.train.models.recipe import set_trust
-from outsize.train.models.record_model import IN_MEMORY, count_outputs
+from outsize.train.models.record_model import AT_ONCE, IN_MEMORY, count_outputs
 from outsize.train.models.scaling import Moments, RegressionHead
 from outsize.train.models.stream import PRIOR_EPOCH, Stream
 from outsize.train.progress import Progress
 from outsize.train.signals import Stopped, StopRequest
 
 _BATCH_ROWS = 256
-_SCAN_ROWS = 4096
 _WIDEST = 4  # times the keys in a row that the first file had, for which on-disk tables have room
 _LOOK_SECONDS = 0.25
 _NO_COLUMN = "there is no column"
@@ -204,7 +203,7 @@ class Follower:
             return
         self._causes.pop(name, None)
         stream = self._stream or self._begin(records, scales)
-        entry, changed = self._inbox.enter(name, stamp, prints_of(Feed(records, _SCAN_ROWS)))
+        entry, changed = self._inbox.enter(name, stamp, prints_of(Feed(records, AT_ONCE)))
         if changed:
             self._progress.note(
                 f"{name} has {changed:,} edited rows among those that were used. They are left "
@@ -272,7 +271,7 @@ class Follower:
             layout = row_layout(model, stream.trainers)
             keeps = (learnt.optimizer, learnt.row_layout) == (None, layout)
             with ExitStack() as stack:
-                storage = open_storage(job, encoding, _SCAN_ROWS, 1, stack, continues=True)
+                storage = open_storage(job, encoding, AT_ONCE, 1, stack, continues=True)
                 origin.load(model, memory := Memory(layout, storage), storage, keeps)
                 if learnt.row_layout is None:
                     today = Categories(1, storage, "anchors")
@@ -281,7 +280,7 @@ class Follower:
                 stream.inherit(memory, learnt.table_steps if keeps else None)
         elif model.columns:
             counts = Categories(1, IN_MEMORY, "counts")
-            with Feed(records, 16 * _SCAN_ROWS) as feed:
+            with Feed(records, 16 * AT_ONCE) as feed:
                 counts.count(Cells.of(sample := next(iter(feed)), encoding).tagged)
                 set_trust(model, counts, sample)
         return stream
@@ -305,7 +304,7 @@ class Follower:
     def _open(self, encoding: Encoding, learnt: Learnt, scales: Scales) -> Stream:
         job = self._job
         job = job.model_copy(update={"model": job.model.model_copy(update={"dim": learnt.dim})})
-        rows, widest = max(job.batch_size or 0, _SCAN_ROWS), self._facts["widest"]
+        rows, widest = max(job.batch_size or 0, AT_ONCE), self._facts["widest"]
         widest *= _WIDEST if encoding.lists else 1
         storage = open_storage(job, encoding, rows, widest, self._cleanup, continues=False)
         model = build_model(job, encoding, scales, storage, learnt)

@@ -22,7 +22,7 @@ _JAGGEDNESS = 0.3  # the deviation of a bin's first slope, in the most jagged cu
 _GAIN = 3.0
 _FACTOR_GAIN = 10.0
 _PAIRS_PER_PART = 1 << 15
-_WIDEST = 32  # vectors, whose products a kernel makes faster than torch
+_WIDEST = 128  # vectors, whose products a kernel makes faster than torch
 
 
 class Shape(NamedTuple):
