@@ -152,7 +152,7 @@ def _share(step: Step, tensors: list[Tensor]) -> dict[int, list[Tensor]]:
 # One thing to say, with a tensor for each worker: the ids of one table, say.
 Column = Sequence[Tensor]
 _FAULTS = (ArgumentError, IdError)
-_WORTH_ITS_OWN = 1 << 20  # bytes, from which a copy costs more than it saves
+_WORTH_ITS_OWN = 1 << 18  # bytes, from which a copy costs more than it saves
 
 
 def all_to_all(columns: Sequence[Column], what: str) -> list[Column]:

@@ -13,11 +13,12 @@ from outsize.kernels.loops.intrinsics import (
     jit,
     load,
     pointer_to,
+    prefetch,
     splat,
     store,
 )
 from outsize.kernels.loops.noise import mix
-from outsize.kernels.loops.shares import bag_scale, bag_start, share
+from outsize.kernels.loops.shares import AHEAD, bag_scale, bag_start, share
 
 
 @jit
@@ -112,42 +113,42 @@ def _order_sums(job: Order) -> None:
 @jit
 def _order_rows(job: Order, most: int) -> bool:
     """Give up, with no result touched, on finding more than `most` distinct ids."""
-    keys, numbers, firsts = job.scratch, _area(job, job.size), _area(job, 2 * job.size)
+    numbers, distinct = _area(job, job.size), _area(job, 2 * job.size)
     buckets, capacity = _area(job, 3 * job.size + 5 * job.workers), 2
     while capacity < 2 * most:
         capacity *= 2
     for bucket in range(capacity):
-        buckets[bucket] = -1
+        buckets[bucket] = job.size
+    # As in `grouping`, no branch asks whether an id is new: a free bucket stands for the next one.
     count = 0
     for position in range(job.size):
         if job.slots[position] >= 0:
-            key = keys[position]
+            distinct[count] = key = job.scratch[position]
             bucket = mix(key) & (capacity - 1)
-            while buckets[bucket] >= 0 and keys[buckets[bucket]] != key:
+            found = min(buckets[bucket], count)
+            while distinct[found] != key:
                 bucket = (bucket + 1) & (capacity - 1)
-            if buckets[bucket] < 0:
-                if count == most:
-                    return False
-                buckets[bucket] = firsts[count] = position
-                count += 1
-            numbers[position] = buckets[bucket]
+                found = min(buckets[bucket], count)
+            buckets[bucket] = numbers[position] = found
+            count += found == count
+            if count > most:
+                return False
 
     cursors, start = _per_worker(job, 0, 0), 0
     for number in range(count):
-        cursors[job.slots[firsts[number]]] += 1
+        cursors[owner_of(job, distinct[number])] += 1
     for worker in range(job.workers):
         size = cursors[worker]
         job.heads[3 * worker], job.heads[3 * worker + 1], job.heads[3 * worker + 2] = size, 0, size
         cursors[worker], start = start, start + size
-    for number in range(count):
-        position = firsts[number]
-        owner = job.slots[position]
-        job.slots[position] = cursors[owner]
-        job.orders[cursors[owner]] = _as_stored(job, keys[position])
-        cursors[owner] += 1
+    for number in range(count):  # Each gives way to its slot.
+        key = distinct[number]
+        owner = owner_of(job, key)
+        distinct[number] = slot = cursors[owner]
+        job.orders[slot], cursors[owner] = _as_stored(job, key), slot + 1
     for position in range(job.size):
         if job.slots[position] >= 0:
-            job.slots[position] = job.slots[numbers[position]]
+            job.slots[position] = distinct[numbers[position]]
     return True
 
 
@@ -190,6 +191,8 @@ def spread(layout: Layout) -> Any:
             source = job.gradients + bag * job.row_bytes
             start, stop = bag_start(job, bag), bag_start(job, bag + 1)
             common = bag_scale(job, start, stop)
+            for line in range(0, 4 * width, 64):
+                prefetch(source + AHEAD // 2 * job.row_bytes + line)
             for position in range(start, stop):
                 slot = job.rows[position]
                 if first <= slot < last:
@@ -197,6 +200,8 @@ def spread(layout: Layout) -> Any:
                     is_new = job.places[slot] & 1
                     job.places[slot] = target = job.places[slot] - is_new
                     touched += is_new
+                    for line in range(0, 4 * width, 64):  # New slots follow one another.
+                        prefetch(target + AHEAD // 2 * 4 * width + line)
                     for column in range(0, width, block):
                         total = splat(layout, 0.0) if is_new else load(layout, target, 0, column)
                         total = fma(common * weight, load(layout, source, 0, column), total)
