@@ -31,6 +31,8 @@ def program_of(function, *example, **modules):
 def test_every_operator_gives_torchs_values_also_for_nan_and_infinity():
     small, large = nn.Linear(6, 7), nn.Linear(256, 259)
     matrices, picks = torch.randn(2, 3, 5), tensor([5, 0, 0])
+    # The huge value's sums are then exact, so no processor's order of adding rounds them otherwise.
+    large.weight.data[:, ::4] = torch.randint(1, 64, (259, 64)) / 1024
 
     def function(x):
         y, f = x.view(-1, 2, 3), nn.functional
@@ -45,7 +47,7 @@ def test_every_operator_gives_torchs_values_also_for_nan_and_infinity():
 
     program = program_of(function, torch.ones(2, 6), small=small, large=large)
     assert program._prepared
-    odd = tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0, 1e30])
+    odd = tensor([torch.nan, torch.inf, -torch.inf, 0, -0.0, 2.0**100])
     for rows in (1, 5, 16, 17, 100):
         x = torch.randn(rows, 6)
         x[1:3] = torch.stack([odd, odd.roll(1).nan_to_num(0, 1e-40, -1)])[: len(x[1:3])]
@@ -62,7 +64,7 @@ def test_large_layers_are_right_either_way_round_for_any_number_of_rows():
 
     program = program_of(function, torch.ones(2, 256), layer=layer, square=square)
     other = program.with_tensors({"square.weight": torch.zeros(256, 256)})
-    for rows in (*range(1, 19), 33):
+    for rows in range(1, 35):
         x = torch.randn(2 * rows, 256)[::2]
         with torch.no_grad():
             assert_close(list(program.run({"x": x}).values()), function(x))
@@ -70,6 +72,21 @@ def test_large_layers_are_right_either_way_round_for_any_number_of_rows():
         assert_close({k: torch.tensor(v) for k, v in found.items()}, program.run({"x": x}))
     assert other._prepared
     assert_close(list(other.run({"x": x}).values()), list(other(x)))
+
+
+@pytest.mark.parametrize("size", [(2048, 1025), (32768, 2)])
+def test_a_large_layers_bits_do_not_depend_on_the_threads_or_on_the_other_rows(size):
+    layer = nn.Linear(*size)
+    program = program_of(layer, torch.ones(2, size[0]), layer=layer)
+    assert program._prepared
+    for rows in (3, 9, 17, 27, 40):
+        x = torch.randn(rows, size[0])
+        with on_threads(2):
+            [found] = program.run({"x": x}).values()
+        assert_close(found, layer(x).detach())
+        x[1] = torch.nan
+        with on_threads(1):
+            assert torch.equal(program.run({"x": x})["output_0"][::2], found[::2])
 
 
 def test_arrays_of_a_new_type_or_shape_are_left_to_the_checks():

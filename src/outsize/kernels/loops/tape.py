@@ -119,17 +119,24 @@ def _pool(job: Tape, step: Any, work: Any, lanes: int, first: int, count: int) -
     return 0
 
 
+@jit
+def _three(first: int, count: int) -> Any:
+    """Past the last, that comes again."""
+    return min(first, count - 1), min(first + 1, count - 1), min(first + 2, count - 1)
+
+
 def tape_narrow(target: Target) -> Any:
-    return _tape(Layout("float32", target.lanes, target.lanes))
+    return _tape(target, target.lanes)
 
 
 def tape_wide(target: Target) -> Any:
-    return _tape(Layout("float32", 2 * target.lanes, target.lanes))
+    return _tape(target, 2 * target.lanes)
 
 
-def _tape(layout: Layout) -> Any:
-    lanes, is_narrow = layout.width, layout.width == layout.lanes
-    few = max(lanes - 4, lanes // 2)  # More rows fill enough of the lanes themselves.
+def _tape(target: Target, lanes: int) -> Any:
+    # `dense_along` takes `side` terms at a time, and as many results as the registers allow.
+    side, tile = target.lanes, 6 if target.registers == 32 else 3
+    layout, vector = Layout("float32", lanes, side), Layout("float32", side, side)
 
     @jit
     def read(job: Tape, space: int, slot: int) -> Any:
@@ -164,9 +171,29 @@ def _tape(layout: Layout) -> Any:
             store(layout, space, into[p], 0, f)
 
     @jit
+    def read_weights(matrix: int, stride: int, results: Any, block: int) -> Any:
+        return (
+            load(vector, matrix + stride * results[0], block, 0),
+            load(vector, matrix + stride * results[1], block, 0),
+            load(vector, matrix + stride * results[2], block, 0),
+        )
+
+    @jit
     def add_terms(weights: Any, x: Any, sums: Any) -> Any:
         """Three results' weights, by the terms of one row."""
         return fma(weights[0], x, sums[0]), fma(weights[1], x, sums[1]), fma(weights[2], x, sums[2])
+
+    @jit
+    def add_rows(weights: Any, space: int, at: int, is_one: bool, sums: Any) -> Any:
+        first = add_terms(weights, load(vector, space, at, 0), sums[0])
+        if is_one:
+            return first, sums[1], sums[2], sums[3]
+        return (
+            first,
+            add_terms(weights, load(vector, space, at + 1, 0), sums[1]),
+            add_terms(weights, load(vector, space, at + 2, 0), sums[2]),
+            add_terms(weights, load(vector, space, at + 3, 0), sums[3]),
+        )
 
     @jit
     def put_sums(work: Any, slots: Any, row: int, sums: Any) -> None:
@@ -175,51 +202,60 @@ def _tape(layout: Layout) -> Any:
         work[slots[2] * lanes + row] = sum_lanes(sums[2])
 
     @jit
-    def dense_along(job: Tape, step: Any, space: int, rows: int) -> None:
-        """With the terms across the lanes: three results at a time, for four rows or for one.
+    def put_rows(work: Any, into: Any, results: Any, row: int, is_one: bool, sums: Any) -> None:
+        slots = into[results[0]], into[results[1]], into[results[2]]
+        put_sums(work, slots, row, sums[0])
+        if not is_one:
+            put_sums(work, slots, row + 1, sums[1])
+            put_sums(work, slots, row + 2, sums[2])
+            put_sums(work, slots, row + 3, sums[3])
 
-        The last slots hold the terms, in blocks that have a vector for each row.
+    @jit
+    def dense_along(job: Tape, step: Any, space: int, rows: int, is_one: bool) -> None:
+        """With the terms across the lanes: three or six results at a time, for four rows or one.
+
+        The last slots hold the terms: for each four rows, blocks that have a vector for each.
         """
         count, into, terms = step[1], pointer_to(int32, step[2]), pointer_to(int32, step[3])
-        blocks, work, stride = step[4] // lanes, pointer_to(float32, space), 4 * step[6]
-        spare, passes = job.slots - step[4], (rows + 3) // 4
-        height = 4 * passes if rows > 1 else 1
-        for term in range(step[4]):
-            at = (spare + term // lanes * height) * lanes + term % lanes
-            for row in range(height):
+        blocks, work = step[4] // side, pointer_to(float32, space)
+        matrix, stride = step[5], 4 * step[6]
+        spare, passes = (job.slots - step[4]) * (lanes // side), (rows + 3) // 4
+        for row in range(0, rows, 4):
+            for term in range(step[4]):
                 rolled()
-                work[at + row * lanes] = work[terms[term] * lanes + row]
-        zero = splat(layout, 0.0)
-        for first in range(0, count, 3):
-            j, k = min(first + 1, count - 1), min(first + 2, count - 1)
-            u, v, w = step[5] + first * stride, step[5] + j * stride, step[5] + k * stride
-            slots, ahead = (into[first], into[j], into[k]), 3 * stride
+                at = (spare + row * blocks + term // side * 4) * side + term % side
+                for each in range(4):
+                    work[at + each * side] = work[terms[term] * lanes + row + each]
+        three = splat(vector, 0.0), splat(vector, 0.0), splat(vector, 0.0)
+        # The next weights arrive in thirds, evenly over all passes, while the arithmetic goes on.
+        pace, third = 4 * side * (tile // 3) // passes, tile // 3 * stride
+        for first in range(0, count, tile):
+            ours, more = _three(first, count), _three(first + 3, count)
+            ahead = matrix + (first + tile) * stride
             for row in range(0, rows, 4):
-                a = b = c = d = zero, zero, zero
-                # The next weights arrive evenly over all passes, so memory and arithmetic overlap.
-                pace = 4 * lanes // passes
-                near = ahead + row // 4 * blocks * pace
+                a = b = three, three, three, three
                 for block in range(blocks):
                     rolled()
-                    prefetch(u + near + block * pace)
-                    prefetch(v + near + block * pace)
-                    prefetch(w + near + block * pace)
-                    three = (
-                        load(layout, u, block, 0),
-                        load(layout, v, block, 0),
-                        load(layout, w, block, 0),
-                    )
-                    at = spare + block * height + row
-                    a = add_terms(three, load(layout, space, at, 0), a)
-                    if rows > 1:
-                        b = add_terms(three, load(layout, space, at + 1, 0), b)
-                        c = add_terms(three, load(layout, space, at + 2, 0), c)
-                        d = add_terms(three, load(layout, space, at + 3, 0), d)
-                put_sums(work, slots, row, a)
-                if rows > 1:
-                    put_sums(work, slots, row + 1, b)
-                    put_sums(work, slots, row + 2, c)
-                    put_sums(work, slots, row + 3, d)
+                    for each in range(3):
+                        prefetch(ahead + each * third)
+                        if tile == 6 and passes == 1:
+                            prefetch(ahead + each * third + 4 * side)
+                    ahead, at = ahead + pace, spare + row * blocks + 4 * block
+                    a = add_rows(read_weights(matrix, stride, ours, block), space, at, is_one, a)
+                    if tile == 6:
+                        b = add_rows(
+                            read_weights(matrix, stride, more, block), space, at, is_one, b
+                        )
+                put_rows(work, into, ours, row, is_one, a)
+                if tile == 6:
+                    put_rows(work, into, more, row, is_one, b)
+
+    @jit
+    def is_few(rows: int, terms: int) -> bool:
+        """Whether `dense_along` is quicker. Adding up a result's lanes costs about eight blocks."""
+        if tile == 3:
+            return rows <= max(side - 4, side // 2)
+        return (rows + 3) // 4 * 4 * (terms // side + 8) < 2 * terms
 
     @jit
     def compute(job: Tape, step: Any, space: int) -> None:
@@ -277,8 +313,10 @@ def _tape(layout: Layout) -> Any:
                 for own in range(step[1] if kind in (_LOAD, _CALL, _POOL) else 0):
                     rolled()
                     store(layout, space, pointer_to(int32, step[2])[own], 0, splat(layout, 0.0))
-                if is_narrow and kind == _DENSE and step[8] and job.rows <= few:
-                    dense_along(job, step, space, count)
+                if lanes == side and kind == _DENSE and step[8] and job.rows == 1:
+                    dense_along(job, step, space, 1, True)
+                elif kind == _DENSE and step[8] and is_few(job.rows, step[4]):
+                    dense_along(job, step, space, count, False)
                 elif kind == _DENSE:
                     dense(job, step, space)
                 elif kind == _POOL:
