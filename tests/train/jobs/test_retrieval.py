@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -70,6 +72,15 @@ def test_training_tells_the_columns_apart_and_beats_popularity(folder):
         assert line in said
     assert 'Left out 1 rows without a "user"' in said
     assert facts["metrics"]["ndcg@10"] > 2 * facts["baseline"]["ndcg@10"]
+
+
+def test_recommending_does_without_torchs_compiler(folder):
+    words = ["recommend", folder / "m", folder / "train.csv"]
+    command = [sys.executable, "-X", "importtime", "-m", "outsize", *words]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
+    assert done.stdout == outsize(*words).stdout
+    assert " torch.export\n" in done.stderr
+    assert " torch._dynamo\n" not in done.stderr
 
 
 def test_recommendations_have_the_original_ids_and_leave_out_what_is_excluded(folder, tmp_path):
