@@ -13,11 +13,14 @@ def test_products_and_their_gradient(count):
     assert torch.autograd.gradcheck(PairProducts(count), vectors)
 
 
+@pytest.mark.parametrize("width", [1, 16, 17, 64, 128])
 @pytest.mark.parametrize(("rows", "count"), [(0, 3), (2, 1), (200, 27)])
-def test_the_kernel_agrees_with_torch_in_float64(rows, count, monkeypatch):
+def test_the_kernel_agrees_with_torch_in_float64(rows, count, width, monkeypatch):
     monkeypatch.setattr("outsize.train.models.fields._WORTH_KERNELS", 0)
     torch.manual_seed(0)
-    products, vectors = PairProducts(count), torch.randn(rows, count, 16, requires_grad=True)
+    spread = (16 / max(width, 16)) ** 0.5  # so that wider sums are no larger
+    products = PairProducts(count)
+    vectors = (spread * torch.randn(rows, count, width)).requires_grad_()
     found, wanted = products(vectors), products(vectors.double()).float()
     torch.testing.assert_close(found, wanted)
     weights = torch.randn_like(found)
