@@ -6,6 +6,12 @@ import pytest
 from outsize import cluster
 
 
+@pytest.fixture(autouse=True)
+def kernels_for_any_size(monkeypatch):
+    """These tests' small files stand for large ones."""
+    monkeypatch.setattr("outsize.feed.records.delimited._WORTH_KERNELS", 0)
+
+
 @pytest.fixture
 def as_worker(monkeypatch):
     """Pass for one worker of several. Shares come from arithmetic, so no other need exist."""

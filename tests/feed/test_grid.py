@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from outsize.errors import DataError
+from outsize.feed import Records
 from outsize.feed.cells import CellError, read_keys, read_numbers
-from outsize.feed.records import text
+from outsize.feed.records import delimited, text
 from outsize.feed.records.grid import Grid
 from outsize.feed.records.rows import Rows
 from outsize.feed.records.survey import Survey
@@ -76,6 +78,35 @@ def test_a_survey_finds_the_same_as_in_arrays(rows):
         theirs.add(Rows(arrays, Path(), range(len(block))))
     assert ours.widths == theirs.widths
     assert all(ours.sample(name).equals(theirs.sample(name)) for name in NAMES)
+
+
+@QUICK
+@given(st.tuples(CELLS, NUMERALS | CELLS), st.sampled_from([",", "\t", ";", " ", "::"]))
+@example(("", "1"), " ")
+@example(("u", "3,5"), ";")
+def test_a_large_file_is_read_as_a_small_one_is(tmp_path_factory, cells, delimiter):
+    rows = [("a", "x", "y"), *((f"u{n}", f"{n}", f"{n % 2}") for n in range(9)), (*cells, "1")]
+    path = tmp_path_factory.getbasetemp() / "any_size.txt"
+    path.write_text("".join(delimiter.join(row) + "\n" for row in rows))
+
+    def read(least):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(delimited, "_WORTH_KERNELS", least)
+            try:
+                with Records(path, label="y", numeric=["x"]) as records:
+                    return records.encoding, records.fingerprint
+            except DataError as error:
+                return str(error).replace(" ", "")  # Only one of them quotes leading spaces.
+
+    assert read(0) == read(1 << 20)
+
+
+def test_a_small_file_waits_for_no_kernel_of_these(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.delattr(Grid, "of")
+    (tmp_path / "small.csv").write_text("a,y\n" + "u,0\nv,1\n" * 1000)
+    with Records(tmp_path / "small.csv", label="y") as records:
+        assert len(records) == 2000
 
 
 @pytest.mark.parametrize("data", [b"1,2,3\n4\n", b"1\n2,3,4\n", b"1,2\n3,4,\n", b"1,2\n345\n"])

@@ -1,7 +1,8 @@
 """Delimited text. Every cell stays text, so no id passes through a float.
 
-A kernel splits plain blocks, where each line is one row. A block with quotes, blank rows or a fault
-goes to Python's `csv`, which is slower but strict about quotes and exact about lines.
+A kernel splits plain blocks, where each line is one row. A block that is small, or has quotes,
+blank rows or a fault, goes to Python's `csv`, which is slower but strict about quotes and exact
+about lines.
 """
 
 import csv
@@ -17,6 +18,8 @@ from outsize.feed.records.grid import Grid
 from outsize.feed.records.layout import STAND_IN, Layout, is_blank, split_records
 from outsize.feed.records.rows import DecimalMarks, Rows, Skipped
 from outsize.feed.records.text import Text
+
+_WORTH_KERNELS = 1 << 17  # bytes. A small file should not wait for kernels to be compiled.
 
 
 class DelimitedRecords:
@@ -50,8 +53,10 @@ class DelimitedRecords:
 
     def _split_plain(self, block: bytes, positions: Mapping[str, int], lines: int) -> Grid | None:
         delimiter = self._delimiter
-        if b'"' in block or (delimiter == " " and b"  " in block):
+        if len(block) < _WORTH_KERNELS or b'"' in block:
             return None
+        if delimiter == " " and (block.startswith(b" ") or b"\n " in block or b"  " in block):
+            return None  # These spaces align cells, and do not mark empty ones.
         if len(delimiter) > 1:
             block, delimiter = block.replace(delimiter.encode(), STAND_IN.encode()), STAND_IN
         grid = Grid.of(block, delimiter, lines, len(self.columns), positions)
