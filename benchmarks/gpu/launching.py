@@ -47,11 +47,14 @@ def launching(count: int, case: str) -> float:
 
     tables = [Rows(torch.zeros(100, WIDTH)) for _ in range(count)]
     ids, values = torch.zeros(BAGS, 2, dtype=torch.int64), torch.zeros(BAGS, WIDTH)
-    requests = [Request(Settings("", "sum"), rows.matrix, ids) for rows in tables]
+    inputs = (ids.flatten(), 2 * torch.arange(BAGS)) if case == "new sizes" else (ids,)
+    requests = [Request(Settings("", "sum"), rows.matrix, *inputs) for rows in tables]
     results = [torch.empty(BAGS, WIDTH) for _ in tables]
     on_gpu.resolve(requests, tables, HOST)
     kept = Kept.of_private(values)
-    pieces = [[Piece(r.memory, r.rows, r.count, 100, BAGS, kept, 0, 2)] for r in requests]
+    pieces = [
+        [Piece(r.memory, r.rows, r.count, 100, BAGS, kept, r.bounds, r.length)] for r in requests
+    ]
     rates = [Numbers(1 / rate) for rate in range(1, 2 if case == "the same" else 200)]
     batches = [  # As an optimizer's, the changes of a step share their numbers.
         [Change("sgd", *pair, 0, [], numbers) for pair in zip(tables, pieces, strict=True)]
