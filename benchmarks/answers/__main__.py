@@ -48,7 +48,7 @@ def perceptron(folder: Path) -> Iterator[str]:
     (servable := pytorch.load(folder, Loading(threads=1))).warm()
     twins.to_onnx(model, example, ["input"], folder / "twin.onnx")
     session = twins.session(folder / "twin.onnx")
-    for rows in (1, 8, 16, 32, 256):
+    for rows in (1, 8, 12, 16, 24, 32, 256):
         arrays = {"input": torch.randn(rows, 64).numpy()}
         yield compare(
             f"A perceptron as `.pt2`, {rows} at once",

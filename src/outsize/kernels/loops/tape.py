@@ -134,8 +134,8 @@ def tape_wide(target: Target) -> Any:
 
 
 def _tape(target: Target, lanes: int) -> Any:
-    # `dense_along` takes `side` terms at a time, and as many results as the registers allow.
-    side, tile = target.lanes, 6 if target.registers == 32 else 3
+    side, is_narrow = target.lanes, lanes == target.lanes  # A slot is one `vector`, or two.
+    has_room = target.registers == 32  # for the sums of four rows by six results
     layout, vector = Layout("float32", lanes, side), Layout("float32", side, side)
 
     @jit
@@ -211,8 +211,8 @@ def _tape(target: Target, lanes: int) -> Any:
             put_sums(work, slots, row + 3, sums[3])
 
     @jit
-    def dense_along(job: Tape, step: Any, space: int, rows: int, is_one: bool) -> None:
-        """With the terms across the lanes: three or six results at a time, for four rows or one.
+    def dense_along(job: Tape, step: Any, space: int, rows: int, shape: Any) -> None:
+        """With the terms across the lanes. `shape` is 1 or 4 rows by 3 or 6 results at a time.
 
         The last slots hold the terms: for each four rows, blocks that have a vector for each.
         """
@@ -220,41 +220,40 @@ def _tape(target: Target, lanes: int) -> Any:
         blocks, work = step[4] // side, pointer_to(float32, space)
         matrix, stride = step[5], 4 * step[6]
         spare, passes = (job.slots - step[4]) * (lanes // side), (rows + 3) // 4
+        (height, results), is_one = shape, shape[0] == 1
         for row in range(0, rows, 4):
             for term in range(step[4]):
                 rolled()
-                at = (spare + row * blocks + term // side * 4) * side + term % side
-                for each in range(4):
+                at = (spare + row * blocks + term // side * height) * side + term % side
+                for each in range(height):
                     work[at + each * side] = work[terms[term] * lanes + row + each]
         three = splat(vector, 0.0), splat(vector, 0.0), splat(vector, 0.0)
         # The next weights arrive in thirds, evenly over all passes, while the arithmetic goes on.
-        pace, third = 4 * side * (tile // 3) // passes, tile // 3 * stride
-        for first in range(0, count, tile):
+        pace, third = 4 * side * (results // 3) // passes, results // 3 * stride
+        for first in range(0, count, results):
             ours, more = _three(first, count), _three(first + 3, count)
-            ahead = matrix + (first + tile) * stride
+            ahead = matrix + (first + results) * stride
             for row in range(0, rows, 4):
                 a = b = three, three, three, three
                 for block in range(blocks):
                     rolled()
                     for each in range(3):
                         prefetch(ahead + each * third)
-                        if tile == 6 and passes == 1:
-                            prefetch(ahead + each * third + 4 * side)
-                    ahead, at = ahead + pace, spare + row * blocks + 4 * block
-                    a = add_rows(read_weights(matrix, stride, ours, block), space, at, is_one, a)
-                    if tile == 6:
-                        b = add_rows(
-                            read_weights(matrix, stride, more, block), space, at, is_one, b
-                        )
+                    ahead, at = ahead + pace, spare + row * blocks + height * block
+                    weights = read_weights(matrix, stride, ours, block)
+                    a = add_rows(weights, space, at, is_one, a)
+                    if results == 6:
+                        weights = read_weights(matrix, stride, more, block)
+                        b = add_rows(weights, space, at, is_one, b)
                 put_rows(work, into, ours, row, is_one, a)
-                if tile == 6:
+                if results == 6:
                     put_rows(work, into, more, row, is_one, b)
 
     @jit
     def is_few(rows: int, terms: int) -> bool:
         """Whether `dense_along` is quicker. Adding up a result's lanes costs about eight blocks."""
-        if tile == 3:
-            return rows <= max(side - 4, side // 2)
+        if not has_room:
+            return is_narrow and rows <= max(side - 4, side // 2)
         return (rows + 3) // 4 * 4 * (terms // side + 8) < 2 * terms
 
     @jit
@@ -313,10 +312,13 @@ def _tape(target: Target, lanes: int) -> Any:
                 for own in range(step[1] if kind in (_LOAD, _CALL, _POOL) else 0):
                     rolled()
                     store(layout, space, pointer_to(int32, step[2])[own], 0, splat(layout, 0.0))
-                if lanes == side and kind == _DENSE and step[8] and job.rows == 1:
-                    dense_along(job, step, space, 1, True)
-                elif kind == _DENSE and step[8] and is_few(job.rows, step[4]):
-                    dense_along(job, step, space, count, False)
+                if kind == _DENSE and step[8] and is_few(job.rows, step[4]):
+                    if is_narrow and count == 1:
+                        dense_along(job, step, space, 1, (1, 3))
+                    elif not has_room or (is_narrow and count <= 4):
+                        dense_along(job, step, space, count, (4, 3))
+                    else:
+                        dense_along(job, step, space, count, (4, 6))
                 elif kind == _DENSE:
                     dense(job, step, space)
                 elif kind == _POOL:
