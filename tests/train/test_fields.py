@@ -38,10 +38,10 @@ def test_distinct_keys_come_in_order_of_arrival_with_their_counts():
     assert cells.times.tolist() == [2, 1, 3, 2, 1]
 
 
-@pytest.mark.parametrize("rows", [0, 1, 5000])
+@pytest.mark.parametrize(("rows", "width"), [(0, 16), (1, 16), (5000, 16), (300, 150)])
 @pytest.mark.parametrize("what", ["each", "total", "squares", "norms"])
-def test_fields_from_distinct_keys_are_those_from_all(rows, what):
-    batch, table = draw_batch(rows), torch.randn(3, 5000, 16, requires_grad=True)
+def test_fields_from_distinct_keys_are_those_from_all(rows, width, what):
+    batch, table = draw_batch(rows), torch.randn(3, 5000, width, requires_grad=True)
 
     def result(cells):
         values = torch.cat([own[keys] for own, keys in zip(table, cells.keys, strict=True)])

@@ -90,6 +90,7 @@ def test_many_keys_add_no_more_than_the_budget_to_the_command(tmp_path):
         rows = np.stack([numbers % users, numbers % 31, numbers % 5], axis=1)
         np.savetxt(tmp_path / "data.csv", rows, "%d", ",", header="user,item,y", comments="")
         flags = f"--label y --model mf --dim 128 --epochs 1 --table-memory {budget} --out {users}"
+        flags += " --categorical user,item"  # or `user` would be left out, as the rows' numbers
         command = [sys.executable, "-c", PEAK, "train", "data.csv", *flags.split()]
         ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=900)
         assert ended.returncode == 0, ended.stderr
