@@ -10,7 +10,7 @@ from outsize.units import format_size
 
 
 def command(
-    widths: Annotated[str, typer.Option(help="Row widths, separated by commas.")] = "1,16,64",
+    widths: Annotated[str, typer.Option(help="Row widths, separated by commas.")] = "1,3,16,64",
     dtypes: Annotated[str, typer.Option(help="Of float32, bfloat16 and float16.")] = "float32",
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
 ) -> None:
