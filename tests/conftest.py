@@ -24,9 +24,13 @@ if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
 
 
 def pytest_collection_finish():
-    """Otherwise every full collection would go through all the libraries that tests import."""
+    """Otherwise every full collection would go through all the libraries that tests import.
+
+    Tracing and compiling make so many objects that collections are also made rarer.
+    """
     gc.collect()
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

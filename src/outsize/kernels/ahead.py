@@ -1,6 +1,8 @@
 """Compile kernels ahead of their first use, and measure what each costs."""
 
+import gc
 import json
+import os
 import subprocess
 import sys
 import time
@@ -50,7 +52,11 @@ def _compile_here(kernel: Kernel) -> Cost:
 
 
 if __name__ == "__main__":
+    # A third of the time would go on garbage, on tidying up, and on a BLAS that no kernel calls.
+    gc.disable()
+    sys.modules["scipy"] = None  # type: ignore[assignment]
     try:
-        print(json.dumps(_compile_here(Kernel(*json.loads(sys.argv[1])))))
+        print(json.dumps(_compile_here(Kernel(*json.loads(sys.argv[1])))), flush=True)
     except OutsizeError as error:
         sys.exit(str(error))
+    os._exit(0)
