@@ -12,8 +12,10 @@ GPU_TESTS = $(PYTHON) -m pytest tests/gpu --numprocesses logical --maxprocesses 
 demo: .venv/installed
 	$(BIN)/outsize demo
 
-# Two test processes share the cores, where OpenMP's spinning threads would starve each other.
+# Two test processes share the cores, where spinning threads would starve each other. NumPy's spin
+# for a tenth of a second in every process that a test starts.
 test test-more test-lowest: export OMP_WAIT_POLICY := passive
+test test-more test-lowest: export OPENBLAS_THREAD_TIMEOUT := 4
 
 # Tests start hundreds of processes, each of which would otherwise compile the source if it is told
 # not to write bytecode.
