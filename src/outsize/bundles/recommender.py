@@ -15,8 +15,7 @@ from outsize.feed.cells import Column, read_keys
 from outsize.feed.lists import SEPARATORS, read_lists
 from outsize.feed.records.interactions import Interactions, Ints, places_among
 from outsize.tables import Embedding
-from outsize.tables.interface import look_up
-from outsize.torch_private import python_operator
+from outsize.tables.interface import look_up, search_saved
 
 TOP = 10
 MOST_ANSWERS = 1 << 22  # users times items, in one call
@@ -164,10 +163,8 @@ class Recommender:
             shares = self._counts[places] / len(self.keys[self.user])
             return Best(places, shares.astype(np.float32))
         weight, queries = self._tables[self.item], self._rows(self.user, users)
-        # A call of the operator itself would import torch's compiler.
-        search, _ = python_operator("outsize::search") or (torch.ops.outsize.search, "")
         with torch.no_grad():
-            scores, found = search(weight, None, queries, depth, None, "")
+            scores, found = search_saved(weight, None, queries, depth, None, "")
         return Best(found.numpy(), scores.numpy())
 
     def _rows(self, column: str, places: Ints) -> Tensor:

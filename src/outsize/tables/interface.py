@@ -12,6 +12,7 @@ from outsize.tables.parameter import claim, is_saved_by_rows, is_table, misfit, 
 from outsize.tables.publishing import Changes, PublishedFiles, changes_of
 from outsize.tables.rows import Initial, Rows, readable
 from outsize.tables.saved import KEY, WEIGHT, Saved, SavedRows
+from outsize.tables.search import search_saved
 from outsize.tables.sharded.access import check_can_stay_equal, key_counts, take_from_first
 from outsize.tables.sharded.gradients import average, enrol
 from outsize.tables.state_dict import fit_entries, with_weights
@@ -47,6 +48,6 @@ __all__ = [  # noqa: RUF022
     # Publishing
     "Changes", "Journal", "PublishedFiles", "changes_of",
     # Running a bundle
-    "look_up", "open_table", "saved_entries", "verifier_of",
+    "look_up", "open_table", "saved_entries", "search_saved", "verifier_of",
     "lookups_in", "readable", "parts_of", "verify_blocks_on_use",
 ]  # fmt: skip

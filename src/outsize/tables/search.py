@@ -57,17 +57,19 @@ def search(label: str, weight: Tensor, queries: Tensor, k: int, padding: int | N
     return _shaped(label, best, queries)
 
 
-@torch.library.custom_op("outsize::search", mutates_args=())
 def search_saved(
     weight: Tensor, pairs: Tensor | None, queries: Tensor, k: int, padding: int | None, label: str
 ) -> tuple[Tensor, Tensor]:
-    """Bundles store this operator by name, so its schema is a file format."""
+    """What the operator does. Bundles store that by name, so this signature is a file format."""
     source, own = source_of(weight), _flat(label, queries)
     scan = source.scan if source else lambda: _scan_mapped(weight, pairs)
     return _shaped(label, _best(label, scan, own, k, padding), queries)
 
 
-@search_saved.register_fake
+search_operator = torch.library.custom_op("outsize::search", search_saved, mutates_args=())
+
+
+@search_operator.register_fake
 def _shapes(weight: Tensor, pairs: Tensor | None, queries: Tensor, k: int, *_: object) -> Best:
     shape = (*queries.shape[:-1], k)
     return queries.new_empty(shape, dtype=torch.float32), queries.new_empty(

@@ -229,7 +229,7 @@ class Table(nn.Module):
         label, weight, pairs = self._label(), self.weight, self._buffers.get("index")
         search.check(label, self.embedding_dim, queries, k)
         if is_recorded() or pairs is not None or source_of(weight):
-            scores, ids = search.search_saved(weight, pairs, queries, k, self.padding_idx, label)
+            scores, ids = search.search_operator(weight, pairs, queries, k, self.padding_idx, label)
             return scores.detach(), ids
         return search.search(label, weight, queries, k, self.padding_idx)
 
