@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import shutil
 import statistics
 import subprocess
@@ -16,10 +17,12 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.answers import twins
 from benchmarks.serving import load, models, servers
 from benchmarks.serving.dlrm import dlrm
 from benchmarks.serving.text import text
 from examples.concurrent_models import MODELS
+from outsize import bundles
 
 Row = tuple[str, str, str]
 
@@ -139,6 +142,30 @@ def memory(folder: Path, seconds: int = 600, period: int = 10) -> Iterator[Row]:
     )
 
 
+def one_more(folder: Path) -> Iterator[Row]:
+    """What each further copy of a small model adds, once it has answered."""
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+    bundles.save(layers, (torch.ones(2, 8),), folder / "perceptron")
+    twins.train_dlrm(folder / "dlrm")
+    for name, inputs in {"perceptron": [[1.0] * 8], "dlrm": twins.raw_columns(1)}.items():
+        copies = [shutil.copytree(folder / name, folder / f"{name}{n}").name for n in range(4)]
+        one, all_of_them = (_megabytes_with(folder, (name, *more), inputs) for more in ([], copies))
+        added = (all_of_them - one) / len(copies) * 1e6 / 2**20
+        yield f"Memory of one more small {name}", f"{added:.0f} MiB", "A target of under 30 MiB"
+
+
+def _megabytes_with(folder: Path, names: tuple[str, ...], inputs: object) -> float:
+    body = json.dumps({"inputs": inputs}).encode()
+    with (
+        servers.outsize(folder, names) as server,
+        contextlib.closing(load.connect(server)) as client,
+    ):
+        for name in names:
+            client.request("POST", f"/v1/models/{name}:predict", body)
+            assert "outputs" in json.load(client.getresponse())
+        return _proportional_megabytes(server.pid)
+
+
 def _wait_for(server: servers.Server, name: str, version: int, state: bytes) -> None:
     deadline = time.monotonic() + 120
     while state not in server.get(f"/v1/models/{name}/versions/{version}")[1]:
@@ -189,4 +216,5 @@ CASES = {
     "text": text,
     "loading": loading,
     "memory": memory,
+    "one_more": one_more,
 }
