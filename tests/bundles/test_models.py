@@ -137,6 +137,14 @@ def test_a_registered_dataclass_is_an_input(tmp_path):
     assert_close(bundle(pair), model(pair))
 
 
+def test_another_dataclass_is_refused_with_the_remedy(tmp_path):
+    class Unknown(Pair):
+        pass
+
+    with pytest.raises(BundleError, match="register_dataclass"):
+        bundles.save(Function(lambda x: Unknown(x, x)), (torch.rand(2, 2),), tmp_path)
+
+
 def test_one_tensor_given_for_two_arguments_does_not_join_them(tmp_path):
     class Difference(nn.Module):
         def forward(self, *terms):

@@ -79,6 +79,18 @@ def test_no_value_of_the_example_is_kept(tmp_path, rows):
     assert bundles.load(folder).example_runs
 
 
+def test_no_path_or_line_of_the_source_is_kept(tmp_path):
+    class Model(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu", enabled=False):  # becomes a graph within the graph
+                return super().forward(x) * 2  # a private remark
+
+    graph = (bundles.save(Model(4, 1), (torch.rand(2, 4),), tmp_path) / "graph.pt2").read_bytes()
+    assert b"aten.linear" in graph
+    assert b"a private remark" not in graph
+    assert __file__.encode() not in graph
+
+
 def test_a_model_that_refuses_zeros_is_saved_without_a_warm_up(tmp_path):
     class Divider(nn.Module):
         def forward(self, divisors):

@@ -41,6 +41,10 @@ torch.serialization.register_package(
 
 def graph_bytes(exported: ExportedProgram) -> memoryview:
     """In memory, because torch's archive writer aborts the process when a write fails."""
+    # A stack trace would give away the paths and the lines of the model's source.
+    for module in exported.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
     buffer = io.BytesIO()
     try:
         needs = Needs.of(exported).model_dump_json()

@@ -141,6 +141,8 @@ def export(model: nn.Module, example: Example, shapes: Any) -> ExportedProgram:
         failure = BundleError(f"torch.export cannot capture the model: {explain(error)}")
         if "transformers.cache_utils" in str(error):
             failure.add_note('Give example_args as a mapping, with "use_cache": False in it.')
+        elif "which is not a known type" in str(error):
+            failure.add_note("Register a dataclass with torch.export.register_dataclass.")
         raise failure from error
 
 
