@@ -3,4 +3,4 @@
 from outsize.errors import OutsizeError
 
 __all__ = ["OutsizeError", "__version__"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
