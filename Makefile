@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 RESULTS ?= build/gpu-results
 GPU_PYTHON ?= 3.12
-GPU_PACKAGES ?= annotated-types cffi cryptography google-crc32c grpcio hpack httptools monai nibabel \
-	orjson pillow prometheus-client pycparser pydantic pydantic-core trustme typing-extensions \
-	typing-inspection
+GPU_PACKAGES ?= annotated-types cffi cryptography google-crc32c grpcio hpack httptools idna monai \
+	nibabel orjson pillow prometheus-client pycparser pydantic pydantic-core trustme \
+	typing-extensions typing-inspection
 GPU_TESTS = $(PYTHON) -m pytest tests/gpu --numprocesses logical --maxprocesses 12 --maxschedchunk 1
 
 .PHONY: demo test test-more test-big test-lowest test-gpu gpu-wheels lint bench schema
