@@ -22,7 +22,7 @@ def main() -> None:
     if options.here:
         torch.set_num_threads(THREADS)
         torch.manual_seed(0)
-        with tempfile.TemporaryDirectory(dir=".", prefix=".living-") as folder:
+        with tempfile.TemporaryDirectory(dir=".", prefix=".benchmark-") as folder:
             for row in CASES[options.here](Path(folder)):
                 print(f"| {' | '.join(row)} |", flush=True)
         return

@@ -150,7 +150,7 @@ class Project:
         found = [[line["step"], line.get("train", line.get("valid"))["loss"]] for line in lines]
         kept = json.loads((self.run / "result.json").read_text())["kept_step"]
         for folder in ("snapshots", f"best/{kept}"):
-            model = runpy.run_path(self.folder / "net.py")["Net"]()
+            model = runpy.run_path(str(self.folder / "net.py"))["Net"]()
             train.load(self.run / folder, model=model)
             ids = torch.arange(203)
             found += [model.rows.take(ids % 50), model.keyed.take(ids * 7), model.head.state_dict()]
@@ -267,11 +267,11 @@ def test_a_lone_worker_is_restarted_after_its_death_but_not_after_a_mistake(proj
         os.kill(os.getpid(), signal.SIGKILL)
     return 1 / (9 - step)
 """
-    (project.folder / "net.py").write_text(CODE.partition("\n    return 0.97")[0] + ending)
+    code = CODE.partition("\n    return 0.97")[0] + ending
+    (project.folder / "net.py").write_text(code)
     told = project.start("--max-restarts=5", workers=1).end(1)
     assert (told.count("Restart"), told.count("after step 4.")) == (1, 1)
-    assert "return 1 / (9 - step)" in told
-    assert "ZeroDivisionError" in told
+    assert f"net.py, line {len(code.splitlines())}: worker 0 failed with ZeroDivisionError" in told
     assert [run.name for run in project.run.parent.iterdir()] == ["1"]
 
 

@@ -56,5 +56,5 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_chart_shows_the_readmes_ratios():
-    draw = runpy.run_path(ROOT / "benchmarks/chart.py")["draw"]
+    draw = runpy.run_path(str(ROOT / "benchmarks/chart.py"))["draw"]
     assert (ROOT / "docs/speed.svg").read_text() == draw((ROOT / "README.md").read_text())

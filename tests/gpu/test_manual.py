@@ -31,7 +31,7 @@ def test_python_examples_run(page, gpu, tmp_path, monkeypatch):
 def test_commands_run(gpu, tmp_path, monkeypatch):
     for module in ("nibabel", "PIL", "trustme"):
         pytest.importorskip(module)
-    shell = runpy.run_path(ROOT / "tests/docs/test_commands.py")
+    shell = runpy.run_path(str(ROOT / "tests/docs/test_commands.py"))
     typed = [command for page in PAGES for command in shell["commands"](page, gpu=True)]
     assert typed
     shell["run_commands"](typed, tmp_path, monkeypatch)

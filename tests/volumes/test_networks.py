@@ -137,7 +137,7 @@ def test_a_monai_network_exported_with_free_sizes(nets):
         volumes.apply(program, torch.randn(1, 1, 20, 13, 28))
 
 
-FAMILIES = runpy.run_path(Path(__file__).with_name("families.py"))["FAMILIES"]
+FAMILIES = runpy.run_path(str(Path(__file__).with_name("families.py")))["FAMILIES"]
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "MedNeXt"])

@@ -48,7 +48,9 @@ def test_a_bounded_table_admits_evicts_and_removes_the_same_keys(gpu):
 
 @pytest.mark.parametrize("host", [False, True])
 def test_features_of_a_keyed_jagged_tensor_share_a_table(gpu, host):
-    jagged = runpy.run_path(Path(__file__).parents[2] / "tables/test_collection.py")["KeyedJagged"]
+    jagged = runpy.run_path(str(Path(__file__).parents[2] / "tables/test_collection.py"))[
+        "KeyedJagged"
+    ]
     sizes = {"item": (ROWS, WIDTH), "user": (None, WIDTH)}
     many = EmbeddingBagCollection(sizes, "sum", features={"seen": "item"}, seed=0, host=host)
     outcomes = []

@@ -9,7 +9,7 @@ from torch import nn
 
 from outsize import volumes
 
-CASES = runpy.run_path(Path(__file__).parents[2] / "volumes/test_operators.py")["CASES"]
+CASES = runpy.run_path(str(Path(__file__).parents[2] / "volumes/test_operators.py"))["CASES"]
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
 
