@@ -19,7 +19,7 @@ from outsize.storage.commits import hold
 from outsize.tables import Embedding, EmbeddingBag, bundled, journal
 from outsize.train.parallel import parallel
 
-ROWS, WIDTH = 1500, 19
+ROWS, WIDTH = 1500, 23
 EVERY = torch.arange(ROWS)
 
 
