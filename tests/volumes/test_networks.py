@@ -185,3 +185,11 @@ def test_a_padding_model_takes_any_size_whether_or_not_its_example_was_padded(si
     bundle = bundles.load(bundles.save(model, example, tmp_path, dynamic_shapes=free))
     for x in (torch.randn(1, 1, 13, 7, 10), torch.randn(1, 1, 12, 16, 8)):
         torch.testing.assert_close([volumes.apply(program, x), bundle(x)], [model(x)] * 2)
+
+
+def test_the_bundle_of_a_padding_model_without_strides_takes_any_size(tmp_path):
+    model, x = Padded().eval(), torch.randn(1, 1, 13, 7, 10)
+    model.network = nn.Conv3d(1, 2, 3, padding=1)
+    free = [dict.fromkeys((2, 3, 4), torch.export.Dim.AUTO)]
+    saved = bundles.save(model, (torch.ones(1, 1, 8, 8, 8),), tmp_path, dynamic_shapes=free)
+    torch.testing.assert_close(bundles.load(saved)(x), model(x))

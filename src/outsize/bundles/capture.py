@@ -160,8 +160,7 @@ def _fixes_crop(program: ExportedProgram) -> bool:
 
     Torch asks if a crop of a padded tensor is contiguous, unless it may assume nothing of sizes.
     """
-    guards = guards_of(program)
-    return any(re.match(r"\(*max\(1, .*%.* [=!]= .*size\(\)", guard) for guard in guards)
+    return any(re.search(r"%.* [=!]= .*size\(\)", guard) for guard in guards_of(program))
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

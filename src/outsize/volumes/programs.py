@@ -18,7 +18,7 @@ _ADVICE = (
     "Run it on patches of its size, with patch= or --patch, or export it with free sizes, as in "
     "dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
 )
-_ON_STRIDES = re.compile(r"\(*max\(1, .*%.* [=!]= .*size\(\)")
+_ON_STRIDES = re.compile(r"\(*(torch\.sym_)?max\(1, .*%.* [=!]= .*size\(\)")
 """A guard that says whether a crop of a padded tensor is contiguous, which no tile depends on."""
 
 
