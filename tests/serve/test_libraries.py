@@ -1,6 +1,10 @@
 """A model's process has not imported the classes and operators that the tests define."""
 
+import base64
 import dataclasses
+import json
+import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +57,10 @@ def test_classes_keywords_and_operators_need_no_library(tmp_path, start_server):
     with torch.serialization.safe_globals([Jagged]):
         bundle = bundles.load(bundles.save(Model(), example, tmp_path))
     assert bundle(**example) == Scores(torch.tensor([12.0]))
+    with zipfile.ZipFile(bundle.path / "graph.pt2") as archive:
+        [name] = [name for name in archive.namelist() if name.endswith("outsize.json")]
+        operator = json.loads(archive.read(name))["operators"]["library::twice"]
+    assert bytes(Path(__file__).parent) not in base64.b64decode(operator["function"])
     server = start_server({"m": tmp_path})
     row = {"jagged.values": 3, "jagged.weights": 5, "shift": 1}
     assert server.json("m:predict", {"instances": [row] * 3}) == (200, {"predictions": [40] * 3})

@@ -6,12 +6,16 @@ is imported, or if its module is not to be had, defined again from its pickled f
 
 import base64
 import contextlib
+import copy
 import functools
 import importlib
+import io
 import json
 import pickle
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -152,6 +156,20 @@ def _classes(spec: Any) -> Iterator[tuple[str, list[_Step]]]:
         yield from _classes(child)
 
 
+class _WithoutFolders(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles functions without saying where their source lay."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType) and "/" in value.co_filename:
+            return copy.copy, (value.replace(co_filename=Path(value.co_filename).name),)
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            _, its_globals, *_ = reduced[1]
+            its_globals.pop("__file__", None)
+            its_globals.pop("__path__", None)
+        return reduced
+
+
 def _operators(program: ExportedProgram) -> Iterator[tuple[str, _Operator]]:
     targets = (node.target for part in graphs(program.graph_module) for node in part.graph.nodes)
     for name in sorted({schema.name for schema in map(schema_of, targets) if schema}):
@@ -163,7 +181,8 @@ def _operators(program: ExportedProgram) -> Iterator[tuple[str, _Operator]]:
         function, schema = found
         operator = _Operator(module=function.__module__.removeprefix("__main__"))
         with contextlib.suppress(Exception):  # Its module may yet be there.
-            operator.function = base64.b64encode(cloudpickle.dumps(function)).decode()
+            _WithoutFolders(pickled := io.BytesIO()).dump(function)
+            operator.function = base64.b64encode(pickled.getvalue()).decode()
             operator.schema_text, operator.python = schema, _PYTHON
         yield name, operator
 

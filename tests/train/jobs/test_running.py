@@ -91,8 +91,11 @@ def test_the_job_in_the_docs_learns_from_images_and_is_saved_once(run, tmp_path,
             Image.fromarray(pixels).save(folder / f"{number}.png")
     (tmp_path / "net.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
     job = re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1]
+    job = job.replace('"net.py', f'"{tmp_path}/net.py')
 
     outcome = run(job)
+    assert str(tmp_path) in outcome.report.model
+    assert str(tmp_path) not in (outcome.version / "bundle.json").read_text()
     assert outcome.report.metrics["accuracy"] == 1
     green_and_red = torch.eye(3)[[1, 0], :, None, None].expand(2, 3, 32, 32)
     assert bundles.load(outcome.version)(green_and_red).argmax(1).tolist() == [0, 1]

@@ -128,6 +128,7 @@ def _save(training: Training, trained: Trained) -> Outcome:
         training.progress.note(f"{run.folder} had finished already.")
     elif job.model.bundle:
         training.progress.advance("saving", 0)
+        facts = asdict(report) | {"model": Path(report.model).name}  # without its file's folder
         try:
             with trained.exporting():
                 version = bundles.save(
@@ -138,7 +139,7 @@ def _save(training: Training, trained: Trained) -> Outcome:
                     encoding=trained.encoding,
                     independent_rows=job.model.is_built_in,
                     table_dtype=job.model.table_dtype,
-                    metadata={"seed": job.seed, **trained.metadata, **asdict(report)},
+                    metadata={"seed": job.seed, **trained.metadata, **facts},
                 )
         except BundleError as error:
             raise BundleError(
