@@ -160,6 +160,7 @@ class _WithoutFolders(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles functions without saying where their source lay."""
 
     def reducer_override(self, value: Any) -> Any:
+        # cloudpickle drops the file of a function's code by itself only since 3.1.3.
         if isinstance(value, CodeType) and "/" in value.co_filename:
             return copy.copy, (value.replace(co_filename=Path(value.co_filename).name),)
         reduced = super().reducer_override(value)

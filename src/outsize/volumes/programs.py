@@ -19,7 +19,10 @@ _ADVICE = (
     "dynamic_shapes=[{2: Dim.AUTO, 3: Dim.AUTO, 4: Dim.AUTO}]."
 )
 _ON_STRIDES = re.compile(r"\(*(torch\.sym_)?max\(1, .*%.* [=!]= .*size\(\)")
-"""A guard that says whether a crop of a padded tensor is contiguous, which no tile depends on."""
+"""A guard that says whether a crop of a padded tensor is contiguous, which no tile depends on.
+
+Without `max`, a guard of that form may come from a branch in the model, and so must stay.
+"""
 
 
 class Exported(nn.Module):
